@@ -1,0 +1,156 @@
+//! MULTI_INSERT, MULTI_UPDATE and MULTI_DELETE: rows of one relation, stored by column.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::builder::BatchBuilder;
+use crate::codec::block::Compressor;
+use crate::codec::{Reader, Writer, ints};
+use crate::column::ColumnData;
+use crate::cursor::{Cursor, Put, within};
+use crate::error::{Error, Result};
+use crate::limits::{BATCH_CELLS, BATCH_ROWS, TYPED_BATCH_BYTES};
+use crate::{Column, Relation, Rows};
+
+/// What a batch does with its rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// A row holds a cell for each column.
+    Insert,
+    /// A row holds the new cell of each column, then the old cell of each key column.
+    Update,
+    /// A row holds a cell for each key column.
+    Delete,
+}
+
+impl Operation {
+    /// The column of each cell in a row.
+    pub fn cells(self, relation: &Relation) -> impl Iterator<Item = &Column> + Clone {
+        let new = relation.columns.iter().filter(move |_| self != Self::Delete);
+        new.chain(relation.key_columns().filter(move |_| self != Self::Insert))
+    }
+}
+
+/// Rows of one table, still compressed. Cloning is cheap.
+#[derive(Debug, Clone)]
+pub struct Batch {
+    relation: Arc<Relation>,
+    operation: Operation,
+    rows: usize,
+    pub(crate) encoded: Bytes,
+    contents_offset: usize,
+}
+
+/// How one column of a batch was encoded.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ColumnReport {
+    /// The column's name.
+    pub name: String,
+    /// The codecs, outermost first, for people to read.
+    pub codec: String,
+    /// The column's size in the stream.
+    pub bytes: usize,
+}
+
+pub(crate) fn write(builder: &BatchBuilder, compressor: &mut Compressor, out: &mut Vec<u8>) {
+    out.put_uint(builder.relation_id().into());
+    out.put_count(builder.rows());
+    let writer = &mut Writer::new(out, compressor, builder.bytes() <= TYPED_BATCH_BYTES);
+    let owners = match builder.owners.as_slice() {
+        [(0, _)] => &[],
+        owners => owners,
+    };
+    writer.out.put_count(owners.len());
+    ints::write(&owners.iter().map(|&(xid, _)| xid.into()).collect::<Vec<_>>(), writer);
+    ints::write(&owners.iter().map(|&(_, rows)| rows as i64).collect::<Vec<_>>(), writer);
+    for (index, column) in builder.columns.iter().enumerate() {
+        column.write(&builder.columns[..index], writer);
+    }
+}
+
+impl Batch {
+    pub(crate) fn read(
+        operation: Operation,
+        input: &mut Cursor,
+        encoded: Bytes,
+        relation: impl Fn(u32) -> Result<Arc<Relation>>,
+    ) -> Result<Self> {
+        let relation = relation(input.id()?)?;
+        let rows = input.count("rows in a batch", BATCH_ROWS)?;
+        within(
+            "cells in a batch",
+            (rows * operation.cells(&relation).count()) as u64,
+            BATCH_CELLS,
+        )?;
+        let contents_offset = encoded.len() - input.0.len();
+        Ok(Self { relation, operation, rows, encoded, contents_offset })
+    }
+
+    /// The table, in the shape that these rows have.
+    pub fn relation(&self) -> &Arc<Relation> {
+        &self.relation
+    }
+
+    /// What the batch does with its rows.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Decompresses the rows.
+    pub fn decode(&self) -> Result<Rows> {
+        self.decode_with(false, |_, _, _| {})
+    }
+
+    /// The codec and size of each column. This decodes the batch, so it checks it too.
+    pub fn report(&self) -> Result<Vec<ColumnReport>> {
+        let mut reports = Vec::new();
+        self.decode_with(true, |column, codec, bytes| {
+            reports.push(ColumnReport { name: column.name.clone(), codec, bytes });
+        })?;
+        Ok(reports)
+    }
+
+    fn decode_with(
+        &self,
+        name_codecs: bool,
+        mut report: impl FnMut(&Column, String, usize),
+    ) -> Result<Rows> {
+        let reader = &mut Reader::new(&self.encoded[self.contents_offset..], name_codecs);
+        let owners = self.read_owners(reader)?;
+        reader.take_codec_names();
+        let mut columns: Vec<ColumnData> = Vec::with_capacity(self.relation.columns.len() + 1);
+        for column in self.operation.cells(&self.relation) {
+            let before = reader.input.0.len();
+            let data = ColumnData::read(column.layout, self.rows, &columns, reader)?;
+            columns.push(data);
+            report(column, reader.take_codec_names(), before - reader.input.0.len());
+        }
+        reader.input.end()?;
+        Ok(Rows::transpose(&columns, self.rows, owners))
+    }
+
+    fn read_owners(&self, reader: &mut Reader) -> Result<Vec<(u32, Range<usize>)>> {
+        const MISFIT: Error = Error::Corrupt("a batch's owners do not match its rows");
+        let runs = reader.input.count("owners in a batch", self.rows)?;
+        if runs == 0 {
+            return Ok(vec![(0, 0..self.rows)]);
+        }
+        let (xids, lengths) = (ints::read(runs, reader)?, ints::read(runs, reader)?);
+        let mut owners = Vec::with_capacity(runs);
+        let mut end = 0;
+        for (xid, length) in xids.into_iter().zip(lengths) {
+            let start = end;
+            end += usize::try_from(length).ok().filter(|&rows| rows <= self.rows).ok_or(MISFIT)?;
+            owners.push((u32::try_from(xid).map_err(|_| MISFIT)?, start..end));
+        }
+        if end == self.rows { Ok(owners) } else { Err(MISFIT) }
+    }
+}

@@ -1,0 +1,87 @@
+use crate::column::ColumnData;
+use crate::limits::{BATCH_BYTES, BATCH_ROWS};
+use crate::{Operation, Relation};
+
+/// Collects the rows of one batch, column by column.
+pub struct BatchBuilder {
+    relation_id: u32,
+    operation: Operation,
+    pub(crate) columns: Vec<ColumnData>,
+    /// Runs of rows by the (sub)transaction that made them.
+    pub(crate) owners: Vec<(u32, usize)>,
+    rows: usize,
+    bytes: usize,
+    row_is_open: bool,
+}
+
+impl BatchBuilder {
+    pub fn new(relation_id: u32, relation: &Relation, operation: Operation) -> Self {
+        let columns = operation.cells(relation).map(|column| ColumnData::new(column.layout));
+        Self {
+            relation_id,
+            operation,
+            columns: columns.collect(),
+            owners: Vec::new(),
+            rows: 0,
+            bytes: 0,
+            row_is_open: false,
+        }
+    }
+
+    /// Adds the row for which `fill` pushes one cell to each column, and returns its size as
+    /// binary COPY. If `fill` unwinds, none of the row is kept. `owner` is 0 outside a streamed block.
+    #[inline]
+    pub fn push_row(&mut self, owner: u32, fill: impl FnOnce(&mut [ColumnData])) -> usize {
+        self.discard_open_row();
+        self.row_is_open = true;
+        fill(&mut self.columns);
+        self.row_is_open = false;
+        self.rows += 1;
+        match self.owners.last_mut() {
+            Some((xid, rows)) if *xid == owner => *rows += 1,
+            _ => self.owners.push((owner, 1)),
+        }
+        let values: usize = self.columns.iter().map(ColumnData::value_bytes).sum();
+        let bytes = values + self.rows * (2 + 4 * self.columns.len());
+        bytes - std::mem::replace(&mut self.bytes, bytes)
+    }
+
+    pub fn relation_id(&self) -> u32 {
+        self.relation_id
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The number of cells in a row.
+    pub fn width(&self) -> usize {
+        self.columns.len()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The size of the rows as binary COPY.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES
+    }
+
+    #[inline]
+    pub(crate) fn discard_open_row(&mut self) {
+        if std::mem::take(&mut self.row_is_open) {
+            self.columns.iter_mut().for_each(|column| column.truncate(self.rows));
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.columns.iter_mut().for_each(|column| column.truncate(0));
+        self.owners.clear();
+        (self.rows, self.bytes) = (0, 0);
+    }
+}

@@ -1,0 +1,103 @@
+use rustc_hash::FxHashMap;
+
+use crate::builder::BatchBuilder;
+use crate::codec::block::{Compression, Compressor};
+use crate::cursor::Put;
+use crate::frame::write_frames;
+use crate::message::kind;
+use crate::{Commit, Header, Operation, Relation, Truncate, batch};
+
+/// Queues messages, and hands them out as frames.
+pub struct Encoder {
+    compressor: Compressor,
+    queued: Vec<u8>,
+    body: Vec<u8>,
+    relation_ids: FxHashMap<Relation, u32>,
+}
+
+/// A buffer that one huge row grew past this is given back.
+const RETAINED_BYTES: usize = 4 << 20;
+
+impl Encoder {
+    pub fn new(compression: Compression, encoding: &str) -> Self {
+        let mut encoder = Self {
+            compressor: Compressor::new(compression),
+            queued: Vec::new(),
+            body: Vec::new(),
+            relation_ids: FxHashMap::default(),
+        };
+        Header::write(encoding, &mut encoder.body);
+        encoder.queue(kind::HEADER);
+        encoder
+    }
+
+    /// The id of this shape, which is described the first time only. A description holds for the
+    /// rest of the stream, even if the transaction around it aborts.
+    pub fn relation(&mut self, relation: &Relation) -> u32 {
+        if let Some(&id) = self.relation_ids.get(relation) {
+            return id;
+        }
+        let id = self.relation_ids.len() as u32;
+        self.body.put_uint(id.into());
+        relation.write(&mut self.body);
+        self.queue(kind::RELATION);
+        self.relation_ids.insert(relation.clone(), id);
+        id
+    }
+
+    /// Queues the builder's complete rows, if it has any, and empties it.
+    pub fn batch(&mut self, builder: &mut BatchBuilder) {
+        builder.discard_open_row();
+        if builder.rows() > 0 {
+            batch::write(builder, &mut self.compressor, &mut self.body);
+            self.queue(match builder.operation() {
+                Operation::Insert => kind::INSERT,
+                Operation::Update => kind::UPDATE,
+                Operation::Delete => kind::DELETE,
+            });
+        }
+        builder.clear();
+    }
+
+    pub fn truncate(&mut self, xid: u32, restart_identity: bool, relation_ids: &[u32]) {
+        Truncate::write(xid, restart_identity, relation_ids, &mut self.body);
+        self.queue(kind::TRUNCATE);
+    }
+
+    pub fn commit(&mut self, commit: &Commit) {
+        commit.write(&mut self.body);
+        self.queue(if commit.streamed_xid.is_some() { kind::STREAM_COMMIT } else { kind::COMMIT });
+    }
+
+    pub fn stream_start(&mut self, xid: u32) {
+        self.body.put_uint(xid.into());
+        self.queue(kind::STREAM_START);
+    }
+
+    pub fn stream_stop(&mut self) {
+        self.queue(kind::STREAM_STOP);
+    }
+
+    pub fn stream_abort(&mut self, xid: u32, subxid: u32) {
+        self.body.put_uint(xid.into());
+        self.body.put_uint(subxid.into());
+        self.queue(kind::STREAM_ABORT);
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.queued.len()
+    }
+
+    pub fn drain_frames(&mut self, emit: impl FnMut(&[u8], bool)) {
+        write_frames(&self.queued, emit);
+        self.queued.clear();
+        self.queued.shrink_to(RETAINED_BYTES);
+    }
+
+    fn queue(&mut self, kind: u8) {
+        self.queued.push(kind);
+        self.queued.put_bytes(&self.body);
+        self.body.clear();
+        self.body.shrink_to(RETAINED_BYTES);
+    }
+}

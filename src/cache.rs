@@ -1,0 +1,88 @@
+//! The tables that a session has seen, loaded again when the catalogs change.
+
+use pgrx::pg_sys::{self, Oid};
+use rustc_hash::FxHashMap;
+
+use crate::buffers::{Buffers, Destination};
+use crate::invalidation::Dependencies;
+use crate::memory::Context;
+use crate::options::Options;
+use crate::publication::Publications;
+use crate::table::Table;
+
+/// Dropped tables are swept out when the cache reaches this size, or twice its last one.
+const FIRST_SWEEP: usize = 1024;
+
+struct Entry {
+    /// `None` until a load completes. A concurrent abort can end one halfway.
+    dependencies: Option<Dependencies>,
+    published: Option<(Table, Destination)>,
+    memory: Context,
+}
+
+impl Entry {
+    #[inline]
+    fn is_current(&self) -> bool {
+        self.dependencies.as_ref().is_some_and(Dependencies::are_current)
+    }
+}
+
+pub struct TableCache {
+    options: Options,
+    publications: Publications,
+    entries: FxHashMap<Oid, Entry>,
+    next_sweep: usize,
+    parent_memory: pg_sys::MemoryContext,
+}
+
+impl TableCache {
+    /// # Safety
+    /// `parent_memory` outlives every use of the cache.
+    pub unsafe fn new(options: Options, parent_memory: pg_sys::MemoryContext) -> Self {
+        let publications = Publications::new(options.publications.clone());
+        let entries = FxHashMap::default();
+        Self { options, publications, entries, next_sweep: FIRST_SWEEP, parent_memory }
+    }
+
+    /// `None` if the table is not published.
+    #[inline]
+    pub fn get(&mut self, oid: Oid, buffers: &mut Buffers) -> Option<&(Table, Destination)> {
+        if !self.entries.get(&oid).is_some_and(Entry::is_current) {
+            self.load(oid, buffers);
+        }
+        self.entries.get(&oid)?.published.as_ref()
+    }
+
+    #[cold]
+    fn load(&mut self, oid: Oid, buffers: &mut Buffers) {
+        if self.entries.len() >= self.next_sweep {
+            for (_, entry) in self.entries.extract_if(|_, entry| !entry.is_current()) {
+                // SAFETY: the entry, which alone points into this context, goes with it.
+                unsafe { entry.memory.delete() };
+            }
+            self.next_sweep = FIRST_SWEEP.max(2 * self.entries.len());
+        }
+        let entry = self.entries.entry(oid).or_insert_with(|| Entry {
+            dependencies: None,
+            published: None,
+            // SAFETY: the parent outlives the cache.
+            memory: unsafe { Context::new(self.parent_memory, c"pgmi table") },
+        });
+        (entry.dependencies, entry.published) = (None, None);
+        // SAFETY: the table that pointed into this context was just dropped.
+        unsafe { entry.memory.reset() };
+        let mut dependencies = Dependencies::new();
+        let table = Table::load(
+            oid,
+            &self.options,
+            &mut self.publications,
+            &mut dependencies,
+            &entry.memory,
+        );
+        entry.published = table.map(|table| {
+            let destination = buffers.destination(&table.relation);
+            (table, destination)
+        });
+        entry.dependencies = Some(dependencies);
+    }
+}

@@ -1,0 +1,24 @@
+//! `pgmi_output`: a logical decoding output plugin that sends changes in compressed columns.
+//!
+//! A change enters at `callbacks`. `session` finds its table in `cache`, reads its values through
+//! `values`, and adds them to `buffers`, which encodes them with `pgmi-wire`.
+
+mod buffers;
+mod cache;
+mod callbacks;
+mod catalog;
+mod compat;
+mod export;
+mod filter;
+mod invalidation;
+mod memory;
+mod options;
+mod publication;
+mod session;
+mod table;
+mod tuple;
+mod types;
+mod values;
+
+pgrx::pg_module_magic!();
+pgrx::extension_sql_file!("../sql/pgmi_output.sql");

@@ -1,0 +1,149 @@
+//! What the named publications send of one table.
+
+use std::ffi::{CString, c_int};
+
+use pgmi_wire::Operation;
+use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
+
+use crate::catalog::{self, CacheRow};
+use crate::compat;
+use crate::options::printable;
+
+#[derive(Clone, Copy, Default)]
+pub struct Actions {
+    insert: bool,
+    update: bool,
+    delete: bool,
+    pub truncate: bool,
+}
+
+impl Actions {
+    #[inline]
+    pub fn includes(self, operation: Operation) -> bool {
+        match operation {
+            Operation::Insert => self.insert,
+            Operation::Update => self.update,
+            Operation::Delete => self.delete,
+        }
+    }
+
+    fn union(self, other: Self) -> Self {
+        Self {
+            insert: self.insert || other.insert,
+            update: self.update || other.update,
+            delete: self.delete || other.delete,
+            truncate: self.truncate || other.truncate,
+        }
+    }
+}
+
+/// The terms on which one publication sends a table.
+pub struct Terms {
+    pub actions: Actions,
+    /// The row filter, as a serialized node tree.
+    pub filter: Option<CString>,
+    pub column_list: Option<Vec<i16>>,
+    pub stored_generated: bool,
+}
+
+pub struct Published {
+    /// The table itself, or the ancestor under whose name its changes go.
+    pub as_relation: Oid,
+    pub actions: Actions,
+    /// One for each publication that sends the table as `as_relation`.
+    pub terms: Vec<Terms>,
+}
+
+pub struct Publications {
+    names: Vec<CString>,
+    warned: Vec<bool>,
+}
+
+impl Publications {
+    pub fn new(names: Vec<CString>) -> Self {
+        Self { warned: vec![false; names.len()], names }
+    }
+
+    /// `lineage` is the table, then its ancestors from the nearest up.
+    pub fn resolve(&mut self, lineage: &[Oid], is_partitioned: bool) -> Option<Published> {
+        let mut senders = Vec::new();
+        for publication in self.load() {
+            let covered = |&table: &Oid| {
+                covers_whole(&publication, table) || membership(&publication, table).is_some()
+            };
+            match lineage.iter().rposition(covered) {
+                Some(highest) if publication.pubviaroot => senders.push((highest, publication)),
+                Some(_) if !is_partitioned => senders.push((0, publication)),
+                _ => {}
+            }
+        }
+        let level = senders.iter().map(|(level, _)| *level).max()?;
+        let as_relation = lineage[level];
+        Some(Published {
+            as_relation,
+            actions: senders.iter().map(|(_, sender)| actions(sender)).reduce(Actions::union)?,
+            terms: (senders.iter().filter(|(at, _)| *at == level))
+                .map(|(_, sender)| terms(sender, as_relation))
+                .collect(),
+        })
+    }
+
+    fn load(&mut self) -> Vec<pg_sys::Publication> {
+        let mut found = Vec::new();
+        for (name, warned) in self.names.iter().zip(&mut self.warned) {
+            // SAFETY: the name is a C string, and the result is null or a whole struct.
+            let publication = unsafe { pg_sys::GetPublicationByName(name.as_ptr(), true).as_ref() };
+            if publication.is_none() && !*warned {
+                pgrx::warning!(
+                    "publication \"{}\" did not exist at this point of the WAL, so it counts as empty",
+                    printable(name.to_bytes())
+                );
+            }
+            *warned = publication.is_none();
+            found.extend(publication.copied());
+        }
+        found
+    }
+}
+
+fn actions(publication: &pg_sys::Publication) -> Actions {
+    let pg_sys::PublicationActions { pubinsert, pubupdate, pubdelete, pubtruncate } =
+        publication.pubactions;
+    Actions { insert: pubinsert, update: pubupdate, delete: pubdelete, truncate: pubtruncate }
+}
+
+/// Whether the table is published with all tables or with its schema, which cancels its filter.
+fn covers_whole(publication: &pg_sys::Publication, table: Oid) -> bool {
+    // SAFETY: any OID may be looked up.
+    let schema = || unsafe { pg_sys::get_rel_namespace(table) };
+    publication.alltables || compat::publishes_schema(publication.oid, schema())
+}
+
+fn membership(publication: &pg_sys::Publication, table: Oid) -> Option<CacheRow> {
+    CacheRow::find(SysCacheIdentifier::PUBLICATIONRELMAP as c_int, table, publication.oid)
+}
+
+fn terms(publication: &pg_sys::Publication, table: Oid) -> Terms {
+    let mut terms = Terms {
+        actions: actions(publication),
+        filter: None,
+        column_list: None,
+        stored_generated: compat::publishes_stored_generated(publication),
+    };
+    if let Some((filter, column_list)) = compat::FILTER_AND_COLUMN_LIST
+        && !covers_whole(publication, table)
+        && let Some(row) = membership(publication, table)
+    {
+        // SAFETY: `prqual` is stored as text, and `row` keeps it alive.
+        terms.filter = row.attribute(filter).and_then(|datum| unsafe {
+            CString::new(catalog::bytes_of(pg_sys::text_to_cstring(datum.cast_mut_ptr()))).ok()
+        });
+        // SAFETY: `prattrs` is an int2vector, which holds `dim1` values once it is detoasted.
+        terms.column_list = row.attribute(column_list).map(|datum| unsafe {
+            let vector: *const pg_sys::int2vector =
+                pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast();
+            (*vector).values.as_slice((*vector).dim1 as usize).to_vec()
+        });
+    }
+    terms
+}

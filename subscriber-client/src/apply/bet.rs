@@ -1,0 +1,192 @@
+//! Early and parallel apply: loads a transaction's inserts into open target transactions before
+//! its commit arrives. The spool stays the truth, so losing the bet costs only time.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, SendTimeoutError, Sender};
+use pgmi_wire::{Change, Commit, Lsn, Operation, Rows};
+use rustc_hash::FxHashSet;
+
+use super::Routes;
+use super::assembly::Owner;
+use crate::error::{Error, Result, Verdict};
+use crate::failpoint::crash_point;
+use crate::interrupt::{Interrupt, TICK, Task};
+use crate::load::{Route, Writer};
+use crate::sql::literal;
+use crate::state::{Fence, prepared};
+use crate::watch::Tally;
+
+/// No deadlock detector sees a wait between two of our connections, so every wait is cut short.
+pub const IMPATIENT: &str = "SET LOCAL lock_timeout = '250ms'";
+/// After this long without rows, a loader looks whether anyone waits for its locks.
+const IDLE: Duration = Duration::from_millis(500);
+
+type Load = (Arc<Route>, Rows);
+
+/// Connections between bets.
+pub struct Loaders {
+    pub fence: Fence,
+    pub encoding: String,
+    pub jobs: usize,
+    pub idle: Vec<Writer>,
+}
+
+/// Dropping it rolls the load back.
+pub struct Bet {
+    pub owner: Owner,
+    loads: Sender<Load>,
+    tasks: Vec<Task<Writer>>,
+    has_failed: Arc<AtomicBool>,
+    interrupt: Interrupt,
+    /// How many of the transaction's first changes were loaded.
+    pub taken: usize,
+    /// Set at the first change that cannot be loaded early. The rest waits for the commit.
+    is_closed: bool,
+    xids: FxHashSet<u32>,
+    pub tally: Tally,
+}
+
+impl Bet {
+    pub fn place(owner: Owner, loaders: &mut Loaders) -> Self {
+        let (loads, queue) = crossbeam_channel::bounded(1);
+        let has_failed = Arc::new(AtomicBool::new(false));
+        let interrupt = loaders.fence.target.interrupt.clone();
+        let tasks = (0..loaders.jobs).map(|_| {
+            let (idle, queue, has_failed) = (loaders.idle.pop(), queue.clone(), has_failed.clone());
+            let (mut fence, encoding, outer) =
+                (loaders.fence.clone(), loaders.encoding.clone(), interrupt.clone());
+            Task::spawn(&interrupt, move |own| {
+                fence.target.interrupt = own.clone();
+                let writer = idle.map_or_else(|| Writer::connect(&fence, &encoding), Ok);
+                let outcome = writer.and_then(|writer| load(writer, &queue, &own, &outer));
+                has_failed.fetch_or(outcome.is_err(), Relaxed);
+                outcome
+            })
+        });
+        Self {
+            owner,
+            loads,
+            tasks: tasks.collect(),
+            has_failed,
+            interrupt,
+            taken: 0,
+            is_closed: false,
+            xids: FxHashSet::default(),
+            tally: Tally::default(),
+        }
+    }
+
+    /// The route by which a change may be loaded early, now that the stream has reached `lsn`.
+    pub fn route_for(change: &Change, routes: &mut Routes, lsn: Lsn) -> Result<Option<Arc<Route>>> {
+        let Change::Batch(batch) = change else { return Ok(None) };
+        if batch.operation() != Operation::Insert || !routes.is_settled(batch.relation(), lsn) {
+            return Ok(None);
+        }
+        match routes.find(batch.relation(), lsn) {
+            Ok(route) => Ok(route.filter(|route| !route.table.observes_order())),
+            // The transaction may still roll back, or the user may mend the table in time.
+            Err(error) if error.verdict() == Verdict::Stop => {
+                routes.forget();
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Loads the transaction's next change, if it and all before it can be.
+    pub fn offer(&mut self, change: &Change, routes: &mut Routes, lsn: Lsn) -> Result<()> {
+        let route = if self.is_closed { None } else { Self::route_for(change, routes, lsn)? };
+        let load = match (route, change) {
+            (Some(route), Change::Batch(batch)) => Some((route, batch.decode()?)),
+            _ => None,
+        };
+        let Some(mut load) = load.filter(|(_, rows)| !rows.has_unchanged()) else {
+            self.is_closed = true;
+            // The rest would not see the rows of the other connections.
+            self.has_failed.fetch_or(self.tasks.len() > 1, Relaxed);
+            return Ok(());
+        };
+        self.xids.extend(load.1.owners());
+        self.tally.add_rows(Operation::Insert, &load.1);
+        self.taken += 1;
+        while !self.is_lost() {
+            match self.loads.send_timeout(load, TICK) {
+                Err(SendTimeoutError::Timeout(unsent)) => load = unsent,
+                Ok(()) | Err(SendTimeoutError::Disconnected(_)) => break,
+            }
+            self.interrupt.check()?;
+        }
+        Ok(())
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.has_failed.load(Relaxed)
+    }
+
+    pub fn has_loaded(&self, xid: u32) -> bool {
+        self.xids.contains(&xid)
+    }
+
+    /// Waits for the load, and returns its connections, each in its open transaction.
+    pub fn collect(self, commit: &Commit) -> Result<Vec<Writer>> {
+        if self.is_lost() || !self.xids.iter().all(|&xid| commit.keeps(xid)) {
+            return Err(Error::Stop("the early load cannot be used".into()));
+        }
+        drop(self.loads);
+        self.tasks.into_iter().map(Task::join).collect()
+    }
+}
+
+/// Commits the loaders' transactions as one. The others prepare, and the first stores their names
+/// with the progress. A failure ends the session, and the next one settles what was prepared.
+pub fn commit_together(
+    writers: &mut [Writer],
+    slot: &str,
+    commit_leader: impl FnOnce(&mut Writer, &[String]) -> Result<()>,
+) -> Result<()> {
+    let (leader, followers) = writers.split_first_mut().ok_or(Error::Interrupted)?;
+    let names: Vec<String> = followers.iter().map(|_| prepared::new_name(slot)).collect();
+    for (follower, name) in followers.iter_mut().zip(&names) {
+        let prepare = follower.execute(&format!("PREPARE TRANSACTION {}", literal(name)));
+        prepare.map_err(|error| error.while_doing("--apply-jobs cannot prepare a transaction"))?;
+        crash_point("after-prepare");
+    }
+    commit_leader(leader, &names)?;
+    for (follower, name) in followers.iter_mut().zip(&names) {
+        follower.execute(&format!("COMMIT PREPARED {}", literal(name)))?;
+        crash_point("after-commit-prepared");
+    }
+    Ok(())
+}
+
+fn load(
+    mut writer: Writer,
+    queue: &Receiver<Load>,
+    own: &Interrupt,
+    outer: &Interrupt,
+) -> Result<Writer> {
+    writer.connection()?.interrupt_by(own);
+    writer.execute(&format!("BEGIN; {IMPATIENT}"))?;
+    let mut idle = Duration::ZERO;
+    loop {
+        own.check()?;
+        match queue.recv_timeout(TICK) {
+            Ok((route, rows)) => writer.insert(&route, &rows)?,
+            Err(RecvTimeoutError::Disconnected) => break,
+            Err(RecvTimeoutError::Timeout) => idle += TICK,
+        }
+        if idle >= IDLE {
+            idle = Duration::ZERO;
+            let blocks = "EXISTS (SELECT FROM pg_locks \
+                          WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))";
+            if writer.connection()?.holds(blocks)? {
+                return Err(Error::Stop("another session waits for the early load".into()));
+            }
+        }
+    }
+    writer.connection()?.interrupt_by(outer);
+    Ok(writer)
+}

@@ -1,0 +1,204 @@
+//! The slow path, for one transaction that failed on the fast one. Rows still go in batches, each
+//! under a savepoint; a batch that fails is split until the row at fault stands alone.
+
+use std::sync::Arc;
+
+use pgmi_wire::{Cell, Identity, Lsn, Operation, Rows};
+
+use super::Routes;
+use super::merge::Merger;
+use super::transaction::Step;
+use crate::error::{Error, Result, sqlstate};
+use crate::load::{Kind, Route, Writer};
+use crate::settings::OnConflict;
+use crate::sql::{self, pretty};
+use crate::watch::Tally;
+
+const PIECES: usize = 32;
+/// Per transaction. The rest are only counted.
+const MOST_REPORTS: usize = 10;
+
+pub struct Careful<'a> {
+    pub writer: &'a mut Writer,
+    pub policy: OnConflict,
+    pub lsn: Lsn,
+    pub tally: Tally,
+    /// To be logged once the transaction has committed.
+    pub reports: Vec<String>,
+}
+
+fn is_conflict(error: &Error) -> bool {
+    matches!(error.sqlstate(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION)
+}
+
+impl Careful<'_> {
+    pub fn apply(&mut self, step: Step, routes: &mut Routes) -> Result<()> {
+        match step {
+            Step::Rows(route, operation, rows) => {
+                self.tally.add_rows(operation, &rows);
+                self.apply_rows(&route, operation, &rows, routes)
+            }
+            Step::Truncate { tables, restart_identity } => {
+                let names = sql::list(tables.iter().map(|table| &table.name));
+                let emptied = self.writer.empty(&tables, restart_identity);
+                emptied.map_err(|error| error.while_doing(format!("TRUNCATE of {names} failed")))
+            }
+        }
+    }
+
+    fn apply_rows(
+        &mut self,
+        route: &Arc<Route>,
+        operation: Operation,
+        rows: &Rows,
+        routes: &mut Routes,
+    ) -> Result<()> {
+        let mut merger = Merger::new(routes.lessons.ordered);
+        let together = |writer: &mut Writer| {
+            merger.add_rows(route, operation, rows, writer)?;
+            merger.flush(writer)
+        };
+        if self.writer.attempt(together)?.is_ok() {
+            return Ok(());
+        }
+        if rows.len() <= PIECES {
+            let mut cells = Vec::new();
+            return rows.iter().try_for_each(|row| {
+                route.spread(operation, row, &mut cells);
+                self.apply_row(route, operation, &cells, routes)
+            });
+        }
+        let size = rows.len().div_ceil(PIECES).max(PIECES);
+        (0..rows.len()).step_by(size).try_for_each(|first| {
+            let mut piece = Rows::default();
+            (first..first + size).filter_map(|at| rows.get(at)).for_each(|row| piece.push_row(row));
+            self.apply_rows(route, operation, &piece, routes)
+        })
+    }
+
+    fn apply_row(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+        routes: &mut Routes,
+    ) -> Result<()> {
+        let table = &route.table;
+        // ON CONFLICT spares the target an error for each conflict, where its count can be trusted.
+        let can_ask =
+            !table.observes_order() && table.unique_indexes.iter().all(|index| index.is_immediate);
+        let kind = match operation {
+            Operation::Insert if self.policy != OnConflict::Stop && can_ask => Kind::InsertIfNew,
+            Operation::Insert => Kind::Insert,
+            Operation::Update => Kind::Update,
+            Operation::Delete => Kind::Delete,
+        };
+        let failure = match self.writer.attempt(|writer| writer.run(route, kind, cells))? {
+            Ok(reply) if reply.rows > 0 || kind == Kind::Insert => return Ok(()),
+            Ok(_) if operation != Operation::Insert => {
+                self.on_missing(route, operation, cells, routes)?
+            }
+            Err(error) if self.policy == OnConflict::Stop || !is_conflict(&error) => Err(error),
+            _ => self.on_conflict(route, operation, cells, routes)?,
+        };
+        failure.or_else(|error| {
+            let fix = route.fix_for(&error, cells).unwrap_or_else(|| {
+                let policy = if is_conflict(&error) && self.policy == OnConflict::Stop {
+                    ", or add --on-conflict skip or overwrite"
+                } else {
+                    ""
+                };
+                let lsn = self.lsn;
+                format!("correct the target and run again{policy}, or pass over the transaction: pgmi skip --lsn {lsn}")
+            });
+            Err(Error::stop(format!("{} failed: {error}", self.describe(route, operation, cells)?), fix))
+        })
+    }
+
+    fn on_missing(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+        routes: &mut Routes,
+    ) -> Result<Result<()>> {
+        self.tally.missing_rows += 1;
+        let new = &cells[..route.width()];
+        if self.policy != OnConflict::Overwrite
+            || operation == Operation::Delete
+            || new.contains(&Cell::Unchanged)
+        {
+            return self.report(route, operation, cells, "found no row on the target").map(Ok);
+        }
+        self.report(
+            route,
+            operation,
+            cells,
+            "found no row on the target, so the new row was inserted",
+        )?;
+        let as_insert: Vec<Cell> =
+            new.iter().copied().chain(route.keys.iter().map(|&at| new[at])).collect();
+        self.overwrite(route, Operation::Insert, &as_insert, routes)
+    }
+
+    fn on_conflict(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+        routes: &mut Routes,
+    ) -> Result<Result<()>> {
+        self.tally.conflicts += 1;
+        if self.policy == OnConflict::Skip {
+            return self.report(route, operation, cells, "hit a conflict and was skipped").map(Ok);
+        }
+        self.report(route, operation, cells, "hit a conflict and overwrote the target's row")?;
+        self.overwrite(route, operation, cells, routes)
+    }
+
+    /// Updates the row with this key if there is one, which keeps the target's extra columns.
+    fn overwrite(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+        routes: &mut Routes,
+    ) -> Result<Result<()>> {
+        self.writer.attempt(|writer| {
+            writer.make_way(route, cells, routes.control)?;
+            let has_key = route.relation.identity != Identity::Nothing;
+            let updated = has_key && writer.run(route, Kind::Update, cells)?.rows > 0;
+            if !updated && operation == Operation::Insert {
+                writer.run(route, Kind::Insert, cells)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn report(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+        what: &str,
+    ) -> Result<()> {
+        if self.reports.len() < MOST_REPORTS {
+            let change = self.describe(route, operation, cells)?;
+            self.reports.push(format!("{change} {what} (commit LSN {})", self.lsn));
+        }
+        Ok(())
+    }
+
+    /// The target prints the key, since only it knows the types.
+    fn describe(&mut self, route: &Route, operation: Operation, cells: &[Cell]) -> Result<String> {
+        let change = format!("{} on {}", format!("{operation:?}").to_uppercase(), route.table.name);
+        if route.keys.is_empty() {
+            return Ok(change);
+        }
+        let names = sql::list(route.relation.key_columns().map(|column| pretty(&column.name)));
+        let shown = self
+            .writer
+            .attempt(|writer| writer.run(route, Kind::ShowKey, cells)?.get::<String>(0))?;
+        Ok(shown.map_or(change.clone(), |values| format!("{change} with key ({names})={values}")))
+    }
+}

@@ -1,0 +1,223 @@
+//! The fast path: gathers the rows of many small changes by table, collapses changes to one key,
+//! and writes each table with a few statements.
+
+use std::sync::Arc;
+
+use pgmi_wire::{Cell, Operation, Row, Rows};
+use rustc_hash::FxHashMap;
+
+use super::transaction::Step;
+use crate::error::Result;
+use crate::load::{Route, Writer};
+
+const PENDING_BYTES: usize = 4 << 20;
+/// This many inserts go straight to COPY.
+const BULK_ROWS: usize = 512;
+/// Smaller sets do not repay their planning.
+const FEWEST_IN_SET: usize = 16;
+
+/// The changes to one table that wait. Deletes are written first, then updates, then inserts.
+struct Pending {
+    route: Arc<Route>,
+    rows: Rows,
+    /// `None` for a row that a later change has replaced.
+    operations: Vec<Option<Operation>>,
+    /// The last row for each key.
+    latest: FxHashMap<Vec<u8>, usize>,
+}
+
+pub struct Merger {
+    ordered: bool,
+    /// By the target table's OID.
+    tables: FxHashMap<u32, Pending>,
+    bytes: usize,
+}
+
+impl Merger {
+    pub fn new(ordered: bool) -> Self {
+        Self { ordered, tables: FxHashMap::default(), bytes: 0 }
+    }
+
+    pub fn add(&mut self, step: Step, writer: &mut Writer) -> Result<()> {
+        match step {
+            Step::Rows(route, operation, rows) => self.add_rows(&route, operation, &rows, writer),
+            Step::Truncate { tables, restart_identity } => {
+                self.flush(writer)?;
+                writer.empty(&tables, restart_identity)
+            }
+        }
+    }
+
+    pub fn add_rows(
+        &mut self,
+        route: &Arc<Route>,
+        operation: Operation,
+        rows: &Rows,
+        writer: &mut Writer,
+    ) -> Result<()> {
+        let (oid, bytes) = (route.table.oid, rows.copy_tuples().len());
+        if self.ordered && !self.tables.contains_key(&oid) {
+            self.flush(writer)?;
+        }
+        let collapses = route.has_independent_keys && !self.ordered;
+        let is_bulk = operation == Operation::Insert && rows.len() >= BULK_ROWS;
+        let has_huge_rows = bytes > 4 * PENDING_BYTES;
+        let waits = !is_bulk && !has_huge_rows && (collapses || operation == Operation::Insert);
+        if (!waits || self.tables.get(&oid).is_some_and(|pending| pending.route.id != route.id))
+            && let Some(mut pending) = self.tables.remove(&oid)
+        {
+            pending.write(writer)?;
+        }
+        if !waits {
+            return write_singly(route, operation, rows, writer);
+        }
+        let pending = self.tables.entry(oid).or_insert_with(|| Pending::new(route));
+        let (mut cells, mut key) = (Vec::new(), Vec::new());
+        for row in rows.iter() {
+            if collapses {
+                route.spread(operation, row, &mut cells);
+                pending.collapse(operation, row, &cells, &mut key, writer)?;
+            } else {
+                pending.push(operation, row);
+            }
+        }
+        self.bytes += bytes;
+        if self.bytes >= PENDING_BYTES { self.flush(writer) } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self, writer: &mut Writer) -> Result<()> {
+        self.bytes = 0;
+        self.tables.drain().try_for_each(|(_, mut pending)| pending.write(writer))
+    }
+}
+
+fn write_singly(
+    route: &Route,
+    operation: Operation,
+    rows: &Rows,
+    writer: &mut Writer,
+) -> Result<()> {
+    if operation == Operation::Insert {
+        return writer.insert(route, rows);
+    }
+    write_each(route, operation, rows.iter(), writer)
+}
+
+fn write_each<'a>(
+    route: &Route,
+    operation: Operation,
+    mut rows: impl Iterator<Item = Row<'a>>,
+    writer: &mut Writer,
+) -> Result<()> {
+    let mut cells = Vec::new();
+    rows.try_for_each(|row| {
+        route.spread(operation, row, &mut cells);
+        writer.change(route, operation, &cells)
+    })
+}
+
+impl Pending {
+    fn new(route: &Arc<Route>) -> Self {
+        Self {
+            route: route.clone(),
+            rows: Rows::default(),
+            operations: Vec::new(),
+            latest: FxHashMap::default(),
+        }
+    }
+
+    fn push(&mut self, operation: Operation, row: Row) {
+        self.rows.push_row(row);
+        self.operations.push(Some(operation));
+    }
+
+    fn collapse(
+        &mut self,
+        operation: Operation,
+        row: Row,
+        cells: &[Cell],
+        key: &mut Vec<u8>,
+        writer: &mut Writer,
+    ) -> Result<()> {
+        use Operation::{Delete, Insert, Update};
+        let (new, old_key) = cells.split_at(self.route.width());
+        let moves = |(&at, old): (&usize, &Cell)| new[at] != Cell::Unchanged && new[at] != *old;
+        if self.route.keys.iter().zip(old_key).any(moves) {
+            self.write(writer)?;
+            return writer.change(&self.route, operation, cells);
+        }
+        key.clear();
+        for cell in old_key {
+            let value: &[u8] = if let Cell::Value(value) = cell { value } else { &[] };
+            key.extend((value.len() as u32).to_le_bytes());
+            key.extend_from_slice(value);
+        }
+        let earlier = self.latest.get(key).and_then(|&at| Some((at, self.operations[at]?)));
+        match (earlier, operation) {
+            (None, _) | (Some((_, Delete)), Insert) => self.push(operation, row),
+            (Some((at, Update)), Delete) => {
+                self.operations[at] = None;
+                self.push(Delete, row);
+            }
+            (Some((at, first @ (Insert | Update))), Update) => {
+                self.replace(at, first, cells);
+            }
+            // An insert that is deleted again still runs, so that a conflict in it is not hidden.
+            _ => {
+                self.write(writer)?;
+                self.push(operation, row);
+            }
+        }
+        let last = self.operations.len() - 1;
+        match self.latest.get_mut(key) {
+            Some(at) => *at = last,
+            None => drop(self.latest.insert(key.clone(), last)),
+        }
+        Ok(())
+    }
+
+    /// Folds an update into the row at `at`. An unchanged cell keeps the earlier value.
+    fn replace(&mut self, at: usize, first: Operation, cells: &[Cell]) {
+        let cells = if first == Operation::Insert { &cells[..self.route.width()] } else { cells };
+        let mut earlier = Rows::default();
+        if cells.contains(&Cell::Unchanged) {
+            self.rows.get(at).into_iter().for_each(|row| earlier.push_row(row));
+        }
+        let mut before = earlier.iter().flat_map(Row::cells);
+        self.rows.push_cells(cells.iter().map(|&cell| match (cell, before.next()) {
+            (Cell::Unchanged, Some(before)) => before,
+            _ => cell,
+        }));
+        self.operations[at] = None;
+        self.operations.push(Some(first));
+    }
+
+    fn write(&mut self, writer: &mut Writer) -> Result<()> {
+        let Self { route, rows, operations, .. } = std::mem::replace(self, Self::new(&self.route));
+        let of = |wanted: Operation| {
+            rows.iter()
+                .zip(&operations)
+                .filter(move |(_, op)| **op == Some(wanted))
+                .map(|(row, _)| row)
+        };
+        let mut sets: FxHashMap<Vec<usize>, Vec<Row>> = FxHashMap::default();
+        for row in of(Operation::Update) {
+            let unchanged =
+                row.cells().take(route.width()).enumerate().filter(|(_, c)| *c == Cell::Unchanged);
+            sets.entry(unchanged.map(|(at, _)| at).collect()).or_default().push(row);
+        }
+        let deletes = (Operation::Delete, of(Operation::Delete).collect::<Vec<_>>());
+        for (operation, set) in
+            [deletes].into_iter().chain(sets.into_values().map(|set| (Operation::Update, set)))
+        {
+            if set.len() >= FEWEST_IN_SET && route.takes_sets() {
+                writer.change_set(&route, operation, &set)?;
+            } else {
+                write_each(&route, operation, set.into_iter(), writer)?;
+            }
+        }
+        let mut inserts = Rows::default();
+        of(Operation::Insert).for_each(|row| inserts.push_row(row));
+        if inserts.is_empty() { Ok(()) } else { writer.insert(&route, &inserts) }
+    }
+}

@@ -1,0 +1,18 @@
+//! Applying the stream: which transaction goes when, and by which path.
+//!
+//! Committed transactions are merged and applied optimistically (`merge`). On any failure they
+//! are replayed one at a time (`careful`), which resolves conflicts or names the row. A large
+//! insert may be loaded before its commit (`bet`).
+
+mod applier;
+mod assembly;
+mod bet;
+mod careful;
+mod merge;
+mod orders;
+mod progress;
+mod routes;
+mod transaction;
+
+pub use applier::{Applier, Setup};
+pub use routes::{Lessons, Routes};

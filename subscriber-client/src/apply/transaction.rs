@@ -1,0 +1,93 @@
+//! A committed source transaction, and the steps that apply it.
+
+use std::sync::Arc;
+
+use pgmi_wire::{Change, Commit, Decoder, Identity, Operation, Rows};
+
+use super::Routes;
+use crate::error::{Error, Result};
+use crate::load::{Route, TargetTable};
+use crate::spool::Spool;
+
+pub struct Transaction {
+    pub commit: Commit,
+    pub spool: Spool,
+}
+
+pub enum Step {
+    Rows(Arc<Route>, Operation, Rows),
+    Truncate { tables: Vec<Arc<TargetTable>>, restart_identity: bool },
+}
+
+impl Transaction {
+    /// What a change asks of the target. `None` if it rolled back, or a copy already holds it.
+    pub fn step(&self, change: &Change, routes: &mut Routes) -> Result<Option<Step>> {
+        let commit = &self.commit;
+        match change {
+            Change::Batch(batch) => {
+                let mut rows = batch.decode()?;
+                rows.retain_owners(|xid| commit.keeps(xid));
+                if rows.is_empty() {
+                    return Ok(None);
+                }
+                let Some(route) = routes.find(batch.relation(), commit.lsn)? else {
+                    return Ok(None);
+                };
+                check_complete(&route, batch.operation(), &rows)?;
+                Ok(Some(Step::Rows(route, batch.operation(), rows)))
+            }
+            Change::Truncate(truncate) if commit.keeps(truncate.xid) => {
+                let mut tables = Vec::new();
+                for relation in &truncate.relations {
+                    tables.extend(routes.find_table(relation, commit.lsn)?);
+                }
+                let restart_identity = truncate.restart_identity;
+                Ok((!tables.is_empty()).then_some(Step::Truncate { tables, restart_identity }))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Calls `apply` with each step, after the first `skip` changes.
+    pub fn for_each_step(
+        &self,
+        skip: usize,
+        stream: &Decoder,
+        routes: &mut Routes,
+        mut apply: impl FnMut(Step, &mut Routes) -> Result<()>,
+    ) -> Result<()> {
+        for (index, change) in self.spool.changes(stream).enumerate() {
+            let change = change?;
+            if index >= skip
+                && let Some(step) = self.step(&change, routes)?
+            {
+                apply(step, routes)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Fails if the source did not log enough to apply these rows.
+pub fn check_complete(route: &Route, operation: Operation, rows: &Rows) -> Result<()> {
+    let name = &route.table.name;
+    let cause = match operation {
+        Operation::Insert if rows.has_unchanged() => format!(
+            "an UPDATE moved a row of {name} into its row filter, and the source did not log the row's large values"
+        ),
+        Operation::Update | Operation::Delete
+            if route.relation.identity == Identity::Nothing
+                || (operation == Operation::Delete && rows.has_unchanged()) =>
+        {
+            format!("a row of {name} changed while the table had no replica identity")
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::stop(
+        cause,
+        format!(
+            "only a new copy can help; on the source, run ALTER TABLE {name} REPLICA IDENTITY FULL; then {}",
+            name.resync_command()
+        ),
+    ))
+}

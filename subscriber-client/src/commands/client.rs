@@ -1,0 +1,140 @@
+//! Waiting on the client of a subscription. If none runs, the command stands in for it.
+
+use std::time::Duration;
+
+use indicatif::MultiProgress;
+use pgmi_wire::Lsn;
+use pgmi_wire::internal::Compression;
+
+use crate::error::{Error, Result};
+use crate::interrupt::{Every, Task};
+use crate::pq::Connection;
+use crate::run::Runner;
+use crate::settings::{DEFAULT_RETRY, Pair, Settings};
+use crate::source::{Listing, slot};
+use crate::state::tables::{self, State, TableState};
+use crate::state::{Lease, Subscription};
+use crate::watch::{Metrics, show_progress};
+
+const POLL: Duration = Duration::from_millis(25);
+const BETWEEN_NOTES: Duration = Duration::from_secs(10);
+
+pub struct Client {
+    pub pair: Pair,
+    pub target: Connection,
+    /// As it was when the command began.
+    pub subscription: Subscription,
+    stand_in: Option<Task<()>>,
+    metrics: Metrics,
+    pub terminal: MultiProgress,
+    _progress: Task<()>,
+}
+
+impl Client {
+    pub fn new(pair: Pair, terminal: &MultiProgress) -> Result<Self> {
+        let mut target = pair.target.connect()?;
+        let subscription = Subscription::require(&mut target, &pair.slot)?;
+        let metrics = Metrics::default();
+        let _progress = show_progress(&metrics, terminal);
+        Ok(Self {
+            pair,
+            target,
+            subscription,
+            stand_in: None,
+            metrics,
+            terminal: terminal.clone(),
+            _progress,
+        })
+    }
+
+    pub fn state(&mut self) -> Result<Subscription> {
+        Subscription::require(&mut self.target, &self.pair.slot)
+    }
+
+    pub fn tables(&mut self) -> Result<Vec<TableState>> {
+        tables::load(&mut self.target, &self.pair.slot)
+    }
+
+    pub fn list(&self, source: &mut Connection) -> Result<Listing> {
+        Listing::read(source, &self.subscription.settings.publications)
+    }
+
+    /// Keeps replication going until `is_done`.
+    pub fn wait_until(
+        &mut self,
+        what: &str,
+        mut is_done: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        let mut note = Every::new(BETWEEN_NOTES);
+        while !is_done(self)? {
+            match self.stand_in.take_if(|task| task.is_finished()) {
+                Some(ended) => return ended.join().and(Err(Error::Interrupted)),
+                None if self.stand_in.is_none() => self.stand_in_if_needed()?,
+                None => {}
+            }
+            if note.is_due() {
+                let failure =
+                    self.state()?.last_error.map(|error| format!("; its last error: {error}"));
+                log::info!("waiting for the client to {what}{}", failure.unwrap_or_default());
+            }
+            self.pair.interrupt().sleep(POLL)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until every published table is copied and all that has committed is applied.
+    /// Returns that point.
+    pub fn drain(&mut self, source: &mut Connection) -> Result<Lsn> {
+        let mark = slot::mark(source)?;
+        let (mut listing, mut relist) = (self.list(source)?, Every::new(Duration::from_secs(2)));
+        self.wait_until("catch up", |client| {
+            if relist.is_due() {
+                listing = client.list(source)?;
+            }
+            let position = client.state()?.lsn;
+            Ok(position >= mark && covers(&client.tables()?, &listing, position))
+        })?;
+        Ok(mark)
+    }
+
+    /// Ends the stand-in, if there is one. A later wait starts another.
+    pub fn step_down(&mut self) {
+        self.stand_in = None;
+    }
+
+    fn stand_in_if_needed(&mut self) -> Result<()> {
+        if Lease::is_held_by_anyone(&mut self.target, &self.pair.slot)? {
+            return Ok(());
+        }
+        let Some(lease) = Lease::try_acquire(&self.pair.target, &self.pair.slot)? else {
+            return Ok(());
+        };
+        log::info!("no client is running, so this command replicates until it is done");
+        let settings = Settings {
+            remembered: self.subscription.settings.clone(),
+            until: None,
+            retry_for: Some(DEFAULT_RETRY),
+            compression: Compression::default(),
+            apply_jobs: 1,
+            spool_dir: None,
+        };
+        let (pair, metrics) = (self.pair.clone(), self.metrics.clone());
+        self.stand_in = Some(Task::spawn(self.pair.interrupt(), move |interrupt| {
+            Runner::new(pair.interrupted_by(&interrupt), settings, &metrics, Some(lease))?.run()
+        }));
+        Ok(())
+    }
+}
+
+/// Whether the target, at `position`, streams every listed table on its present terms.
+pub fn covers(tables: &[TableState], listing: &Listing, position: Lsn) -> bool {
+    let by_name: rustc_hash::FxHashMap<_, _> =
+        tables.iter().map(|table| (&table.name, table)).collect();
+    listing.tables.iter().all(|listed| {
+        by_name.get(&listed.name).is_some_and(|table| {
+            table.state == State::Ready
+                && table.copy_lsn.is_none_or(|copied| copied <= position)
+                && table.source.has_terms_of(&listed.fingerprint)
+        })
+    })
+}

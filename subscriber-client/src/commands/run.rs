@@ -1,0 +1,49 @@
+//! `pgmi run`.
+
+use std::time::Instant;
+
+use indicatif::MultiProgress;
+
+use super::say;
+use crate::cli::Run;
+use crate::error::{Error, Result};
+use crate::run::Runner;
+use crate::settings::{DEFAULT_RETRY, Pair, Remembered, Settings};
+use crate::watch::{Metrics, serve_metrics, show_progress, summary};
+
+pub fn run(pair: Pair, arguments: &Run, terminal: &MultiProgress) -> Result<bool> {
+    let settings = Settings {
+        remembered: Remembered {
+            publications: arguments.scope.publication.clone(),
+            no_copy: arguments.scope.no_copy,
+            copy_schema: arguments.scope.copy_schema,
+            on_conflict: arguments.on_conflict,
+            copy_jobs: arguments.copy_jobs.into(),
+        },
+        until: arguments.until,
+        retry_for: arguments.retry_for.or(arguments.until.map(|_| DEFAULT_RETRY)),
+        compression: arguments.compression,
+        apply_jobs: arguments.scope.apply_jobs.into(),
+        spool_dir: arguments.spool_dir.clone(),
+    };
+    let (metrics, began) = (Metrics::default(), Instant::now());
+    if let Some(address) = &arguments.metrics {
+        serve_metrics(address, &pair.slot, &metrics)?;
+    }
+    let progress = show_progress(&metrics, terminal);
+    let outcome = Runner::new(pair, settings, &metrics, None)?.run();
+    drop(progress);
+    if let Ok(()) | Err(Error::Interrupted) = outcome {
+        say(summary(&metrics, began.elapsed()));
+    }
+    match outcome {
+        Err(Error::Interrupted) if arguments.until.is_some() => Err(Error::Stop(
+            "interrupted before --until was reached; the same command goes on from here".into(),
+        )),
+        Err(Error::Interrupted) => {
+            log::info!("stopped; the same command goes on from here");
+            Ok(true)
+        }
+        outcome => outcome.map(|()| true),
+    }
+}

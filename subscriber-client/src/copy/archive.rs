@@ -1,0 +1,170 @@
+//! A schema dump of the source: running pg_dump, listing its entries, and rendering some as SQL.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use pgmi_wire::internal::STATE_SCHEMA;
+
+use crate::error::{Error, Result};
+use crate::interrupt::Interrupt;
+use crate::pq::Server;
+use crate::source::slot::Snapshot;
+use crate::sql;
+
+const POLL: Duration = Duration::from_millis(2);
+
+/// The directory of a pg_dump that can read the source: from the PATH, or where packages put it.
+pub fn find_pg_dump(source_major: i32) -> Result<PathBuf> {
+    let on_path =
+        std::env::var_os("PATH").map(|path| std::env::split_paths(&path).collect::<Vec<_>>());
+    let packaged = [
+        format!("/usr/lib/postgresql/{source_major}/bin"),
+        format!("/usr/pgsql-{source_major}/bin"),
+    ];
+    let mut newest = None;
+    for dir in on_path.unwrap_or_default().into_iter().chain(packaged.map(PathBuf::from)) {
+        let Ok(output) = Command::new(dir.join("pg_dump")).arg("--version").output() else {
+            continue;
+        };
+        let version = String::from_utf8_lossy(&output.stdout);
+        let major = version
+            .split(|c: char| !c.is_ascii_digit())
+            .find_map(|digits| digits.parse::<i32>().ok());
+        if major >= Some(source_major) {
+            return Ok(dir);
+        }
+        newest = newest.max(major);
+    }
+    let cause = match newest {
+        Some(major) => {
+            format!("pg_dump {major} is older than the source, which runs {source_major}")
+        }
+        None => "--copy-schema needs pg_dump, and there is none on the PATH".to_owned(),
+    };
+    Err(Error::stop(
+        cause,
+        format!("install postgresql-client-{source_major}, or put its pg_dump on the PATH"),
+    ))
+}
+
+pub struct Entry {
+    pub id: u32,
+    /// The catalog that holds the object and its OID there, or zeros for a grant or a comment.
+    pub address: (u32, u32),
+    /// Its kind, schema, name and owner, as pg_restore lists them.
+    pub description: String,
+    pub dependencies: Vec<u32>,
+}
+
+pub struct Archive {
+    tools: PathBuf,
+    dump: File,
+    interrupt: Interrupt,
+}
+
+fn io_failure(error: std::io::Error) -> Error {
+    Error::Stop(format!("cannot copy the schema: {error}"))
+}
+
+impl Archive {
+    pub fn dump(source: &Server, source_major: i32, snapshot: Option<&Snapshot>) -> Result<Self> {
+        let tools = find_pg_dump(source_major)?;
+        let (conninfo, password) = source.conninfo.for_child();
+        let mut command = Command::new(tools.join("pg_dump"));
+        command
+            .args(["--schema-only", "--format=custom", "--encoding=UTF8", "--no-password"])
+            .args(["--no-publications", "--no-subscriptions"])
+            .arg(format!("--exclude-schema={STATE_SCHEMA}"))
+            .arg(format!("--dbname={conninfo}"))
+            .args(snapshot.map(|snapshot| format!("--snapshot={}", snapshot.name)))
+            .envs(password.map(|password| ("PGPASSWORD", password)));
+        let dump = run(command.stdin(Stdio::null()), &source.interrupt)?;
+        Ok(Self { tools, dump, interrupt: source.interrupt.clone() })
+    }
+
+    /// In an order in which they can be created.
+    pub fn entries(&mut self) -> Result<Vec<Entry>> {
+        let mut entries: Vec<Entry> = Vec::new();
+        for line in self.restore(&["--list".as_ref(), "--verbose".as_ref()])?.lines() {
+            if let Some((ids, entry)) = line.strip_prefix(";\tdepends on:").zip(entries.last_mut())
+            {
+                entry.dependencies.extend(ids.split(' ').filter_map(|id| id.parse::<u32>().ok()));
+            }
+            entries.extend(parse_entry(line));
+        }
+        Ok(entries)
+    }
+
+    /// The SQL that creates these entries, with their owners.
+    pub fn script(&mut self, ids: &[u32]) -> Result<String> {
+        let list = tempfile::NamedTempFile::new().map_err(io_failure)?;
+        std::fs::write(&list, sql::join(ids, ";\n") + ";\n").map_err(io_failure)?;
+        let script = self.restore(&["--file=-".as_ref(), "--use-list".as_ref(), list.path()])?;
+        // The psql commands around the script have a random key. An older target lacks the setting.
+        let key =
+            script.lines().find_map(|line| line.strip_prefix("\\restrict ")).unwrap_or_default();
+        let unwanted = [
+            format!("\\restrict {key}"),
+            format!("\\unrestrict {key}"),
+            "SET transaction_timeout = 0;".into(),
+        ];
+        Ok(unwanted
+            .iter()
+            .fold(script.clone(), |script, line| script.replacen(&format!("\n{line}\n"), "\n", 1)))
+    }
+
+    fn restore(&mut self, arguments: &[&Path]) -> Result<String> {
+        self.dump.rewind().map_err(io_failure)?;
+        let mut command = Command::new(self.tools.join("pg_restore"));
+        command.args(arguments).stdin(self.dump.try_clone().map_err(io_failure)?);
+        read(&mut run(&mut command, &self.interrupt)?)
+    }
+}
+
+fn parse_entry(line: &str) -> Option<Entry> {
+    let (id, rest) = line.split_once("; ")?;
+    let mut words = rest.splitn(3, ' ');
+    Some(Entry {
+        id: id.parse().ok()?,
+        address: (words.next()?.parse().ok()?, words.next()?.parse().ok()?),
+        description: words.next()?.to_owned(),
+        dependencies: Vec::new(),
+    })
+}
+
+fn read(file: &mut File) -> Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map_err(io_failure)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// Runs a tool to its end, and returns its output in a file that has no name.
+fn run(command: &mut Command, interrupt: &Interrupt) -> Result<File> {
+    let start = |command: &mut Command| {
+        let (output, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
+        let child = command.stdout(output.try_clone()?).stderr(errors.try_clone()?).spawn()?;
+        Ok((child, output, errors))
+    };
+    let (mut child, output, mut errors) = start(command).map_err(io_failure)?;
+    let status = loop {
+        if let Some(status) = child.try_wait().map_err(io_failure)? {
+            break status;
+        }
+        interrupt.sleep(POLL).inspect_err(|_| drop(child.kill().and_then(|()| child.wait())))?;
+    };
+    interrupt.check()?;
+    if status.success() {
+        return Ok(output);
+    }
+    let complaint = read(&mut errors)?.trim().to_owned();
+    if complaint.contains("connection") || complaint.contains("snapshot") {
+        return Err(Error::Unavailable(complaint));
+    }
+    Err(Error::stop(
+        complaint,
+        "the role in --source must be able to read every table, as with pg_read_all_data",
+    ))
+}

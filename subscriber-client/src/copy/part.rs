@@ -1,0 +1,155 @@
+//! Reads one part of a table from the source, as rows ready to load.
+
+use std::ops::Range;
+
+use pgmi_wire::internal::Compression;
+use pgmi_wire::{Change, Decoder, Message, Rows};
+
+use crate::error::{Error, Result, sqlstate};
+use crate::pq::{Connection, CopyRead};
+use crate::source::SourceTable;
+use crate::source::slot::Snapshot;
+use crate::sql::{self, ident, literal};
+use crate::watch::Metrics;
+
+const COPY_HEADER_BYTES: usize = 19;
+/// A CopyData message's own header, which libpq strips.
+const ENVELOPE_BYTES: u64 = 5;
+/// The field count and the length before the one value of an exported row.
+const FRAME_OFFSET: usize = 6;
+const PLAIN_BATCH_BYTES: usize = 1 << 20;
+
+pub struct Reader<'a> {
+    pub snapshot: &'a Snapshot,
+    /// Without the extension, rows cross as plain binary COPY.
+    pub export_schema: Option<&'a str>,
+    pub compression: Compression,
+    pub metrics: &'a Metrics,
+}
+
+pub struct Part<'a> {
+    pub table: &'a SourceTable,
+    pub is_text: bool,
+    /// `None` for the whole table.
+    pub pages: Option<Range<u32>>,
+}
+
+impl Reader<'_> {
+    pub fn read(
+        &self,
+        part: &Part,
+        source: &mut Connection,
+        mut take: impl FnMut(Rows) -> Result<()>,
+    ) -> Result<()> {
+        let name = &part.table.name;
+        let changed =
+            || Error::Restart(format!("{name} was rewritten or renamed after the copy's snapshot"));
+        let user = source.user();
+        let is_intact = self.receive(part, source, &mut take).map_err(|error| match error.sqlstate() {
+            sqlstate::UNDEFINED_TABLE | sqlstate::UNDEFINED_COLUMN => changed(),
+            _ => error.fix_for(
+                sqlstate::INSUFFICIENT_PRIVILEGE,
+                format!(
+                    "on the source, run: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user}; \
+                     and, if the table has row security: ALTER ROLE {user} BYPASSRLS;",
+                    sql::pretty(&name.schema)
+                ),
+            ),
+        })?;
+        if is_intact { Ok(()) } else { Err(changed()) }
+    }
+
+    /// Returns whether the table still has the storage that the snapshot knows. To an older
+    /// snapshot, a rewritten table looks empty.
+    fn receive(
+        &self,
+        part: &Part,
+        source: &mut Connection,
+        take: &mut impl FnMut(Rows) -> Result<()>,
+    ) -> Result<bool> {
+        let fingerprint = &part.table.fingerprint;
+        source.run(&format!(
+            "{}; SET LOCAL synchronize_seqscans = off; COPY ({}) TO STDOUT (FORMAT binary); \
+             SELECT (to_regclass({})::oid IS NOT DISTINCT FROM {}::oid AND NOT EXISTS (SELECT FROM pg_class \
+                 WHERE oid = ANY (ARRAY[{}]::oid[]) AND relfilenode <> coalesce(pg_relation_filenode(oid), 0)))::text; \
+             COMMIT",
+            self.snapshot.begin_statement(),
+            self.query(part),
+            literal(part.table.name.quoted()),
+            fingerprint.oid,
+            sql::list(fingerprint.oids()),
+        ))?;
+        let (mut decoder, mut plain, mut skip) =
+            (Decoder::new(), Rows::default(), COPY_HEADER_BYTES);
+        loop {
+            let read = source.read_copy(|message| {
+                self.metrics.wire_bytes.inc_by(message.len() as u64 + ENVELOPE_BYTES);
+                match message.get(std::mem::take(&mut skip)..).unwrap_or_default() {
+                    [] | [0xff, 0xff] => {}
+                    row if self.export_schema.is_some() => {
+                        decoder.push(row.get(FRAME_OFFSET..).unwrap_or_default())
+                    }
+                    row => plain.push_copy_tuple(row),
+                }
+            })?;
+            while let Some(message) = decoder.next_message()? {
+                let Message::Change(Change::Batch(batch)) = message else { continue };
+                let relation = batch.relation();
+                if relation.text != part.is_text
+                    || relation.columns.len() != part.table.columns.len()
+                {
+                    return Err(Error::Restart(format!(
+                        "{} changed during its copy",
+                        part.table.name
+                    )));
+                }
+                take(batch.decode()?)?;
+            }
+            if plain.copy_tuples().len() >= PLAIN_BATCH_BYTES
+                || (read == CopyRead::End && !plain.is_empty())
+            {
+                take(std::mem::take(&mut plain))?;
+            }
+            match read {
+                CopyRead::Message => {}
+                CopyRead::Nothing => source.wait(false)?,
+                CopyRead::End => break,
+            }
+        }
+        let replies = source.replies()?;
+        decoder.finish()?;
+        replies.get(1).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
+    }
+
+    fn query(&self, part: &Part) -> String {
+        let table = part.table;
+        let columns = table.columns.iter().map(|column| ident(&column.name)).map(|name| {
+            let prints_here = part.is_text && self.export_schema.is_none();
+            // A cast to text is not always the type's output function; format is.
+            if prints_here {
+                format!("CASE num_nulls({name}) WHEN 0 THEN format('%s', {name}) END")
+            } else {
+                name
+            }
+        });
+        let pages = part
+            .pages
+            .as_ref()
+            .map(|Range { start, end }| format!("ctid >= '({start},0)' AND ctid < '({end},0)'"));
+        let conditions =
+            [table.fingerprint.filter.clone(), pages].map(|c| c.unwrap_or("true".to_owned()));
+        let select = format!(
+            "SELECT {} FROM {} WHERE ({})",
+            sql::list(columns),
+            table.name.own_rows(table.is_partitioned),
+            sql::join(conditions, ") AND (")
+        );
+        let Some(schema) = self.export_schema else { return select };
+        let (select, compression) = (literal(select), self.compression.name());
+        format!(
+            "SELECT {}.pgmi_export({select}::text, '{compression}'::text, {})",
+            ident(schema),
+            part.is_text
+        )
+    }
+}

@@ -1,0 +1,374 @@
+//! One connection that writes rows: by COPY, by pipelined statements, or by sets.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use pgmi_wire::{Cell, Operation, Row, Rows};
+use rustc_hash::FxHashMap;
+
+use super::copy_format::{ArrayBuilder, BINARY_HEADER, BINARY_TRAILER, copy_data};
+use super::statements::{IndexTerms, Kind, Statement};
+use super::{Route, TargetTable};
+use crate::error::{Error, Result, Verdict, sqlstate};
+use crate::pq::{Connection, Reply};
+use crate::sql::{self, ident};
+use crate::state::{Advance, Fence};
+
+/// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
+const COPY_BYTES: usize = 64 << 20;
+/// Fewer rows than this go as statements, which need no round trips of their own.
+const FEWEST_COPIED: usize = 12;
+const MOST_QUEUED: usize = 1000;
+const MOST_PREPARED: usize = 2000;
+
+/// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
+const SETTINGS: &str = "SET session_replication_role = replica; SET enable_seqscan = off; \
+                        SET enable_mergejoin = off; SET enable_hashjoin = off";
+
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    /// A route, a kind, and the cells that are unchanged.
+    Row(u64, Kind, Vec<usize>),
+    Fixed(&'static str),
+}
+
+struct Prepared {
+    name: CString,
+    cells: Vec<usize>,
+}
+
+struct OpenCopy {
+    route: u64,
+    is_binary: bool,
+    bytes: usize,
+}
+
+/// After an error, call `roll_back`, or drop the writer.
+pub struct Writer {
+    connection: Connection,
+    prepared: FxHashMap<Key, Arc<Prepared>>,
+    next_name: u64,
+    copy: Option<OpenCopy>,
+    /// For each queued statement, the number of rows that it must change.
+    expected: Vec<Option<u64>>,
+}
+
+impl Writer {
+    pub fn connect(fence: &Fence, encoding: &str) -> Result<Self> {
+        let mut connection = fence.target.connect_for_rows(encoding)?;
+        Self::act_as_replica(&mut connection)?;
+        fence.join(&mut connection)?;
+        Ok(Self {
+            connection,
+            prepared: FxHashMap::default(),
+            next_name: 0,
+            copy: None,
+            expected: Vec::new(),
+        })
+    }
+
+    /// Turns off foreign keys and ordinary triggers, which have already run on the source.
+    pub fn act_as_replica(connection: &mut Connection) -> Result<()> {
+        let fix = match connection.major_version() {
+            15.. => format!(
+                "on the target, run: GRANT SET ON PARAMETER session_replication_role TO {};",
+                connection.user()
+            ),
+            _ => "on PostgreSQL 14, only a superuser may set it; name one in --target".to_owned(),
+        };
+        connection
+            .execute(SETTINGS)
+            .map(drop)
+            .map_err(|e| e.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix))
+    }
+
+    /// The connection, once all that was queued has run.
+    pub fn connection(&mut self) -> Result<&mut Connection> {
+        self.finish().map(|_| &mut self.connection)
+    }
+
+    pub fn execute(&mut self, statements: &str) -> Result<u64> {
+        self.connection()?.execute(statements)
+    }
+
+    /// Queues a statement that has no parameters.
+    pub fn queue(&mut self, statement: &'static str) -> Result<()> {
+        self.queue_fixed(statement, &[])
+    }
+
+    /// Stores the progress and commits.
+    pub fn commit(&mut self, advance: &Advance) -> Result<()> {
+        let parameters = advance.parameters();
+        self.queue_fixed(
+            Advance::STATEMENT,
+            &parameters.each_ref().map(|p| p.as_ref().map(String::as_bytes)),
+        )?;
+        if self.finish()?.rows != 1 {
+            return Err(Advance::lost_race());
+        }
+        crate::failpoint::crash_point("before-commit");
+        self.execute("COMMIT").map(drop)
+    }
+
+    pub fn roll_back(&mut self) -> Result<()> {
+        self.abandon()?;
+        // The error may have come from a statement that no longer fits its table.
+        self.prepared.clear();
+        self.execute("ROLLBACK; DEALLOCATE ALL").map(drop)
+    }
+
+    /// Runs `work` so that a stop inside it undoes only its own changes, and is the inner error.
+    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
+        self.queue("SAVEPOINT attempt")?;
+        match work(self).and_then(|value| self.finish().map(|_| value)) {
+            Ok(value) => self.queue("RELEASE attempt").map(|()| Ok(value)),
+            Err(error) if error.verdict() == Verdict::Stop => {
+                self.abandon()?;
+                self.execute("ROLLBACK TO attempt; RELEASE attempt")?;
+                Ok(Err(error))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn insert(&mut self, route: &Route, rows: &Rows) -> Result<()> {
+        let continues_copy = self.copy.as_ref().is_some_and(|copy| copy.route == route.id);
+        // COPY, like PostgreSQL's own apply, leaves rules out.
+        let suits_copy = rows.len() >= FEWEST_COPIED
+            || rows.copy_tuples().len() > COPY_BYTES
+            || continues_copy
+            || route.table.has_rules;
+        if suits_copy && route.assigned().next().is_some() {
+            return self.copy(route, rows);
+        }
+        let mut cells = Vec::new();
+        for row in rows.iter() {
+            route.spread(Operation::Insert, row, &mut cells);
+            self.queue_row(route, Kind::Insert, &cells, None)?;
+        }
+        Ok(())
+    }
+
+    /// Queues an update or a delete that must find its row.
+    pub fn change(&mut self, route: &Route, operation: Operation, cells: &[Cell]) -> Result<()> {
+        let kind = if operation == Operation::Delete { Kind::Delete } else { Kind::Update };
+        self.queue_row(route, kind, cells, Some(1))
+    }
+
+    /// Queues updates or deletes as one statement. They have distinct keys that do not change, and
+    /// the same unchanged cells.
+    pub fn change_set(&mut self, route: &Route, operation: Operation, rows: &[Row]) -> Result<()> {
+        let Some(&first) = rows.first() else { return Ok(()) };
+        let kind = if operation == Operation::Delete { Kind::DeleteSet } else { Kind::UpdateSet };
+        let mut cells = Vec::new();
+        route.spread(operation, first, &mut cells);
+        let statement = Statement::new(route, kind, &cells);
+        let element_type = |&cell: &usize| {
+            route
+                .column(cell.checked_sub(route.width()).map_or(cell, |key| route.keys[key]))
+                .type_oid
+        };
+        let mut arrays: Vec<_> = statement
+            .cells
+            .iter()
+            .map(|cell| ArrayBuilder::new(element_type(cell), rows.len()))
+            .collect();
+        for &row in rows {
+            route.spread(operation, row, &mut cells);
+            arrays
+                .iter_mut()
+                .zip(&statement.cells)
+                .for_each(|(array, &cell)| array.push(cells[cell]));
+        }
+        let values: Vec<_> = arrays.iter().map(|array| Some(array.0.as_slice())).collect();
+        self.queue_once(&statement, &values, true, Some(rows.len() as u64))
+    }
+
+    /// Runs one statement on one row now.
+    pub fn run(&mut self, route: &Route, kind: Kind, cells: &[Cell]) -> Result<Reply> {
+        self.queue_row(route, kind, cells, None)?;
+        self.finish()
+    }
+
+    /// Deletes the other rows that unique indexes have in the way of this one.
+    pub fn make_way(
+        &mut self,
+        route: &Route,
+        cells: &[Cell],
+        catalog: &mut Connection,
+    ) -> Result<()> {
+        let unique = route.table.unique_indexes.iter().filter(|index| !index.is_exclusion);
+        let indexes: Vec<IndexTerms> = catalog.select(&format!(
+            "SELECT ARRAY(SELECT pg_get_indexdef(indexrelid, k, false) \
+                 FROM generate_series(1, indnkeyatts) k) AS expressions, \
+             coalesce(pg_get_expr(indpred, indrelid), 'true') AS predicate, \
+             coalesce((to_json(i)->>'indnullsnotdistinct')::bool, false) AS nulls_collide \
+             FROM pg_index i WHERE indexrelid = ANY (ARRAY[{}]::oid[])",
+            sql::list(unique.map(|index| index.oid))
+        ))?;
+        let statement = Statement::make_way(route, cells, &indexes);
+        self.queue_once(
+            &statement,
+            &parameters(&statement.cells, cells),
+            !route.relation.text,
+            None,
+        )
+    }
+
+    /// Empties tables, inside a transaction. TRUNCATE refuses a table that another one refers to.
+    pub fn empty(&mut self, tables: &[Arc<TargetTable>], restart_identity: bool) -> Result<()> {
+        let restart = if restart_identity { "RESTART IDENTITY" } else { "" };
+        let truncate =
+            format!("TRUNCATE {} {restart}", sql::list(tables.iter().map(|t| t.own_rows())));
+        self.finish()?;
+        match self.attempt(|writer| writer.execute(&truncate))? {
+            Err(error) if error.sqlstate() == sqlstate::FEATURE_NOT_SUPPORTED => {
+                let deletes =
+                    tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
+                self.execute(&sql::join(deletes, "; ")).map(drop)
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Waits for all that was sent, and returns the last reply.
+    pub fn finish(&mut self) -> Result<Reply> {
+        self.end_copy()?;
+        let expected = std::mem::take(&mut self.expected);
+        let mut replies = self.connection.sync()?;
+        if replies
+            .iter()
+            .zip(expected)
+            .any(|(reply, rows)| rows.is_some_and(|rows| rows != reply.rows))
+        {
+            return Err(Error::Stop("a statement changed an unexpected number of rows".into()));
+        }
+        Ok(replies.pop().unwrap_or_default())
+    }
+
+    fn abandon(&mut self) -> Result<()> {
+        self.expected.clear();
+        let outcome = match self.copy.take() {
+            Some(_) => self.connection.end_copy(true),
+            None => self.connection.sync(),
+        };
+        match outcome {
+            Err(Error::Server(error)) if !error.ends_session => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    fn copy(&mut self, route: &Route, rows: &Rows) -> Result<()> {
+        if self.copy.as_ref().is_none_or(|copy| copy.route != route.id || copy.bytes > COPY_BYTES) {
+            self.start_copy(route)?;
+        }
+        let data = copy_data(route, rows);
+        self.copy.iter_mut().for_each(|copy| copy.bytes += data.len());
+        self.connection.write_copy(&data)
+    }
+
+    fn start_copy(&mut self, route: &Route) -> Result<()> {
+        let is_binary = !route.relation.text;
+        if is_binary {
+            self.guard_types(route)?;
+        }
+        self.execute(&format!(
+            "COPY {} ({}) FROM STDIN (FORMAT {})",
+            route.table.name.quoted(),
+            sql::list(route.assigned().map(|index| ident(&route.column(index).name))),
+            if is_binary { "binary" } else { "text" }
+        ))?;
+        self.copy = Some(OpenCopy { route: route.id, is_binary, bytes: 0 });
+        if is_binary { self.connection.write_copy(BINARY_HEADER) } else { Ok(()) }
+    }
+
+    /// Binary COPY would load garbage into a column whose type was changed since it was looked up.
+    /// The statement's lock keeps the types as they are until the transaction ends.
+    fn guard_types(&mut self, route: &Route) -> Result<()> {
+        let types: String = self.run(route, Kind::Guard, &[])?.get(0)?;
+        if types == sql::join(route.assigned().map(|index| route.column(index).type_oid), " ") {
+            return Ok(());
+        }
+        Err(Error::Restart(format!("the target's table {} changed", route.table.name)))
+    }
+
+    fn end_copy(&mut self) -> Result<()> {
+        let Some(copy) = self.copy.take() else { return Ok(()) };
+        if copy.is_binary {
+            self.connection.write_copy(BINARY_TRAILER)?;
+        }
+        self.connection.end_copy(false).map(drop)
+    }
+
+    fn queue_row(
+        &mut self,
+        route: &Route,
+        kind: Kind,
+        cells: &[Cell],
+        rows: Option<u64>,
+    ) -> Result<()> {
+        let new_cells = cells.iter().take(if kind == Kind::Update { route.width() } else { 0 });
+        let unchanged = new_cells.enumerate().filter(|(_, cell)| **cell == Cell::Unchanged);
+        let key = Key::Row(route.id, kind, unchanged.map(|(at, _)| at).collect());
+        let prepared = self.prepare(key, || Statement::new(route, kind, cells))?;
+        self.send(&prepared.name, &parameters(&prepared.cells, cells), !route.relation.text, rows)
+    }
+
+    fn queue_fixed(&mut self, sql: &'static str, values: &[Option<&[u8]>]) -> Result<()> {
+        let statement = || Statement { sql: sql.into(), cells: Vec::new(), types: Vec::new() };
+        let prepared = self.prepare(Key::Fixed(sql), statement)?;
+        self.send(&prepared.name, values, false, None)
+    }
+
+    /// Planned afresh, for the table's present size.
+    fn queue_once(
+        &mut self,
+        statement: &Statement,
+        values: &[Option<&[u8]>],
+        binary: bool,
+        rows: Option<u64>,
+    ) -> Result<()> {
+        self.finish()?;
+        self.connection.queue_prepare(c"", &statement.sql, &statement.types)?;
+        self.expected.push(None);
+        self.send(c"", values, binary, rows)
+    }
+
+    fn prepare(&mut self, key: Key, build: impl FnOnce() -> Statement) -> Result<Arc<Prepared>> {
+        if let Some(prepared) = self.prepared.get(&key) {
+            return Ok(prepared.clone());
+        }
+        if self.prepared.len() >= MOST_PREPARED {
+            self.execute("DEALLOCATE ALL")?;
+            self.prepared.clear();
+        }
+        let Statement { sql, cells, types } = build();
+        self.next_name += 1;
+        let name = CString::new(format!("s{}", self.next_name)).unwrap_or_default();
+        self.end_copy()?;
+        self.connection.queue_prepare(&name, &sql, &types)?;
+        self.expected.push(None);
+        // It is remembered only once it exists.
+        self.finish()?;
+        Ok(self.prepared.entry(key).or_insert(Arc::new(Prepared { name, cells })).clone())
+    }
+
+    fn send(
+        &mut self,
+        name: &std::ffi::CStr,
+        values: &[Option<&[u8]>],
+        binary: bool,
+        rows: Option<u64>,
+    ) -> Result<()> {
+        if self.copy.is_some() || self.expected.len() >= MOST_QUEUED {
+            self.finish()?;
+        }
+        self.expected.push(rows);
+        self.connection.queue(name, values, binary)
+    }
+}
+
+fn parameters<'a>(wanted: &[usize], cells: &[Cell<'a>]) -> Vec<Option<&'a [u8]>> {
+    let value = |&at: &usize| if let Cell::Value(value) = cells[at] { Some(value) } else { None };
+    wanted.iter().map(value).collect()
+}

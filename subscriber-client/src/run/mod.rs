@@ -1,0 +1,129 @@
+//! Running a subscription: sessions, and the retries between them.
+
+mod reconcile;
+mod resume;
+mod session;
+
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use pgmi_wire::Lsn;
+pub use reconcile::reconcile;
+pub use resume::check_continuity;
+pub use session::check_apply_jobs;
+
+use crate::apply::Lessons;
+use crate::error::{Error, Result, Verdict};
+use crate::interrupt::Interrupt;
+use crate::settings::{Pair, Settings, Until};
+use crate::spool::SpoolDir;
+use crate::state::{Lease, Subscription};
+use crate::watch::Metrics;
+
+const FIRST_DELAY: Duration = Duration::from_millis(100);
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
+/// A session that lasts this long counts as having worked.
+const STEADY: Duration = Duration::from_secs(30);
+const RECORD_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What lasts from one session to the next.
+pub struct Runner {
+    pair: Pair,
+    settings: Settings,
+    metrics: Metrics,
+    spool_dir: SpoolDir,
+    lease: Option<Lease>,
+    lessons: Lessons,
+    goal: Option<Lsn>,
+    /// The process that served the last session's stream.
+    walsender: Option<i32>,
+    /// Failures since the last progress.
+    failures: u32,
+}
+
+impl Runner {
+    /// Takes the lease itself, unless it is given one.
+    pub fn new(
+        pair: Pair,
+        settings: Settings,
+        metrics: &Metrics,
+        lease: Option<Lease>,
+    ) -> Result<Self> {
+        Ok(Self {
+            spool_dir: SpoolDir::open(settings.spool_dir.as_deref())?,
+            goal: if let Some(Until::Lsn(lsn)) = settings.until { Some(lsn) } else { None },
+            pair,
+            settings,
+            metrics: metrics.clone(),
+            lease,
+            lessons: Lessons::default(),
+            walsender: None,
+            failures: 0,
+        })
+    }
+
+    /// Returns when the goal is reached. Without one, it only ever fails or is interrupted.
+    pub fn run(mut self) -> Result<()> {
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(FIRST_DELAY).with_max_delay(LONGEST_DELAY);
+        let backoff = backoff.without_max_times();
+        let (mut delays, mut failing_since) = (backoff.build(), None);
+        loop {
+            let (began, before) = (Instant::now(), self.work_done());
+            let outcome = self.session();
+            let was_steady = self.metrics.healthy.set(0) == 1 && began.elapsed() > STEADY;
+            let Err(error) = outcome else { return Ok(()) };
+            if was_steady || self.work_done() != before {
+                (delays, failing_since, self.failures) = (backoff.build(), None, 0);
+            }
+            let delay = delays.next().unwrap_or(LONGEST_DELAY);
+            match error.verdict() {
+                Verdict::Interrupted => return Err(error),
+                Verdict::Stop => {
+                    self.record(&error);
+                    return Err(error);
+                }
+                Verdict::Restart => {
+                    log::info!("{error}; reconnecting");
+                    self.pair.interrupt().sleep(delay / 10)?;
+                }
+                Verdict::Retry => {
+                    self.record(&error);
+                    let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
+                    let limit = self.settings.retry_for;
+                    let left = limit.map_or(delay, |limit| limit.saturating_sub(failing_for));
+                    let note = match limit.map(humantime::format_duration) {
+                        Some(limit) if left.is_zero() => {
+                            return Err(Error::stop(
+                                format!("gave up after {limit}: {error}"),
+                                "check that the server is up, and the host and port in --source and --target",
+                            ));
+                        }
+                        Some(limit) => format!(", for up to {limit} in all"),
+                        None => String::new(),
+                    };
+                    log::warn!("{error}; retrying in {:.1} s{note}", delay.min(left).as_secs_f64());
+                    self.metrics.retries.inc();
+                    self.failures += 1;
+                    self.pair.interrupt().sleep(delay.min(left))?;
+                }
+            }
+        }
+    }
+
+    fn work_done(&self) -> (u64, u64) {
+        (self.metrics.transactions.get(), self.metrics.copied_tables.get())
+    }
+
+    /// Leaves the error on the target for `pgmi status`, if the target can be reached.
+    fn record(&self, error: &Error) {
+        if self.lease.as_ref().is_some_and(|lease| !lease.is_lost()) {
+            let _ = self.pair.target.interrupted_by(&Interrupt::default()).connect().and_then(
+                |mut target| {
+                    target.give_up_after(RECORD_TIMEOUT);
+                    Subscription::record_error(&mut target, &self.pair.slot, error)
+                },
+            );
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Which server the source is, and which history it has.
+
+use pgmi_wire::Lsn;
+
+use crate::error::Result;
+use crate::pq::Connection;
+
+pub struct Identity {
+    pub system_id: String,
+    pub timeline: u32,
+    /// The end of the source's durable WAL.
+    pub wal_end: Lsn,
+}
+
+impl Identity {
+    pub fn read(replication: &mut Connection) -> Result<Self> {
+        let reply = replication.query("IDENTIFY_SYSTEM")?;
+        Ok(Self { system_id: reply.get(0)?, timeline: reply.get(1)?, wal_end: reply.get(2)? })
+    }
+
+    /// Where the source left an earlier timeline, or `None` if it was never on it.
+    pub fn fork_from(&self, earlier: u32, replication: &mut Connection) -> Result<Option<Lsn>> {
+        if earlier >= self.timeline {
+            return Ok(None);
+        }
+        let history: String =
+            replication.query(&format!("TIMELINE_HISTORY {}", self.timeline))?.get(1)?;
+        Ok(history.lines().find_map(|line| {
+            let mut words = line.split_whitespace();
+            (words.next()?.parse() == Ok(earlier)).then(|| words.next()?.parse().ok())?
+        }))
+    }
+}

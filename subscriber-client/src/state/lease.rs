@@ -1,0 +1,173 @@
+//! One applier per subscription, by advisory locks on the target.
+//!
+//! The client holds the lease on a connection that does nothing but show signs of life. Every
+//! connection that writes holds the fence in shared mode, so a new client can wait for the last
+//! connections of a dead one, whose COMMIT may still be on its way.
+
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result, sqlstate};
+use crate::interrupt::Task;
+use crate::pq::{Connection, Server};
+use crate::sql::literal;
+
+const HEARTBEAT: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_millis(20);
+/// A holder that shows no sign of life for this long has lost its host or its link.
+const EXPIRY: Duration = Duration::from_secs(10);
+/// A killed client's last statement can show as one or two beats.
+const BEATS_OF_THE_LIVING: u32 = 4;
+
+/// The first key of each advisory lock. The second is a hash of the slot's name.
+#[derive(Clone, Copy)]
+pub(super) enum LockKind {
+    Lease = 0x7067_6d69,
+    Fence,
+    Hold,
+    Schema,
+}
+
+impl LockKind {
+    pub fn keys(self, slot: &str) -> String {
+        format!("{}, hashtext({})", self as i32, literal(slot))
+    }
+
+    /// Selects the process ids that hold the lock.
+    pub fn holders(self, slot: &str) -> String {
+        format!(
+            "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 2 \
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) \
+             AND classid = {} AND objid = hashtext({})::oid",
+            self as i32,
+            literal(slot)
+        )
+    }
+
+    fn try_lock(self, target: &mut Connection, slot: &str) -> Result<bool> {
+        target.holds(&format!("pg_try_advisory_lock({})", self.keys(slot)))
+    }
+
+    /// A holder of another role cannot be ended, and is waited for.
+    fn end_holders(self, target: &mut Connection, slot: &str) -> Result<()> {
+        match target
+            .execute(&format!("SELECT pg_terminate_backend(pid) FROM ({}) h", self.holders(slot)))
+        {
+            Err(error) if error.sqlstate() != sqlstate::INSUFFICIENT_PRIVILEGE => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub struct Lease {
+    heartbeat: Task<()>,
+    fence: Fence,
+}
+
+impl Lease {
+    /// Fails if a live client holds it.
+    pub fn acquire(target: &Server, slot: &str) -> Result<Self> {
+        Self::try_acquire(target, slot)?.ok_or_else(|| {
+            Error::stop(
+                format!("another pgmi is already running for slot {slot} on this target"),
+                "stop it first, or give a second subscription its own --slot",
+            )
+        })
+    }
+
+    pub fn try_acquire(target: &Server, slot: &str) -> Result<Option<Self>> {
+        let mut connection = target.connect()?;
+        let (mut last_beat, mut beats, mut quiet_since) = (Vec::new(), 0, Instant::now());
+        while !LockKind::Lease.try_lock(&mut connection, slot)? {
+            // Another role's activity is hidden, and counts as alive.
+            let beat: Vec<String> = connection.column(&format!(
+                "SELECT coalesce(query_start, date_trunc('second', clock_timestamp())) \
+                 FROM pg_stat_activity WHERE pid IN ({})",
+                LockKind::Lease.holders(slot)
+            ))?;
+            if beat != last_beat {
+                (last_beat, beats, quiet_since) = (beat, beats + 1, Instant::now());
+            }
+            if beats >= BEATS_OF_THE_LIVING {
+                return Ok(None);
+            }
+            if quiet_since.elapsed() > EXPIRY {
+                log::warn!(
+                    "the last client has shown no sign of life, so its connections are ended"
+                );
+                LockKind::Lease.end_holders(&mut connection, slot)?;
+                quiet_since = Instant::now();
+            }
+            target.interrupt.sleep(RETRY)?;
+        }
+        let fence =
+            Fence { target: target.clone(), slot: slot.into(), pid: connection.backend_pid() };
+        let heartbeat = Task::spawn(&target.interrupt, move |interrupt| {
+            connection.interrupt_by(&interrupt);
+            loop {
+                interrupt.sleep(HEARTBEAT)?;
+                connection.execute("SELECT 'pgmi is alive'")?;
+            }
+        });
+        Ok(Some(Self { heartbeat, fence }))
+    }
+
+    pub fn is_held_by_anyone(target: &mut Connection, slot: &str) -> Result<bool> {
+        target.holds(&format!("EXISTS ({})", LockKind::Lease.holders(slot)))
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.heartbeat.is_finished()
+    }
+
+    /// Ends the connections of earlier sessions, and returns the first of a new one.
+    pub fn open_session(&self) -> Result<(Fence, Connection)> {
+        let Fence { target, slot, .. } = &self.fence;
+        let mut connection = target.connect()?;
+        self.fence.check(&mut connection)?;
+        while !LockKind::Fence.try_lock(&mut connection, slot)? {
+            LockKind::Fence.end_holders(&mut connection, slot)?;
+            target.interrupt.sleep(RETRY)?;
+        }
+        self.fence.join(&mut connection)?;
+        connection
+            .execute(&format!("SELECT pg_advisory_unlock({})", LockKind::Fence.keys(slot)))?;
+        Ok((self.fence.clone(), connection))
+    }
+}
+
+/// Opens the target connections that may write.
+#[derive(Clone)]
+pub struct Fence {
+    pub target: Server,
+    pub slot: String,
+    pid: i32,
+}
+
+impl Fence {
+    pub fn connect(&self) -> Result<Connection> {
+        let mut connection = self.target.connect()?;
+        self.join(&mut connection).map(|()| connection)
+    }
+
+    /// Commits there do not wait for the disk. Nothing is acknowledged before a later one has.
+    pub fn join(&self, connection: &mut Connection) -> Result<()> {
+        let keys = LockKind::Fence.keys(&self.slot);
+        connection.execute(&format!(
+            "SET synchronous_commit = off; SELECT pg_advisory_lock_shared({keys})"
+        ))?;
+        self.check(connection)
+    }
+
+    pub fn check(&self, connection: &mut Connection) -> Result<()> {
+        if connection.holds(&format!(
+            "{} IN ({})",
+            self.pid,
+            LockKind::Lease.holders(&self.slot)
+        ))? {
+            return Ok(());
+        }
+        Err(Error::Unavailable(
+            "lost the connection that holds the subscription on the target".into(),
+        ))
+    }
+}

@@ -1,0 +1,12 @@
+//! What the target remembers, in its schema `pgmi`, and who may change it.
+
+pub mod deferred;
+pub mod hold;
+mod lease;
+pub mod prepared;
+pub mod schema;
+mod subscription;
+pub mod tables;
+
+pub use lease::{Fence, Lease};
+pub use subscription::{Advance, Subscription};

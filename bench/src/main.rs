@@ -1,0 +1,43 @@
+//! The demo and the cross-region benchmark. `docs/benchmarks.md` explains the method.
+
+mod charts;
+mod options;
+mod peer;
+mod report;
+mod scenario;
+mod servers;
+mod usage;
+mod workload;
+
+use anyhow::Result;
+use clap::Parser;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use options::Options;
+use report::Report;
+use scenario::Case;
+use servers::Servers;
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let workloads = options.workloads()?;
+    let mut servers = Servers::open(&options)?;
+    let mut report = Report::new(&options, &servers)?;
+    let cases = Case::plan(&options, &workloads, &servers);
+    anyhow::ensure!(
+        !cases.is_empty(),
+        "no chosen peer and workload takes part in the chosen scenarios"
+    );
+    let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len}  {eta} left  {wide_msg}")?;
+    let bar = ProgressBar::new(cases.iter().map(|case| case.steps()).sum())
+        .with_style(style.progress_chars("=> "));
+    for case in &cases {
+        report.results.extend(case.measure(&mut servers, &bar)?);
+        if let Some(dir) = &options.output {
+            report.write(dir)?;
+        }
+    }
+    bar.finish_and_clear();
+    println!("{}", if options.demo { report.demo() } else { report.markdown() });
+    Ok(())
+}

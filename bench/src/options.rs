@@ -1,0 +1,146 @@
+//! The benchmark's command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Parser, ValueEnum};
+use pgmi_harness::Shape;
+
+use crate::peer::Peer;
+use crate::scenario::Scenario;
+use crate::workload::{GENERATED, Workload};
+
+/// Measures pgmi beside its peers in one run, and checks that every copy is equal
+#[derive(Parser)]
+#[command(
+    name = "pgmi-bench",
+    args_override_self = true,
+    after_help = "\
+Examples:
+  make bench ARGS='--workloads narrow,lineitem --links loopback,intercontinental --peers all'
+  make bench ARGS='--table flights.sql --csv flights.csv.gz --header --null NA'"
+)]
+pub struct Options {
+    /// What to measure
+    #[arg(long, value_delimiter = ',', default_value = "catch-up,first-copy")]
+    pub scenarios: Vec<Scenario>,
+    /// The generated tables [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = GENERATED.map(|(name, _)| name), conflicts_with = "csv")]
+    workloads: Vec<String>,
+    /// Rows of each generated table
+    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..))]
+    pub rows: u64,
+    /// Transactions of the pgbench scenario
+    #[arg(long, default_value_t = 50_000)]
+    pub transactions: u64,
+    /// The links between the servers
+    #[arg(long, value_delimiter = ',', default_value = "loopback")]
+    pub links: Vec<Profile>,
+    /// Who takes part
+    #[arg(long, value_delimiter = ',', default_value = "floor,native,pgmi")]
+    peers: Vec<Peer>,
+    /// Timed runs; the report gives their median and range
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
+    pub runs: u64,
+    /// The price of egress, per GB
+    #[arg(long, default_value_t = 0.02)]
+    pub egress_price: f64,
+    /// Write results.json, results.md and SVG charts into this directory
+    #[arg(long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// The pgmi to measure [default: the one beside this program]
+    #[arg(long, value_name = "FILE")]
+    pub pgmi: Option<PathBuf>,
+    /// Print only time, wire bytes and target WAL, side by side
+    #[arg(long)]
+    pub demo: bool,
+    #[command(flatten)]
+    pub csv: Csv,
+    /// Your own source, as a superuser; only databases and slots named pgmi_bench_* are touched
+    #[arg(long, value_name = "CONNINFO", requires = "target", help_heading = "Your own servers")]
+    pub source: Option<String>,
+    /// Your own target, as a superuser; run the benchmark on its host
+    #[arg(long, value_name = "CONNINFO", requires = "source", help_heading = "Your own servers")]
+    pub target: Option<String>,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Your own table")]
+#[group(skip)]
+pub struct Csv {
+    /// A file with one CREATE TABLE, and its indexes
+    #[arg(long, value_name = "FILE", requires = "csv")]
+    pub table: Option<PathBuf>,
+    /// The table's rows
+    #[arg(long, value_name = "FILE", requires = "table")]
+    pub csv: Option<PathBuf>,
+    /// The file is compressed with gzip [default: found from its first bytes]
+    #[arg(long)]
+    pub gzip: bool,
+    /// The first line names the columns
+    #[arg(long)]
+    pub header: bool,
+    /// The character between fields; \t is a tab
+    #[arg(long, default_value = ",")]
+    pub delimiter: String,
+    /// The text that stands for NULL
+    #[arg(long, default_value = "", value_name = "TEXT")]
+    pub null: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Profile {
+    /// No delay and no cap
+    Loopback,
+    /// 2 ms, 1 Gbit/s
+    SameRegion,
+    /// 30 ms, 500 Mbit/s
+    CrossRegion,
+    /// 80 ms, 200 Mbit/s
+    Transatlantic,
+    /// 140 ms, 50 Mbit/s
+    Intercontinental,
+}
+
+impl Profile {
+    pub fn shape(self) -> Shape {
+        let (milliseconds, megabits) = match self {
+            Self::Loopback => return Shape::default(),
+            Self::SameRegion => (2, 1000),
+            Self::CrossRegion => (30, 500),
+            Self::Transatlantic => (80, 200),
+            Self::Intercontinental => (140, 50),
+        };
+        Shape {
+            round_trip: Duration::from_millis(milliseconds),
+            bits_per_second: Some(megabits * 1_000_000),
+        }
+    }
+}
+
+/// The name by which the command line knows a value.
+pub fn name_of(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+impl Options {
+    pub fn workloads(&self) -> Result<Vec<Workload>> {
+        if let Some(table) = &self.csv.table {
+            return Ok(vec![Workload::from_files(table, &self.csv)?]);
+        }
+        let is_chosen =
+            |name: &str| self.workloads.is_empty() || self.workloads.iter().any(|w| w == name);
+        let chosen = GENERATED.into_iter().filter(|(name, _)| is_chosen(name));
+        Ok(chosen.map(|(name, sql)| Workload::generated(name, sql, self.rows)).collect())
+    }
+
+    pub fn peers(&self) -> Vec<Peer> {
+        let is_chosen = |peer: &Peer| self.peers.contains(&Peer::All) || self.peers.contains(peer);
+        Peer::value_variants()
+            .iter()
+            .copied()
+            .filter(|peer| *peer != Peer::All && is_chosen(peer))
+            .collect()
+    }
+}

@@ -1,0 +1,205 @@
+//! The ways of moving rows that are compared, and how each is set up, started and stopped.
+
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use pgmi_harness::{Link, Shape, wait_until};
+use postgres::Client;
+
+use crate::servers::{Database, Servers, value};
+use crate::workload::literal;
+
+pub const PATIENCE: Duration = Duration::from_secs(4 * 3600);
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Peer {
+    /// One local binary COPY of the same rows
+    Floor,
+    /// A subscription with binary = false and streaming = off
+    PlainNative,
+    /// The fastest subscription: binary = true, and streaming = parallel (on before 16)
+    Native,
+    /// pglogical with batched inserts, where it is installed
+    Pglogical,
+    /// pgmi with its defaults, and --copy-jobs 2 for a first copy
+    Pgmi,
+    PgmiLz4,
+    PgmiNone,
+    /// pgmi with --apply-jobs 2
+    PgmiParallel,
+    All,
+}
+
+impl Peer {
+    fn pgmi_arguments(self) -> Option<&'static [&'static str]> {
+        match self {
+            Self::Pgmi => Some(&[]),
+            Self::PgmiLz4 => Some(&["--compression", "lz4"]),
+            Self::PgmiNone => Some(&["--compression", "none"]),
+            Self::PgmiParallel => Some(&["--apply-jobs", "2"]),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    /// From a slot that already holds the changes, until they are applied.
+    Backlog,
+    /// From a slot, with no end.
+    Follow,
+    FirstCopy,
+}
+
+/// One peer with its own target database. Its slot and subscription are named after that.
+pub struct Subscriber {
+    pub peer: Peer,
+    pub link: Option<Link>,
+    pub client: Option<Child>,
+    pub target: Database,
+    source: String,
+    start: Start,
+}
+
+impl Subscriber {
+    /// Does all that comes before the timed part. With no `shape`, the source is reached directly.
+    pub fn prepare(
+        peer: Peer,
+        start: Start,
+        shape: Option<Shape>,
+        (source, target): (&Database, Database),
+        servers: &Servers,
+    ) -> Result<Self> {
+        let (host, port) = servers.source.address();
+        let link = shape
+            .filter(|_| peer != Peer::Floor)
+            .map(|shape| Link::to(&host, port, shape))
+            .transpose()?;
+        let route = servers.source.route(source, link.as_ref().map(|link| link.port));
+        let subscriber = Self { peer, link, client: None, target, source: route, start };
+        let (name, mut on_target) = (&subscriber.target.name, subscriber.target.connect()?);
+        let create_slot = |plugin: &str| {
+            source.execute(&format!(
+                "SELECT pg_create_logical_replication_slot('{name}', '{plugin}')"
+            ))
+        };
+        match peer {
+            Peer::Floor => {}
+            Peer::Pglogical => subscriber.prepare_pglogical(source, &mut on_target)?,
+            Peer::Native | Peer::PlainNative => {
+                create_slot("pgoutput")?;
+                let is_fast = peer == Peer::Native;
+                let has_parallel =
+                    value(&mut on_target, "SHOW server_version_num")?.parse::<u32>()? >= 160_000;
+                let streaming = if !is_fast {
+                    "off"
+                } else if has_parallel {
+                    "parallel"
+                } else {
+                    "on"
+                };
+                on_target.batch_execute(&format!(
+                    "CREATE SUBSCRIPTION {name} CONNECTION {} PUBLICATION bench WITH (enabled = false, \
+                     create_slot = false, copy_data = {}, binary = {is_fast}, streaming = {streaming})",
+                    literal(&subscriber.source),
+                    start == Start::FirstCopy,
+                ))?;
+            }
+            _ if start == Start::FirstCopy => {}
+            _ => create_slot("pgmi_output")?,
+        }
+        Ok(subscriber)
+    }
+
+    fn prepare_pglogical(&self, source: &Database, target: &mut Client) -> Result<()> {
+        let (name, dsn) = (&self.target.name, literal(&self.source));
+        source.execute(&format!(
+            "CREATE EXTENSION pglogical; SELECT pglogical.create_node('provider', {dsn}); \
+             SELECT pglogical.replication_set_add_all_tables('default_insert_only', '{{public}}')"
+        ))?;
+        target.batch_execute(&format!(
+            "CREATE EXTENSION pglogical; SELECT pglogical.create_node('subscriber', {}); \
+             SELECT pglogical.create_subscription('{name}', {dsn}, synchronize_data := false)",
+            literal(&self.target.conninfo)
+        ))?;
+        wait_until("pglogical to start", Duration::from_secs(120), || {
+            Ok(value(target, "SELECT status FROM pglogical.show_subscription_status()")?
+                == "replicating")
+        })?;
+        self.stop_pglogical()
+    }
+
+    fn stop_pglogical(&self) -> Result<()> {
+        self.target.execute(&format!(
+            "SELECT pglogical.alter_subscription_disable('{}', true)",
+            self.target.name
+        ))
+    }
+
+    pub fn start(&mut self, target: &mut Client, servers: &Servers) -> Result<()> {
+        let name = &self.target.name;
+        let Some(arguments) = self.peer.pgmi_arguments() else {
+            return Ok(target.batch_execute(&match self.peer {
+                Peer::Pglogical => {
+                    format!("SELECT pglogical.alter_subscription_enable('{name}', true)")
+                }
+                _ => format!("ALTER SUBSCRIPTION {name} ENABLE"),
+            })?);
+        };
+        let mut command = Command::new(&servers.pgmi);
+        command.args(["run", "--publication", "bench", "--slot", name]).args(arguments).args(
+            match self.start {
+                Start::Backlog => ["--no-copy", "--until=now"].as_slice(),
+                Start::Follow => &["--no-copy"],
+                Start::FirstCopy => &["--copy-jobs=2", "--until=now"],
+            },
+        );
+        command
+            .env("PGMI_SOURCE", &self.source)
+            .env("PGMI_TARGET", &self.target.conninfo)
+            .env("PGMI_LOG", "pgmi=warn");
+        self.client = Some(command.stdout(Stdio::null()).spawn()?);
+        Ok(())
+    }
+
+    /// Waits until the target has committed the marker row, or has all of a first copy. A pgmi that
+    /// has an end is timed until it exits.
+    pub fn wait_for(&mut self, marker: i32, target: &mut Client) -> Result<()> {
+        let arrived = match (self.start, &self.client) {
+            (Start::FirstCopy, _) => {
+                "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel".to_owned()
+            }
+            _ => format!("SELECT true FROM pgmi_bench_marker WHERE n = {marker}"),
+        };
+        wait_until("the target to catch up", PATIENCE, || {
+            if let Some(client) = &mut self.client {
+                let status = client.try_wait()?;
+                ensure!(status.is_none_or(|status| status.success()), "pgmi failed");
+                if self.start != Start::Follow {
+                    return Ok(status.is_some());
+                }
+            }
+            Ok(value(target, &arrived)? == "t")
+        })
+    }
+
+    pub fn stop(&mut self) -> Result<()> {
+        if let Some(mut client) = self.client.take() {
+            client.kill()?;
+            client.wait()?;
+        }
+        if self.peer == Peer::Pglogical {
+            self.stop_pglogical()
+        } else {
+            self.target.drop_subscription()
+        }
+    }
+}
+
+impl Drop for Subscriber {
+    fn drop(&mut self) {
+        let _ = self.stop();
+    }
+}

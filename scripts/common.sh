@@ -1,0 +1,28 @@
+# shellcheck shell=bash
+# Shared by the scripts beside it, which run from the repository's root.
+
+target_dir=${CARGO_TARGET_DIR:-$PWD/target}
+
+major_of() {
+  "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'
+}
+
+# Where build-plugin.sh leaves the plugin for this pg_config.
+plugin_of() {
+  echo "$target_dir/plugin/$(major_of "$1")/pgmi_output.so"
+}
+
+version() {
+  sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1
+}
+
+# Runs a cargo command on the plugin, for the server of the given pg_config.
+cargo_plugin() {
+  local pg_config command=$2
+  pg_config=$(command -v "$1")
+  shift 2
+  PGRX_PG_CONFIG_PATH=$pg_config \
+    BINDGEN_EXTRA_CLANG_ARGS="${BINDGEN_EXTRA_CLANG_ARGS:-} -idirafter '$PWD/scripts/include'" \
+    cargo "$command" --locked --release -p pgmi_output \
+    --no-default-features --features "pg$(major_of "$pg_config")" "$@"
+}

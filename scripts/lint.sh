@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Usage: PG_CONFIG=... lint.sh
+set -euo pipefail
+source scripts/common.sh
+
+cargo fmt --all --check
+cargo fmt --manifest-path wire/fuzz/Cargo.toml --check
+shellcheck --external-sources scripts/*.sh .ci/run
+cargo_plugin "$PG_CONFIG" clippy -- -D warnings
+others=(--locked --release --workspace --exclude pgmi_output)
+cargo clippy "${others[@]}" --all-targets --all-features -- -D warnings
+cargo clippy --locked --manifest-path wire/fuzz/Cargo.toml --target-dir "$target_dir/fuzz" -- -D warnings
+export RUSTDOCFLAGS='-D warnings'
+cargo_plugin "$PG_CONFIG" doc --no-deps
+cargo doc "${others[@]}" --no-deps

@@ -1,0 +1,229 @@
+//! One throwaway cluster. It listens on loopback only, and is removed when it is dropped.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use postgres::{Client, NoTls};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+
+use crate::{Install, target_dir, wait_until};
+
+/// PostgreSQL refuses to run as root, so root runs it as `nobody`.
+const NOBODY: u32 = 65534;
+const START_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Clusters of different roles have different system identifiers.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    Source,
+    Target,
+    /// A server on which the plugin was never installed.
+    Bare,
+}
+
+/// A port below the range that outgoing connections use, so that it stays free across a restart.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    loop {
+        let port =
+            10_000 + (std::process::id().wrapping_mul(997) + NEXT.fetch_add(1, Relaxed)) % 20_000;
+        if TcpListener::bind(("127.0.0.1", port as u16)).is_ok() {
+            return port as u16;
+        }
+    }
+}
+
+pub fn connect(conninfo: &str) -> Result<Client> {
+    Ok(Client::connect(conninfo, NoTls)?)
+}
+
+pub struct Cluster {
+    pub install: Install,
+    pub port: u16,
+    dir: TempDir,
+    postgres: PathBuf,
+    server: Option<Child>,
+}
+
+impl Cluster {
+    /// `settings` are lines for postgresql.conf.
+    pub fn start(install: &Install, role: Role, settings: &str) -> Result<Self> {
+        let mut cluster = Self::prepare(install, role)?;
+        cluster.copy_template(role)?;
+        let plugins = "output_plugin_libraries = 'pgoutput, pglogical_output, pgmi_output'";
+        let plugins = if install.has_plugin_allow_list() { plugins } else { "" };
+        cluster.configure(&format!(
+            "listen_addresses = '127.0.0.1'\nunix_socket_directories = ''\nwal_level = logical\n\
+             max_prepared_transactions = 8\nwal_retrieve_retry_interval = 20ms\n{plugins}\n{settings}"
+        ))?;
+        cluster.resume()?;
+        Ok(cluster)
+    }
+
+    /// A stopped copy of this cluster: a standby of it, or else a backup.
+    pub fn base_backup(&self, as_standby: bool) -> Result<Self> {
+        let copy = Self::prepare(&self.install, Role::Source)?;
+        let mut backup = copy.as_owner(&self.install.bin_dir.join("pg_basebackup"));
+        backup.args(["--checkpoint=fast", "--no-sync", "--dbname", &self.conninfo("postgres")]);
+        run(backup
+            .arg("--pgdata")
+            .arg(copy.data_dir())
+            .args(as_standby.then_some("--write-recovery-conf")))?;
+        Ok(copy)
+    }
+
+    fn prepare(install: &Install, role: Role) -> Result<Self> {
+        let dir = tempfile::Builder::new().prefix("pgmi-cluster-").tempdir()?;
+        let postgres = install.mirror(&dir.path().join("install"), role != Role::Bare)?;
+        let cluster =
+            Self { install: install.clone(), port: free_port(), dir, postgres, server: None };
+        fs::set_permissions(cluster.dir(), Permissions::from_mode(0o755))?;
+        cluster.hand_over(cluster.dir())?;
+        Ok(cluster)
+    }
+
+    /// initdb runs once for each version and role, since copying its result is much quicker.
+    fn copy_template(&self, role: Role) -> Result<()> {
+        let name = format!("{}-{role:?}", self.install.version).replace(' ', "-");
+        let template = target_dir().join("clusters").join(name);
+        if template.exists() {
+            run(Command::new("cp").arg("-a").arg(&template).arg(self.data_dir()))?;
+            return self.hand_over(&self.data_dir());
+        }
+        let mut initdb = self.as_owner(&self.install.bin_dir.join("initdb"));
+        run(initdb
+            .args([
+                "--username=postgres",
+                "--auth=trust",
+                "--encoding=UTF8",
+                "--locale=C",
+                "--no-sync",
+            ])
+            .arg(self.data_dir()))?;
+        let parent = template.parent().context("the template has no directory")?;
+        fs::create_dir_all(parent)?;
+        let staging = TempDir::new_in(parent)?;
+        run(Command::new("cp").arg("-a").arg(self.data_dir()).arg(staging.path().join("data")))?;
+        // Another test may have got there first.
+        let _ = fs::rename(staging.path().join("data"), template);
+        Ok(())
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.dir().join("data")
+    }
+
+    /// Gives a file or a directory to the user that the server runs as.
+    pub fn hand_over(&self, path: &Path) -> Result<()> {
+        if geteuid().is_root() {
+            run(Command::new("chown").args(["-hR", &format!("{NOBODY}:{NOBODY}")]).arg(path))?;
+        }
+        Ok(())
+    }
+
+    /// A command that runs as the user that the server runs as.
+    pub fn as_owner(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.dir()).stdin(Stdio::null());
+        if geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY).env("HOME", self.dir());
+        }
+        command
+    }
+
+    /// One of PostgreSQL's client programs.
+    pub fn tool(&self, name: &str) -> Command {
+        Command::new(self.install.bin_dir.join(name))
+    }
+
+    /// Appends to postgresql.conf. It takes effect at the next start or reload.
+    pub fn configure(&self, settings: &str) -> Result<()> {
+        let mut file =
+            OpenOptions::new().append(true).open(self.data_dir().join("postgresql.conf"))?;
+        Ok(writeln!(file, "{settings}")?)
+    }
+
+    pub fn conninfo(&self, database: &str) -> String {
+        format!("host=127.0.0.1 port={} user=postgres dbname={database}", self.port)
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.server.as_ref().map(Child::id)
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.dir().join("log")).unwrap_or_default()).into_owned()
+    }
+
+    /// Starts the stopped server, and waits until it takes connections.
+    pub fn resume(&mut self) -> Result<()> {
+        let log = File::options().create(true).append(true).open(self.dir().join("log"))?;
+        let mut command = self.as_owner(&self.postgres);
+        command.arg("-D").arg(self.data_dir()).args(["-p", &self.port.to_string()]);
+        let server = self.server.insert(command.stdout(log.try_clone()?).stderr(log).spawn()?);
+        let status_file = self.dir.path().join("data/postmaster.pid");
+        let started = wait_until("the server to start", START_TIMEOUT, || {
+            ensure!(server.try_wait()?.is_none(), "the server exited");
+            let status = fs::read_to_string(&status_file).unwrap_or_default();
+            Ok(status.starts_with(&format!("{}\n", server.id())) && status.contains("\nready"))
+        });
+        started.with_context(|| self.log())
+    }
+
+    /// A clean shutdown, as `pg_ctl stop -m fast`.
+    pub fn stop(&mut self) -> Result<()> {
+        self.end(Signal::INT)
+    }
+
+    /// Ends the server at once, with no checkpoint, losing the WAL that it had not written.
+    pub fn crash(&mut self) -> Result<()> {
+        self.end(Signal::QUIT)
+    }
+
+    fn end(&mut self, signal: Signal) -> Result<()> {
+        let Some(server) = &mut self.server else { return Ok(()) };
+        if server.try_wait()?.is_none() {
+            kill_process(Pid::from_child(server), signal)?;
+            wait_until("the server to stop", Duration::from_secs(45), || {
+                Ok(server.try_wait()?.is_some())
+            })?;
+        }
+        self.server = None;
+        Ok(())
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let _ = self.crash();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            eprintln!("--- the server on port {} logged:", self.port);
+            lines[lines.len().saturating_sub(15)..]
+                .iter()
+                .for_each(|line| eprintln!("{line:.300}"));
+        }
+    }
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    if !output.status.success() {
+        bail!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    }
+    Ok(())
+}

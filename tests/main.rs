@@ -1,1 +1,32 @@
+//! End-to-end tests on real clusters, one file a topic. Those marked `ignore` are too slow for CI,
+//! and run under `make test-slow`.
 
+mod support;
+
+mod batches;
+mod benchmark;
+mod check;
+mod columns;
+mod conflicts;
+mod connections;
+mod crash_points;
+mod cutover;
+mod differential;
+mod drift;
+mod fast_paths;
+mod faults;
+mod first_copy;
+mod gaps;
+mod identity;
+mod limits;
+mod liveness;
+mod operations;
+mod plugin;
+mod publications;
+mod schema_copy;
+mod state_versions;
+mod streaming;
+mod targets;
+mod topologies;
+mod values;
+mod verify;

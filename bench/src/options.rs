@@ -34,6 +34,9 @@ pub struct Options {
     /// Transactions of the pgbench scenario
     #[arg(long, default_value_t = 50_000)]
     pub transactions: u64,
+    /// The scale of the pgbench scenario
+    #[arg(long, default_value_t = 5)]
+    pub scale: u32,
     /// The links between the servers
     #[arg(long, value_delimiter = ',', default_value = "loopback")]
     pub links: Vec<Profile>,

@@ -211,7 +211,8 @@ impl Run<'_> {
             database.execute("CREATE TABLE pgmi_bench_marker (n int PRIMARY KEY)")?;
         }
         if scenario == Scenario::Pgbench {
-            pgbench(&database, servers, &["--initialize", "--scale=5", "--quiet"])?;
+            let scale = format!("--scale={}", self.case.options.scale);
+            pgbench(&database, servers, &["--initialize", &scale, "--quiet"])?;
         }
         let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete)
             || (scenario == Scenario::FirstCopy && is_source);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 
 use crate::error::{Error, Result, joined};
 
@@ -28,6 +28,8 @@ impl Interrupt {
                 .and_then(|_| signal_hook::flag::register(signal, interrupt.own.clone()))
                 .map_err(|error| Error::Stop(format!("cannot handle signals: {error}")))?;
         }
+        // A spool that outgrows the limit on file size is then an error like any full disk.
+        let _ = signal_hook::flag::register(SIGXFSZ, Arc::default());
         Ok(interrupt)
     }
 

@@ -31,6 +31,7 @@ use clap::Parser;
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let command = cli::Cli::parse().command;
+    #[cfg(feature = "failpoints")]
     let _failpoints = fail::FailScenario::setup();
     let terminal = watch::start_logging();
     match commands::execute(command, &terminal) {

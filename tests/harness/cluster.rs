@@ -51,6 +51,7 @@ pub struct Cluster {
     pub port: u16,
     dir: TempDir,
     postgres: PathBuf,
+    libraries: PathBuf,
     server: Option<Child>,
 }
 
@@ -83,9 +84,16 @@ impl Cluster {
 
     fn prepare(install: &Install, role: Role) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("pgmi-cluster-").tempdir()?;
-        let postgres = install.mirror(&dir.path().join("install"), role != Role::Bare)?;
-        let cluster =
-            Self { install: install.clone(), port: free_port(), dir, postgres, server: None };
+        let (postgres, libraries) =
+            install.mirror(&dir.path().join("install"), role != Role::Bare)?;
+        let cluster = Self {
+            install: install.clone(),
+            port: free_port(),
+            dir,
+            postgres,
+            libraries,
+            server: None,
+        };
         fs::set_permissions(cluster.dir(), Permissions::from_mode(0o755))?;
         cluster.hand_over(cluster.dir())?;
         Ok(cluster)
@@ -173,6 +181,7 @@ impl Cluster {
         let log = File::options().create(true).append(true).open(self.dir().join("log"))?;
         let mut command = self.as_owner(&self.postgres);
         command.arg("-D").arg(self.data_dir()).args(["-p", &self.port.to_string()]);
+        command.arg(format!("--dynamic_library_path={}", self.libraries.display()));
         let server = self.server.insert(command.stdout(log.try_clone()?).stderr(log).spawn()?);
         let status_file = self.dir.path().join("data/postmaster.pid");
         let started = wait_until("the server to start", START_TIMEOUT, || {

@@ -65,16 +65,21 @@ impl Install {
         sample.is_ok_and(|sample| sample.contains("output_plugin_libraries"))
     }
 
-    /// Mirrors the installation under `root`, and returns its `postgres`. The server finds its
-    /// libraries relative to itself, so the plugin is added without write access to the original.
-    pub(crate) fn mirror(&self, root: &Path, with_plugin: bool) -> Result<PathBuf> {
+    /// Mirrors the installation under `root`, and returns its `postgres` and its libraries. The
+    /// server finds its files relative to itself, so the plugin is added without write access to
+    /// the original.
+    pub(crate) fn mirror(&self, root: &Path, with_plugin: bool) -> Result<(PathBuf, PathBuf)> {
         let inside = |dir: &Path| root.join(dir.strip_prefix("/").unwrap_or(dir));
-        let (bin_dir, extensions) = (inside(&self.bin_dir), self.share_dir.join("extension"));
+        let (bin_dir, lib_dir) = (inside(&self.bin_dir), inside(&self.lib_dir));
         fs::create_dir_all(&bin_dir)?;
-        fs::copy(self.bin_dir.join("postgres"), bin_dir.join("postgres"))?;
+        // By another process: a file that this one has open for writing cannot be run.
+        let programs = ["postgres", "pg_config"].map(|name| self.bin_dir.join(name));
+        ensure!(Command::new("cp").args(programs).arg(&bin_dir).status()?.success(), "cp failed");
         let is_ours = |name: &std::ffi::OsStr| name.to_string_lossy().starts_with("pgmi_output");
         let system_libraries = self.bin_dir.with_file_name("lib");
-        for dir in [&extensions, &self.share_dir, &self.lib_dir, &system_libraries] {
+        for dir in
+            [&self.share_dir.join("extension"), &self.share_dir, &self.lib_dir, &system_libraries]
+        {
             fs::create_dir_all(inside(dir))?;
             for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
                 let link = inside(dir).join(entry.file_name());
@@ -86,14 +91,26 @@ impl Install {
         if with_plugin {
             let plugin = target_dir().join(format!("plugin/{}/pgmi_output.so", self.major));
             ensure!(plugin.exists(), "{} is missing; the make targets build it", plugin.display());
-            fs::copy(plugin, inside(&self.lib_dir).join("pgmi_output.so"))?;
-            let script = format!("pgmi_output--{}.sql", env!("CARGO_PKG_VERSION"));
-            fs::write(inside(&extensions).join(script), include_str!("../../sql/pgmi_output.sql"))?;
-            fs::write(
-                inside(&extensions).join("pgmi_output.control"),
-                include_str!("../../pgmi_output.control"),
-            )?;
+            fs::copy(plugin, lib_dir.join("pgmi_output.so"))?;
+            // conda's builds cannot be moved and keep their own directory, which their user owns.
+            let share_dir =
+                Command::new(bin_dir.join("pg_config")).arg("--sharedir").output()?.stdout;
+            add_extension(&Path::new(str::from_utf8(&share_dir)?.trim()).join("extension"))?;
         }
-        Ok(bin_dir.join("postgres"))
+        Ok((bin_dir.join("postgres"), lib_dir))
     }
+}
+
+fn add_extension(dir: &Path) -> Result<()> {
+    let script = concat!("pgmi_output--", env!("CARGO_PKG_VERSION"), ".sql");
+    for (name, text) in [
+        (script, include_str!("../../sql/pgmi_output.sql")),
+        ("pgmi_output.control", include_str!("../../pgmi_output.control")),
+    ] {
+        let path = dir.join(name);
+        if fs::read_to_string(&path).ok().as_deref() != Some(text) {
+            fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+    }
+    Ok(())
 }

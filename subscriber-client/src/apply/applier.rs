@@ -199,21 +199,18 @@ impl<'a> Applier<'a> {
                 .as_mut()
                 .map_or(Ok(()), |bet| bet.offer(change, &mut self.routes, lsn));
         }
-        let is_worth = |spool: &Spool| {
-            spool.has_only_inserts && (owner.is_some() || spool.rows >= FEWEST_BET_ROWS)
-        };
-        if self.bet.is_some()
-            || self.no_bets.contains(&owner)
-            || !self.assembly.spool(owner).is_some_and(is_worth)
-        {
+        let is_worth = |spool: &&Spool| owner.is_some() || spool.rows >= FEWEST_BET_ROWS;
+        let is_free = self.bet.is_none() && !self.no_bets.contains(&owner);
+        let spool = self.assembly.spool(owner).filter(|_| is_free).filter(is_worth);
+        let Some(has_only_inserts) = spool.map(|spool| spool.has_only_inserts) else {
             return Ok(());
-        }
+        };
         self.no_bets.push(owner);
         if Bet::route_for(change, &mut self.routes, lsn)?.is_none() {
             return Ok(());
         }
         self.commit_group()?;
-        let bet = self.bet.insert(Bet::place(owner, &mut self.loaders));
+        let bet = self.bet.insert(Bet::place(owner, has_only_inserts, &mut self.loaders));
         for change in
             self.assembly.spool(owner).into_iter().flat_map(|s| s.changes(&self.assembly.decoder))
         {

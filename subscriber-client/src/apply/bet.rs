@@ -1,5 +1,8 @@
-//! Early and parallel apply: loads a transaction's inserts into open target transactions before
+//! Early and parallel apply: loads a transaction's changes into open target transactions before
 //! its commit arrives. The spool stays the truth, so losing the bet costs only time.
+//!
+//! Updates and deletes may go early too. The source's row locks keep every transaction that commits
+//! meanwhile off those rows, so any that does meet them on the target waits, and the bet is lost.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,9 +14,11 @@ use rustc_hash::FxHashSet;
 
 use super::Routes;
 use super::assembly::Owner;
+use super::merge::Merger;
+use super::transaction::check_complete;
 use crate::error::{Error, Result, Verdict};
 use crate::failpoint::crash_point;
-use crate::interrupt::{Interrupt, TICK, Task};
+use crate::interrupt::{Every, Interrupt, TICK, Task};
 use crate::load::{Route, Writer};
 use crate::sql::literal;
 use crate::state::{Fence, prepared};
@@ -21,10 +26,10 @@ use crate::watch::Tally;
 
 /// No deadlock detector sees a wait between two of our connections, so every wait is cut short.
 pub const IMPATIENT: &str = "SET LOCAL lock_timeout = '250ms'";
-/// After this long without rows, a loader looks whether anyone waits for its locks.
-const IDLE: Duration = Duration::from_millis(500);
+/// How often a loader looks whether anyone waits for its locks.
+const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
-type Load = (Arc<Route>, Rows);
+type Load = (Arc<Route>, Operation, Rows);
 
 /// Connections between bets.
 pub struct Loaders {
@@ -50,11 +55,12 @@ pub struct Bet {
 }
 
 impl Bet {
-    pub fn place(owner: Owner, loaders: &mut Loaders) -> Self {
+    /// Only inserts are spread over several connections, which cannot see each other's rows.
+    pub fn place(owner: Owner, has_only_inserts: bool, loaders: &mut Loaders) -> Self {
         let (loads, queue) = crossbeam_channel::bounded(1);
         let has_failed = Arc::new(AtomicBool::new(false));
         let interrupt = loaders.fence.target.interrupt.clone();
-        let tasks = (0..loaders.jobs).map(|_| {
+        let tasks = (0..if has_only_inserts { loaders.jobs } else { 1 }).map(|_| {
             let (idle, queue, has_failed) = (loaders.idle.pop(), queue.clone(), has_failed.clone());
             let (mut fence, encoding, outer) =
                 (loaders.fence.clone(), loaders.encoding.clone(), interrupt.clone());
@@ -82,7 +88,7 @@ impl Bet {
     /// The route by which a change may be loaded early, now that the stream has reached `lsn`.
     pub fn route_for(change: &Change, routes: &mut Routes, lsn: Lsn) -> Result<Option<Arc<Route>>> {
         let Change::Batch(batch) = change else { return Ok(None) };
-        if batch.operation() != Operation::Insert || !routes.is_settled(batch.relation(), lsn) {
+        if !routes.is_settled(batch.relation(), lsn) {
             return Ok(None);
         }
         match routes.find(batch.relation(), lsn) {
@@ -99,18 +105,25 @@ impl Bet {
     /// Loads the transaction's next change, if it and all before it can be.
     pub fn offer(&mut self, change: &Change, routes: &mut Routes, lsn: Lsn) -> Result<()> {
         let route = if self.is_closed { None } else { Self::route_for(change, routes, lsn)? };
+        let is_parallel = self.tasks.len() > 1;
         let load = match (route, change) {
-            (Some(route), Change::Batch(batch)) => Some((route, batch.decode()?)),
+            (Some(route), Change::Batch(batch))
+                if !is_parallel || batch.operation() == Operation::Insert =>
+            {
+                Some((route, batch.operation(), batch.decode()?))
+            }
             _ => None,
         };
-        let Some(mut load) = load.filter(|(_, rows)| !rows.has_unchanged()) else {
+        let is_complete =
+            |(route, operation, rows): &Load| check_complete(route, *operation, rows).is_ok();
+        let Some(mut load) = load.filter(is_complete) else {
             self.is_closed = true;
-            // The rest would not see the rows of the other connections.
-            self.has_failed.fetch_or(self.tasks.len() > 1, Relaxed);
+            self.has_failed.fetch_or(is_parallel, Relaxed);
             return Ok(());
         };
-        self.xids.extend(load.1.owners());
-        self.tally.add_rows(Operation::Insert, &load.1);
+        let (_, operation, rows) = &load;
+        self.xids.extend(rows.owners());
+        self.tally.add_rows(*operation, rows);
         self.taken += 1;
         while !self.is_lost() {
             match self.loads.send_timeout(load, TICK) {
@@ -170,16 +183,20 @@ fn load(
 ) -> Result<Writer> {
     writer.connection()?.interrupt_by(own);
     writer.execute(&format!("BEGIN; {IMPATIENT}"))?;
-    let mut idle = Duration::ZERO;
+    // No table whose triggers could see the order is loaded early.
+    let mut merger = Merger::new(false);
+    let mut look = Every::new(BETWEEN_LOOKS);
     loop {
         own.check()?;
         match queue.recv_timeout(TICK) {
-            Ok((route, rows)) => writer.insert(&route, &rows)?,
+            Ok((route, operation, rows)) => {
+                merger.add_rows(&route, operation, &rows, &mut writer)?;
+                merger.flush(&mut writer)?;
+            }
             Err(RecvTimeoutError::Disconnected) => break,
-            Err(RecvTimeoutError::Timeout) => idle += TICK,
+            Err(RecvTimeoutError::Timeout) => {}
         }
-        if idle >= IDLE {
-            idle = Duration::ZERO;
+        if look.is_due() {
             let blocks = "EXISTS (SELECT FROM pg_locks \
                           WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))";
             if writer.connection()?.holds(blocks)? {

@@ -2,7 +2,7 @@
 //!
 //! Committed transactions are merged and applied optimistically (`merge`). On any failure they
 //! are replayed one at a time (`careful`), which resolves conflicts or names the row. A large
-//! insert may be loaded before its commit (`bet`).
+//! transaction may be loaded before its commit (`bet`).
 
 mod applier;
 mod assembly;

@@ -71,7 +71,8 @@ fn copy_sequences(source: &mut Connection, target: &mut Connection) -> Result<Ve
     )?;
     let fix = |connection: &Connection, privilege: &str| {
         format!(
-            "run there, for each schema: GRANT {privilege} ON ALL SEQUENCES IN SCHEMA public TO {};",
+            "on the {}, run: GRANT {privilege} ON ALL SEQUENCES IN SCHEMA public TO {}; and so for each schema",
+            connection.side(),
             connection.user()
         )
     };

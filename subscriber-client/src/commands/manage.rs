@@ -94,7 +94,7 @@ pub fn drop_subscription(pair: &Pair) -> Result<bool> {
     let lease = Lease::try_acquire(&pair.target, name)?.ok_or_else(|| {
         Error::stop(format!("a client is still running for slot {name}"), "stop pgmi run first")
     })?;
-    let (_, mut target) = lease.open_session()?;
+    let (_, mut target) = lease.open_session(&pair.target)?;
     let saved = Subscription::load(&mut target, name)?;
     let mut source = pair.source.connect_for_replication()?;
     let system_id = Identity::read(&mut source)?.system_id;

@@ -158,7 +158,7 @@ impl Misfit {
         Error::stop(
             format!("the target has no table {name}"),
             format!(
-                "add --copy-schema, or on the target run: CREATE TABLE {name} ({});",
+                "on the target, run: CREATE TABLE {name} ({}); or add --copy-schema",
                 sql::list(columns.chain(key))
             ),
         )

@@ -122,7 +122,9 @@ impl Writer {
         self.queue("SAVEPOINT attempt")?;
         match work(self).and_then(|value| self.finish().map(|_| value)) {
             Ok(value) => self.queue("RELEASE attempt").map(|()| Ok(value)),
-            Err(error) if error.verdict() == Verdict::Stop => {
+            Err(error)
+                if error.verdict() == Verdict::Stop && error.sqlstate() != sqlstate::DISK_FULL =>
+            {
                 self.abandon()?;
                 self.execute("ROLLBACK TO attempt; RELEASE attempt")?;
                 Ok(Err(error))
@@ -331,7 +333,9 @@ impl Writer {
         self.finish()?;
         self.connection.queue_prepare(c"", &statement.sql, &statement.types)?;
         self.expected.push(None);
-        self.send(c"", values, binary, rows)
+        self.send(c"", values, binary, rows)?;
+        // The target works on it while the next one is built.
+        self.connection.flush()
     }
 
     fn prepare(&mut self, key: Key, build: impl FnOnce() -> Statement) -> Result<Arc<Prepared>> {

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::Server;
 use super::raw::{Raw, RawResult, Status, field};
 use super::stall::Stall;
-use crate::error::{Error, Result, ServerError};
+use crate::error::{Error, Result, ServerError, Side};
 use crate::interrupt::{Interrupt, TICK};
 use crate::sql;
 
@@ -74,6 +74,10 @@ impl Connection {
 
     pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
         self.server.interrupt = interrupt.clone();
+    }
+
+    pub fn side(&self) -> Side {
+        self.server.side
     }
 
     pub fn major_version(&self) -> i32 {
@@ -259,7 +263,8 @@ impl Connection {
         Ok(self.raw.next_result())
     }
 
-    fn flush(&mut self) -> Result<()> {
+    /// Sends all that is queued.
+    pub fn flush(&mut self) -> Result<()> {
         while !self.raw.flush().ok_or_else(|| self.lost())? {
             self.wait(true)?;
         }

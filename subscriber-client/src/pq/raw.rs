@@ -35,8 +35,10 @@ pub fn parse_conninfo(text: &CStr) -> Result<Vec<(String, String)>, String> {
     }
 }
 
+#[derive(Default)]
 pub struct Refusal {
     pub message: String,
+    pub user: String,
     /// The server is there, and says that it takes no connections yet.
     pub is_starting: bool,
 }
@@ -57,7 +59,7 @@ impl Raw {
         unsafe {
             let Some(raw) = NonNull::new(PQconnectdbParams(keywords.as_ptr(), values.as_ptr(), 0))
             else {
-                return Err(Refusal { message: "out of memory".into(), is_starting: false });
+                return Err(Refusal { message: "out of memory".into(), ..Refusal::default() });
             };
             let raw = Self(raw);
             if PQstatus(raw.0.as_ptr()) == ConnStatusType::CONNECTION_OK
@@ -69,7 +71,7 @@ impl Raw {
             let message = raw.error_message();
             let is_starting = !message.contains("timeout expired")
                 && PQpingParams(keywords.as_ptr(), values.as_ptr(), 0) == PGPing::PQPING_REJECT;
-            Err(Refusal { message, is_starting })
+            Err(Refusal { message, user: raw.user(), is_starting })
         }
     }
 

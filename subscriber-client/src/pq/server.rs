@@ -176,7 +176,10 @@ impl Server {
         } else if says("WAL sender") || says("walsender") {
             Error::stop(
                 cause,
-                "on the source, run ALTER ROLE ... REPLICATION for the role in --source",
+                format!(
+                    "on the source, run: ALTER ROLE {} REPLICATION;",
+                    sql::pretty(&refusal.user)
+                ),
             )
         } else if says("pg_hba.conf") {
             Error::stop(

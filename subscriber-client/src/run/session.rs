@@ -71,7 +71,7 @@ impl Runner {
             Some(lease) => lease,
             None => Lease::acquire(&self.pair.target, &self.pair.slot)?,
         };
-        let opened = lease.open_session();
+        let opened = lease.open_session(&self.pair.target);
         // A lease that a new connection does not find is gone, whatever its own connection says.
         self.lease = Some(lease).filter(|_| opened.is_ok());
         let (fence, mut control) = opened?;

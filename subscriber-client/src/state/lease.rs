@@ -60,7 +60,8 @@ impl LockKind {
 
 pub struct Lease {
     heartbeat: Task<()>,
-    fence: Fence,
+    slot: String,
+    pid: i32,
 }
 
 impl Lease {
@@ -99,8 +100,7 @@ impl Lease {
             }
             target.interrupt.sleep(RETRY)?;
         }
-        let fence =
-            Fence { target: target.clone(), slot: slot.into(), pid: connection.backend_pid() };
+        let pid = connection.backend_pid();
         let heartbeat = Task::spawn(&target.interrupt, move |interrupt| {
             connection.interrupt_by(&interrupt);
             loop {
@@ -108,7 +108,7 @@ impl Lease {
                 connection.execute("SELECT 'pgmi is alive'")?;
             }
         });
-        Ok(Some(Self { heartbeat, fence }))
+        Ok(Some(Self { heartbeat, slot: slot.into(), pid }))
     }
 
     pub fn is_held_by_anyone(target: &mut Connection, slot: &str) -> Result<bool> {
@@ -120,18 +120,19 @@ impl Lease {
     }
 
     /// Ends the connections of earlier sessions, and returns the first of a new one.
-    pub fn open_session(&self) -> Result<(Fence, Connection)> {
-        let Fence { target, slot, .. } = &self.fence;
+    pub fn open_session(&self, target: &Server) -> Result<(Fence, Connection)> {
+        let slot = &self.slot;
+        let fence = Fence { target: target.clone(), slot: slot.clone(), pid: self.pid };
         let mut connection = target.connect()?;
-        self.fence.check(&mut connection)?;
+        fence.check(&mut connection)?;
         while !LockKind::Fence.try_lock(&mut connection, slot)? {
             LockKind::Fence.end_holders(&mut connection, slot)?;
             target.interrupt.sleep(RETRY)?;
         }
-        self.fence.join(&mut connection)?;
+        fence.join(&mut connection)?;
         connection
             .execute(&format!("SELECT pg_advisory_unlock({})", LockKind::Fence.keys(slot)))?;
-        Ok((self.fence.clone(), connection))
+        Ok((fence, connection))
     }
 }
 

@@ -1,0 +1,242 @@
+//! Random schemas and random transactions, streamed in small blocks, must end equal.
+//! `PGMI_SEEDS` sets how many seeds run, and `PGMI_FIRST_SEED` where they start.
+
+use rand::prelude::*;
+
+use crate::support::*;
+
+/// A type, and its value for the integer `k`.
+const KINDS: [(&str, &str); 16] = [
+    ("int2", "k % 30000"),
+    ("int8", "k::int8 * k"),
+    ("float8", "k / 7.0"),
+    ("numeric", "round(k / 3.0, k % 5)"),
+    ("bool", "k % 3 = 0"),
+    ("text", "'item ' || k % 50"),
+    ("text", "CASE WHEN k % 97 = 0 THEN repeat(md5(k::text), 400) ELSE md5(k::text) END"),
+    ("char(12)", "k"),
+    ("bytea", "CASE WHEN k % 389 = 0 THEN repeat(md5(k::text), 9000) ELSE k::text END"),
+    ("timestamptz", "'2031-02-03+00'::timestamptz + k * interval '1.5 s'"),
+    ("interval", "k * interval '1 day 1 s'"),
+    ("uuid", "md5(k::text)"),
+    ("jsonb", "json_build_object('k', k)::text"),
+    ("int[]", "ARRAY[k, NULL]"),
+    ("tone", "(ARRAY['lo', 'hi'])[1 + k % 2]"),
+    ("regclass", "'pg_class'"),
+];
+
+#[derive(Clone)]
+struct Table {
+    name: String,
+    /// Each column's name and kind.
+    columns: Vec<(String, usize)>,
+}
+
+struct Generator {
+    random: StdRng,
+    /// Makes names and keys unique.
+    counter: u32,
+    tables: Vec<Table>,
+}
+
+impl Generator {
+    fn fresh(&mut self, count: u32) -> u32 {
+        self.counter += count;
+        self.counter - count + 1
+    }
+
+    fn column(&mut self) -> (String, usize) {
+        (format!("c{}", self.fresh(1)), self.random.random_range(0..KINDS.len()))
+    }
+
+    fn value(&mut self, kind: usize, key: &str) -> String {
+        let ((name, value), salt) = (KINDS[kind], self.random.random_range(0..1000));
+        let nulls = [2, 11, 100_000].choose(&mut self.random).unwrap();
+        format!(
+            "(SELECT CASE WHEN k % {nulls} <> 1 THEN ({value})::{name} END FROM (SELECT abs({key}) + {salt}) s (k))"
+        )
+    }
+
+    /// The statements for the source and for the target, which may order and partition differently.
+    fn create(&mut self) -> [String; 2] {
+        let name = format!("t{}", self.fresh(1));
+        let columns: Vec<_> = (0..self.random.random_range(0..6)).map(|_| self.column()).collect();
+        let (key, after) = *[
+            ("PRIMARY KEY", ""),
+            ("PRIMARY KEY", ""),
+            ("PRIMARY KEY", "CREATE UNIQUE INDEX ON TBL ((id + 1));"),
+            ("NOT NULL", "CREATE UNIQUE INDEX TBL_key ON TBL (id); ALTER TABLE TBL REPLICA IDENTITY USING INDEX TBL_key;"),
+            ("", "CREATE INDEX ON TBL (id); ALTER TABLE TBL REPLICA IDENTITY FULL;"),
+        ]
+        .choose(&mut self.random)
+        .unwrap();
+        let mut parts: Vec<String> =
+            columns.iter().map(|(column, kind)| format!("{column} {}", KINDS[*kind].0)).collect();
+        parts.push(format!("id int {key}"));
+        let mut source = format!("CREATE TABLE TBL ({}); {after}", parts.join(", "));
+        for (column, _) in
+            columns.iter().filter(|(_, kind)| ["text", "bytea"].contains(&KINDS[*kind].0))
+        {
+            source += &format!(
+                "ALTER TABLE TBL ALTER {column} SET STORAGE {};",
+                ["EXTERNAL", "EXTENDED"].choose(&mut self.random).unwrap()
+            );
+        }
+        parts.shuffle(&mut self.random);
+        let mut target = format!("CREATE TABLE TBL ({}); {after}", parts.join(", "));
+        match self.random.random_range(0..6) {
+            0 => target = target.replace("id int", "id int8"),
+            1 if after.is_empty() => {
+                let partition = |n| {
+                    format!(
+                        "CREATE TABLE TBL_{n} PARTITION OF TBL FOR VALUES WITH (MODULUS 2, REMAINDER {n});"
+                    )
+                };
+                target = target.replace("); ", ") PARTITION BY HASH (id);")
+                    + &partition(0)
+                    + &partition(1);
+            }
+            _ => {}
+        }
+        self.tables.push(Table { name: name.clone(), columns });
+        [source, target].map(|statements| statements.replace("TBL", &name))
+    }
+
+    fn change(&mut self, table: &Table) -> String {
+        let name = &table.name;
+        let rows = *[1, 1, 3, 20, 150, 900].choose(&mut self.random).unwrap();
+        let picked = format!(
+            "id IN (SELECT id FROM {name} ORDER BY hashint4(id + {}) LIMIT {rows})",
+            self.random.random_range(0..3)
+        );
+        let values: Vec<String> = table
+            .columns
+            .iter()
+            .map(|(_, kind)| format!(", {}", self.value(*kind, "id")))
+            .collect();
+        let names: String = table.columns.iter().map(|(column, _)| format!(", {column}")).collect();
+        let insert = format!("INSERT INTO {name} (id{names}) SELECT id{} FROM", values.concat());
+        match self.random.random_range(0..40) {
+            0..16 => {
+                let first = self.fresh(rows);
+                format!("{insert} generate_series({first}, {}) id", first + rows - 1)
+            }
+            16..28 => {
+                let changed =
+                    table.columns.iter().zip(&values).filter(|_| self.random.random_bool(0.4));
+                let assignments: String = changed
+                    .map(|((column, _), value)| format!(", {column} = {}", &value[2..]))
+                    .collect();
+                format!("UPDATE {name} SET id = id{assignments} WHERE {picked}")
+            }
+            28..31 => format!("UPDATE {name} SET id = -id WHERE {picked}"),
+            31..36 => format!("DELETE FROM {name} WHERE {picked}"),
+            36..39 => format!(
+                "WITH gone AS (DELETE FROM {name} WHERE {picked} RETURNING id) {insert} gone"
+            ),
+            _ => format!("TRUNCATE {name}"),
+        }
+    }
+
+    /// DDL that rewrites no table. The target gets a new column first, and keeps a dropped one.
+    fn alter(&mut self, index: usize, target: &mut Session) -> String {
+        let name = self.tables[index].name.clone();
+        if self.random.random_bool(0.4)
+            && let Some((column, _)) = self.tables[index].columns.pop()
+        {
+            return format!("ALTER TABLE {name} DROP {column}");
+        }
+        let (column, kind) = self.column();
+        let default = if KINDS[kind].0 == "int2" { "DEFAULT 7" } else { "" };
+        let statement = format!("ALTER TABLE {name} ADD {column} {} {default}", KINDS[kind].0);
+        target.sql(&statement);
+        self.tables[index].columns.push((column, kind));
+        statement
+    }
+}
+
+fn check_seed(pair: &mut Pair, seed: u64) {
+    let database = format!("seed{seed}");
+    (pair.source, pair.target) = (
+        Db::create(&pair.source_server, &database, ""),
+        Db::create(&pair.target_server, &database, ""),
+    );
+    pair.both("CREATE TYPE tone AS ENUM ('lo', 'hi')");
+    let mut generator =
+        Generator { random: StdRng::seed_from_u64(seed), counter: 0, tables: Vec::new() };
+    // Each session has tables of its own, so their transactions interleave without waiting.
+    let (mut sessions, mut target) =
+        ([pair.source.session(), pair.source.session()], pair.target.session());
+    for _ in 0..4 {
+        let [on_source, on_target] = generator.create();
+        sessions[0].sql(&on_source);
+        target.sql(&on_target);
+    }
+    pair.publish();
+    let flags = format!(
+        "--compression {} --apply-jobs {}",
+        ["zstd", "lz4", "none"][seed as usize % 3],
+        1 + seed % 4 / 3
+    );
+    pair.run(&flags).succeeded();
+    let live = seed.is_multiple_of(2).then(|| pair.start(&flags));
+    // For each session, its tables' columns at BEGIN and at each savepoint.
+    let mut saved: [Vec<Vec<Table>>; 2] = Default::default();
+    for _ in 0..160 {
+        let who = generator.random.random_range(0..2);
+        let (own, stack) = (2 * who..2 * who + 2, &mut saved[who]);
+        let index = generator.random.random_range(own.clone());
+        let mut undo = |tables: Vec<Table>| generator.tables[own.clone()].clone_from_slice(&tables);
+        let statement = match (generator.random.random_range(0..100), stack.len()) {
+            (0..30, 0) | (0..10, _) => {
+                stack.push(generator.tables[own].to_vec());
+                if stack.len() == 1 { "BEGIN" } else { "SAVEPOINT s" }.to_owned()
+            }
+            (10..16, 2..) => {
+                undo(stack.pop().unwrap());
+                "ROLLBACK TO s; RELEASE s".to_owned()
+            }
+            (16..20, 2..) => {
+                stack.pop();
+                "RELEASE s".to_owned()
+            }
+            (20..22, 1..) => {
+                undo(std::mem::take(stack).swap_remove(0));
+                "ROLLBACK".to_owned()
+            }
+            (22..32, 1..) => {
+                stack.clear();
+                "COMMIT".to_owned()
+            }
+            (32..36, _) => generator.alter(index, &mut target),
+            _ => generator.change(&generator.tables[index].clone()),
+        };
+        sessions[who].sql(&statement);
+    }
+    for session in &mut sessions {
+        session.sql("COMMIT");
+    }
+    let output = match live {
+        Some(client) => {
+            pair.settle();
+            client.stop()
+        }
+        None => pair.run(&flags).succeeded(),
+    };
+    assert!(!output.mentions("no row"), "{output:?}");
+    pair.assert_equal();
+    pair.pgmi("drop").succeeded();
+    for server in [&pair.source_server, &pair.target_server] {
+        Db::on(server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
+    }
+}
+
+#[test]
+fn random_schemas_and_transactions_end_equal() {
+    let mut pair = Pair::with(SMALL_BLOCKS, "");
+    let first = setting("PGMI_FIRST_SEED", 0);
+    for seed in first..first + setting("PGMI_SEEDS", 8) {
+        eprintln!("seed {seed}");
+        check_seed(&mut pair, seed);
+    }
+}

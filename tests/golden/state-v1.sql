@@ -1,0 +1,63 @@
+-- Version 1 of a target's state, stopped in the middle of a copy.
+CREATE SCHEMA pgmi;
+CREATE TABLE pgmi.version (version int PRIMARY KEY);
+INSERT INTO pgmi.version VALUES (1);
+
+CREATE TABLE pgmi.subscription (
+    slot text PRIMARY KEY,
+    system_id text,
+    timeline int NOT NULL,
+    from_standby boolean NOT NULL,
+    lsn pg_lsn NOT NULL,
+    applied_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    source_time timestamptz,
+    prepared text[] NOT NULL DEFAULT '{}',
+    skip_lsn pg_lsn,
+    settings jsonb NOT NULL,
+    conflicts bigint NOT NULL DEFAULT 0,
+    missing_rows bigint NOT NULL DEFAULT 0,
+    last_error text,
+    last_error_at timestamptz
+);
+
+CREATE TABLE pgmi.table_state (
+    slot text,
+    schema_name text,
+    table_name text,
+    state text NOT NULL,
+    copy_lsn pg_lsn,
+    source jsonb NOT NULL,
+    note text,
+    PRIMARY KEY (slot, schema_name, table_name)
+);
+
+CREATE TABLE pgmi.deferred_ddl (
+    slot text,
+    id int,
+    stage text NOT NULL,
+    source_oid oid,
+    script text NOT NULL,
+    PRIMARY KEY (slot, id)
+);
+
+CREATE TABLE pgmi.hold (
+    slot text,
+    pid int,
+    lsn pg_lsn NOT NULL,
+    is_seen boolean NOT NULL DEFAULT false,
+    PRIMARY KEY (slot, pid)
+);
+
+INSERT INTO pgmi.subscription VALUES (
+    's', ':system_id', 1, false, ':lsn', ':lsn', '2026-01-01 00:00+00', '{}', NULL,
+    '{"publications": ["pub"], "no_copy": false, "copy_schema": false, "on_conflict": "stop", "copy_jobs": 1}',
+    3, 0, 'an old error', '2026-01-01 00:00+00'
+);
+INSERT INTO pgmi.table_state VALUES
+    ('s', 'public', 't', 'ready', ':lsn',
+     '{"oid": :t_oid, "memberships": ["table :t_membership"], "actions": "iudt", "filter": null,
+       "column_list": null, "partitions": [], "filenode": :t_oid, "last_column": 2}', NULL),
+    ('s', 'public', 'half', 'copying', NULL,
+     '{"oid": :half_oid, "memberships": ["table 1"], "actions": "iudt", "filter": null,
+       "column_list": null, "partitions": [], "filenode": :half_oid, "last_column": 1}', NULL);
+INSERT INTO pgmi.deferred_ddl VALUES ('s', 0, 'table', :half_oid, 'CREATE INDEX half_id ON public.half (id);');

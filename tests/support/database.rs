@@ -1,0 +1,170 @@
+use pgmi_harness::{Cluster, connect};
+use postgres::{Client, SimpleQueryMessage};
+
+use super::wait;
+
+/// A session that stays open.
+pub struct Session(pub Client);
+
+impl Session {
+    /// The rows of all the statements, with `|` between cells.
+    pub fn try_rows(&mut self, statements: &str) -> Result<Vec<String>, postgres::Error> {
+        let rows = self.0.simple_query(statements)?.into_iter().filter_map(|message| {
+            let SimpleQueryMessage::Row(row) = message else { return None };
+            Some(
+                (0..row.len())
+                    .map(|at| row.get(at).unwrap_or("NULL"))
+                    .collect::<Vec<_>>()
+                    .join("|"),
+            )
+        });
+        Ok(rows.collect())
+    }
+
+    #[track_caller]
+    pub fn rows(&mut self, statements: &str) -> Vec<String> {
+        match self.try_rows(statements) {
+            Ok(rows) => rows,
+            Err(error) => panic!("{:.2000}\nin: {statements:.2000}", describe(&error)),
+        }
+    }
+
+    #[track_caller]
+    pub fn sql(&mut self, statements: &str) {
+        self.rows(statements);
+    }
+
+    #[track_caller]
+    pub fn value(&mut self, statements: &str) -> String {
+        self.rows(statements).pop().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn error(&mut self, statements: &str) -> String {
+        describe(&self.try_rows(statements).expect_err(statements))
+    }
+}
+
+fn describe(error: &postgres::Error) -> String {
+    error
+        .as_db_error()
+        .map_or(error.to_string(), |error| format!("{} {error}", error.code().code()))
+}
+
+/// A database. Each call opens a session of its own, so a restart does not matter.
+#[derive(Clone)]
+pub struct Db {
+    pub conninfo: String,
+    /// What the client is given.
+    pub for_pgmi: String,
+}
+
+impl Db {
+    pub fn on(server: &Cluster, name: &str) -> Self {
+        Self { conninfo: server.conninfo(name), for_pgmi: server.conninfo(name) }
+    }
+
+    pub fn create(server: &Cluster, name: &str, options: &str) -> Self {
+        Self::on(server, "postgres").sql(&format!("CREATE DATABASE {name} {options}"));
+        Self::on(server, name)
+    }
+
+    /// Has the client connect as this role.
+    pub fn use_role(&mut self, role: &str) {
+        self.for_pgmi = format!("{} user={role}", self.conninfo);
+    }
+
+    #[track_caller]
+    pub fn session(&self) -> Session {
+        Session(connect(&self.conninfo).unwrap())
+    }
+
+    /// A session that has run these statements, which usually begin a transaction.
+    #[track_caller]
+    pub fn open(&self, statements: &str) -> Session {
+        let mut session = self.session();
+        session.sql(statements);
+        session
+    }
+
+    /// Runs the statements as one transaction, unless they say otherwise.
+    #[track_caller]
+    pub fn sql(&self, statements: &str) {
+        self.open(statements);
+    }
+
+    /// Runs each line as a transaction of its own.
+    #[track_caller]
+    pub fn each(&self, lines: &str) {
+        let mut session = self.session();
+        for line in lines.lines() {
+            session.sql(line);
+        }
+    }
+
+    #[track_caller]
+    pub fn rows(&self, query: &str) -> Vec<String> {
+        self.session().rows(query)
+    }
+
+    #[track_caller]
+    pub fn value(&self, query: &str) -> String {
+        self.session().value(query)
+    }
+
+    #[track_caller]
+    pub fn count(&self, rows: &str) -> u64 {
+        self.value(&format!("SELECT count(*) FROM {rows}")).parse().unwrap()
+    }
+
+    /// Errors count as not yet: the server may be starting, or the table may not exist.
+    #[track_caller]
+    pub fn wait_for(&self, condition: &str) {
+        let mut session = None;
+        wait(condition, || {
+            session = session.take().or_else(|| connect(&self.conninfo).ok().map(Session));
+            let rows =
+                session.as_mut().map(|session| session.try_rows(&format!("SELECT {condition}")));
+            session.take_if(|session| session.0.is_closed());
+            rows.is_some_and(|rows| rows.is_ok_and(|rows| rows == ["t"]))
+        });
+    }
+
+    /// The user's tables, without partitions.
+    pub fn tables(&self) -> Vec<String> {
+        self.rows(
+            "SET search_path = ''; SELECT oid::regclass FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384 \
+             AND NOT relispartition AND relpersistence = 'p' AND relnamespace::regnamespace::text <> 'pgmi' ORDER BY oid",
+        )
+    }
+
+    /// Compares rows as text, which tells 0 from -0 and 2.5 from 2.50, and counts duplicates.
+    #[track_caller]
+    pub fn assert_same(&self, other: &Self, tables: &[String]) {
+        let settings = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET TimeZone = UTC; \
+                        SET extra_float_digits = 3; SET bytea_output = hex; SET search_path = ''";
+        let mut sessions = [self.open(settings), other.open(settings)];
+        for table in tables {
+            let columns = sessions[0].value(&format!(
+                "SELECT coalesce(string_agg(quote_ident(attname), ', '), '') FROM pg_attribute \
+                 WHERE attrelid = '{}'::regclass AND attnum > 0 AND NOT attisdropped",
+                table.replace('\'', "''")
+            ));
+            let rows = format!("SELECT ROW({columns})::text AS r FROM {table}");
+            let digest = format!("SELECT count(*), sum(hashtextextended(r, 0)) FROM ({rows}) t");
+            let [here, there] = sessions.each_mut().map(|session| session.value(&digest));
+            if here != there {
+                let [here, there] =
+                    sessions.each_mut().map(|session| session.rows(&format!("{rows} ORDER BY 1")));
+                let first = here.iter().zip(&there).find(|(a, b)| a != b);
+                let first = first.map(|(a, b)| format!("{a:.600}\n{b:.600}")).unwrap_or_default();
+                assert!(
+                    here == there,
+                    "{table} has {} and {} rows:\n{first}",
+                    here.len(),
+                    there.len()
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! What the tests share: a source and a target, the client as a process, and comparisons that do
+//! not rely on pgmi.
+
+mod database;
+mod process;
+
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+pub use database::{Db, Session};
+use pgmi_harness::{Cluster, Install, Link, Role, Shape, target_dir};
+use pgmi_wire::{Batch, Change, Decoder, Message};
+pub use process::{Output, Process};
+
+pub static TIMEOUT: LazyLock<Duration> =
+    LazyLock::new(|| Duration::from_secs(setting("PGMI_TEST_TIMEOUT", 240)));
+/// Makes even a few hundred rows stream before their commit.
+pub const SMALL_BLOCKS: &str = "logical_decoding_work_mem = 64kB";
+
+#[track_caller]
+pub fn wait(what: &str, mut is_done: impl FnMut() -> bool) {
+    pgmi_harness::wait_until(what, *TIMEOUT, || Ok(is_done())).unwrap();
+}
+
+pub fn start_cluster(role: Role, settings: &str) -> Cluster {
+    let install = if role == Role::Target { Install::for_target() } else { Install::for_source() };
+    let settings = format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\n{settings}");
+    Cluster::start(&install.unwrap(), role, &settings).unwrap()
+}
+
+/// A source and a target. The publication is `pub` and the slot is `s`.
+pub struct Pair {
+    pub source: Db,
+    pub target: Db,
+    pub source_server: Cluster,
+    pub target_server: Cluster,
+}
+
+impl Pair {
+    /// Runs `schema` on both sides.
+    pub fn new(schema: &str) -> Self {
+        Self::with("", schema)
+    }
+
+    /// As `new`, with settings for the source.
+    pub fn with(settings: &str, schema: &str) -> Self {
+        Self::of(start_cluster(Role::Source, settings), start_cluster(Role::Target, ""), schema)
+    }
+
+    pub fn of(source_server: Cluster, target_server: Cluster, schema: &str) -> Self {
+        let (source, target) =
+            (Db::on(&source_server, "postgres"), Db::on(&target_server, "postgres"));
+        let pair = Self { source, target, source_server, target_server };
+        pair.both(schema);
+        pair
+    }
+
+    /// The tables are published, and the slot exists.
+    pub fn streaming(schema: &str) -> Self {
+        Self::streaming_with("", schema)
+    }
+
+    pub fn streaming_with(settings: &str, schema: &str) -> Self {
+        let pair = Self::with(settings, schema);
+        pair.publish();
+        pair.create_slot();
+        pair
+    }
+
+    pub fn major(&self) -> u32 {
+        self.source_server.install.major
+    }
+
+    pub fn both(&self, statements: &str) {
+        self.source.sql(statements);
+        self.target.sql(statements);
+    }
+
+    /// Publishes by name every table that exists, and installs the extension.
+    pub fn publish(&self) {
+        let tables = self.source.tables().join(", ");
+        self.publish_as(&if tables.is_empty() { tables } else { format!("FOR TABLE {tables}") });
+    }
+
+    pub fn publish_as(&self, what: &str) {
+        self.source.sql(&format!(
+            "CREATE PUBLICATION pub {what}; CREATE EXTENSION IF NOT EXISTS pgmi_output"
+        ));
+    }
+
+    pub fn create_slot(&self) {
+        self.source.sql("SELECT pg_create_logical_replication_slot('s', 'pgmi_output')");
+    }
+
+    /// Has pgmi reach a database through a link from now on.
+    pub fn link(server: &Cluster, database: &mut Db) -> Link {
+        let link = Link::to("127.0.0.1", server.port, Shape::default()).unwrap();
+        database.for_pgmi =
+            database.conninfo.replace(&server.port.to_string(), &link.port.to_string());
+        link
+    }
+
+    /// The client, with arguments that are split at spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        self.command_from("release", arguments)
+    }
+
+    pub fn command_from(&self, build: &str, arguments: &str) -> Command {
+        let mut command = Command::new(target_dir().join(build).join("pgmi"));
+        let path = format!(
+            "{}:{}",
+            self.source_server.install.bin_dir.display(),
+            std::env::var("PATH").unwrap()
+        );
+        command.args(arguments.split_whitespace()).env("PATH", path).env("PGMI_SLOT", "s");
+        command.env("PGMI_SOURCE", &self.source.for_pgmi).env("PGMI_TARGET", &self.target.for_pgmi);
+        command
+    }
+
+    pub fn pgmi(&self, arguments: &str) -> Output {
+        Process::spawn(&mut self.command(arguments)).wait()
+    }
+
+    /// `pgmi run --until now`.
+    pub fn run(&self, flags: &str) -> Output {
+        self.pgmi(&format!("run --publication pub --until now {flags}"))
+    }
+
+    /// Applies the slot's backlog, and demands success.
+    #[track_caller]
+    pub fn catch_up(&self) -> Output {
+        self.run("--no-copy").succeeded()
+    }
+
+    /// `pgmi run` in the background, with its metrics served.
+    pub fn spawn(&self, flags: &str) -> Process {
+        Process::spawn(
+            &mut self.command(&format!("run --publication pub --metrics 127.0.0.1:0 {flags}")),
+        )
+    }
+
+    /// As `spawn`, once the copy is over and the stream has begun.
+    #[track_caller]
+    pub fn start(&self, flags: &str) -> Process {
+        let mut client = self.spawn(flags);
+        client.wait_for_log("streaming from");
+        client
+    }
+
+    /// Waits until a running client has applied all that has committed.
+    #[track_caller]
+    pub fn settle(&self) {
+        let mark = self.source.value("SELECT pg_logical_emit_message(true, 'pgmi', '')");
+        self.target
+            .wait_for(&format!("(SELECT lsn >= '{mark}' FROM pgmi.subscription WHERE slot = 's')"));
+    }
+
+    /// Every table of the source has the same rows on the target.
+    #[track_caller]
+    pub fn assert_equal(&self) {
+        let tables = self.source.tables();
+        assert!(!tables.is_empty());
+        self.source.assert_same(&self.target, &tables);
+    }
+
+    /// What the slot holds, through the SQL interface, without consuming it.
+    pub fn peek(&self, options: &str) -> Vec<u8> {
+        let query = format!(
+            "SELECT data FROM pg_logical_slot_peek_binary_changes('s', NULL, NULL, 'publication_names', 'pub' {options})"
+        );
+        self.source
+            .session()
+            .0
+            .query(&query, &[])
+            .unwrap()
+            .iter()
+            .flat_map(|row| row.get::<_, Vec<u8>>(0))
+            .collect()
+    }
+}
+
+pub fn messages(stream: &[u8]) -> Vec<Message> {
+    let mut decoder = Decoder::new();
+    decoder.push(stream);
+    let messages = std::iter::from_fn(|| decoder.next_message().unwrap()).collect();
+    decoder.finish().unwrap();
+    messages
+}
+
+pub fn batches(stream: &[u8]) -> Vec<Batch> {
+    let batch = |message| {
+        if let Message::Change(Change::Batch(batch)) = message { Some(batch) } else { None }
+    };
+    messages(stream).into_iter().filter_map(batch).collect()
+}
+
+/// A number from the environment, for the long runs of the seeded tests.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}

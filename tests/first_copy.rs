@@ -196,6 +196,18 @@ fn a_table_that_left_and_came_back_is_copied_again_or_stops_the_run() {
 }
 
 #[test]
+fn the_last_rows_of_a_replaced_table_reach_a_target_that_keeps_history() {
+    let pair = Pair::new("CREATE TABLE t (n int)");
+    pair.publish_as("FOR ALL TABLES WITH (publish = 'insert')");
+    pair.run("").succeeded();
+    pair.source.each(
+        "INSERT INTO t VALUES (1)\nDROP TABLE t; CREATE TABLE t (n int)\nINSERT INTO t VALUES (2)",
+    );
+    pair.run("").succeeded().says(&["was replaced"]);
+    assert_eq!(pair.target.rows("TABLE t"), ["1", "2"]);
+}
+
+#[test]
 fn a_new_filter_or_an_attached_partition_is_copied_again_and_an_empty_partition_is_not() {
     let pair = Pair::new("");
     pair.source.sql("CREATE TABLE t (n int PRIMARY KEY) PARTITION BY LIST (n); CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1); INSERT INTO t VALUES (1)");

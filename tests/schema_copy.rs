@@ -14,13 +14,14 @@ const SCHEMA: &str = "
     INSERT INTO app.parent (name) SELECT 'n' || g FROM generate_series(1, 2000) g;
     INSERT INTO app.child (parent, at) SELECT g, '2031-02-03' FROM generate_series(1, 2000) g;
     CREATE TRIGGER refuse BEFORE DELETE ON app.parent FOR EACH ROW EXECUTE FUNCTION app.refuse();
-    ALTER TABLE app.parent ADD CONSTRAINT recent CHECK (id > 5) NOT VALID, OWNER TO keeper;
+    ALTER TABLE app.parent ADD CONSTRAINT recent CHECK (id > 5) NOT VALID, OWNER TO keeper,
+        ENABLE ROW LEVEL SECURITY;
     GRANT SELECT ON app.parent TO reader; GRANT CREATE ON SCHEMA public TO keeper";
 
 /// What the catalogs say of the user's objects, in words that do not depend on the version.
 fn objects(database: &Db) -> Vec<String> {
     database.rows(
-        "SELECT concat_ws(' ', oid::regclass, relkind, relowner::regrole, has_table_privilege('reader', oid, 'SELECT'),
+        "SELECT concat_ws(' ', oid::regclass, relkind, relrowsecurity, relowner::regrole, has_table_privilege('reader', oid, 'SELECT'),
             obj_description(oid, 'pg_class'), (SELECT indisvalid FROM pg_index WHERE indexrelid = c.oid))
          FROM pg_class c WHERE relnamespace = 'app'::regnamespace
          UNION ALL SELECT concat_ws(' ', conrelid::regclass, pg_get_constraintdef(oid)) FROM pg_constraint
@@ -88,7 +89,9 @@ fn a_crash_before_the_indexes_does_not_lose_them() {
         None
     );
     pair.source.sql("INSERT INTO app.parent (name) VALUES ('new'); INSERT INTO app.child (parent, at) VALUES (2001, '2031-02-03')");
-    pair.run("").succeeded();
+    // A new table has the schema planned again, while some of the first plan still waits.
+    pair.source.sql("CREATE TABLE app.later (id int PRIMARY KEY)");
+    pair.run("--copy-schema").succeeded();
     assert_eq!(objects(&pair.target), objects(&pair.source));
     pair.assert_equal();
 }

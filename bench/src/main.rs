@@ -1,6 +1,7 @@
 //! The demo and the cross-region benchmark. `docs/benchmarks.md` explains the method.
 
 mod charts;
+mod interrupt;
 mod options;
 mod peer;
 mod report;
@@ -20,6 +21,7 @@ use servers::Servers;
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    interrupt::listen()?;
     let workloads = options.workloads()?;
     let mut servers = Servers::open(&options)?;
     let mut report = Report::new(&options, &servers)?;

@@ -174,6 +174,7 @@ impl Subscriber {
             _ => format!("SELECT true FROM pgmi_bench_marker WHERE n = {marker}"),
         };
         wait_until("the target to catch up", PATIENCE, || {
+            crate::interrupt::check()?;
             if let Some(client) = &mut self.client {
                 let status = client.try_wait()?;
                 ensure!(status.is_none_or(|status| status.success()), "pgmi failed");

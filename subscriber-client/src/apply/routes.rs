@@ -110,7 +110,8 @@ impl<'a> Routes<'a> {
             return Ok(is_live(&self.tables[at], lsn));
         }
         let name = TableName::of(relation);
-        if self.by_name.get(&name).is_some_and(|&at| !is_live(&self.tables[at], lsn)) {
+        let namesake = self.by_name.get(&name).map(|&at| is_live(&self.tables[at], lsn));
+        if namesake == Some(false) {
             return Ok(false);
         }
         if self.no_copy {
@@ -118,6 +119,9 @@ impl<'a> Routes<'a> {
         }
         if self.lessons.strangers.insert(relation.oid) {
             return Err(Error::Restart(format!("table {name} is new in the stream")));
+        }
+        if namesake.is_some() {
+            return Ok(true);
         }
         // Were it published again, its copy would hold these changes.
         if self.ignored.insert(relation.oid) {

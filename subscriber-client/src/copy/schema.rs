@@ -63,6 +63,7 @@ fn plan(
     source: &[Object],
     target: &[Object],
     listing: &Listing,
+    is_unfinished: bool,
 ) -> Vec<(u32, Option<Stage>)> {
     let source: FxHashMap<(u32, u32), &Object> =
         source.iter().map(|o| ((o.catalog, o.oid), o)).collect();
@@ -78,6 +79,8 @@ fn plan(
         let object = source.get(&entry.address);
         let is_wanted = match object {
             _ if is("DATABASE ") || is(&format!("EXTENSION - {PLUGIN} ")) => false,
+            // It has no name to look for, and its table may come from the unfinished attempt.
+            _ if is_unfinished && is("ROW SECURITY ") => true,
             Some(object) => !present.contains(&(object.catalog, &object.identity)),
             // Every database has the public schema, but not with the source's grants.
             None => {
@@ -128,12 +131,10 @@ pub fn copy_schema(
     if let Some(snapshot) = snapshot {
         catalog.execute(&snapshot.begin_statement())?;
     }
-    let planned = plan(
-        &entries,
-        &objects(&mut catalog, &catalogs)?,
-        &objects(&mut target, &catalogs)?,
-        listing,
-    );
+    let is_unfinished =
+        !deferred::pending(&mut target, &fence.slot, Stage::AfterCatchUp)?.is_empty();
+    let (wanted, present) = (objects(&mut catalog, &catalogs)?, objects(&mut target, &catalogs)?);
+    let planned = plan(&entries, &wanted, &present, listing, is_unfinished);
 
     // A foreign key gets a script of its own, so that one that fails holds up no other.
     let foreign_keys: FxHashSet<u32> = entries

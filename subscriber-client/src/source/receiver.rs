@@ -21,6 +21,11 @@ const QUEUED_CHUNKS: usize = 32;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 /// While someone waits for a position, the source is asked for its own this often.
 const EAGER_INTERVAL: Duration = Duration::from_millis(50);
+/// Small messages that come faster than one per `BURST_GAP` are left to gather for `NAP`, which
+/// spares both sides a wake-up for each. A lone transaction is never delayed.
+const BURST_GAP: Duration = Duration::from_micros(200);
+const BURST_MESSAGES: u32 = 4;
+const NAP: Duration = Duration::from_millis(1);
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = crate::interrupt::TICK;
@@ -148,6 +153,7 @@ impl Link {
     fn receive(&mut self, interrupt: &Interrupt) -> Result<()> {
         let mut frames = Vec::new();
         let mut last_heard = Instant::now();
+        let (mut burst_began, mut burst) = (last_heard, 0);
         loop {
             let mut keepalive = Ok(None);
             let read = self.connection.read_copy(|message| {
@@ -155,13 +161,8 @@ impl Link {
                 keepalive = parse(message, &mut frames);
             })?;
             let keepalive = keepalive?;
+            burst += u32::from(read == CopyRead::Message);
             if read == CopyRead::Message && keepalive.is_none() && frames.len() < CHUNK_BYTES {
-                continue;
-            }
-            if read == CopyRead::Nothing
-                && !frames.is_empty()
-                && self.connection.wait_for(false, Duration::ZERO).unwrap_or(false)
-            {
                 continue;
             }
             if !frames.is_empty() {
@@ -181,6 +182,14 @@ impl Link {
             }
             self.keep_in_touch(true)?;
             if read == CopyRead::Nothing {
+                if burst >= BURST_MESSAGES {
+                    let is_fast = burst_began.elapsed() < BURST_GAP * burst;
+                    (burst_began, burst) = (Instant::now(), 0);
+                    if is_fast && !self.connection.wait_for(false, Duration::ZERO)? {
+                        std::thread::sleep(NAP);
+                    }
+                    continue;
+                }
                 let poll = if self.feedback.is_eager.load(SeqCst) { POLL } else { IDLE_POLL };
                 if self.connection.wait_for(false, poll)? {
                     last_heard = Instant::now();

@@ -2,6 +2,7 @@
 # Usage: PG_CONFIG=... lint.sh
 set -euo pipefail
 source scripts/common.sh
+: "${PG_CONFIG:?}"
 
 cargo fmt --all --check
 cargo fmt --manifest-path wire/fuzz/Cargo.toml --check

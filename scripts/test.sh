@@ -2,6 +2,7 @@
 # Usage: PG_CONFIG=... [TARGET_PG_CONFIG=...] test.sh [ARGUMENTS FOR THE TEST PROGRAMS]
 set -euo pipefail
 source scripts/common.sh
+: "${PG_CONFIG:?}"
 
 scripts/build-plugin.sh "$PG_CONFIG"
 [[ -z ${TARGET_PG_CONFIG:-} ]] || scripts/build-plugin.sh "$TARGET_PG_CONFIG"

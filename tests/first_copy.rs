@@ -61,6 +61,19 @@ fn an_interrupted_copy_starts_again_and_finished_tables_stay_finished() {
 }
 
 #[test]
+fn a_snapshot_that_is_lost_with_its_connection_is_taken_again() {
+    let (pair, gate) = gated_copy();
+    pair.both("CREATE TABLE late (n int)");
+    pair.source.sql("INSERT INTO late VALUES (1); ALTER PUBLICATION pub ADD TABLE late");
+    let client = pair.spawn("--until now");
+    wait_at_gate(&pair);
+    pair.source.sql("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_replication");
+    drop(gate);
+    client.wait().succeeded().says(&["held the snapshot"]);
+    pair.assert_equal();
+}
+
+#[test]
 fn writes_during_the_copy_arrive_once() {
     let (pair, gate) = gated_copy();
     let _client = pair.spawn("");

@@ -58,9 +58,11 @@ pub mod sqlstate {
     pub const EXCLUSION_VIOLATION: &str = "23P01";
     pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub const UNDEFINED_COLUMN: &str = "42703";
+    pub const UNDEFINED_OBJECT: &str = "42704";
     pub const UNDEFINED_TABLE: &str = "42P01";
     pub const DISK_FULL: &str = "53100";
     pub const LIMIT_EXCEEDED: &str = "53400";
+    pub const NOT_IN_STATE: &str = "55000";
     pub const OBJECT_IN_USE: &str = "55006";
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const UNDEFINED_FILE: &str = "58P01";

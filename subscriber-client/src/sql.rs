@@ -25,6 +25,11 @@ pub fn text_array(items: impl IntoIterator<Item = impl fmt::Display>) -> String 
     format!("ARRAY[{}]::text[]", list(items.into_iter().map(literal)))
 }
 
+/// A column as its type's output function prints it, which a cast to text does not always do.
+pub fn printed(column: &str) -> String {
+    format!("(CASE num_nulls({column}) WHEN 0 THEN format('%s', {column}) END)")
+}
+
 pub fn json(value: &impl Serialize) -> String {
     format!("{}::jsonb", nullable(serde_json::to_string(value).ok()))
 }

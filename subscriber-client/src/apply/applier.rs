@@ -360,16 +360,13 @@ impl<'a> Applier<'a> {
     fn apply_carefully(&mut self, transaction: &Transaction) -> Result<()> {
         self.writer.queue("BEGIN")?;
         let (policy, lsn) = (self.policy, transaction.commit.lsn);
-        let tally = Tally { transactions: 1, ..Tally::default() };
-        let mut careful =
-            Careful { writer: &mut self.writer, policy, lsn, tally, reports: Vec::new() };
-        transaction.for_each_step(
-            0,
-            &self.assembly.decoder,
-            &mut self.routes,
-            |step, routes| careful.apply(step, routes),
-        )?;
-        let Careful { tally, reports, .. } = careful;
+        let (mut tally, mut reports) = (Tally { transactions: 1, ..Tally::default() }, Vec::new());
+        let apply = |step: Step, routes: &mut Routes| {
+            let (writer, tally, reports) = (&mut self.writer, &mut tally, &mut reports);
+            let (catalog, ordered) = (&mut *routes.control, routes.lessons.ordered);
+            Careful { writer, catalog, ordered, policy, lsn, tally, reports }.apply(step)
+        };
+        transaction.for_each_step(0, &self.assembly.decoder, &mut self.routes, apply)?;
         self.progress.commit(&mut self.writer, &transaction.commit, &tally, &[])?;
         reports.iter().for_each(|report| log::warn!("{report}"));
         match (tally.conflicts + tally.missing_rows).saturating_sub(reports.len() as u64) {

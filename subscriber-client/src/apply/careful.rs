@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use pgmi_wire::{Cell, Identity, Lsn, Operation, Rows};
 
-use super::Routes;
 use super::merge::Merger;
 use super::transaction::Step;
 use crate::error::{Error, Result, sqlstate};
 use crate::load::{Kind, Route, Writer};
+use crate::pq::Connection;
 use crate::settings::OnConflict;
 use crate::sql::{self, pretty};
 use crate::watch::Tally;
@@ -20,11 +20,13 @@ const MOST_REPORTS: usize = 10;
 
 pub struct Careful<'a> {
     pub writer: &'a mut Writer,
+    pub catalog: &'a mut Connection,
+    pub ordered: bool,
     pub policy: OnConflict,
     pub lsn: Lsn,
-    pub tally: Tally,
+    pub tally: &'a mut Tally,
     /// To be logged once the transaction has committed.
-    pub reports: Vec<String>,
+    pub reports: &'a mut Vec<String>,
 }
 
 fn is_conflict(error: &Error) -> bool {
@@ -32,11 +34,11 @@ fn is_conflict(error: &Error) -> bool {
 }
 
 impl Careful<'_> {
-    pub fn apply(&mut self, step: Step, routes: &mut Routes) -> Result<()> {
+    pub fn apply(&mut self, step: Step) -> Result<()> {
         match step {
             Step::Rows(route, operation, rows) => {
                 self.tally.add_rows(operation, &rows);
-                self.apply_rows(&route, operation, &rows, routes)
+                self.apply_rows(&route, operation, &rows)
             }
             Step::Truncate { tables, restart_identity } => {
                 let names = sql::list(tables.iter().map(|table| &table.name));
@@ -46,14 +48,8 @@ impl Careful<'_> {
         }
     }
 
-    fn apply_rows(
-        &mut self,
-        route: &Arc<Route>,
-        operation: Operation,
-        rows: &Rows,
-        routes: &mut Routes,
-    ) -> Result<()> {
-        let mut merger = Merger::new(routes.lessons.ordered);
+    fn apply_rows(&mut self, route: &Arc<Route>, operation: Operation, rows: &Rows) -> Result<()> {
+        let mut merger = Merger::new(self.ordered);
         let together = |writer: &mut Writer| {
             merger.add_rows(route, operation, rows, writer)?;
             merger.flush(writer)
@@ -65,24 +61,18 @@ impl Careful<'_> {
             let mut cells = Vec::new();
             return rows.iter().try_for_each(|row| {
                 route.spread(operation, row, &mut cells);
-                self.apply_row(route, operation, &cells, routes)
+                self.apply_row(route, operation, &cells)
             });
         }
         let size = rows.len().div_ceil(PIECES).max(PIECES);
         (0..rows.len()).step_by(size).try_for_each(|first| {
             let mut piece = Rows::default();
             (first..first + size).filter_map(|at| rows.get(at)).for_each(|row| piece.push_row(row));
-            self.apply_rows(route, operation, &piece, routes)
+            self.apply_rows(route, operation, &piece)
         })
     }
 
-    fn apply_row(
-        &mut self,
-        route: &Route,
-        operation: Operation,
-        cells: &[Cell],
-        routes: &mut Routes,
-    ) -> Result<()> {
+    fn apply_row(&mut self, route: &Route, operation: Operation, cells: &[Cell]) -> Result<()> {
         let table = &route.table;
         // ON CONFLICT spares the target an error for each conflict, where its count can be trusted.
         let can_ask =
@@ -95,11 +85,9 @@ impl Careful<'_> {
         };
         let failure = match self.writer.attempt(|writer| writer.run(route, kind, cells))? {
             Ok(reply) if reply.rows > 0 || kind == Kind::Insert => return Ok(()),
-            Ok(_) if operation != Operation::Insert => {
-                self.on_missing(route, operation, cells, routes)?
-            }
+            Ok(_) if operation != Operation::Insert => self.on_missing(route, operation, cells)?,
             Err(error) if self.policy == OnConflict::Stop || !is_conflict(&error) => Err(error),
-            _ => self.on_conflict(route, operation, cells, routes)?,
+            _ => self.on_conflict(route, operation, cells)?,
         };
         failure.or_else(|error| {
             let fix = route.fix_for(&error, cells).unwrap_or_else(|| {
@@ -120,7 +108,6 @@ impl Careful<'_> {
         route: &Route,
         operation: Operation,
         cells: &[Cell],
-        routes: &mut Routes,
     ) -> Result<Result<()>> {
         self.tally.missing_rows += 1;
         let new = &cells[..route.width()];
@@ -138,7 +125,7 @@ impl Careful<'_> {
         )?;
         let as_insert: Vec<Cell> =
             new.iter().copied().chain(route.keys.iter().map(|&at| new[at])).collect();
-        self.overwrite(route, Operation::Insert, &as_insert, routes)
+        self.overwrite(route, Operation::Insert, &as_insert)
     }
 
     fn on_conflict(
@@ -146,14 +133,13 @@ impl Careful<'_> {
         route: &Route,
         operation: Operation,
         cells: &[Cell],
-        routes: &mut Routes,
     ) -> Result<Result<()>> {
         self.tally.conflicts += 1;
         if self.policy == OnConflict::Skip {
             return self.report(route, operation, cells, "hit a conflict and was skipped").map(Ok);
         }
         self.report(route, operation, cells, "hit a conflict and overwrote the target's row")?;
-        self.overwrite(route, operation, cells, routes)
+        self.overwrite(route, operation, cells)
     }
 
     /// Updates the row with this key if there is one, which keeps the target's extra columns.
@@ -162,10 +148,9 @@ impl Careful<'_> {
         route: &Route,
         operation: Operation,
         cells: &[Cell],
-        routes: &mut Routes,
     ) -> Result<Result<()>> {
         self.writer.attempt(|writer| {
-            writer.make_way(route, cells, routes.control)?;
+            writer.make_way(route, cells, self.catalog)?;
             let has_key = route.relation.identity != Identity::Nothing;
             let updated = has_key && writer.run(route, Kind::Update, cells)?.rows > 0;
             if !updated && operation == Operation::Insert {

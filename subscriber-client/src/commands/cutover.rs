@@ -16,7 +16,7 @@ pub fn cutover(client: &mut Client) -> Result<bool> {
     let drained = client.drain(&mut source)?;
     say(format!("drained: the target has all that the source committed before {drained}"));
     let has_keys =
-        deferred::run(&mut client.pair.target.connect()?, &client.pair.slot, Stage::AfterCatchUp)?;
+        deferred::run(&mut client.pair.target.connect()?, &client.pair.slot, Stage::CaughtUp)?;
     let mut behind = copy_sequences(&mut source, &mut target)?;
     behind.extend(refresh_views(&mut source, &mut target)?);
     let is_equal = verify::verify(client)?;
@@ -55,14 +55,6 @@ fn copy_sequences(source: &mut Connection, target: &mut Connection) -> Result<Ve
         owner_table: Option<String>,
         owner_column: Option<String>,
     }
-    #[derive(Deserialize, serde::Serialize)]
-    struct Value {
-        name: String,
-        owner_table: Option<String>,
-        owner_column: Option<String>,
-        last_value: i64,
-        is_called: bool,
-    }
     let sequences: Vec<Sequence> = source.select(
         "SELECT c.oid::regclass AS name, attrelid::regclass AS owner_table, attname AS owner_column \
          FROM pg_class c LEFT JOIN (pg_depend d JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid) \
@@ -86,8 +78,8 @@ fn copy_sequences(source: &mut Connection, target: &mut Connection) -> Result<Ve
                 literal(name)
             )
         });
-        let values: Vec<Value> =
-            (source.select(&sql::join(reads, " UNION ALL "))).map_err(|error| {
+        let values: Vec<serde_json::Value> = (source.select(&sql::join(reads, " UNION ALL ")))
+            .map_err(|error| {
                 error.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix(source, "SELECT"))
             })?;
         // A column's own sequence may have another name on the target.

@@ -128,7 +128,7 @@ pub fn drop_subscription(pair: &Pair) -> Result<bool> {
         return Ok(true);
     };
     prepared::settle(&mut target, name, &saved.prepared)?;
-    if !deferred::pending(&mut target, name, Stage::AfterCatchUp)?.is_empty() {
+    if !deferred::pending(&mut target, name, Stage::CaughtUp)?.is_empty() {
         log::warn!(
             "--copy-schema had not finished, so some indexes or constraints were never created"
         );

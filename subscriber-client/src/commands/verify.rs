@@ -82,7 +82,7 @@ fn pin(client: &mut Client) -> Result<Option<Point>> {
     hold::post(&mut client.target, &name, Lsn(0))?;
     client.wait_until("pause", |client| hold::is_seen(&mut client.target, &name))?;
     let snapshot = slot::temporary_snapshot(&mut exporter, "pgmi_verify")?;
-    source.execute(&snapshot.begin_statement())?;
+    snapshot.import(&mut source)?;
     drop(exporter);
     hold::post(&mut client.target, &name, snapshot.lsn)?;
     client.wait_until("reach the snapshot", |client| {
@@ -124,10 +124,7 @@ fn compare(table: &SourceTable, copy: Option<&TargetTable>, point: &mut Point) -
         // Where the types differ, the source's value is compared as the target's type prints it.
         const FIRST_USER_OID: u32 = 10_000;
         let value = if twin.type_name != column.type_name && twin.type_oid < FIRST_USER_OID {
-            format!(
-                "(CASE num_nulls({name}) WHEN 0 THEN format('%s', {name}) END)::{}",
-                twin.type_name
-            )
+            format!("{}::{}", sql::printed(&name), twin.type_name)
         } else {
             name.clone()
         };

@@ -13,8 +13,6 @@ use crate::sql::{self, ident, literal};
 use crate::watch::Metrics;
 
 const COPY_HEADER_BYTES: usize = 19;
-/// A CopyData message's own header, which libpq strips.
-const ENVELOPE_BYTES: u64 = 5;
 /// The field count and the length before the one value of an exported row.
 const FRAME_OFFSET: usize = 6;
 const PLAIN_BATCH_BYTES: usize = 1 << 20;
@@ -47,7 +45,7 @@ impl Reader<'_> {
         let user = source.user();
         let is_intact = self.receive(part, source, &mut take).map_err(|error| match error.sqlstate() {
             sqlstate::UNDEFINED_TABLE | sqlstate::UNDEFINED_COLUMN => changed(),
-            _ => error.fix_for(
+            _ => self.snapshot.explain(error).fix_for(
                 sqlstate::INSUFFICIENT_PRIVILEGE,
                 format!(
                     "on the source, run: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user}; \
@@ -83,7 +81,7 @@ impl Reader<'_> {
             (Decoder::new(), Rows::default(), COPY_HEADER_BYTES);
         loop {
             let read = source.read_copy(|message| {
-                self.metrics.wire_bytes.inc_by(message.len() as u64 + ENVELOPE_BYTES);
+                self.metrics.count_message(message);
                 match message.get(std::mem::take(&mut skip)..).unwrap_or_default() {
                     [] | [0xff, 0xff] => {}
                     row if self.export_schema.is_some() => {
@@ -125,12 +123,7 @@ impl Reader<'_> {
         let table = part.table;
         let columns = table.columns.iter().map(|column| ident(&column.name)).map(|name| {
             let prints_here = part.is_text && self.export_schema.is_none();
-            // A cast to text is not always the type's output function; format is.
-            if prints_here {
-                format!("CASE num_nulls({name}) WHEN 0 THEN format('%s', {name}) END")
-            } else {
-                name
-            }
+            if prints_here { sql::printed(&name) } else { name }
         });
         let pages = part
             .pages

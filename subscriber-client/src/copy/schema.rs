@@ -92,18 +92,18 @@ fn plan(
             continue;
         }
         let own = if is("FK CONSTRAINT ") {
-            Some(Stage::AfterCatchUp)
+            Some(Stage::CaughtUp)
         } else if AFTER_COPIES.into_iter().any(is) {
-            Some(Stage::AfterCopies)
+            Some(Stage::AllCopied)
         } else if is("INDEX ") || is("CONSTRAINT ") {
             let table = object.and_then(|object| copied_with.get(&object.table?));
-            Some(table.map_or(Stage::AfterCopies, |&oid| Stage::AfterTable(oid)))
+            Some(table.map_or(Stage::AllCopied, |&oid| Stage::TableCopied(oid)))
         } else {
             None
         };
         let after_both = |a: Option<Stage>, b: Option<Stage>| match (a, b) {
-            (Some(Stage::AfterTable(a)), Some(Stage::AfterTable(b))) if a != b => {
-                Some(Stage::AfterCopies)
+            (Some(Stage::TableCopied(a)), Some(Stage::TableCopied(b))) if a != b => {
+                Some(Stage::AllCopied)
             }
             _ => a.max(b),
         };
@@ -129,10 +129,9 @@ pub fn copy_schema(
     let entries = archive.entries()?;
     let catalogs: BTreeSet<u32> = entries.iter().map(|entry| entry.address.0).collect();
     if let Some(snapshot) = snapshot {
-        catalog.execute(&snapshot.begin_statement())?;
+        snapshot.import(&mut catalog)?;
     }
-    let is_unfinished =
-        !deferred::pending(&mut target, &fence.slot, Stage::AfterCatchUp)?.is_empty();
+    let is_unfinished = !deferred::pending(&mut target, &fence.slot, Stage::CaughtUp)?.is_empty();
     let (wanted, present) = (objects(&mut catalog, &catalogs)?, objects(&mut target, &catalogs)?);
     let planned = plan(&entries, &wanted, &present, listing, is_unfinished);
 
@@ -162,7 +161,7 @@ pub fn copy_schema(
     let created = target.execute(&now).and_then(|_| target.execute("COMMIT"));
     created.map(drop).map_err(|error| {
         let fix = "pgmi check --copy-schema names the roles, extensions and privileges that the target lacks";
-        let error = ["42704", sqlstate::INSUFFICIENT_PRIVILEGE, sqlstate::FEATURE_NOT_SUPPORTED, sqlstate::UNDEFINED_FILE]
+        let error = [sqlstate::UNDEFINED_OBJECT, sqlstate::INSUFFICIENT_PRIVILEGE, sqlstate::FEATURE_NOT_SUPPORTED, sqlstate::UNDEFINED_FILE]
             .into_iter()
             .fold(error, |error, sqlstate| error.fix_for(sqlstate, fix));
         error.while_doing("cannot create the schema")

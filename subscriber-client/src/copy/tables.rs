@@ -134,7 +134,7 @@ impl Copier<'_> {
 
     /// Also makes sure that the snapshot has the tables as they were listed before it was taken.
     fn measure(&self, tables: &[&SourceTable], source: &mut Connection) -> Result<Vec<Size>> {
-        source.execute(&self.snapshot.begin_statement())?;
+        self.snapshot.import(source)?;
         let at_snapshot = Listing::read(source, &self.listing.arguments())?;
         let is_same = |a: &SourceTable, b: &SourceTable| {
             a.columns == b.columns && a.fingerprint == b.fingerprint
@@ -307,7 +307,7 @@ impl Copier<'_> {
         self.metrics.copied_tables.inc();
         log::info!("copied {name}: {} rows", HumanCount(job.rows.load(SeqCst)));
         if self.settings.remembered.copy_schema {
-            deferred::run(control, slot, Stage::AfterTable(job.table.fingerprint.oid))?;
+            deferred::run(control, slot, Stage::TableCopied(job.table.fingerprint.oid))?;
         }
         Ok(())
     }

@@ -67,6 +67,11 @@ impl Route {
         &self.table.columns[self.targets[index]]
     }
 
+    /// The target's column for one of the cells that `spread` lays out.
+    pub(super) fn column_of_cell(&self, cell: usize) -> &TargetColumn {
+        self.column(cell.checked_sub(self.width()).map_or(cell, |key| self.keys[key]))
+    }
+
     /// The relation's columns that the target does not compute itself.
     pub(super) fn assigned(&self) -> impl Iterator<Item = usize> + Clone {
         (0..self.width()).filter(|&index| !self.column(index).is_generated)

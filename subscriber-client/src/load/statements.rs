@@ -138,9 +138,7 @@ impl<'a> Builder<'a> {
     /// The expression for a cell, which becomes a parameter on its first use.
     fn value(&mut self, cell: usize) -> String {
         let place = self.cells.iter().position(|&used| used == cell).unwrap_or_else(|| {
-            let column =
-                cell.checked_sub(self.route.width()).map_or(cell, |key| self.route.keys[key]);
-            let column = self.route.column(column);
+            let column = self.route.column_of_cell(cell);
             self.cells.push(cell);
             self.types.push(if self.is_set { column.type_info.array_oid } else { column.type_oid });
             self.cells.len() - 1

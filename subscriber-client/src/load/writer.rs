@@ -165,11 +165,7 @@ impl Writer {
         let mut cells = Vec::new();
         route.spread(operation, first, &mut cells);
         let statement = Statement::new(route, kind, &cells);
-        let element_type = |&cell: &usize| {
-            route
-                .column(cell.checked_sub(route.width()).map_or(cell, |key| route.keys[key]))
-                .type_oid
-        };
+        let element_type = |&cell: &usize| route.column_of_cell(cell).type_oid;
         let mut arrays: Vec<_> = statement
             .cells
             .iter()

@@ -239,10 +239,10 @@ impl Runner {
         let consistent =
             session.tables.iter().filter_map(|table| table.copy_lsn).max().unwrap_or_default();
         let mut keys_wait =
-            !deferred::pending(&mut session.control, slot, Stage::AfterCatchUp)?.is_empty();
+            !deferred::pending(&mut session.control, slot, Stage::CaughtUp)?.is_empty();
         if keys_wait {
             keys_wait = session.start < consistent;
-            let stage = if keys_wait { Stage::AfterCopies } else { Stage::AfterCatchUp };
+            let stage = if keys_wait { Stage::AllCopied } else { Stage::CaughtUp };
             deferred::run(&mut session.fence.connect()?, slot, stage)?;
             session.catalog.load(&mut session.control, session.listing.names())?;
         }

@@ -29,8 +29,6 @@ const NAP: Duration = Duration::from_millis(1);
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = crate::interrupt::TICK;
-/// A CopyData message's own header, which libpq strips.
-const ENVELOPE_BYTES: usize = 5;
 
 pub enum Event {
     Frames(Vec<u8>),
@@ -157,7 +155,7 @@ impl Link {
         loop {
             let mut keepalive = Ok(None);
             let read = self.connection.read_copy(|message| {
-                self.metrics.wire_bytes.inc_by((message.len() + ENVELOPE_BYTES) as u64);
+                self.metrics.count_message(message);
                 keepalive = parse(message, &mut frames);
             })?;
             let keepalive = keepalive?;

@@ -165,6 +165,25 @@ impl Snapshot {
         let name = literal(&self.name);
         format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {name}")
     }
+
+    /// Begins a transaction in the snapshot.
+    pub fn import(&self, source: &mut Connection) -> Result<()> {
+        source.execute(&self.begin_statement()).map(drop).map_err(|error| self.explain(error))
+    }
+
+    /// A snapshot that went with its connection is no reason to stop. Its SQLSTATE differs between
+    /// versions, but the message names it unless its process is just ending.
+    pub fn explain(&self, error: Error) -> Error {
+        match &error {
+            Error::Server(server)
+                if server.message.contains(&self.name)
+                    || server.sqlstate == sqlstate::NOT_IN_STATE =>
+            {
+                Error::Unavailable(format!("lost the connection that held the snapshot: {error}"))
+            }
+            _ => error,
+        }
+    }
 }
 
 /// From 17 on, a primary's slot is made a failover slot, which standbys can keep in step.

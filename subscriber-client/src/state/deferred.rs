@@ -7,28 +7,28 @@ use crate::sql::literal;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// Indexes and keys, after the rows of the source table with this OID.
-    AfterTable(u32),
+    TableCopied(u32),
     /// Triggers, policies and the like, after all copies.
-    AfterCopies,
+    AllCopied,
     /// Foreign keys, once the stream has passed every table's copy point.
-    AfterCatchUp,
+    CaughtUp,
 }
 
 impl Stage {
     fn columns(self) -> (&'static str, String) {
         match self {
-            Self::AfterTable(oid) => ("table", oid.to_string()),
-            Self::AfterCopies => ("copies", "NULL".into()),
-            Self::AfterCatchUp => ("catch_up", "NULL".into()),
+            Self::TableCopied(oid) => ("table", oid.to_string()),
+            Self::AllCopied => ("copies", "NULL".into()),
+            Self::CaughtUp => ("catch_up", "NULL".into()),
         }
     }
 
     /// The scripts that are due at this stage.
     fn due(self) -> String {
         match self {
-            Self::AfterTable(oid) => format!("source_oid = {oid}"),
-            Self::AfterCopies => "stage <> 'catch_up'".into(),
-            Self::AfterCatchUp => "true".into(),
+            Self::TableCopied(oid) => format!("source_oid = {oid}"),
+            Self::AllCopied => "stage <> 'catch_up'".into(),
+            Self::CaughtUp => "true".into(),
         }
     }
 }
@@ -65,7 +65,7 @@ pub fn run(target: &mut Connection, slot: &str, stage: Stage) -> Result<bool> {
         let script: String = target.query(&claim)?.get(0).unwrap_or_default();
         match target.execute(&script).and_then(|_| target.execute("COMMIT")) {
             Ok(_) => {}
-            Err(error) if stage == Stage::AfterCatchUp && error.verdict() == Verdict::Stop => {
+            Err(error) if stage == Stage::CaughtUp && error.verdict() == Verdict::Stop => {
                 log::warn!(
                     "a foreign key was not created; it waits in pgmi.deferred_ddl, row {id}: {error}"
                 );

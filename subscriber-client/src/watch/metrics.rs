@@ -75,6 +75,12 @@ impl Metrics {
         self.missing_rows.inc_by(tally.missing_rows);
     }
 
+    /// Counts a CopyData message from the source, with the header that libpq strips.
+    pub fn count_message(&self, message: &[u8]) {
+        const ENVELOPE_BYTES: u64 = 5;
+        self.wire_bytes.inc_by(message.len() as u64 + ENVELOPE_BYTES);
+    }
+
     pub fn applied_rows(&self) -> u64 {
         self.rows.iter().map(Counter::get).sum()
     }

@@ -174,15 +174,17 @@ fn a_new_tables_snapshot_and_the_stream_do_not_overlap() {
         scope.spawn(|| {
             writer.sql(
                 "DO $$ BEGIN FOR i IN 1..3000 LOOP INSERT INTO t VALUES (-i, 0); UPDATE t SET v = v + 1 WHERE n = i;
-                 COMMIT; PERFORM pg_sleep(0.001); END LOOP; END $$",
+                 COMMIT; PERFORM pg_sleep(0.002); END LOOP; END $$",
             );
         });
         pair.source.wait_for("EXISTS (SELECT FROM t WHERE n = -100)");
         pair.source.sql("ALTER PUBLICATION pub ADD TABLE t");
         client.wait_for_log("copied public.t");
+        drop(client);
+        pair.run("").succeeded();
     });
-    drop(client);
-    assert!(!pair.run("").succeeded().mentions("no row"));
+    pair.run("").succeeded();
+    assert_eq!(pair.target.value("SELECT missing_rows FROM pgmi.subscription"), "0");
     assert_eq!(
         pair.target.value("SELECT count(*), count(DISTINCT n), sum(v) FROM t"),
         "103000|103000|3000"

@@ -46,6 +46,9 @@ pub struct Options {
     /// Timed runs; the report gives their median and range
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     pub runs: u64,
+    /// On loopback, leave out the untimed run that counts wire bytes
+    #[arg(long)]
+    pub no_bytes: bool,
     /// The price of egress, per GB
     #[arg(long, default_value_t = 0.02)]
     pub egress_price: f64,

@@ -83,7 +83,8 @@ impl<'a> Case<'a> {
     /// untimed first run counts the bytes and warms the servers up.
     fn passes(&self, link: Profile) -> Vec<(Option<Shape>, bool)> {
         let timed = (Some(link.shape()).filter(|_| link != Profile::Loopback), true);
-        let counting = (link == Profile::Loopback).then_some((Some(link.shape()), false));
+        let counts = link == Profile::Loopback && !self.options.no_bytes;
+        let counting = counts.then_some((Some(link.shape()), false));
         counting.into_iter().chain((0..self.options.runs).map(|_| timed)).collect()
     }
 

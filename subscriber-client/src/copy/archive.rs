@@ -24,8 +24,13 @@ pub fn find_pg_dump(source_major: i32) -> Result<PathBuf> {
         format!("/usr/lib/postgresql/{source_major}/bin"),
         format!("/usr/pgsql-{source_major}/bin"),
     ];
+    let mut dirs = [on_path.unwrap_or_default(), packaged.map(PathBuf::from).to_vec()].concat();
+    // Debian's wrapper starts Perl for each call, and pg_restore is called for each table.
+    dirs.sort_by_key(|dir| {
+        dir.join("pg_dump").canonicalize().is_ok_and(|path| path.ends_with("pg_wrapper"))
+    });
     let mut newest = None;
-    for dir in on_path.unwrap_or_default().into_iter().chain(packaged.map(PathBuf::from)) {
+    for dir in dirs {
         let Ok(output) = Command::new(dir.join("pg_dump")).arg("--version").output() else {
             continue;
         };

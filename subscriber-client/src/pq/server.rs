@@ -181,6 +181,8 @@ impl Server {
                     sql::pretty(&refusal.user)
                 ),
             )
+        } else if side == Side::Target && says("database \"") && says("does not exist") {
+            Error::stop(cause, "create the empty database with createdb, or correct --target")
         } else if says("pg_hba.conf") {
             Error::stop(
                 cause,

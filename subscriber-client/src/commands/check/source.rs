@@ -151,7 +151,7 @@ fn check_tables(
         if !has_identity {
             report.warn(
                 &format!("{name} has no replica identity, so UPDATE and DELETE on it fail while it is published"),
-                &format!("add a primary key that is not deferrable, or run: ALTER TABLE {name} REPLICA IDENTITY FULL;"),
+                &format!("on the source, add a primary key that is not deferrable, or run: ALTER TABLE {name} REPLICA IDENTITY FULL;"),
             );
         }
     }

@@ -157,6 +157,18 @@ fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
     };
     assert_eq!([statements("UPDATE ONLY"), statements("DELETE FROM ONLY")], [[true], [true]]);
 
+    pair.source.each(
+        "INSERT INTO t SELECT -g FROM generate_series(1, 300) g\nUPDATE t SET v = 0 WHERE id < 200",
+    );
+    pair.settle();
+    pair.source.sql("DELETE FROM t WHERE id < 0; UPDATE t SET v = 1 WHERE id % 10 = 0");
+    finish(&pair, &client);
+    let log = pair.target_server.log();
+    let last_update = log.lines().rfind(|line| line.contains("UPDATE ONLY")).unwrap();
+    assert!(
+        log.contains("BETWEEN '-300'::int8 AND '199'::int8") && !last_update.contains("BETWEEN")
+    );
+
     pair.target.sql("DELETE FROM t WHERE id = 77");
     pair.source.sql("UPDATE t SET v = -id");
     pair.settle();

@@ -289,9 +289,10 @@ impl Run<'_> {
             (wal(&mut target)?, cpu(), bytes(subscriber), subscriber.client.is_some());
         let [source_memory, target_memory, client_memory] = memory.finish();
         subscriber.stop()?;
+        // A backend reports its WAL records as it exits. On 14 they show half a second later.
+        let is_14 = value(&mut target, "SHOW server_version_num")?.starts_with("14");
         drop(target);
-        // A backend reports its WAL records as it exits.
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(Duration::from_millis(if is_14 { 700 } else { 100 }));
 
         let grown = |now: Option<f64>, then: Option<f64>| Some(now? - then?);
         let mut sample: Sample = [

@@ -1,6 +1,7 @@
 //! Writing rows into the target's tables. The stream and the first copy both end here.
 
 mod copy_format;
+mod key_range;
 mod route;
 mod statements;
 mod table;

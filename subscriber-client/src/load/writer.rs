@@ -7,6 +7,7 @@ use pgmi_wire::{Cell, Operation, Row, Rows};
 use rustc_hash::FxHashMap;
 
 use super::copy_format::{ArrayBuilder, BINARY_HEADER, BINARY_TRAILER, copy_data};
+use super::key_range::KeyRange;
 use super::statements::{IndexTerms, Kind, Statement};
 use super::{Route, TargetTable};
 use crate::error::{Error, Result, Verdict, sqlstate};
@@ -24,6 +25,11 @@ const MOST_PREPARED: usize = 2000;
 /// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
 const SETTINGS: &str = "SET session_replication_role = replica; SET enable_seqscan = off; \
                         SET enable_mergejoin = off; SET enable_hashjoin = off";
+
+const JOIN_BY_HASH: &str = "SELECT set_config('enable_hashjoin', 'on', true), \
+    set_config('enable_nestloop', 'off', true), set_config('work_mem', '32MB', true)";
+const JOIN_BY_LOOKUP: &str =
+    "SELECT set_config('enable_hashjoin', 'off', true), set_config('enable_nestloop', 'on', true)";
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -164,7 +170,8 @@ impl Writer {
         let kind = if operation == Operation::Delete { Kind::DeleteSet } else { Kind::UpdateSet };
         let mut cells = Vec::new();
         route.spread(operation, first, &mut cells);
-        let statement = Statement::new(route, kind, &cells);
+        let mut statement = Statement::new(route, kind, &cells);
+        let mut keys = KeyRange::of(route);
         let element_type = |&cell: &usize| route.column_of_cell(cell).type_oid;
         let mut arrays: Vec<_> = statement
             .cells
@@ -173,13 +180,21 @@ impl Writer {
             .collect();
         for &row in rows {
             route.spread(operation, row, &mut cells);
+            keys.add(&cells);
             arrays
                 .iter_mut()
                 .zip(&statement.cells)
                 .for_each(|(array, &cell)| array.push(cells[cell]));
         }
         let values: Vec<_> = arrays.iter().map(|array| Some(array.0.as_slice())).collect();
-        self.queue_once(&statement, &values, true, Some(rows.len() as u64))
+        let expected = Some(rows.len() as u64);
+        let Some(range) = keys.condition_if_dense(rows.len()) else {
+            return self.queue_once(&statement, &values, true, expected);
+        };
+        statement.sql += &format!(" AND {range}");
+        self.queue(JOIN_BY_HASH)?;
+        self.queue_once(&statement, &values, true, expected)?;
+        self.queue(JOIN_BY_LOOKUP)
     }
 
     /// Runs one statement on one row now.

@@ -1,0 +1,44 @@
+//! The span of a set's keys. Where they lie close together, scanning that span once costs the
+//! target much less than looking each key up.
+
+use pgmi_wire::Cell;
+
+use super::Route;
+use crate::sql::ident;
+
+/// The span may hold this many possible keys for each one in the set, which bounds the scan.
+const MOST_KEYS_PER_ROW: u64 = 4;
+const FEWEST_ROWS: usize = 256;
+
+pub struct KeyRange<'a> {
+    route: &'a Route,
+    /// `None` unless the key is one integer.
+    bounds: Option<(i64, i64)>,
+}
+
+impl<'a> KeyRange<'a> {
+    pub fn of(route: &'a Route) -> Self {
+        let is_integer = |key: usize| {
+            ["int2", "int4", "int8"].contains(&route.column(key).type_info.shape.as_str())
+        };
+        let fits = matches!(route.keys[..], [key] if is_integer(key));
+        Self { route, bounds: fits.then_some((i64::MAX, i64::MIN)) }
+    }
+
+    /// Takes a row as `Route::spread` lays it out.
+    pub fn add(&mut self, cells: &[Cell]) {
+        self.bounds = self.bounds.and_then(|(low, high)| {
+            let Some(Cell::Value([first, rest @ ..])) = cells.last() else { return None };
+            let key =
+                rest.iter().fold(i64::from(*first as i8), |key, &byte| key << 8 | i64::from(byte));
+            Some((low.min(key), high.max(key)))
+        });
+    }
+
+    pub fn condition_if_dense(&self, rows: usize) -> Option<String> {
+        let (low, high) = self.bounds?;
+        let name = ident(&self.route.column(*self.route.keys.first()?).name);
+        (rows >= FEWEST_ROWS && high.abs_diff(low) < MOST_KEYS_PER_ROW * rows as u64)
+            .then(|| format!("t.{name} BETWEEN '{low}'::int8 AND '{high}'::int8"))
+    }
+}

@@ -189,8 +189,9 @@ mod tests {
         decoder.push(include_bytes!("../../wire/tests/golden/v1.pgmi"));
         let mut spool = Spool::new(&SpoolDir::open(Some(dir)).unwrap());
         let mut pushed = Vec::new();
-        while let Some(message) = decoder.next_message().unwrap() {
-            if let Message::Change(change) = message {
+        // The changes of the golden stream's first session.
+        while pushed.len() < 5 {
+            if let Message::Change(change) = decoder.next_message().unwrap().unwrap() {
                 pushed.push(change.encoded().to_vec());
                 spool.push(change).unwrap();
                 if pushed.len() == 3 {

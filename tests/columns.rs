@@ -26,8 +26,15 @@ fn unchanged_toast_is_a_third_state_beside_value_and_null() {
 fn toast_arrives_in_every_form() {
     let pair = Pair::new(
         "CREATE TABLE t (id int PRIMARY KEY, n int, inline_compressed text, outside text, outside_compressed text, lz4 bytea, big numeric);
-         ALTER TABLE t ALTER outside SET STORAGE EXTERNAL, ALTER lz4 SET COMPRESSION lz4",
+         ALTER TABLE t ALTER outside SET STORAGE EXTERNAL",
     );
+    if pair
+        .source
+        .count("pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)")
+        == 1
+    {
+        pair.source.sql("ALTER TABLE t ALTER lz4 SET COMPRESSION lz4");
+    }
     let insert = |ids: &str| {
         format!(
             "INSERT INTO t SELECT g, 0, repeat('a', 5000), noise, repeat(noise, 9), convert_to(repeat(noise, 9), 'UTF8'), repeat('7', 9000)::numeric

@@ -157,10 +157,14 @@ fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
     };
     assert_eq!([statements("UPDATE ONLY"), statements("DELETE FROM ONLY")], [[true], [true]]);
 
-    pair.source.each(
-        "INSERT INTO t SELECT -g FROM generate_series(1, 300) g\nUPDATE t SET v = 0 WHERE id < 200",
-    );
-    pair.settle();
+    // Each is applied before the next, or they would collapse.
+    for change in [
+        "INSERT INTO t SELECT -g FROM generate_series(1, 300) g",
+        "UPDATE t SET v = 0 WHERE id < 200",
+    ] {
+        pair.source.sql(change);
+        pair.settle();
+    }
     pair.source.sql("DELETE FROM t WHERE id < 0; UPDATE t SET v = 1 WHERE id % 10 = 0");
     finish(&pair, &client);
     let log = pair.target_server.log();

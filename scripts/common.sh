@@ -12,9 +12,8 @@ plugin_of() {
   echo "$target_dir/plugin/$(major_of "$1")/pgmi_output.so"
 }
 
-version() {
-  sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1
-}
+# shellcheck disable=SC2034 # The scripts that source this one use it.
+version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1)
 
 # Runs a cargo command on the plugin, for the server of the given pg_config.
 cargo_plugin() {

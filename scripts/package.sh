@@ -17,7 +17,7 @@ pack() {
   install -D -m 644 LICENSE "$root/usr/share/doc/$1/copyright"
   strip --strip-unneeded "$root$2"
   (cd "$root" && find . -type f | sort |
-    tar --create --gzip --owner=0 --group=0 --files-from - --file "$out/$1-$(version)-$(uname -m).tar.gz")
+    tar --create --gzip --owner=0 --group=0 --files-from - --file "$out/$1-${version}-$(uname -m).tar.gz")
   if ! command -v dpkg-shlibdeps >/dev/null; then
     echo "dpkg-dev is not installed, so $1 has no .deb" >&2
     return
@@ -28,7 +28,7 @@ pack() {
   mkdir "$root/DEBIAN"
   cat >"$root/DEBIAN/control" <<CONTROL
 Package: $1
-Version: $(version)
+Version: ${version}
 Architecture: $architecture
 Maintainer: ${DEBFULLNAME:-The pgmi authors}${DEBEMAIL:+ <$DEBEMAIL>}
 Section: database
@@ -36,7 +36,7 @@ Priority: optional
 Depends: $libraries$3
 Description: $4
 CONTROL
-  dpkg-deb --build --root-owner-group "$root" "$out/$1_$(version)_$architecture.deb" >/dev/null
+  dpkg-deb --build --root-owner-group "$root" "$out/$1_${version}_$architecture.deb" >/dev/null
 }
 
 plugin=postgresql-$major-pgmi

@@ -10,7 +10,6 @@ pg_config=$1
 checkout=$PWD
 major=$(major_of "$1")
 bin=$("$1" --bindir)
-release=$(version)
 work=$(mktemp -d)
 chmod 755 "$work"
 cd "$work"
@@ -50,8 +49,8 @@ replicate() {
 }
 
 for package in "postgresql-$major-pgmi" pgmi; do
-  dpkg-deb --extract "$target_dir/package/${package}_${release}_$(dpkg --print-architecture).deb" deb
-  mkdir -p tar && tar --extract --file "$target_dir/package/$package-$release-$(uname -m).tar.gz" -C tar
+  dpkg-deb --extract "$target_dir/package/${package}_${version}_$(dpkg --print-architecture).deb" deb
+  mkdir -p tar && tar --extract --file "$target_dir/package/$package-$version-$(uname -m).tar.gz" -C tar
 done
 diff --recursive deb tar
 for file in share/man/man1/pgmi.1.gz share/bash-completion/completions/pgmi lib/systemd/system/pgmi@.service; do

@@ -14,6 +14,7 @@ use pgrx::pg_sys::{
 
 use crate::catalog::{bytes_of, list_cells};
 use crate::options::Options;
+use crate::read_ahead::ReadAhead;
 use crate::session::Session;
 use crate::{compat, invalidation, memory};
 
@@ -52,8 +53,8 @@ unsafe extern "C-unwind" fn startup(
     output: *mut pg_sys::OutputPluginOptions,
     is_creating_slot: bool,
 ) {
-    // SAFETY: both pointers are valid, and the options are a list of DefElem. Dropping a session
-    // frees only Rust memory.
+    // SAFETY: both pointers are valid, and the options are a list of DefElem. Dropping what the
+    // context is given calls no server function.
     unsafe {
         (*output).output_type = pg_sys::OutputPluginOutputType::OUTPUT_PLUGIN_BINARY_OUTPUT;
         if is_creating_slot {
@@ -75,6 +76,7 @@ unsafe extern "C-unwind" fn startup(
         invalidation::register();
         let session = memory::give_to((*decoding).context, Session::new(decoding, options));
         (*decoding).output_plugin_private = session.cast();
+        memory::give_to((*decoding).context, ReadAhead::start(&mut *decoding));
     }
 }
 

@@ -1,6 +1,6 @@
 //! All that differs between PostgreSQL 14 and 18.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
@@ -111,5 +111,41 @@ pub unsafe fn attributes<'a>(descriptor: pg_sys::TupleDesc) -> &'a [pg_sys::Form
         #[cfg(not(feature = "pg18"))]
         let first = (*descriptor).attrs.as_ptr();
         std::slice::from_raw_parts(first, count)
+    }
+}
+
+/// The function that decodes one resource manager's WAL records.
+pub type RecordDecoder =
+    Option<unsafe extern "C-unwind" fn(*mut pg_sys::LogicalDecodingContext, *mut c_void)>;
+
+/// Returns the decoder that a built-in resource manager had.
+#[cfg(not(feature = "pg14"))]
+pub fn replace_decoder(kind: pg_sys::RmgrIds::Type, decoder: RecordDecoder) -> RecordDecoder {
+    // SAFETY: the table is this process's own, and has an entry for each built-in kind. The two
+    // function types differ only in what a pointer points to.
+    unsafe {
+        let entry = (&raw mut pg_sys::RmgrTable).cast::<pg_sys::RmgrData>().add(kind as usize);
+        (&raw mut (*entry).rm_decode).cast::<RecordDecoder>().replace(decoder)
+    }
+}
+
+/// 14 has no table of decoders, so nothing is replaced.
+#[cfg(feature = "pg14")]
+pub fn replace_decoder(_: pg_sys::RmgrIds::Type, _: RecordDecoder) -> RecordDecoder {
+    None
+}
+
+/// How far WAL can be decoded without waiting. A standby can decode from 16 on.
+pub fn wal_end() -> pg_sys::XLogRecPtr {
+    // SAFETY: these only read shared memory, and take null for a timeline that is not wanted.
+    unsafe {
+        #[cfg(feature = "pg14")]
+        return pg_sys::GetFlushRecPtr();
+        #[cfg(not(feature = "pg14"))]
+        if pg_sys::RecoveryInProgress() {
+            pg_sys::GetXLogReplayRecPtr(std::ptr::null_mut())
+        } else {
+            pg_sys::GetFlushRecPtr(std::ptr::null_mut())
+        }
     }
 }

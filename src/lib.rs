@@ -14,6 +14,7 @@ mod invalidation;
 mod memory;
 mod options;
 mod publication;
+mod read_ahead;
 mod session;
 mod table;
 mod tuple;

@@ -142,6 +142,20 @@ fn a_merge_that_fails_is_replayed_up_to_the_transaction_at_fault() {
 }
 
 #[test]
+fn a_set_that_went_ahead_of_its_merge_is_rolled_back_with_it() {
+    let pair = Pair::streaming(TABLES);
+    pair.source.sql("INSERT INTO t SELECT generate_series(1, 9000), 0");
+    pair.catch_up();
+    pair.target.sql("ALTER TABLE other ADD CHECK (id <> 5)");
+    pair.source.sql(
+        "DO $$ BEGIN FOR i IN 1..9 LOOP UPDATE t SET v = v + 1 WHERE id <= i * 1000; INSERT INTO other VALUES (i);
+         COMMIT; END LOOP; END $$",
+    );
+    pair.run("--no-copy").failed(&["key (id)=(5)", "23514"]);
+    assert_eq!(pair.target.value("SELECT sum(v), max(v) FROM t"), "10000|4");
+}
+
+#[test]
 fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
     let pair = Pair::streaming(TABLES);
     pair.target.each("ALTER SYSTEM SET log_statement = 'mod'\nALTER SYSTEM SET log_parameter_max_length = 0\nSELECT pg_reload_conf()");

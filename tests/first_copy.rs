@@ -2,9 +2,6 @@
 
 use crate::support::*;
 
-/// In a CHECK, this holds a copy up on the target while the test holds the lock.
-const GATE: &str = "CREATE FUNCTION gate() RETURNS bool LANGUAGE sql AS 'SELECT pg_advisory_xact_lock_shared(1) IS NOT NULL'";
-
 /// `early` is larger, so it goes first. `t` does not compress, so it outlasts every buffer.
 fn gated_copy() -> (Pair, Session) {
     let pair = Pair::new(
@@ -16,15 +13,23 @@ fn gated_copy() -> (Pair, Session) {
     );
     pair.target.sql(&format!("{GATE}; ALTER TABLE t ADD CHECK (n <> 1000 OR public.gate())"));
     pair.publish();
-    let gate = pair.target.open("SELECT pg_advisory_lock(1)");
+    let gate = pair.target.close_gate();
     (pair, gate)
 }
 
 fn wait_at_gate(pair: &Pair) {
-    pair.target.wait_for(
-        "EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND objid = 1 AND NOT granted)",
-    );
+    pair.target.wait_at_gate();
     pair.pgmi("status").succeeded().says(&["streaming   public.early", "copying     public.t"]);
+}
+
+/// A run that waits at the gate, and has yet to copy the table `late`.
+fn stopped_before_late() -> (Pair, Session, Process) {
+    let (pair, gate) = gated_copy();
+    pair.both("CREATE TABLE late (n int)");
+    pair.source.sql("INSERT INTO late VALUES (1); ALTER PUBLICATION pub ADD TABLE late");
+    let client = pair.spawn("--until now");
+    wait_at_gate(&pair);
+    (pair, gate, client)
 }
 
 #[test]
@@ -62,11 +67,7 @@ fn an_interrupted_copy_starts_again_and_finished_tables_stay_finished() {
 
 #[test]
 fn a_snapshot_that_is_lost_with_its_connection_is_taken_again() {
-    let (pair, gate) = gated_copy();
-    pair.both("CREATE TABLE late (n int)");
-    pair.source.sql("INSERT INTO late VALUES (1); ALTER PUBLICATION pub ADD TABLE late");
-    let client = pair.spawn("--until now");
-    wait_at_gate(&pair);
+    let (pair, gate, client) = stopped_before_late();
     pair.source.sql("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_replication");
     drop(gate);
     client.wait().succeeded().says(&["held the snapshot"]);
@@ -86,11 +87,7 @@ fn writes_during_the_copy_arrive_once() {
 
 #[test]
 fn a_table_that_is_rewritten_after_the_snapshot_is_not_copied_as_empty() {
-    let (pair, gate) = gated_copy();
-    pair.both("CREATE TABLE late (n int)");
-    pair.source.sql("INSERT INTO late VALUES (1); ALTER PUBLICATION pub ADD TABLE late");
-    let client = pair.spawn("--until now");
-    wait_at_gate(&pair);
+    let (pair, gate, client) = stopped_before_late();
     pair.source.sql("ALTER TABLE late ALTER n TYPE int USING n + 1");
     drop(gate);
     client.wait().succeeded().says(&["rewritten or renamed after"]);

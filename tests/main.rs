@@ -3,12 +3,14 @@
 
 mod support;
 
+mod backlog;
 mod batches;
 mod benchmark;
 mod check;
 mod columns;
 mod conflicts;
 mod connections;
+mod copy_indexes;
 mod crash_points;
 mod cutover;
 mod differential;

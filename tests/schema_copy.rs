@@ -111,3 +111,20 @@ fn a_missing_role_is_named_and_nothing_is_half_made() {
     pair.run("--copy-schema").succeeded();
     pair.assert_equal();
 }
+
+#[test]
+fn an_index_that_cannot_be_built_stops_every_run_until_it_can() {
+    let define = |body: &str| {
+        format!("CREATE OR REPLACE FUNCTION f(n int) RETURNS int IMMUTABLE RETURN {body}")
+    };
+    let pair = Pair::new(&format!("CREATE TABLE t (n int); {}", define("n")));
+    pair.source.sql("INSERT INTO t VALUES (0); CREATE INDEX by_n ON t (f(n))");
+    pair.target.sql(&define("1 / n"));
+    pair.publish();
+    for _ in 0..2 {
+        pair.run("--copy-schema").failed(&["division by zero", "pgmi.deferred_ddl"]);
+    }
+    pair.target.sql(&define("n"));
+    pair.run("--copy-schema").succeeded();
+    assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'by_n'"), 1);
+}

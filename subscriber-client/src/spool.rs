@@ -57,6 +57,8 @@ pub struct Spool {
     dir: SpoolDir,
     file: Option<File>,
     file_bytes: u64,
+    /// Knows the relations that the changes in the file name.
+    decoder: Decoder,
     /// The changes that follow those in the file.
     recent: Vec<Change>,
     recent_bytes: usize,
@@ -70,6 +72,7 @@ impl Spool {
             dir: dir.clone(),
             file: None,
             file_bytes: 0,
+            decoder: Decoder::new(),
             recent: Vec::new(),
             recent_bytes: 0,
             rows: 0,
@@ -85,7 +88,8 @@ impl Spool {
         self.file_bytes + self.recent_bytes as u64
     }
 
-    pub fn push(&mut self, change: Change) -> Result<()> {
+    /// `stream` is the decoder that the change came from.
+    pub fn push(&mut self, change: Change, stream: &Decoder) -> Result<()> {
         match &change {
             Change::Batch(batch) => {
                 self.rows += batch.rows();
@@ -98,12 +102,13 @@ impl Spool {
         self.recent_bytes += bytes;
         let in_memory = self.dir.in_memory.fetch_add(bytes, Relaxed) + bytes;
         if self.recent_bytes > OWN_MEMORY && (in_memory > SHARED_MEMORY || self.file.is_some()) {
-            self.spill().map_err(|error| self.dir.failure(&error))?;
+            self.spill(stream).map_err(|error| self.dir.failure(&error))?;
         }
         Ok(())
     }
 
-    fn spill(&mut self) -> io::Result<()> {
+    fn spill(&mut self, stream: &Decoder) -> io::Result<()> {
+        self.decoder = stream.fork();
         let file = match &mut self.file {
             Some(file) => file,
             none => none.insert(self.dir.create_file()?),
@@ -122,12 +127,9 @@ impl Spool {
         written.and_then(|()| out.flush())
     }
 
-    /// The changes in order. `stream` is the decoder that they came from.
-    pub fn changes<'a>(
-        &'a self,
-        stream: &Decoder,
-    ) -> impl Iterator<Item = Result<Change>> + use<'a> {
-        let mut reader = self.file.as_ref().map(|file| (file, stream.fork()));
+    /// The changes in order.
+    pub fn changes(&self) -> impl Iterator<Item = Result<Change>> {
+        let mut reader = self.file.as_ref().map(|file| (file, self.decoder.fork()));
         let (mut offset, mut ready) = (0, VecDeque::new());
         let spilled = std::iter::from_fn(move || {
             while ready.is_empty() {
@@ -184,7 +186,7 @@ mod tests {
 
     use super::*;
 
-    fn spilled(dir: &Path) -> (Spool, Decoder, Vec<Vec<u8>>) {
+    fn spilled(dir: &Path) -> (Spool, Vec<Vec<u8>>) {
         let mut decoder = Decoder::new();
         decoder.push(include_bytes!("../../wire/tests/golden/v1.pgmi"));
         let mut spool = Spool::new(&SpoolDir::open(Some(dir)).unwrap());
@@ -193,20 +195,20 @@ mod tests {
         while pushed.len() < 5 {
             if let Message::Change(change) = decoder.next_message().unwrap().unwrap() {
                 pushed.push(change.encoded().to_vec());
-                spool.push(change).unwrap();
+                spool.push(change, &decoder).unwrap();
                 if pushed.len() == 3 {
-                    spool.spill().unwrap();
+                    spool.spill(&decoder).unwrap();
                 }
             }
         }
-        (spool, decoder, pushed)
+        (spool, pushed)
     }
 
     #[test]
     fn changes_come_back_in_order_from_a_private_file_with_no_name() {
         let dir = tempfile::tempdir().unwrap();
-        let (spool, decoder, pushed) = spilled(dir.path());
-        let read: Vec<_> = spool.changes(&decoder).map(|c| c.unwrap().encoded().to_vec()).collect();
+        let (spool, pushed) = spilled(dir.path());
+        let read: Vec<_> = spool.changes().map(|c| c.unwrap().encoded().to_vec()).collect();
         assert_eq!(read, pushed);
         let metadata = spool.file.as_ref().unwrap().metadata().unwrap();
         assert_eq!((metadata.nlink(), metadata.mode() & 0o077), (0, 0));
@@ -216,9 +218,9 @@ mod tests {
     #[test]
     fn a_damaged_file_is_noticed() {
         let dir = tempfile::tempdir().unwrap();
-        let (spool, decoder, _) = spilled(dir.path());
+        let (spool, _) = spilled(dir.path());
         spool.file.as_ref().unwrap().write_all_at(b"oops", spool.file_bytes / 2).unwrap();
-        let error = spool.changes(&decoder).find_map(Result::err).unwrap();
+        let error = spool.changes().find_map(Result::err).unwrap();
         assert!(error.to_string().contains("is damaged"), "{error}");
     }
 }

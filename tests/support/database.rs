@@ -3,6 +3,9 @@ use postgres::{Client, SimpleQueryMessage};
 
 use super::wait;
 
+/// In a CHECK, this holds a copy up on the target while the gate is closed.
+pub const GATE: &str = "CREATE FUNCTION gate() RETURNS bool LANGUAGE sql AS 'SELECT pg_advisory_xact_lock_shared(1) IS NOT NULL'";
+
 /// A session that stays open.
 pub struct Session(pub Client);
 
@@ -128,6 +131,15 @@ impl Db {
             session.take_if(|session| session.0.is_closed());
             rows.is_some_and(|rows| rows.is_ok_and(|rows| rows == ["t"]))
         });
+    }
+
+    /// `GATE` stays closed until the session is dropped.
+    pub fn close_gate(&self) -> Session {
+        self.open("SELECT pg_advisory_lock(1)")
+    }
+
+    pub fn wait_at_gate(&self) {
+        self.wait_for("EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND objid = 1 AND NOT granted)");
     }
 
     /// The user's tables, without partitions.

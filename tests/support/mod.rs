@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub use database::{Db, Session};
+pub use database::{Db, GATE, Session};
 use pgmi_harness::{Cluster, Install, Link, Role, Shape, target_dir};
 use pgmi_wire::{Batch, Change, Decoder, Message};
 pub use process::{Output, Process};

@@ -17,7 +17,7 @@ pub enum Arrival {
 }
 
 pub struct Assembly {
-    pub decoder: Decoder,
+    decoder: Decoder,
     dir: SpoolDir,
     block: Owner,
     open: FxHashMap<Owner, Spool>,
@@ -26,6 +26,10 @@ pub struct Assembly {
 impl Assembly {
     pub fn new(dir: SpoolDir) -> Self {
         Self { decoder: Decoder::new(), dir, block: None, open: FxHashMap::default() }
+    }
+
+    pub fn push(&mut self, frames: &[u8]) {
+        self.decoder.push(frames);
     }
 
     pub fn spool(&self, owner: Owner) -> Option<&Spool> {
@@ -41,7 +45,7 @@ impl Assembly {
                 Message::Change(change) => {
                     let spool =
                         self.open.entry(self.block).or_insert_with(|| Spool::new(&self.dir));
-                    spool.push(change.clone())?;
+                    spool.push(change.clone(), &self.decoder)?;
                     return Ok(Some(Arrival::Change(self.block, change)));
                 }
                 Message::StreamAbort { xid, subxid } => {

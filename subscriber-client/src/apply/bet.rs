@@ -17,11 +17,9 @@ use super::assembly::Owner;
 use super::merge::Merger;
 use super::transaction::check_complete;
 use crate::error::{Error, Result, Verdict};
-use crate::failpoint::crash_point;
 use crate::interrupt::{Every, Interrupt, TICK, Task};
 use crate::load::{Route, Writer};
-use crate::sql::literal;
-use crate::state::{Fence, prepared};
+use crate::state::Fence;
 use crate::watch::Tally;
 
 /// No deadlock detector sees a wait between two of our connections, so every wait is cut short.
@@ -151,28 +149,6 @@ impl Bet {
         drop(self.loads);
         self.tasks.into_iter().map(Task::join).collect()
     }
-}
-
-/// Commits the loaders' transactions as one. The others prepare, and the first stores their names
-/// with the progress. A failure ends the session, and the next one settles what was prepared.
-pub fn commit_together(
-    writers: &mut [Writer],
-    slot: &str,
-    commit_leader: impl FnOnce(&mut Writer, &[String]) -> Result<()>,
-) -> Result<()> {
-    let (leader, followers) = writers.split_first_mut().ok_or(Error::Interrupted)?;
-    let names: Vec<String> = followers.iter().map(|_| prepared::new_name(slot)).collect();
-    for (follower, name) in followers.iter_mut().zip(&names) {
-        let prepare = follower.execute(&format!("PREPARE TRANSACTION {}", literal(name)));
-        prepare.map_err(|error| error.while_doing("--apply-jobs cannot prepare a transaction"))?;
-        crash_point("after-prepare");
-    }
-    commit_leader(leader, &names)?;
-    for (follower, name) in followers.iter_mut().zip(&names) {
-        follower.execute(&format!("COMMIT PREPARED {}", literal(name)))?;
-        crash_point("after-commit-prepared");
-    }
-    Ok(())
 }
 
 fn load(

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use pgmi_wire::{Cell, Identity, Lsn, Operation, Rows};
 
+use super::Routes;
 use super::merge::Merger;
-use super::transaction::Step;
+use super::progress::Progress;
+use super::transaction::{Step, Transaction};
 use crate::error::{Error, Result, sqlstate};
 use crate::load::{Kind, Route, Writer};
 use crate::pq::Connection;
@@ -18,15 +20,40 @@ const PIECES: usize = 32;
 /// Per transaction. The rest are only counted.
 const MOST_REPORTS: usize = 10;
 
-pub struct Careful<'a> {
-    pub writer: &'a mut Writer,
-    pub catalog: &'a mut Connection,
-    pub ordered: bool,
-    pub policy: OnConflict,
-    pub lsn: Lsn,
-    pub tally: &'a mut Tally,
+/// Applies and commits one transaction, and reports the conflicts and missing rows in it.
+pub fn apply(
+    transaction: &Transaction,
+    policy: OnConflict,
+    routes: &mut Routes,
+    writer: &mut Writer,
+    progress: &mut Progress,
+) -> Result<()> {
+    writer.queue("BEGIN")?;
+    let lsn = transaction.commit.lsn;
+    let (mut tally, mut reports) = (Tally { transactions: 1, ..Tally::default() }, Vec::new());
+    transaction.for_each_step(0, routes, |step, routes| {
+        let (tally, reports) = (&mut tally, &mut reports);
+        let (catalog, ordered) = (&mut *routes.control, routes.lessons.ordered);
+        Careful { writer, catalog, ordered, policy, lsn, tally, reports }.apply(step)
+    })?;
+    progress.commit(writer, &transaction.commit, &tally, &[])?;
+    reports.iter().for_each(|report| log::warn!("{report}"));
+    match (tally.conflicts + tally.missing_rows).saturating_sub(reports.len() as u64) {
+        0 => {}
+        more => log::warn!("and {more} more such rows at commit LSN {lsn}"),
+    }
+    Ok(())
+}
+
+struct Careful<'a> {
+    writer: &'a mut Writer,
+    catalog: &'a mut Connection,
+    ordered: bool,
+    policy: OnConflict,
+    lsn: Lsn,
+    tally: &'a mut Tally,
     /// To be logged once the transaction has committed.
-    pub reports: &'a mut Vec<String>,
+    reports: &'a mut Vec<String>,
 }
 
 fn is_conflict(error: &Error) -> bool {
@@ -34,7 +61,7 @@ fn is_conflict(error: &Error) -> bool {
 }
 
 impl Careful<'_> {
-    pub fn apply(&mut self, step: Step) -> Result<()> {
+    fn apply(&mut self, step: Step) -> Result<()> {
         match step {
             Step::Rows(route, operation, rows) => {
                 self.tally.add_rows(operation, &rows);

@@ -6,13 +6,17 @@ use std::sync::Arc;
 use pgmi_wire::{Cell, Operation, Row, Rows};
 use rustc_hash::FxHashMap;
 
-use super::transaction::Step;
+use super::Routes;
+use super::transaction::{Step, Transaction};
 use crate::error::Result;
 use crate::load::{Route, Writer};
+use crate::watch::Tally;
 
 const PENDING_BYTES: usize = 4 << 20;
 /// This many inserts go straight to COPY.
 const BULK_ROWS: usize = 512;
+/// Changes to this many keys of a table go ahead, so that the target works while more are decoded.
+const KEYS_SENT_AHEAD: usize = 2048;
 /// Smaller sets do not repay their planning.
 const FEWEST_IN_SET: usize = 16;
 
@@ -38,14 +42,25 @@ impl Merger {
         Self { ordered, tables: FxHashMap::default(), bytes: 0 }
     }
 
-    pub fn add(&mut self, step: Step, writer: &mut Writer) -> Result<()> {
-        match step {
-            Step::Rows(route, operation, rows) => self.add_rows(&route, operation, &rows, writer),
+    /// Takes a transaction's changes, after the first `skip`.
+    pub fn add_transaction(
+        &mut self,
+        (transaction, skip): (&Transaction, usize),
+        routes: &mut Routes,
+        writer: &mut Writer,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        tally.transactions += 1;
+        transaction.for_each_step(skip, routes, |step, _| match step {
+            Step::Rows(route, operation, rows) => {
+                tally.add_rows(operation, &rows);
+                self.add_rows(&route, operation, &rows, writer)
+            }
             Step::Truncate { tables, restart_identity } => {
                 self.flush(writer)?;
                 writer.empty(&tables, restart_identity)
             }
-        }
+        })
     }
 
     pub fn add_rows(
@@ -80,6 +95,9 @@ impl Merger {
             } else {
                 pending.push(operation, row);
             }
+        }
+        if operation != Operation::Insert && pending.latest.len() >= KEYS_SENT_AHEAD {
+            pending.write(writer)?;
         }
         self.bytes += bytes;
         if self.bytes >= PENDING_BYTES { self.flush(writer) } else { Ok(()) }

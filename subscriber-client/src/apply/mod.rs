@@ -1,13 +1,15 @@
 //! Applying the stream: which transaction goes when, and by which path.
 //!
-//! Committed transactions are merged and applied optimistically (`merge`). On any failure they
-//! are replayed one at a time (`careful`), which resolves conflicts or names the row. A large
-//! transaction may be loaded before its commit (`bet`).
+//! Committed transactions join a `group`, and are applied optimistically (`merge`). On any failure
+//! they are replayed one at a time (`careful`), which resolves conflicts or names the row. A large
+//! transaction may be loaded before its commit (`bet`, chosen and settled by `bets`).
 
 mod applier;
 mod assembly;
 mod bet;
+mod bets;
 mod careful;
+mod group;
 mod merge;
 mod orders;
 mod progress;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pgmi_wire::{Change, Commit, Decoder, Identity, Operation, Rows};
+use pgmi_wire::{Change, Commit, Identity, Operation, Rows};
 
 use super::Routes;
 use crate::error::{Error, Result};
@@ -21,7 +21,7 @@ pub enum Step {
 
 impl Transaction {
     /// What a change asks of the target. `None` if it rolled back, or a copy already holds it.
-    pub fn step(&self, change: &Change, routes: &mut Routes) -> Result<Option<Step>> {
+    fn step(&self, change: &Change, routes: &mut Routes) -> Result<Option<Step>> {
         let commit = &self.commit;
         match change {
             Change::Batch(batch) => {
@@ -52,11 +52,10 @@ impl Transaction {
     pub fn for_each_step(
         &self,
         skip: usize,
-        stream: &Decoder,
         routes: &mut Routes,
         mut apply: impl FnMut(Step, &mut Routes) -> Result<()>,
     ) -> Result<()> {
-        for (index, change) in self.spool.changes(stream).enumerate() {
+        for (index, change) in self.spool.changes().enumerate() {
             let change = change?;
             if index >= skip
                 && let Some(step) = self.step(&change, routes)?

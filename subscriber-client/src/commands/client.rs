@@ -11,7 +11,7 @@ use crate::interrupt::{Every, Task};
 use crate::pq::Connection;
 use crate::run::Runner;
 use crate::settings::{DEFAULT_RETRY, Pair, Settings};
-use crate::source::{Listing, slot};
+use crate::source::{self, Listing};
 use crate::state::tables::{self, State, TableState};
 use crate::state::{Lease, Subscription};
 use crate::watch::{Metrics, show_progress};
@@ -85,7 +85,7 @@ impl Client {
     /// Waits until every published table is copied and all that has committed is applied.
     /// Returns that point.
     pub fn drain(&mut self, source: &mut Connection) -> Result<Lsn> {
-        let mark = slot::mark(source)?;
+        let mark = source::mark(source)?;
         let (mut listing, mut relist) = (self.list(source)?, Every::new(Duration::from_secs(2)));
         self.wait_until("catch up", |client| {
             if relist.is_due() {

@@ -9,8 +9,7 @@ use super::client::Client;
 use super::say;
 use crate::error::{Error, Result, sqlstate};
 use crate::settings::Pair;
-use crate::source::Identity;
-use crate::source::slot::{self, Survey};
+use crate::source::{Identity, Survey, slot};
 use crate::sql::{self, TableName};
 use crate::state::deferred::{self, Stage};
 use crate::state::{Lease, Subscription, prepared, schema, tables};
@@ -128,6 +127,14 @@ pub fn drop_subscription(pair: &Pair) -> Result<bool> {
         return Ok(true);
     };
     prepared::settle(&mut target, name, &saved.prepared)?;
+    for source_oid in deferred::lacking_indexes(&mut target, name)? {
+        deferred::rebuild_indexes(&mut target, name, source_oid).map_err(|error| {
+            error.fix_for(
+                sqlstate::UNIQUE_VIOLATION,
+                "empty that table, whose copy was not finished, and run pgmi drop again",
+            )
+        })?;
+    }
     if !deferred::pending(&mut target, name, Stage::CaughtUp)?.is_empty() {
         log::warn!(
             "--copy-schema had not finished, so some indexes or constraints were never created"

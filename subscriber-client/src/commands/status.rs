@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::say;
 use crate::error::{Error, Result};
 use crate::settings::Pair;
-use crate::source::slot::Survey;
+use crate::source::Survey;
 use crate::sql;
 use crate::state::tables::{self, State, TableState};
 use crate::state::{Lease, Subscription};

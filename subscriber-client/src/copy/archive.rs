@@ -11,7 +11,7 @@ use pgmi_wire::internal::STATE_SCHEMA;
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::pq::Server;
-use crate::source::slot::Snapshot;
+use crate::source::Snapshot;
 use crate::sql;
 
 const POLL: Duration = Duration::from_millis(2);

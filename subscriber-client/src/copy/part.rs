@@ -7,8 +7,7 @@ use pgmi_wire::{Change, Decoder, Message, Rows};
 
 use crate::error::{Error, Result, sqlstate};
 use crate::pq::{Connection, CopyRead};
-use crate::source::SourceTable;
-use crate::source::slot::Snapshot;
+use crate::source::{Snapshot, SourceTable};
 use crate::sql::{self, ident, literal};
 use crate::watch::Metrics;
 

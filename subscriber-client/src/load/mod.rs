@@ -2,12 +2,15 @@
 
 mod copy_format;
 mod key_range;
+mod misfit;
+mod pipeline;
 mod route;
 mod statements;
 mod table;
 mod writer;
 
-pub use route::{Misfit, Route};
+pub use misfit::Misfit;
+pub use route::Route;
 pub use statements::Kind;
 pub use table::{Catalog, TargetTable};
 pub use writer::Writer;

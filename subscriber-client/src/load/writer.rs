@@ -1,13 +1,12 @@
 //! One connection that writes rows: by COPY, by pipelined statements, or by sets.
 
-use std::ffi::CString;
 use std::sync::Arc;
 
 use pgmi_wire::{Cell, Operation, Row, Rows};
-use rustc_hash::FxHashMap;
 
-use super::copy_format::{ArrayBuilder, BINARY_HEADER, BINARY_TRAILER, copy_data};
+use super::copy_format::{ArrayBuilder, copy_data};
 use super::key_range::KeyRange;
+use super::pipeline::{Key, Pipeline};
 use super::statements::{IndexTerms, Kind, Statement};
 use super::{Route, TargetTable};
 use crate::error::{Error, Result, Verdict, sqlstate};
@@ -19,8 +18,6 @@ use crate::state::{Advance, Fence};
 const COPY_BYTES: usize = 64 << 20;
 /// Fewer rows than this go as statements, which need no round trips of their own.
 const FEWEST_COPIED: usize = 12;
-const MOST_QUEUED: usize = 1000;
-const MOST_PREPARED: usize = 2000;
 
 /// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
 const SETTINGS: &str = "SET session_replication_role = replica; SET enable_seqscan = off; \
@@ -31,32 +28,9 @@ const JOIN_BY_HASH: &str = "SELECT set_config('enable_hashjoin', 'on', true), \
 const JOIN_BY_LOOKUP: &str =
     "SELECT set_config('enable_hashjoin', 'off', true), set_config('enable_nestloop', 'on', true)";
 
-#[derive(PartialEq, Eq, Hash)]
-enum Key {
-    /// A route, a kind, and the cells that are unchanged.
-    Row(u64, Kind, Vec<usize>),
-    Fixed(&'static str),
-}
-
-struct Prepared {
-    name: CString,
-    cells: Vec<usize>,
-}
-
-struct OpenCopy {
-    route: u64,
-    is_binary: bool,
-    bytes: usize,
-}
-
 /// After an error, call `roll_back`, or drop the writer.
 pub struct Writer {
-    connection: Connection,
-    prepared: FxHashMap<Key, Arc<Prepared>>,
-    next_name: u64,
-    copy: Option<OpenCopy>,
-    /// For each queued statement, the number of rows that it must change.
-    expected: Vec<Option<u64>>,
+    pipeline: Pipeline,
 }
 
 impl Writer {
@@ -64,13 +38,7 @@ impl Writer {
         let mut connection = fence.target.connect_for_rows(encoding)?;
         Self::act_as_replica(&mut connection)?;
         fence.join(&mut connection)?;
-        Ok(Self {
-            connection,
-            prepared: FxHashMap::default(),
-            next_name: 0,
-            copy: None,
-            expected: Vec::new(),
-        })
+        Ok(Self { pipeline: Pipeline::new(connection) })
     }
 
     /// Turns off foreign keys and ordinary triggers, which have already run on the source.
@@ -90,7 +58,7 @@ impl Writer {
 
     /// The connection, once all that was queued has run.
     pub fn connection(&mut self) -> Result<&mut Connection> {
-        self.finish().map(|_| &mut self.connection)
+        self.pipeline.connection()
     }
 
     pub fn execute(&mut self, statements: &str) -> Result<u64> {
@@ -117,10 +85,10 @@ impl Writer {
     }
 
     pub fn roll_back(&mut self) -> Result<()> {
-        self.abandon()?;
+        self.pipeline.abandon()?;
+        self.execute("ROLLBACK")?;
         // The error may have come from a statement that no longer fits its table.
-        self.prepared.clear();
-        self.execute("ROLLBACK; DEALLOCATE ALL").map(drop)
+        self.pipeline.forget_prepared()
     }
 
     /// Runs `work` so that a stop inside it undoes only its own changes, and is the inner error.
@@ -131,7 +99,7 @@ impl Writer {
             Err(error)
                 if error.verdict() == Verdict::Stop && error.sqlstate() != sqlstate::DISK_FULL =>
             {
-                self.abandon()?;
+                self.pipeline.abandon()?;
                 self.execute("ROLLBACK TO attempt; RELEASE attempt")?;
                 Ok(Err(error))
             }
@@ -140,7 +108,7 @@ impl Writer {
     }
 
     pub fn insert(&mut self, route: &Route, rows: &Rows) -> Result<()> {
-        let continues_copy = self.copy.as_ref().is_some_and(|copy| copy.route == route.id);
+        let continues_copy = self.pipeline.open_copy().is_some_and(|copy| copy.route == route.id);
         // COPY, like PostgreSQL's own apply, leaves rules out.
         let suits_copy = rows.len() >= FEWEST_COPIED
             || rows.copy_tuples().len() > COPY_BYTES
@@ -189,11 +157,11 @@ impl Writer {
         let values: Vec<_> = arrays.iter().map(|array| Some(array.0.as_slice())).collect();
         let expected = Some(rows.len() as u64);
         let Some(range) = keys.condition_if_dense(rows.len()) else {
-            return self.queue_once(&statement, &values, true, expected);
+            return self.pipeline.send_once(&statement, &values, true, expected);
         };
         statement.sql += &format!(" AND {range}");
         self.queue(JOIN_BY_HASH)?;
-        self.queue_once(&statement, &values, true, expected)?;
+        self.pipeline.send_once(&statement, &values, true, expected)?;
         self.queue(JOIN_BY_LOOKUP)
     }
 
@@ -220,7 +188,7 @@ impl Writer {
             sql::list(unique.map(|index| index.oid))
         ))?;
         let statement = Statement::make_way(route, cells, &indexes);
-        self.queue_once(
+        self.pipeline.send_once(
             &statement,
             &parameters(&statement.cells, cells),
             !route.relation.text,
@@ -246,38 +214,15 @@ impl Writer {
 
     /// Waits for all that was sent, and returns the last reply.
     pub fn finish(&mut self) -> Result<Reply> {
-        self.end_copy()?;
-        let expected = std::mem::take(&mut self.expected);
-        let mut replies = self.connection.sync()?;
-        if replies
-            .iter()
-            .zip(expected)
-            .any(|(reply, rows)| rows.is_some_and(|rows| rows != reply.rows))
-        {
-            return Err(Error::Stop("a statement changed an unexpected number of rows".into()));
-        }
-        Ok(replies.pop().unwrap_or_default())
-    }
-
-    fn abandon(&mut self) -> Result<()> {
-        self.expected.clear();
-        let outcome = match self.copy.take() {
-            Some(_) => self.connection.end_copy(true),
-            None => self.connection.sync(),
-        };
-        match outcome {
-            Err(Error::Server(error)) if !error.ends_session => Ok(()),
-            outcome => outcome.map(drop),
-        }
+        self.pipeline.finish()
     }
 
     fn copy(&mut self, route: &Route, rows: &Rows) -> Result<()> {
-        if self.copy.as_ref().is_none_or(|copy| copy.route != route.id || copy.bytes > COPY_BYTES) {
+        let open = self.pipeline.open_copy();
+        if open.is_none_or(|copy| copy.route != route.id || copy.bytes > COPY_BYTES) {
             self.start_copy(route)?;
         }
-        let data = copy_data(route, rows);
-        self.copy.iter_mut().for_each(|copy| copy.bytes += data.len());
-        self.connection.write_copy(&data)
+        self.pipeline.write_copy(&copy_data(route, rows))
     }
 
     fn start_copy(&mut self, route: &Route) -> Result<()> {
@@ -285,14 +230,13 @@ impl Writer {
         if is_binary {
             self.guard_types(route)?;
         }
-        self.execute(&format!(
+        let statement = format!(
             "COPY {} ({}) FROM STDIN (FORMAT {})",
             route.table.name.quoted(),
             sql::list(route.assigned().map(|index| ident(&route.column(index).name))),
             if is_binary { "binary" } else { "text" }
-        ))?;
-        self.copy = Some(OpenCopy { route: route.id, is_binary, bytes: 0 });
-        if is_binary { self.connection.write_copy(BINARY_HEADER) } else { Ok(()) }
+        );
+        self.pipeline.start_copy(&statement, route.id, is_binary)
     }
 
     /// Binary COPY would load garbage into a column whose type was changed since it was looked up.
@@ -305,14 +249,6 @@ impl Writer {
         Err(Error::Restart(format!("the target's table {} changed", route.table.name)))
     }
 
-    fn end_copy(&mut self) -> Result<()> {
-        let Some(copy) = self.copy.take() else { return Ok(()) };
-        if copy.is_binary {
-            self.connection.write_copy(BINARY_TRAILER)?;
-        }
-        self.connection.end_copy(false).map(drop)
-    }
-
     fn queue_row(
         &mut self,
         route: &Route,
@@ -323,63 +259,19 @@ impl Writer {
         let new_cells = cells.iter().take(if kind == Kind::Update { route.width() } else { 0 });
         let unchanged = new_cells.enumerate().filter(|(_, cell)| **cell == Cell::Unchanged);
         let key = Key::Row(route.id, kind, unchanged.map(|(at, _)| at).collect());
-        let prepared = self.prepare(key, || Statement::new(route, kind, cells))?;
-        self.send(&prepared.name, &parameters(&prepared.cells, cells), !route.relation.text, rows)
+        let prepared = self.pipeline.prepare(key, || Statement::new(route, kind, cells))?;
+        self.pipeline.send(
+            &prepared.name,
+            &parameters(&prepared.cells, cells),
+            !route.relation.text,
+            rows,
+        )
     }
 
     fn queue_fixed(&mut self, sql: &'static str, values: &[Option<&[u8]>]) -> Result<()> {
         let statement = || Statement { sql: sql.into(), cells: Vec::new(), types: Vec::new() };
-        let prepared = self.prepare(Key::Fixed(sql), statement)?;
-        self.send(&prepared.name, values, false, None)
-    }
-
-    /// Planned afresh, for the table's present size.
-    fn queue_once(
-        &mut self,
-        statement: &Statement,
-        values: &[Option<&[u8]>],
-        binary: bool,
-        rows: Option<u64>,
-    ) -> Result<()> {
-        self.finish()?;
-        self.connection.queue_prepare(c"", &statement.sql, &statement.types)?;
-        self.expected.push(None);
-        self.send(c"", values, binary, rows)?;
-        // The target works on it while the next one is built.
-        self.connection.flush()
-    }
-
-    fn prepare(&mut self, key: Key, build: impl FnOnce() -> Statement) -> Result<Arc<Prepared>> {
-        if let Some(prepared) = self.prepared.get(&key) {
-            return Ok(prepared.clone());
-        }
-        if self.prepared.len() >= MOST_PREPARED {
-            self.execute("DEALLOCATE ALL")?;
-            self.prepared.clear();
-        }
-        let Statement { sql, cells, types } = build();
-        self.next_name += 1;
-        let name = CString::new(format!("s{}", self.next_name)).unwrap_or_default();
-        self.end_copy()?;
-        self.connection.queue_prepare(&name, &sql, &types)?;
-        self.expected.push(None);
-        // It is remembered only once it exists.
-        self.finish()?;
-        Ok(self.prepared.entry(key).or_insert(Arc::new(Prepared { name, cells })).clone())
-    }
-
-    fn send(
-        &mut self,
-        name: &std::ffi::CStr,
-        values: &[Option<&[u8]>],
-        binary: bool,
-        rows: Option<u64>,
-    ) -> Result<()> {
-        if self.copy.is_some() || self.expected.len() >= MOST_QUEUED {
-            self.finish()?;
-        }
-        self.expected.push(rows);
-        self.connection.queue(name, values, binary)
+        let prepared = self.pipeline.prepare(Key::Fixed(sql), statement)?;
+        self.pipeline.send(&prepared.name, values, false, None)
     }
 }
 

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::Server;
 use super::raw::{Raw, RawResult, Status, field};
 use super::stall::Stall;
-use crate::error::{Error, Result, ServerError, Side};
+use crate::error::{Error, Result, ServerError, Side, sqlstate};
 use crate::interrupt::{Interrupt, TICK};
 use crate::sql;
 
@@ -68,8 +68,15 @@ impl Connection {
     }
 
     /// From now on, waits fail once this much time has passed.
-    pub fn give_up_after(&mut self, timeout: Duration) {
+    pub(super) fn give_up_after(&mut self, timeout: Duration) {
         self.deadline = Some(Instant::now() + timeout);
+    }
+
+    /// For last words after an error or a signal: only this timeout ends a wait from now on.
+    pub fn wind_down(&mut self, timeout: Duration) -> &mut Self {
+        self.interrupt_by(&Interrupt::default());
+        self.give_up_after(timeout);
+        self
     }
 
     pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
@@ -130,6 +137,19 @@ impl Connection {
 
     pub fn holds(&mut self, condition: &str) -> Result<bool> {
         Ok(self.execute(&format!("SELECT WHERE {condition}"))? == 1)
+    }
+
+    /// Ends the backends whose process ids a query selects, and waits this long for each to go.
+    /// One of another role cannot be ended, and is left.
+    pub fn end_backends(&mut self, query: &str, wait: Duration) -> Result<()> {
+        let wait = wait.as_millis();
+        let end = format!(
+            "SELECT pg_catalog.pg_terminate_backend(pid, {wait}) FROM ({query}) AS q (pid)"
+        );
+        match self.execute(&end) {
+            Err(error) if error.sqlstate() != sqlstate::INSUFFICIENT_PRIVILEGE => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Queues a prepare in the pipeline.

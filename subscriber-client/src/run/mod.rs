@@ -1,8 +1,11 @@
 //! Running a subscription: sessions, and the retries between them.
 
+mod copying;
+mod opening;
 mod reconcile;
 mod resume;
 mod session;
+mod streaming;
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +13,6 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use pgmi_wire::Lsn;
 pub use reconcile::reconcile;
 pub use resume::check_continuity;
-pub use session::check_apply_jobs;
 
 use crate::apply::Lessons;
 use crate::error::{Error, Result, Verdict};
@@ -120,8 +122,11 @@ impl Runner {
         if self.lease.as_ref().is_some_and(|lease| !lease.is_lost()) {
             let _ = self.pair.target.interrupted_by(&Interrupt::default()).connect().and_then(
                 |mut target| {
-                    target.give_up_after(RECORD_TIMEOUT);
-                    Subscription::record_error(&mut target, &self.pair.slot, error)
+                    Subscription::record_error(
+                        target.wind_down(RECORD_TIMEOUT),
+                        &self.pair.slot,
+                        error,
+                    )
                 },
             );
         }

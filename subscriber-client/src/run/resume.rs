@@ -4,8 +4,7 @@ use pgmi_wire::Lsn;
 
 use crate::error::{Error, Result};
 use crate::pq::Connection;
-use crate::source::Identity;
-use crate::source::slot::Survey;
+use crate::source::{Identity, Survey};
 use crate::state::Subscription;
 use crate::state::tables::TableState;
 

@@ -253,8 +253,7 @@ impl Link {
 
     /// Waits for the source to take the last status and release the slot.
     fn say_goodbye(&mut self) -> Result<()> {
-        self.connection.interrupt_by(&Interrupt::default());
-        self.connection.give_up_after(GOODBYE_TIMEOUT);
+        self.connection.wind_down(GOODBYE_TIMEOUT);
         self.send_status(false)?;
         self.connection.end_copy(false)?;
         loop {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use pgmi_wire::Lsn;
 
 use super::listing::{Listing, schema_memberships};
-use super::slot::WAL_END;
+use super::survey::WAL_END;
 use crate::error::{Error, Result};
 use crate::interrupt::Task;
 use crate::pq::Server;

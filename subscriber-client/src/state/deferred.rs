@@ -1,6 +1,7 @@
-//! The parts of `--copy-schema` that wait for the data. Each runs exactly once.
+//! Statements that wait for the data: parts of `--copy-schema`, and indexes that were set aside
+//! for a copy. Each runs exactly once.
 
-use crate::error::{Result, Verdict};
+use crate::error::{Error, Result, Verdict, sqlstate};
 use crate::pq::Connection;
 use crate::sql::literal;
 
@@ -55,27 +56,61 @@ pub fn pending(target: &mut Connection, slot: &str, stage: Stage) -> Result<Vec<
     ))
 }
 
-/// Runs what is due, and returns whether all of it ran. A foreign key that the rows break stays
-/// pending, since replication does not need it.
+/// Records how to build an index again. Call it inside the transaction that drops the index.
+/// Its id is negative, so that it is built before all else that waits for the table.
+pub fn set_aside(target: &mut Connection, slot: &str, source_oid: u32, script: &str) -> Result<()> {
+    let (slot, script) = (literal(slot), literal(script));
+    let statement = format!(
+        "INSERT INTO pgmi.deferred_ddl (slot, id, stage, source_oid, script) \
+         SELECT {slot}, least(min(id), 0) - 1, 'table', {source_oid}, {script} \
+         FROM pgmi.deferred_ddl WHERE slot = {slot}"
+    );
+    target.execute(&statement).map(drop)
+}
+
+/// The source OIDs of the tables that have an index set aside.
+pub fn lacking_indexes(target: &mut Connection, slot: &str) -> Result<Vec<u32>> {
+    target.column(&format!(
+        "SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl WHERE slot = {} AND id < 0",
+        literal(slot)
+    ))
+}
+
+/// Builds the indexes that were set aside for this table.
+pub fn rebuild_indexes(target: &mut Connection, slot: &str, source_oid: u32) -> Result<()> {
+    let ids = pending(target, slot, Stage::TableCopied(source_oid))?;
+    ids.into_iter().filter(|&id| id < 0).try_for_each(|id| run_one(target, slot, id).map(drop))
+}
+
+/// Runs what is due, and returns whether all of it ran.
 pub fn run(target: &mut Connection, slot: &str, stage: Stage) -> Result<bool> {
     let mut all_ran = true;
     for id in pending(target, slot, stage)? {
-        let row = format!("slot = {} AND id = {id}", literal(slot));
-        let claim = format!("BEGIN; DELETE FROM pgmi.deferred_ddl WHERE {row} RETURNING script");
-        let script: String = target.query(&claim)?.get(0).unwrap_or_default();
-        match target.execute(&script).and_then(|_| target.execute("COMMIT")) {
-            Ok(_) => {}
-            Err(error) if stage == Stage::CaughtUp && error.verdict() == Verdict::Stop => {
-                log::warn!(
-                    "a foreign key was not created; it waits in pgmi.deferred_ddl, row {id}: {error}"
-                );
-                target.execute("ROLLBACK")?;
-                all_ran = false;
-            }
-            Err(error) => {
-                return Err(error.while_doing(format!("cannot run row {id} of pgmi.deferred_ddl")));
-            }
-        }
+        all_ran &= run_one(target, slot, id)?;
     }
     Ok(all_ran)
+}
+
+/// A foreign key that the rows break stays pending, since replication does not need it.
+fn run_one(target: &mut Connection, slot: &str, id: i64) -> Result<bool> {
+    let claimed = target.query(&format!(
+        "BEGIN; DELETE FROM pgmi.deferred_ddl WHERE slot = {} AND id = {id} RETURNING script, stage",
+        literal(slot)
+    ))?;
+    let [script, stage]: [String; 2] = [0, 1].map(|column| claimed.get(column).unwrap_or_default());
+    match target.execute(&script).and_then(|_| target.execute("COMMIT")) {
+        Ok(_) => Ok(true),
+        Err(error) if error.verdict() != Verdict::Stop => Err(error),
+        Err(error) if stage == Stage::CaughtUp.columns().0 => {
+            log::warn!(
+                "a foreign key was not created; it waits in pgmi.deferred_ddl, row {id}: {error}"
+            );
+            target.execute("ROLLBACK").map(|_| false)
+        }
+        Err(error) if id < 0 && error.sqlstate() == sqlstate::UNIQUE_VIOLATION => Err(error),
+        Err(error) => Err(Error::stop(
+            format!("cannot run row {id} of pgmi.deferred_ddl: {error}"),
+            "mend the cause and run again, or delete that row to do without it",
+        )),
+    }
 }

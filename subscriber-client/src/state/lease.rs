@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result, sqlstate};
+use crate::error::{Error, Result};
 use crate::interrupt::Task;
 use crate::pq::{Connection, Server};
 use crate::sql::literal;
@@ -45,16 +45,6 @@ impl LockKind {
 
     fn try_lock(self, target: &mut Connection, slot: &str) -> Result<bool> {
         target.holds(&format!("pg_try_advisory_lock({})", self.keys(slot)))
-    }
-
-    /// A holder of another role cannot be ended, and is waited for.
-    fn end_holders(self, target: &mut Connection, slot: &str) -> Result<()> {
-        match target
-            .execute(&format!("SELECT pg_terminate_backend(pid) FROM ({}) h", self.holders(slot)))
-        {
-            Err(error) if error.sqlstate() != sqlstate::INSUFFICIENT_PRIVILEGE => Err(error),
-            _ => Ok(()),
-        }
     }
 }
 
@@ -95,7 +85,7 @@ impl Lease {
                 log::warn!(
                     "the last client has shown no sign of life, so its connections are ended"
                 );
-                LockKind::Lease.end_holders(&mut connection, slot)?;
+                connection.end_backends(&LockKind::Lease.holders(slot), Duration::ZERO)?;
                 quiet_since = Instant::now();
             }
             target.interrupt.sleep(RETRY)?;
@@ -126,7 +116,7 @@ impl Lease {
         let mut connection = target.connect()?;
         fence.check(&mut connection)?;
         while !LockKind::Fence.try_lock(&mut connection, slot)? {
-            LockKind::Fence.end_holders(&mut connection, slot)?;
+            connection.end_backends(&LockKind::Fence.holders(slot), Duration::ZERO)?;
             target.interrupt.sleep(RETRY)?;
         }
         fence.join(&mut connection)?;

@@ -2,12 +2,31 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pq::Connection;
 use crate::sql::{literal, text_array};
 
 fn prefix(slot: &str) -> String {
     format!("pgmi:{slot}:")
+}
+
+/// Fails unless the target can prepare as many transactions as `--apply-jobs` needs.
+pub fn check_room(target: &mut Connection, jobs: usize) -> Result<()> {
+    let needed = jobs.saturating_sub(1);
+    if needed == 0
+        || target
+            .holds(&format!("current_setting('max_prepared_transactions')::int >= {needed}"))?
+    {
+        return Ok(());
+    }
+    Err(Error::stop(
+        format!(
+            "--apply-jobs {jobs} needs max_prepared_transactions of at least {needed} on the target"
+        ),
+        format!(
+            "on the target, run ALTER SYSTEM SET max_prepared_transactions = {jobs}; and restart it"
+        ),
+    ))
 }
 
 /// Unique to each attempt, so that a stored name can never mean a later one.

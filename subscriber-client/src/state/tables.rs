@@ -103,7 +103,11 @@ pub fn mark_stale(target: &mut Connection, slot: &str, names: &[TableName]) -> R
     update(target, slot, names, "state = 'stale'")
 }
 
-pub fn mark_copying(target: &mut Connection, slot: &str, names: &[TableName]) -> Result<()> {
+pub fn mark_copying<'a>(
+    target: &mut Connection,
+    slot: &str,
+    names: impl IntoIterator<Item = &'a TableName>,
+) -> Result<()> {
     update(target, slot, names, "state = 'copying'")
 }
 

@@ -9,8 +9,7 @@ use crate::copy::find_pg_dump;
 use crate::error::{Error, Result};
 use crate::pq::Connection;
 use crate::settings::Pair;
-use crate::source::Listing;
-use crate::source::slot::{self, PLUGIN, Survey};
+use crate::source::{Listing, PLUGIN, Survey, slot};
 use crate::sql;
 
 /// What the target's checks need to know of the source.

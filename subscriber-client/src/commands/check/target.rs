@@ -7,12 +7,12 @@ use crate::copy::{check_empty, route_for_copy};
 use crate::error::{Error, Result};
 use crate::load::{Catalog, Route, Writer};
 use crate::pq::Connection;
-use crate::run::{check_apply_jobs, check_continuity, reconcile};
+use crate::run::{check_continuity, reconcile};
 use crate::settings::Pair;
 use crate::source::Identity;
 use crate::sql::{self, pretty};
 use crate::state::tables::{self, State};
-use crate::state::{Subscription, schema};
+use crate::state::{Subscription, prepared, schema};
 
 pub(super) fn check(
     pair: &Pair,
@@ -32,7 +32,7 @@ pub(super) fn check(
     if !schema::exists(&mut target)? {
         report.check("the role may create pgmi's state", schema::check_may_create(&mut target));
     }
-    report.require(check_apply_jobs(&mut target, scope.apply_jobs.into()));
+    report.require(prepared::check_room(&mut target, scope.apply_jobs.into()));
     let Some(source) = source else { return Ok(()) };
     report.require(source.survey.check_is_not(&mut target));
 

@@ -1,0 +1,55 @@
+//! Whether a target table can take a copy, and by which route.
+
+use std::sync::Arc;
+
+use pgmi_wire::Relation;
+
+use super::TABLES_PER_QUERY;
+use crate::error::{Error, Result, sqlstate};
+use crate::load::{Catalog, Misfit, Route, TargetTable};
+use crate::pq::Connection;
+use crate::source::SourceTable;
+use crate::sql;
+use crate::types::Types;
+
+/// The route for a table's present shape, as text if the types call for it.
+pub fn route_for_copy(table: &SourceTable, types: &Types, catalog: &Catalog) -> Result<Route> {
+    let mut relation: Relation = table.relation(types);
+    let target = catalog.get(&table.name).ok_or_else(|| Misfit::missing_table(&relation))?;
+    loop {
+        match Route::new(Arc::new(relation.clone()), target.clone()) {
+            Ok(route) => return Ok(route),
+            Err(Misfit::NeedsText) => relation.text = true,
+            Err(Misfit::MissingColumn(column)) => {
+                return Err(Misfit::missing_column(&relation, target, &column, ""));
+            }
+        }
+    }
+}
+
+/// Fails, with their names, if any of these tables holds rows.
+pub fn check_empty(target: &mut Connection, tables: &[&Arc<TargetTable>]) -> Result<()> {
+    let mut filled = Vec::new();
+    for chunk in tables.chunks(TABLES_PER_QUERY) {
+        let probes = (chunk.iter().enumerate()).map(|(at, table)| {
+            format!("SELECT {at} WHERE EXISTS (SELECT FROM {})", table.own_rows())
+        });
+        let fix = format!(
+            "on the target, grant SELECT, INSERT, UPDATE, DELETE, TRUNCATE on the table to {}",
+            target.user()
+        );
+        let found: Vec<usize> = (target.column(&sql::join(probes, " UNION ALL ")))
+            .map_err(|error| error.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix))?;
+        filled.extend(found.into_iter().filter_map(|at| chunk.get(at)).map(|table| &table.name));
+    }
+    if filled.is_empty() {
+        return Ok(());
+    }
+    let names = sql::list(filled);
+    Err(Error::stop(
+        format!("the target already holds rows that pgmi did not put there, in {names}"),
+        format!(
+            "on the target, run: TRUNCATE {names}; or keep those rows and stream only, with --no-copy"
+        ),
+    ))
+}

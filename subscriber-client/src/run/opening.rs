@@ -1,0 +1,201 @@
+//! A session's first step: connect, check, make the slot and save the state.
+
+use std::time::{Duration, Instant};
+
+use pgmi_wire::Lsn;
+
+use super::session::Session;
+use super::{Runner, check_continuity, reconcile};
+use crate::copy::{check_empty, find_pg_dump, route_for_copy};
+use crate::error::{Error, Result};
+use crate::failpoint::crash_point;
+use crate::interrupt::Task;
+use crate::load::{Catalog, Misfit, Writer};
+use crate::pq::Connection;
+use crate::settings::Until;
+use crate::source::{Identity, Listing, Snapshot, Survey, slot};
+use crate::state::tables::{self, State, TableState};
+use crate::state::{Lease, Subscription, prepared, schema};
+
+/// How long the walsender of a client that just ended gets to release the slot.
+const SLOT_RELEASE: Duration = Duration::from_secs(2);
+const SLOT_POLL: Duration = Duration::from_millis(20);
+
+impl Runner {
+    /// Checks all that it can before it changes anything, then makes the slot and saves the state.
+    pub(super) fn open(&mut self) -> Result<(Session, Option<Snapshot>)> {
+        let lease = match self.lease.take().filter(|lease| !lease.is_lost()) {
+            Some(lease) => lease,
+            None => Lease::acquire(&self.pair.target, &self.pair.slot)?,
+        };
+        let opened = lease.open_session(&self.pair.target);
+        // A lease that a new connection does not find is gone, whatever its own connection says.
+        self.lease = Some(lease).filter(|_| opened.is_ok());
+        let (fence, mut control) = opened?;
+        let mut replication = self.pair.source.connect_for_replication()?;
+        let encoding = replication.database_encoding();
+        let writer = Writer::connect(&fence, &encoding)?;
+        prepared::check_room(&mut control, self.settings.apply_jobs)?;
+
+        let saved = Subscription::load(&mut control, &fence.slot)?;
+        let saved_tables = if let Some(saved) = &saved {
+            prepared::settle(&mut control, &fence.slot, &saved.prepared)?;
+            tables::load(&mut control, &fence.slot)?
+        } else {
+            if !schema::exists(&mut control)? {
+                schema::check_may_create(&mut control)?;
+            }
+            Vec::new()
+        };
+        // Over a long link, this takes as many round trips as all that follows here.
+        let expects_copy = saved.is_none() && !self.settings.remembered.no_copy
+            || saved_tables.iter().any(TableState::awaits_copy);
+        let source = self.pair.source.clone();
+        let spare = expects_copy.then(|| {
+            Task::spawn(self.pair.interrupt(), move |own| source.interrupted_by(&own).connect())
+        });
+        let survey = self.survey(&mut replication)?;
+        survey.check_is_not(&mut control)?;
+        let identity = Identity::read(&mut replication)?;
+        let resumed = (saved.as_ref())
+            .map(|saved| {
+                check_continuity(saved, &saved_tables, &identity, &survey, &mut replication)
+            })
+            .transpose()?
+            .flatten();
+        let listing = Listing::read(&mut replication, &self.settings.remembered.publications)?;
+        let tables = reconcile(&saved_tables, &listing, self.settings.remembered.no_copy)?;
+        let mut catalog = Catalog::new(replication.major_version());
+        catalog.load(&mut control, listing.names())?;
+        let mut session = Session {
+            fence,
+            control,
+            writer,
+            replication,
+            spare,
+            encoding,
+            survey,
+            listing,
+            catalog,
+            tables,
+            start: Lsn(0),
+        };
+        self.check_tables(&mut session, saved.is_none())?;
+
+        let snapshot = session.take_slot(resumed, saved.is_some())?;
+        if resumed.is_none() {
+            session.tables.iter_mut().for_each(|table| table.copy_lsn = None);
+        }
+        let applied_lsn = resumed.and(saved).map_or(Lsn(0), |saved| saved.applied_lsn);
+        self.save(&mut session, identity, applied_lsn, &saved_tables)?;
+        Ok((session, snapshot))
+    }
+
+    fn save(
+        &self,
+        session: &mut Session,
+        identity: Identity,
+        applied_lsn: Lsn,
+        saved_tables: &[TableState],
+    ) -> Result<()> {
+        let mut settings = self.settings.remembered.clone();
+        settings.publications = session.listing.arguments();
+        let subscription = Subscription {
+            slot: self.pair.slot.clone(),
+            system_id: Some(identity.system_id),
+            timeline: identity.timeline,
+            from_standby: session.survey.is_standby,
+            lsn: session.start,
+            applied_lsn,
+            settings,
+            ..Subscription::default()
+        };
+        let (control, slot) = (&mut session.control, &self.pair.slot);
+        control.execute("BEGIN")?;
+        schema::create(control)?;
+        subscription.save(control)?;
+        tables::save(control, slot, saved_tables, &session.tables)?;
+        Subscription::make_durable(control, slot, session.start)?;
+        control.execute("COMMIT").map(drop)
+    }
+
+    /// Looks at the source until its slot is free.
+    fn survey(&mut self, replication: &mut Connection) -> Result<Survey> {
+        let (name, began) = (&self.pair.slot, Instant::now());
+        loop {
+            let marks = matches!(self.settings.until, Some(Until::Now)) && self.goal.is_none();
+            let (survey, mark) = Survey::read_for_stream(replication, name, marks)?;
+            self.goal = self.goal.or(mark);
+            survey.check_wal_level()?;
+            survey.slot.iter().try_for_each(|found| found.check_ours(name))?;
+            let Some(pid) = survey.slot.as_ref().and_then(|found| found.active_pid) else {
+                return Ok(survey);
+            };
+            if self.walsender.take() == Some(pid) {
+                replication.execute(&format!("SELECT pg_terminate_backend({pid})"))?;
+            } else if began.elapsed() > SLOT_RELEASE {
+                return Err(Error::Unavailable(format!(
+                    "slot {name} is active for process {pid} on the source"
+                )));
+            }
+            self.pair.interrupt().sleep(SLOT_POLL)?;
+        }
+    }
+
+    /// A table that is only streamed may misfit until a transaction needs it, so that all earlier
+    /// ones are still applied.
+    pub(super) fn check_tables(&self, session: &mut Session, is_first: bool) -> Result<()> {
+        let creates = self.settings.remembered.copy_schema;
+        if creates && is_first {
+            find_pg_dump(session.replication.major_version())?;
+        }
+        let mut new = Vec::new();
+        for (table, state) in session.listing.tables.iter().zip(&session.tables) {
+            match session.catalog.get(&table.name) {
+                None if !creates && (is_first || state.awaits_copy()) => {
+                    return Err(Misfit::missing_table(&table.relation(&session.listing.types)));
+                }
+                Some(target) if state.awaits_copy() || session.survey.slot.is_none() => {
+                    route_for_copy(table, &session.listing.types, &session.catalog)?;
+                    new.extend(Some(target).filter(|_| state.state == State::New));
+                }
+                _ => {}
+            }
+        }
+        check_empty(&mut session.control, &new)
+    }
+}
+
+impl Session {
+    /// Sets `start`. Returns a snapshot if it made the slot.
+    fn take_slot(&mut self, resumed: Option<Lsn>, may_replace: bool) -> Result<Option<Snapshot>> {
+        let (name, replication) = (&self.fence.slot, &mut self.replication);
+        match &self.survey.slot {
+            Some(found) if !found.is_invalid => {
+                if replication.major_version() >= 17 && !found.failover && !self.survey.is_standby {
+                    slot::enable_failover(replication, name)?;
+                }
+                let unfinished =
+                    || Error::Unavailable(format!("slot {name} is still being created"));
+                self.start = resumed.or(found.confirmed).ok_or_else(unfinished)?;
+                return Ok(None);
+            }
+            Some(_) if may_replace => slot::drop_slot(replication, name)?,
+            Some(_) => {
+                return Err(Error::stop(
+                    format!("the source invalidated slot {name}, so it cannot be read"),
+                    "remove it with pgmi drop, then run again",
+                ));
+            }
+            None => {}
+        }
+        let snapshot = slot::create(replication, name, &self.survey)?;
+        log::info!(
+            "created slot {name} at {}; it keeps WAL on the source until pgmi drop",
+            snapshot.lsn
+        );
+        crash_point("after-create-slot");
+        self.start = snapshot.lsn;
+        Ok(Some(snapshot))
+    }
+}

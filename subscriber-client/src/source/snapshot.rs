@@ -1,0 +1,41 @@
+//! A slot's snapshot, which is the only kind that has a known place in the stream.
+
+use pgmi_wire::Lsn;
+
+use crate::error::{Error, Result, sqlstate};
+use crate::pq::Connection;
+use crate::sql::literal;
+
+/// It sees exactly the transactions that end at or before `lsn`, and can be imported until the
+/// connection that made it runs another command.
+#[derive(Debug, Clone)]
+pub struct Snapshot {
+    pub name: String,
+    pub lsn: Lsn,
+}
+
+impl Snapshot {
+    pub fn begin_statement(&self) -> String {
+        let name = literal(&self.name);
+        format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {name}")
+    }
+
+    /// Begins a transaction in the snapshot.
+    pub fn import(&self, source: &mut Connection) -> Result<()> {
+        source.execute(&self.begin_statement()).map(drop).map_err(|error| self.explain(error))
+    }
+
+    /// A snapshot that went with its connection is no reason to stop. Its SQLSTATE differs between
+    /// versions, but the message names it unless its process is just ending.
+    pub fn explain(&self, error: Error) -> Error {
+        match &error {
+            Error::Server(server)
+                if server.message.contains(&self.name)
+                    || server.sqlstate == sqlstate::NOT_IN_STATE =>
+            {
+                Error::Unavailable(format!("lost the connection that held the snapshot: {error}"))
+            }
+            _ => error,
+        }
+    }
+}

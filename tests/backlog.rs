@@ -1,0 +1,59 @@
+//! A long backlog, which the walsender decodes in runs of WAL records.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crate::support::*;
+
+/// Several megabytes of WAL, in 40 transactions of 1,000 rows. Returns the position after 20.
+fn with_backlog() -> (Pair, String) {
+    let pair = Pair::streaming("CREATE TABLE t (n int PRIMARY KEY)");
+    let insert = |blocks: &str| {
+        pair.source.sql(&format!(
+            "DO $$ BEGIN FOR i IN {blocks} LOOP \
+             INSERT INTO t SELECT generate_series(i * 1000, i * 1000 + 999); COMMIT; END LOOP; END $$"
+        ));
+        pair.source.value("SELECT pg_current_wal_insert_lsn()")
+    };
+    let (middle, _) = (insert("1..20"), insert("21..40"));
+    (pair, middle)
+}
+
+#[test]
+fn a_position_inside_it_is_kept_exactly_by_the_client_and_by_sql() {
+    let (pair, middle) = with_backlog();
+    let last_commit = pair.source.value(&format!(
+        "SELECT max(lsn) <= '{middle}', count(DISTINCT xid::text) \
+         FROM pg_logical_slot_peek_binary_changes('s', '{middle}', NULL, 'publication_names', 'pub')"
+    ));
+    assert_eq!(last_commit, "t|20");
+    pair.pgmi(&format!("run --publication pub --no-copy --until {middle}")).succeeded();
+    assert_eq!(pair.target.count("t"), 20_000);
+    pair.catch_up();
+    pair.assert_equal();
+}
+
+#[test]
+fn a_damaged_record_inside_a_run_is_an_error_and_nothing_is_passed_over() {
+    let (pair, middle) = with_backlog();
+    let place = pair
+        .source
+        .value(&format!("SELECT * FROM pg_walfile_name_offset('{middle}'::pg_lsn + 50000)"));
+    let (name, offset) = place.split_once('|').unwrap();
+    let path = pair.source_server.data_dir().join("pg_wal").join(name);
+    let (wal, offset) =
+        (File::options().read(true).write(true).open(path).unwrap(), offset.parse().unwrap());
+    pair.source.sql("CHECKPOINT");
+    let mut intact = [0; 16];
+    wal.read_exact_at(&mut intact, offset).unwrap();
+    wal.write_all_at(&intact.map(|byte| !byte), offset).unwrap();
+
+    // On 14 the walsender reads every record itself.
+    let reader =
+        if pair.major() >= 15 { "could not read a WAL record" } else { "could not find record" };
+    pair.run("--no-copy").failed(&[reader]);
+    assert!(pair.target.count("t") <= 20_000);
+    wal.write_all_at(&intact, offset).unwrap();
+    pair.catch_up();
+    pair.assert_equal();
+}

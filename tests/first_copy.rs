@@ -1,5 +1,7 @@
 //! The first copy, new tables and resync: no gap and no overlap with the stream.
 
+use pgmi_harness::Role;
+
 use crate::support::*;
 
 /// `early` is larger, so it goes first. `t` does not compress, so it outlasts every buffer.
@@ -72,6 +74,25 @@ fn a_snapshot_that_is_lost_with_its_connection_is_taken_again() {
     drop(gate);
     client.wait().succeeded().says(&["held the snapshot"]);
     pair.assert_equal();
+}
+
+#[test]
+fn a_copy_and_its_keys_are_durable_when_the_run_exits() {
+    for flags in ["", "--copy-schema"] {
+        let target = start_cluster(Role::Target, "wal_writer_delay = 10s\nbgwriter_delay = 10s");
+        let mut pair =
+            Pair::of(start_cluster(Role::Source, ""), target, "CREATE TABLE t (n int PRIMARY KEY)");
+        pair.source.sql("INSERT INTO t VALUES (1); ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES t");
+        pair.publish();
+        pair.run(flags).succeeded();
+        pair.target_server.crash().unwrap();
+        pair.target_server.resume().unwrap();
+        assert_eq!(pair.target.value("SELECT n, state FROM t, pgmi.table_state"), "1|ready");
+        assert_eq!(
+            pair.target.count("pg_constraint WHERE contype = 'f'"),
+            u64::from(!flags.is_empty())
+        );
+    }
 }
 
 #[test]

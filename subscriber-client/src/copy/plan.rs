@@ -31,26 +31,14 @@ impl Size {
     }
 }
 
-/// The sizes, by OID. Fails unless the snapshot has the tables as they were listed before it was
-/// taken.
+/// The sizes by OID, in one round trip. Fails unless the snapshot has the tables as they were listed
+/// before it was taken.
 pub fn measure(
     tables: &[&SourceTable],
     listing: &Listing,
     snapshot: &Snapshot,
     source: &mut Connection,
 ) -> Result<FxHashMap<u32, Size>> {
-    snapshot.import(source)?;
-    let at_snapshot = Listing::read(source, &listing.arguments())?;
-    let by_name: FxHashMap<_, _> = at_snapshot.tables.iter().map(|t| (&t.name, t)).collect();
-    for table in tables {
-        let is_same = |then: &&SourceTable| {
-            then.columns == table.columns && then.fingerprint == table.fingerprint
-        };
-        if !by_name.get(&table.name).is_some_and(is_same) {
-            let name = &table.name;
-            return Err(Error::Restart(format!("{name} changed while its snapshot was taken")));
-        }
-    }
     let leaves = tables.iter().flat_map(|table| {
         table.fingerprint.oids().map(|leaf| format!("({}, {leaf})", table.fingerprint.oid))
     });
@@ -62,6 +50,23 @@ pub fn measure(
          coalesce(pg_relation_size(c.oid) / current_setting('block_size')::int, 0) AS pages GROUP BY root",
         sql::list(leaves)
     ));
-    let sizes: Vec<Size> = source.query(&format!("COMMIT; {query}"))?.json()?;
+    let list = Listing::statements(source.major_version(), &listing.publications);
+    let replies = source.run(&format!("{}; {list}; COMMIT; {query}", snapshot.begin_statement()));
+    let replies = replies.map_err(|error| snapshot.explain(error))?;
+    let [listed @ .., _commit, sizes] = replies.as_slice() else {
+        return Err(Error::unexpected("too few results"));
+    };
+    let (_, at_snapshot) = Listing::parse(listing.publications.clone(), listed)?;
+    let by_name: FxHashMap<_, _> = at_snapshot.tables.iter().map(|t| (&t.name, t)).collect();
+    for table in tables {
+        let is_same = |then: &&SourceTable| {
+            then.columns == table.columns && then.fingerprint == table.fingerprint
+        };
+        if !by_name.get(&table.name).is_some_and(is_same) {
+            let name = &table.name;
+            return Err(Error::Restart(format!("{name} changed while its snapshot was taken")));
+        }
+    }
+    let sizes: Vec<Size> = sizes.json()?;
     Ok(sizes.into_iter().map(|size| (size.oid, size)).collect())
 }

@@ -6,6 +6,7 @@ use crate::copy::{Copier, copy_schema, restore_indexes};
 use crate::error::{Error, Result};
 use crate::interrupt::Task;
 use crate::source::{Snapshot, Survey, slot};
+use crate::state::Subscription;
 use crate::state::tables::{self, State, TableState};
 
 impl Runner {
@@ -52,6 +53,7 @@ impl Runner {
             };
             let reader = spare.map_or_else(|| source.connect(), Task::join)?;
             copier.copy(&session.tables, reader, &mut session.control, &mut session.writer)?;
+            Subscription::make_durable(&mut session.control, slot, session.start)?;
             session.load_catalog()?;
             session.tables = tables::load(&mut session.control, slot)?;
             // The server would silently start from a slot that was moved during the copy.

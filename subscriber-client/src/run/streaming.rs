@@ -8,6 +8,7 @@ use crate::apply::{Applier, Routes, Setup};
 use crate::copy::route_for_copy;
 use crate::error::{Error, Result};
 use crate::source::{Receiver, StreamOptions, watch_source};
+use crate::state::Subscription;
 use crate::state::deferred::{self, Stage};
 
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
@@ -25,6 +26,7 @@ impl Runner {
             keys_wait = session.start < consistent;
             let stage = if keys_wait { Stage::AllCopied } else { Stage::CaughtUp };
             deferred::run(&mut session.fence.connect()?, slot, stage)?;
+            Subscription::make_durable(&mut session.control, slot, session.start)?;
             session.load_catalog()?;
         }
         for table in &session.listing.tables {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::fingerprint::{Fingerprint, Partition};
 use crate::error::{Error, Result};
-use crate::pq::{Connection, as_json};
+use crate::pq::{Connection, Reply, as_json};
 use crate::sql::{self, TableName};
 use crate::types::{self, Types};
 
@@ -190,10 +190,15 @@ impl Listing {
         source: &mut Connection,
         publications: Vec<String>,
     ) -> Result<(Vec<String>, Self)> {
-        let major = source.major_version();
+        let replies = source.run(&Self::statements(source.major_version(), &publications))?;
+        Self::parse(publications, &replies)
+    }
+
+    /// The queries of a listing, for a caller who sends them along with others.
+    pub fn statements(major: i32, publications: &[String]) -> String {
         let tables = format!(
             include_str!("listing.sql"),
-            publications = sql::text_array(&publications),
+            publications = sql::text_array(publications),
             stored_generated = if major >= 18 { "pubgencols = 's'" } else { "false" },
             schemas = schema_memberships(major),
             filter_and_list = if major >= 15 { "prqual, prattrs::int2[]" } else { "NULL, NULL" },
@@ -204,12 +209,16 @@ impl Listing {
             "SELECT atttypid FROM pg_attribute JOIN pg_class c ON c.oid = attrelid \
              WHERE attrelid >= 16384 AND relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped",
         );
-        let replies = source.run(&format!(
+        format!(
             "SELECT coalesce(json_agg(pubname ORDER BY pubname), '[]') FROM pg_publication; {}; {}",
             as_json(&tables),
             as_json(&types)
-        ))?;
-        let [existing, tables, types] = replies.as_slice() else {
+        )
+    }
+
+    /// From replies that end with those to `statements`. Also gives all the source's publications.
+    pub fn parse(publications: Vec<String>, replies: &[Reply]) -> Result<(Vec<String>, Self)> {
+        let [.., existing, tables, types] = replies else {
             return Err(Error::unexpected("too few results"));
         };
         let tables = tables.json()?.into_iter().map(Listed::resolve).collect::<Result<_>>()?;

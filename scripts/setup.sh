@@ -13,6 +13,7 @@ command -v dpkg-query >/dev/null || exit 0
 wanted=(gcc libc6-dev pkg-config libclang-dev libpq-dev)
 if [[ ${PG_CONFIG:-} =~ ^/usr/lib/postgresql/([0-9]+)/ ]]; then
   wanted+=("postgresql-${BASH_REMATCH[1]}" "postgresql-server-dev-${BASH_REMATCH[1]}")
+  [[ $1 != test ]] || wanted+=("postgresql-${BASH_REMATCH[1]}-pglogical")
 fi
 case $1 in
   test) wanted+=(openssl pgbouncer) ;;

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use pgmi_harness::{Link, Role, Shape, connect, target_dir};
+use pgmi_harness::{Install, Link, Role, Shape, connect, target_dir};
 use serde_json::Value;
 
 use crate::support::*;
@@ -71,6 +71,25 @@ fn every_scenario_reports_its_figures() {
             .unwrap()
             .contains("bench_copy")
     );
+}
+
+#[test]
+fn every_peer_that_is_installed_takes_part() {
+    let dir = tempfile::tempdir().unwrap();
+    let arguments =
+        "--scenarios catch-up --workloads lineitem --rows 5000 --peers all --links same-region";
+    Process::spawn(&mut bench(arguments, dir.path())).wait().succeeded();
+    let results = results(dir.path());
+    let wire_bytes = |peer: &str| {
+        let result = results.iter().find(|result| result["peer"] == peer)?;
+        result["figures"]["wire_bytes"]["median"].as_f64()
+    };
+    let sizes = ["pgmi", "pgmi-lz4", "pgmi-none", "native"].map(|peer| wire_bytes(peer).unwrap());
+    assert!(sizes.is_sorted(), "{sizes:?}");
+    assert!(wire_bytes("plain-native").is_some() && wire_bytes("pgmi-parallel").is_some());
+    let installs = [Install::for_source().unwrap(), Install::for_target().unwrap()];
+    let has_pglogical = installs.iter().all(|install| install.has_extension("pglogical"));
+    assert_eq!(wire_bytes("pglogical").is_some(), has_pglogical);
 }
 
 #[test]

@@ -2,9 +2,11 @@
 
 mod charts;
 mod interrupt;
+mod meter;
 mod options;
 mod peer;
 mod report;
+mod run;
 mod scenario;
 mod servers;
 mod usage;
@@ -15,6 +17,7 @@ use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use options::Options;
+use peer::Peer;
 use report::Report;
 use scenario::Case;
 use servers::Servers;
@@ -24,6 +27,11 @@ fn main() -> Result<()> {
     interrupt::listen()?;
     let workloads = options.workloads()?;
     let mut servers = Servers::open(&options)?;
+    if options.peers().contains(&Peer::Pglogical) && !servers.has_pglogical {
+        eprintln!(
+            "pglogical is left out: it needs throwaway servers that have it, as Debian's do with postgresql-N-pglogical"
+        );
+    }
     let mut report = Report::new(&options, &servers)?;
     let cases = Case::plan(&options, &workloads, &servers);
     anyhow::ensure!(

@@ -61,6 +61,11 @@ impl Servers {
             (start(&installs[0], Role::Source)?, start(&installs[1], Role::Target)?);
         Ok(Self { source, target, pgmi, has_pglogical })
     }
+
+    /// The source's and the target's, if they are throwaway clusters.
+    pub fn postmasters(&self) -> [Option<u32>; 2] {
+        [&self.source, &self.target].map(|server| server.cluster.as_ref()?.pid())
+    }
 }
 
 /// A temporary file that a server running as another user can read.

@@ -1,0 +1,206 @@
+//! One run of a case: set the databases up, make the changes, and time each peer.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use pgmi_harness::Shape;
+use postgres::Client;
+
+use crate::meter::{Meter, time_recovery};
+use crate::peer::{Peer, Start, Subscriber};
+use crate::report::{Figure, Sample};
+use crate::scenario::{Case, Scenario};
+use crate::servers::{Database, Servers};
+use crate::workload::Dump;
+
+pub const LONE_TRANSACTIONS: i32 = 200;
+const PGBENCH_TABLES: [&str; 4] =
+    ["pgbench_accounts", "pgbench_branches", "pgbench_tellers", "pgbench_history"];
+
+pub struct Run<'a> {
+    pub case: &'a Case<'a>,
+    pub dump: Option<&'a Dump>,
+    pub shape: Option<Shape>,
+}
+
+impl Run<'_> {
+    /// A backlog is made once and every peer applies it. A live peer gets a source of its own.
+    pub fn run(&self, servers: &mut Servers, announce: impl Fn(Peer)) -> Result<Vec<Sample>> {
+        let start = match self.case.scenario {
+            Scenario::Live | Scenario::Latency => Start::Follow,
+            Scenario::FirstCopy => Start::FirstCopy,
+            _ => Start::Backlog,
+        };
+        let mut samples = Vec::new();
+        for peers in self.case.peers.chunks(if start == Start::Follow { 1 } else { usize::MAX }) {
+            let source = self.set_up(servers.source.create_database()?, true, servers)?;
+            source.execute("CREATE PUBLICATION bench FOR ALL TABLES")?;
+            let mut subscribers = Vec::new();
+            for &peer in peers {
+                let target = self.set_up(servers.target.create_database()?, false, servers)?;
+                subscribers.push(Subscriber::prepare(
+                    peer,
+                    start,
+                    self.shape,
+                    (&source, target),
+                    servers,
+                )?);
+            }
+            if start == Start::Backlog {
+                self.write(&source, &mut source.connect()?, servers)?;
+                source.execute("INSERT INTO pgmi_bench_marker VALUES (0)")?;
+            }
+            let tables =
+                self.dump.map_or_else(|| self.fixed_tables(), |dump| vec![dump.table.clone()]);
+            let mut expected = None;
+            for mut subscriber in subscribers {
+                announce(subscriber.peer);
+                samples.push(self.observe(&mut subscriber, &source, servers)?);
+                let expected = match &expected {
+                    Some(expected) => expected,
+                    None => expected.insert(source.digest(&tables)?),
+                };
+                ensure!(
+                    subscriber.target.digest(&tables)? == *expected,
+                    "{:?} left the tables unequal",
+                    subscriber.peer
+                );
+            }
+        }
+        Ok(samples)
+    }
+
+    fn fixed_tables(&self) -> Vec<String> {
+        let is_pgbench = self.case.scenario == Scenario::Pgbench;
+        (if is_pgbench { PGBENCH_TABLES.as_slice() } else { &["pgmi_bench_marker"] })
+            .iter()
+            .map(|&t| t.into())
+            .collect()
+    }
+
+    /// Gives a database its tables, and the rows that exist before replication starts.
+    fn set_up(&self, database: Database, is_source: bool, servers: &Servers) -> Result<Database> {
+        let scenario = self.case.scenario;
+        database.execute(self.case.workload.map_or("", |workload| &workload.definition))?;
+        if scenario == Scenario::FirstCopy && is_source {
+            database.execute("CREATE EXTENSION pgmi_output")?;
+        } else if scenario != Scenario::FirstCopy {
+            database.execute("CREATE TABLE pgmi_bench_marker (n int PRIMARY KEY)")?;
+        }
+        if scenario == Scenario::Pgbench {
+            let scale = format!("--scale={}", self.case.options.scale);
+            pgbench(&database, servers, &["--initialize", &scale, "--quiet"])?;
+        }
+        let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete)
+            || (scenario == Scenario::FirstCopy && is_source);
+        if let Some(dump) = self.dump.filter(|_| is_filled) {
+            database.load(&mut database.connect()?, dump)?;
+            database.execute(&format!("VACUUM ANALYZE {}", dump.table))?;
+        }
+        Ok(database)
+    }
+
+    /// Makes the changes that are to be replicated.
+    fn write(&self, database: &Database, client: &mut Client, servers: &Servers) -> Result<()> {
+        match (self.case.scenario, self.dump) {
+            (Scenario::Update, _) => {
+                Ok(client.batch_execute("UPDATE bench_copy SET val = random()")?)
+            }
+            (Scenario::Delete, _) => Ok(client.batch_execute("DELETE FROM bench_copy")?),
+            (_, Some(dump)) => database.load(client, dump),
+            (_, None) => {
+                let each = format!("--transactions={}", self.case.options.transactions.div_ceil(2));
+                pgbench(
+                    database,
+                    servers,
+                    &["--no-vacuum", "--client=2", "--protocol=prepared", &each],
+                )
+            }
+        }
+    }
+
+    fn observe(
+        &self,
+        subscriber: &mut Subscriber,
+        source: &Database,
+        servers: &mut Servers,
+    ) -> Result<Sample> {
+        let is_recovery = self.case.scenario == Scenario::Recovery;
+        let standby = (servers.target.cluster.as_ref().filter(|_| is_recovery))
+            .map(|c| c.base_backup(true))
+            .transpose()?;
+        // Checkpoints would disturb the user's own servers.
+        for server in
+            [&servers.source, &servers.target].into_iter().filter(|server| server.cluster.is_some())
+        {
+            server.admin()?.batch_execute("CHECKPOINT")?;
+        }
+        let mut target = subscriber.target.connect()?;
+        let meter = Meter::start(servers, subscriber, &mut target)?;
+        let elapsed = self.time(subscriber, source, &mut target, servers, &meter)?;
+        let mut sample = meter.stop(servers, subscriber, target)?;
+        sample.push((Figure::Seconds, elapsed.as_secs_f64()));
+        if let Some((standby, primary)) = standby.zip(servers.target.cluster.as_mut()) {
+            sample.extend(time_recovery(primary, standby)?);
+        }
+        Ok(sample)
+    }
+
+    fn time(
+        &self,
+        subscriber: &mut Subscriber,
+        source: &Database,
+        target: &mut Client,
+        servers: &Servers,
+        meter: &Meter,
+    ) -> Result<Duration> {
+        let began = Instant::now();
+        if let (Peer::Floor, Some(dump)) = (subscriber.peer, self.dump) {
+            return subscriber.target.load(target, dump).map(|()| began.elapsed());
+        }
+        subscriber.start(target, servers)?;
+        subscriber.client.iter().for_each(|client| meter.memory.add_client(client.id()));
+        if !matches!(self.case.scenario, Scenario::Live | Scenario::Latency) {
+            return subscriber.wait_for(0, target).map(|()| began.elapsed());
+        }
+        let mut writer = source.connect()?;
+        let mark = |n: i32| format!("INSERT INTO pgmi_bench_marker VALUES ({n})");
+        writer.batch_execute(&mark(0))?;
+        subscriber.wait_for(0, target)?;
+        if self.case.scenario == Scenario::Live {
+            writer.batch_execute("BEGIN")?;
+            self.write(source, &mut writer, servers)?;
+            writer.batch_execute(&format!("{}; COMMIT", mark(1)))?;
+            let committed = Instant::now();
+            return subscriber.wait_for(1, target).map(|()| committed.elapsed());
+        }
+        let arrived = target.prepare("SELECT FROM pgmi_bench_marker WHERE n = $1")?;
+        let mut delays = Vec::new();
+        for n in 1..=LONE_TRANSACTIONS {
+            std::thread::sleep(Duration::from_millis(20));
+            let sent = Instant::now();
+            writer.batch_execute(&mark(n))?;
+            while target.execute(&arrived, &[&n])? == 0 {
+                ensure!(sent.elapsed() < Duration::from_secs(60), "a transaction did not arrive");
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            delays.push(sent.elapsed());
+        }
+        delays.sort();
+        Ok(delays[delays.len() / 2])
+    }
+}
+
+fn pgbench(database: &Database, servers: &Servers, arguments: &[&str]) -> Result<()> {
+    let mut command =
+        servers.source.cluster.as_ref().map_or(Command::new("pgbench"), |c| c.tool("pgbench"));
+    let output = command
+        .args(arguments)
+        .arg(&database.conninfo)
+        .env("PGOPTIONS", "-c synchronous_commit=off")
+        .output();
+    let output = output.context("cannot run pgbench")?;
+    ensure!(output.status.success(), "pgbench failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}

@@ -93,6 +93,20 @@ fn every_peer_that_is_installed_takes_part() {
 }
 
 #[test]
+fn a_native_subscription_that_keeps_failing_ends_the_benchmark() {
+    if Install::for_target().unwrap().major < 15 {
+        return;
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let table =
+        "CREATE TABLE t (n int CHECK (current_setting('session_replication_role') = 'origin'))";
+    fs::write(dir.path().join("t.sql"), table).unwrap();
+    fs::write(dir.path().join("t.csv"), "1\n").unwrap();
+    let arguments = "--scenarios catch-up --peers native --table t.sql --csv t.csv";
+    Process::spawn(&mut bench(arguments, dir.path())).wait().failed(&["native", "--peers"]);
+}
+
+#[test]
 fn a_users_csv_runs_on_their_own_servers_and_nothing_is_left_there() {
     let (pair, dir) = (Pair::new("CREATE TABLE theirs (n int)"), tempfile::tempdir().unwrap());
     fs::write(dir.path().join("trips.sql"), "CREATE TABLE trips (n int PRIMARY KEY, place text)")

@@ -1,7 +1,7 @@
 //! The ways of moving rows that are compared, and how each is set up, started and stopped.
 
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -12,6 +12,7 @@ use crate::servers::{Database, Servers, value};
 use crate::workload::literal;
 
 pub const PATIENCE: Duration = Duration::from_secs(4 * 3600);
+const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
 pub enum Peer {
@@ -173,8 +174,13 @@ impl Subscriber {
             }
             _ => format!("SELECT true FROM pgmi_bench_marker WHERE n = {marker}"),
         };
+        let mut looked = Instant::now();
         wait_until("the target to catch up", PATIENCE, || {
             crate::interrupt::check()?;
+            if self.client.is_none() && looked.elapsed() > BETWEEN_LOOKS {
+                looked = Instant::now();
+                self.check_subscription(target)?;
+            }
             if let Some(client) = &mut self.client {
                 let status = client.try_wait()?;
                 ensure!(status.is_none_or(|status| status.success()), "pgmi failed");
@@ -184,6 +190,19 @@ impl Subscriber {
             }
             Ok(value(target, &arrived)? == "t")
         })
+    }
+
+    /// A native subscription tries a failing transaction for good. 14 does not count its errors.
+    fn check_subscription(&self, target: &mut Client) -> Result<()> {
+        let failed = format!(
+            "SELECT apply_error_count + sync_error_count > 3 FROM pg_stat_subscription_stats WHERE subname = '{}'",
+            self.target.name
+        );
+        ensure!(
+            !value(target, &failed).is_ok_and(|failed| failed == "t"),
+            "a native subscription cannot replicate this table, so leave it out with --peers"
+        );
+        Ok(())
     }
 
     pub fn stop(&mut self) -> Result<()> {

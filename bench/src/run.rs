@@ -35,7 +35,14 @@ impl Run<'_> {
         let mut samples = Vec::new();
         for peers in self.case.peers.chunks(if start == Start::Follow { 1 } else { usize::MAX }) {
             let source = self.set_up(servers.source.create_database()?, true, servers)?;
-            source.execute("CREATE PUBLICATION bench FOR ALL TABLES")?;
+            let tables =
+                self.dump.map_or_else(|| self.fixed_tables(), |dump| vec![dump.table.clone()]);
+            // Not FOR ALL TABLES, which would take in pglogical's own.
+            let marker = if start == Start::FirstCopy { "" } else { ", pgmi_bench_marker" };
+            source.execute(&format!(
+                "CREATE PUBLICATION bench FOR TABLE {}{marker}",
+                tables.join(", ")
+            ))?;
             let mut subscribers = Vec::new();
             for &peer in peers {
                 let target = self.set_up(servers.target.create_database()?, false, servers)?;
@@ -51,8 +58,6 @@ impl Run<'_> {
                 self.write(&source, &mut source.connect()?, servers)?;
                 source.execute("INSERT INTO pgmi_bench_marker VALUES (0)")?;
             }
-            let tables =
-                self.dump.map_or_else(|| self.fixed_tables(), |dump| vec![dump.table.clone()]);
             let mut expected = None;
             for mut subscriber in subscribers {
                 announce(subscriber.peer);

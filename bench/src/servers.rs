@@ -27,6 +27,8 @@ pub struct Server {
     config: Config,
     /// `None` for the user's own.
     pub cluster: Option<Cluster>,
+    /// pglogical's supervisor makes DROP DATABASE wait for good, so databases are only emptied.
+    drops_databases: bool,
 }
 
 pub struct Servers {
@@ -40,8 +42,13 @@ impl Servers {
     pub fn open(options: &Options) -> Result<Self> {
         let pgmi = options.pgmi.clone().unwrap_or_else(|| target_dir().join("release/pgmi"));
         if let Some((source, target)) = options.source.as_ref().zip(options.target.as_ref()) {
-            let own =
-                |conninfo: &str| anyhow::Ok(Server { config: conninfo.parse()?, cluster: None });
+            let own = |conninfo: &str| {
+                anyhow::Ok(Server {
+                    config: conninfo.parse()?,
+                    cluster: None,
+                    drops_databases: true,
+                })
+            };
             let (source, target) =
                 (own(source).context("--source")?, own(target).context("--target")?);
             return Ok(Self { source, target, pgmi, has_pglogical: false });
@@ -55,6 +62,7 @@ impl Servers {
             anyhow::Ok(Server {
                 config: cluster.conninfo("postgres").parse()?,
                 cluster: Some(cluster),
+                drops_databases: !has_pglogical,
             })
         };
         let (source, target) =
@@ -124,6 +132,7 @@ impl Server {
             conninfo,
             admin: self.admin_conninfo(),
             is_local: self.cluster.is_some(),
+            can_be_dropped: self.drops_databases,
         })
     }
 
@@ -142,6 +151,7 @@ pub struct Database {
     pub conninfo: String,
     admin: String,
     is_local: bool,
+    can_be_dropped: bool,
 }
 
 impl Database {
@@ -195,9 +205,17 @@ impl Database {
     fn remove(&self) -> Result<()> {
         self.drop_subscription()?;
         let (mut admin, name) = (connect(&self.admin)?, &self.name);
+        let removal = if self.can_be_dropped {
+            format!("DROP DATABASE {name} WITH (FORCE)")
+        } else {
+            self.execute("DROP EXTENSION IF EXISTS pglogical CASCADE; DROP SCHEMA public CASCADE")?;
+            format!(
+                "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = '{name}'"
+            )
+        };
         wait_until("a database to be free", Duration::from_secs(60), || {
             admin.execute("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE database = $1", &[name])?;
-            Ok(admin.batch_execute(&format!("DROP DATABASE {name} WITH (FORCE)")).is_ok())
+            Ok(admin.batch_execute(&removal).is_ok())
         })
     }
 }

@@ -19,6 +19,8 @@ const F64: u8 = 3;
 /// forbids the first and bounds the second.
 const DICTIONARY_MODE: u8 = 4;
 const LARGEST_WINDOW_LOG: u32 = 16;
+/// pco's default of 8 costs the walsender a tenth more CPU, and saves at most 1% of the bytes.
+const LEVEL: usize = 7;
 
 pub(super) fn write(values: &[i64], layout: Layout, out: &mut Vec<u8>) -> PcoResult<()> {
     fn converted<T>(values: &[i64], convert: impl Fn(i64) -> T) -> Vec<T> {
@@ -38,7 +40,9 @@ pub(super) fn write(values: &[i64], layout: Layout, out: &mut Vec<u8>) -> PcoRes
 }
 
 fn compress<T: Number>(numbers: &[T]) -> PcoResult<Vec<u8>> {
-    let config = ChunkConfig::default().with_paging_spec(PagingSpec::Exact(vec![numbers.len()]));
+    let config = ChunkConfig::default()
+        .with_compression_level(LEVEL)
+        .with_paging_spec(PagingSpec::Exact(vec![numbers.len()]));
     let file = FileCompressor::default();
     let mut chunk = file.chunk_compressor(numbers, &config)?;
     let out = Vec::with_capacity(chunk.meta_size_hint() + chunk.page_size_hint(0));

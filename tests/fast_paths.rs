@@ -193,3 +193,23 @@ fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
     assert_eq!((client.metric("replays_total"), client.metric("missing_rows_total")), (1.0, 1.0));
     assert_eq!(pair.target.count("t WHERE v = -id"), 3999);
 }
+
+#[test]
+fn only_a_bulk_load_wakes_the_targets_wal_writer() {
+    let pair = Pair::streaming(TABLES);
+    pair.target.each("ALTER SYSTEM SET log_statement = 'all'\nSELECT pg_reload_conf()");
+    let client = pair.start("--no-copy");
+    let last_beat_is_idle = || {
+        let log = pair.target_server.log();
+        log.rfind("pgmi is alive") > log.rfind("pgmi is loading")
+    };
+    pair.source.sql("INSERT INTO t SELECT generate_series(1, 1000)");
+    pair.settle();
+    wait("a beat", last_beat_is_idle);
+    assert!(!pair.target_server.log().contains("pg_current_xact_id"));
+
+    pair.source.sql("INSERT INTO t SELECT generate_series(1001, 100000)");
+    wait("a wake-up", || pair.target_server.log().contains("pg_current_xact_id"));
+    wait("the wake-ups to end", last_beat_is_idle);
+    finish(&pair, &client);
+}

@@ -60,11 +60,11 @@ impl Bet {
         let interrupt = loaders.fence.target.interrupt.clone();
         let tasks = (0..if has_only_inserts { loaders.jobs } else { 1 }).map(|_| {
             let (idle, queue, has_failed) = (loaders.idle.pop(), queue.clone(), has_failed.clone());
-            let (mut fence, encoding, outer) =
+            let (fence, encoding, outer) =
                 (loaders.fence.clone(), loaders.encoding.clone(), interrupt.clone());
             Task::spawn(&interrupt, move |own| {
-                fence.target.interrupt = own.clone();
-                let writer = idle.map_or_else(|| Writer::connect(&fence, &encoding), Ok);
+                let connect = || Writer::connect(&fence.interrupted_by(&own), &encoding);
+                let writer = idle.map_or_else(connect, Ok);
                 let outcome = writer.and_then(|writer| load(writer, &queue, &own, &outer));
                 has_failed.fetch_or(outcome.is_err(), Relaxed);
                 outcome

@@ -142,8 +142,8 @@ impl Copier<'_> {
         let parts: Vec<(&Job, &Part)> =
             jobs.iter().flat_map(|job| job.parts.iter().map(move |part| (job, part))).collect();
         let (next, failed) = (AtomicUsize::new(0), self.fence.target.interrupt.child());
-        let (source, mut fence) = (self.source.interrupted_by(&failed), self.fence.clone());
-        fence.target.interrupt = failed.clone();
+        let (source, fence) =
+            (self.source.interrupted_by(&failed), self.fence.interrupted_by(&failed));
         // Plain COPY sends text in the connection's encoding, which must then be the source's own.
         let mut spare =
             Some(spare).filter(|_| self.survey.export_schema.is_some() || self.encoding == "UTF8");

@@ -10,6 +10,7 @@ use super::copy_format::{BINARY_HEADER, BINARY_TRAILER};
 use super::statements::{Kind, Statement};
 use crate::error::{Error, Result};
 use crate::pq::{Connection, Reply};
+use crate::state::Activity;
 
 const MOST_QUEUED: usize = 1000;
 const MOST_PREPARED: usize = 2000;
@@ -35,6 +36,7 @@ pub struct OpenCopy {
 
 pub struct Pipeline {
     connection: Connection,
+    activity: Activity,
     prepared: FxHashMap<Key, Arc<Prepared>>,
     next_name: u64,
     copy: Option<OpenCopy>,
@@ -43,9 +45,9 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(connection: Connection) -> Self {
+    pub fn new(connection: Connection, activity: Activity) -> Self {
         let prepared = FxHashMap::default();
-        Self { connection, prepared, next_name: 0, copy: None, expected: Vec::new() }
+        Self { connection, activity, prepared, next_name: 0, copy: None, expected: Vec::new() }
     }
 
     /// The connection, once all that was queued has run.
@@ -130,6 +132,7 @@ impl Pipeline {
     ) -> Result<()> {
         self.connection()?.queue_prepare(c"", &statement.sql, &statement.types)?;
         self.expected.push(None);
+        self.activity.report(values.iter().flatten().map(|value| value.len()).sum());
         self.send(c"", values, binary, rows)?;
         self.connection.flush()
     }
@@ -146,6 +149,7 @@ impl Pipeline {
 
     pub fn write_copy(&mut self, data: &[u8]) -> Result<()> {
         self.copy.iter_mut().for_each(|copy| copy.bytes += data.len());
+        self.activity.report(data.len());
         self.connection.write_copy(data)
     }
 

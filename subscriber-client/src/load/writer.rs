@@ -10,6 +10,7 @@ use super::pipeline::{Key, Pipeline};
 use super::statements::{IndexTerms, Kind, Statement};
 use super::{Route, TargetTable};
 use crate::error::{Error, Result, Verdict, sqlstate};
+use crate::interrupt::Task;
 use crate::pq::{Connection, Reply};
 use crate::sql::{self, ident};
 use crate::state::{Advance, Fence};
@@ -38,7 +39,14 @@ impl Writer {
         let mut connection = fence.target.connect_for_rows(encoding)?;
         Self::act_as_replica(&mut connection)?;
         fence.join(&mut connection)?;
-        Ok(Self { pipeline: Pipeline::new(connection) })
+        Ok(Self { pipeline: Pipeline::new(connection, fence.activity.clone()) })
+    }
+
+    pub fn connect_in_background(fence: &Fence, encoding: &str) -> Task<Self> {
+        let (fence, encoding) = (fence.clone(), encoding.to_owned());
+        Task::spawn(&fence.target.interrupt.clone(), move |own| {
+            Self::connect(&fence.interrupted_by(&own), &encoding)
+        })
     }
 
     /// Turns off foreign keys and ordinary triggers, which have already run on the source.

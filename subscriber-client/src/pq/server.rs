@@ -9,7 +9,7 @@ use crossbeam_channel::RecvTimeoutError;
 use super::raw::{Raw, Refusal};
 use super::{Connection, Conninfo};
 use crate::error::{Error, Result, Side};
-use crate::interrupt::{Interrupt, TICK};
+use crate::interrupt::{Interrupt, TICK, Task};
 use crate::sql;
 
 /// The user's connection string overrides these.
@@ -103,6 +103,12 @@ impl Server {
     /// A connection for rows, which cross in the source's encoding.
     pub fn connect_for_rows(&self, encoding: &str) -> Result<Connection> {
         self.open(&[], Some(encoding))
+    }
+
+    /// Opens a connection in one of these ways, while the caller goes on.
+    pub fn in_background(&self, connect: fn(&Self) -> Result<Connection>) -> Task<Connection> {
+        let server = self.clone();
+        Task::spawn(&self.interrupt, move |own| connect(&server.interrupted_by(&own)))
     }
 
     fn open(&self, overrides: &[(&str, &str)], encoding: Option<&str>) -> Result<Connection> {

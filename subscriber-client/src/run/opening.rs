@@ -9,9 +9,8 @@ use super::{Runner, check_continuity, reconcile};
 use crate::copy::{check_empty, find_pg_dump, route_for_copy};
 use crate::error::{Error, Result};
 use crate::failpoint::crash_point;
-use crate::interrupt::Task;
 use crate::load::{Catalog, Misfit, Writer};
-use crate::pq::Connection;
+use crate::pq::{Connection, Reply, Server};
 use crate::settings::Until;
 use crate::source::{Identity, Listing, Snapshot, Survey, slot};
 use crate::state::tables::{self, State, TableState};
@@ -24,6 +23,7 @@ const SLOT_POLL: Duration = Duration::from_millis(20);
 impl Runner {
     /// Checks all that it can before it changes anything, then makes the slot and saves the state.
     pub(super) fn open(&mut self) -> Result<(Session, Option<Snapshot>)> {
+        let connecting = self.pair.source.in_background(Server::connect_for_replication);
         let lease = match self.lease.take().filter(|lease| !lease.is_lost()) {
             Some(lease) => lease,
             None => Lease::acquire(&self.pair.target, &self.pair.slot)?,
@@ -32,9 +32,9 @@ impl Runner {
         // A lease that a new connection does not find is gone, whatever its own connection says.
         self.lease = Some(lease).filter(|_| opened.is_ok());
         let (fence, mut control) = opened?;
-        let mut replication = self.pair.source.connect_for_replication()?;
+        let mut replication = connecting.join()?;
         let encoding = replication.database_encoding();
-        let writer = Writer::connect(&fence, &encoding)?;
+        let writer = Writer::connect_in_background(&fence, &encoding);
         prepared::check_room(&mut control, self.settings.apply_jobs)?;
 
         let saved = Subscription::load(&mut control, &fence.slot)?;
@@ -42,19 +42,13 @@ impl Runner {
             prepared::settle(&mut control, &fence.slot, &saved.prepared)?;
             tables::load(&mut control, &fence.slot)?
         } else {
-            if !schema::exists(&mut control)? {
-                schema::check_may_create(&mut control)?;
-            }
             Vec::new()
         };
         // Over a long link, this takes as many round trips as all that follows here.
         let expects_copy = saved.is_none() && !self.settings.remembered.no_copy
             || saved_tables.iter().any(TableState::awaits_copy);
-        let source = self.pair.source.clone();
-        let spare = expects_copy.then(|| {
-            Task::spawn(self.pair.interrupt(), move |own| source.interrupted_by(&own).connect())
-        });
-        let survey = self.survey(&mut replication)?;
+        let spare = expects_copy.then(|| self.pair.source.in_background(Server::connect));
+        let (survey, listed) = self.survey(&mut replication)?;
         survey.check_is_not(&mut control)?;
         let identity = Identity::read(&mut replication)?;
         let resumed = (saved.as_ref())
@@ -63,14 +57,15 @@ impl Runner {
             })
             .transpose()?
             .flatten();
-        let listing = Listing::read(&mut replication, &self.settings.remembered.publications)?;
+        let listing =
+            Listing::resolve(&mut replication, &self.settings.remembered.publications, &listed)?;
         let tables = reconcile(&saved_tables, &listing, self.settings.remembered.no_copy)?;
         let mut catalog = Catalog::new(replication.major_version());
         catalog.load(&mut control, listing.names())?;
         let mut session = Session {
             fence,
             control,
-            writer,
+            writer: writer.join()?,
             replication,
             spare,
             encoding,
@@ -80,6 +75,9 @@ impl Runner {
             tables,
             start: Lsn(0),
         };
+        if saved.is_none() && !schema::exists(&mut session.control)? {
+            schema::check_may_create(&mut session.control)?;
+        }
         self.check_tables(&mut session, saved.is_none())?;
 
         let snapshot = session.take_slot(resumed, saved.is_some())?;
@@ -119,17 +117,20 @@ impl Runner {
         control.execute("COMMIT").map(drop)
     }
 
-    /// Looks at the source until its slot is free.
-    fn survey(&mut self, replication: &mut Connection) -> Result<Survey> {
+    /// Looks at the source until its slot is free. The first look brings the listing's replies too.
+    fn survey(&mut self, replication: &mut Connection) -> Result<(Survey, Vec<Reply>)> {
         let (name, began) = (&self.pair.slot, Instant::now());
+        let marks = matches!(self.settings.until, Some(Until::Now)) && self.goal.is_none();
+        let request =
+            Listing::request(replication.major_version(), &self.settings.remembered.publications);
+        let (mut survey, mark, listed) =
+            Survey::read_for_stream(replication, name, marks, &request)?;
+        self.goal = self.goal.or(mark);
         loop {
-            let marks = matches!(self.settings.until, Some(Until::Now)) && self.goal.is_none();
-            let (survey, mark) = Survey::read_for_stream(replication, name, marks)?;
-            self.goal = self.goal.or(mark);
             survey.check_wal_level()?;
             survey.slot.iter().try_for_each(|found| found.check_ours(name))?;
             let Some(pid) = survey.slot.as_ref().and_then(|found| found.active_pid) else {
-                return Ok(survey);
+                return Ok((survey, listed));
             };
             if self.walsender.take() == Some(pid) {
                 replication.execute(&format!("SELECT pg_terminate_backend({pid})"))?;
@@ -139,6 +140,7 @@ impl Runner {
                 )));
             }
             self.pair.interrupt().sleep(SLOT_POLL)?;
+            survey = Survey::read(replication, name)?;
         }
     }
 

@@ -148,11 +148,22 @@ impl Listing {
     /// Reads the listing in one round trip. Each of `arguments` is a list of names as in SQL, or
     /// else one publication's exact name.
     pub fn read(source: &mut Connection, arguments: &[String]) -> Result<Self> {
-        let mut wanted = Vec::new();
-        for argument in arguments {
-            wanted.extend(parse_names(argument).unwrap_or_else(|_| vec![argument.clone()]));
-        }
-        let (existing, listing) = Self::read_names(source, wanted)?;
+        let replies = source.run(&Self::request(source.major_version(), arguments))?;
+        Self::resolve(source, arguments, &replies)
+    }
+
+    /// The first half of `read`, for a caller who sends it along with other statements.
+    pub fn request(major: i32, arguments: &[String]) -> String {
+        Self::statements(major, &names_in(arguments))
+    }
+
+    /// The second half of `read`. The request's replies are the last of `replies`.
+    pub fn resolve(
+        source: &mut Connection,
+        arguments: &[String],
+        replies: &[Reply],
+    ) -> Result<Self> {
+        let (existing, listing) = Self::parse(names_in(arguments), replies)?;
         let Some(missing) = listing.publications.iter().find(|name| !existing.contains(name))
         else {
             return Ok(listing);
@@ -164,7 +175,8 @@ impl Listing {
             .map(str::to_owned)
             .collect();
         if exact.iter().all(|name| existing.contains(name)) {
-            return Ok(Self::read_names(source, exact)?.1);
+            let replies = source.run(&Self::statements(source.major_version(), &exact))?;
+            return Ok(Self::parse(exact, &replies)?.1);
         }
         let others = match existing.as_slice() {
             [] => String::new(),
@@ -184,14 +196,6 @@ impl Listing {
     /// The arguments that name exactly these publications.
     pub fn arguments(&self) -> Vec<String> {
         self.publications.iter().map(|name| sql::pretty(name)).collect()
-    }
-
-    fn read_names(
-        source: &mut Connection,
-        publications: Vec<String>,
-    ) -> Result<(Vec<String>, Self)> {
-        let replies = source.run(&Self::statements(source.major_version(), &publications))?;
-        Self::parse(publications, &replies)
     }
 
     /// The queries of a listing, for a caller who sends them along with others.
@@ -243,4 +247,10 @@ pub(super) fn schema_memberships(major: i32) -> &'static str {
         15.. => "pg_publication_namespace",
         _ => "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)",
     }
+}
+
+fn names_in(arguments: &[String]) -> Vec<String> {
+    let names =
+        |argument: &String| parse_names(argument).unwrap_or_else(|_| vec![argument.clone()]);
+    arguments.iter().flat_map(names).collect()
 }

@@ -67,20 +67,21 @@ impl Survey {
         Ok(Self::read_after(source, slot, "")?.0)
     }
 
-    /// For a connection that will stream. It also lowers the memory for decoding and, with
-    /// `marks`, gives the position that `mark` would, all in the same round trip.
+    /// For a connection that will stream. In the same round trip it lowers the memory for decoding,
+    /// gives the position that `mark` would if `marks`, and runs `more`, whose replies come last.
     pub fn read_for_stream(
         replication: &mut Connection,
         slot: &str,
         marks: bool,
-    ) -> Result<(Self, Option<Lsn>)> {
+        more: &str,
+    ) -> Result<(Self, Option<Lsn>, Vec<Reply>)> {
         let before = format!(
             "{}SELECT set_config(name, least(setting::int, {DECODING_MEMORY_KB})::text, false) \
-             FROM pg_settings WHERE name = 'logical_decoding_work_mem';",
+             FROM pg_settings WHERE name = 'logical_decoding_work_mem'; {more};",
             if marks { mark_statements() } else { String::new() }
         );
         let (survey, replies) = Self::read_after(replication, slot, &before)?;
-        Ok((survey, marks.then(|| marked(&replies)).transpose()?))
+        Ok((survey, marks.then(|| marked(&replies)).transpose()?, replies))
     }
 
     fn read_after(source: &mut Connection, slot: &str, before: &str) -> Result<(Self, Vec<Reply>)> {

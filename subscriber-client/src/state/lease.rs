@@ -6,12 +6,12 @@
 
 use std::time::{Duration, Instant};
 
+use super::heartbeat::{self, Activity};
 use crate::error::{Error, Result};
-use crate::interrupt::Task;
+use crate::interrupt::{Interrupt, Task};
 use crate::pq::{Connection, Server};
 use crate::sql::literal;
 
-const HEARTBEAT: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_millis(20);
 /// A holder that shows no sign of life for this long has lost its host or its link.
 const EXPIRY: Duration = Duration::from_secs(10);
@@ -50,6 +50,7 @@ impl LockKind {
 
 pub struct Lease {
     heartbeat: Task<()>,
+    activity: Activity,
     slot: String,
     pid: i32,
 }
@@ -90,15 +91,11 @@ impl Lease {
             }
             target.interrupt.sleep(RETRY)?;
         }
-        let pid = connection.backend_pid();
-        let heartbeat = Task::spawn(&target.interrupt, move |interrupt| {
-            connection.interrupt_by(&interrupt);
-            loop {
-                interrupt.sleep(HEARTBEAT)?;
-                connection.execute("SELECT 'pgmi is alive'")?;
-            }
-        });
-        Ok(Some(Self { heartbeat, slot: slot.into(), pid }))
+        let (pid, activity) = (connection.backend_pid(), Activity::default());
+        let reported = activity.clone();
+        let heartbeat =
+            Task::spawn(&target.interrupt, move |own| heartbeat::beat(connection, &reported, &own));
+        Ok(Some(Self { heartbeat, activity, slot: slot.into(), pid }))
     }
 
     pub fn is_held_by_anyone(target: &mut Connection, slot: &str) -> Result<bool> {
@@ -111,8 +108,8 @@ impl Lease {
 
     /// Ends the connections of earlier sessions, and returns the first of a new one.
     pub fn open_session(&self, target: &Server) -> Result<(Fence, Connection)> {
-        let slot = &self.slot;
-        let fence = Fence { target: target.clone(), slot: slot.clone(), pid: self.pid };
+        let (slot, activity) = (&self.slot, self.activity.clone());
+        let fence = Fence { target: target.clone(), slot: slot.clone(), activity, pid: self.pid };
         let mut connection = target.connect()?;
         fence.check(&mut connection)?;
         while !LockKind::Fence.try_lock(&mut connection, slot)? {
@@ -131,10 +128,15 @@ impl Lease {
 pub struct Fence {
     pub target: Server,
     pub slot: String,
+    pub activity: Activity,
     pid: i32,
 }
 
 impl Fence {
+    pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
+        Self { target: self.target.interrupted_by(interrupt), ..self.clone() }
+    }
+
     pub fn connect(&self) -> Result<Connection> {
         let mut connection = self.target.connect()?;
         self.join(&mut connection).map(|()| connection)

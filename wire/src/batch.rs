@@ -7,12 +7,13 @@ use bytes::Bytes;
 
 use crate::builder::BatchBuilder;
 use crate::codec::block::Compressor;
-use crate::codec::{Reader, Writer, ints};
-use crate::column::ColumnData;
+use crate::codec::{self, Reader, Writer, ints};
+use crate::column::{ColumnData, NULL, UNCHANGED, VALUE};
 use crate::cursor::{Cursor, Put, within};
 use crate::error::{Error, Result};
 use crate::limits::{BATCH_CELLS, BATCH_ROWS, TYPED_BATCH_BYTES};
-use crate::{Column, Relation, Rows};
+use crate::rows::LoneRow;
+use crate::{Cell, Column, Relation, Rows};
 
 /// What a batch does with its rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -106,7 +107,31 @@ impl Batch {
 
     /// Decompresses the rows.
     pub fn decode(&self) -> Result<Rows> {
-        self.decode_with(false, |_, _, _| {})
+        self.decode_lone_row().map_or_else(|| self.decode_with(false, |_, _, _| {}), Ok)
+    }
+
+    /// Small transactions are mostly batches of one row, for which building columns would take most
+    /// of the time. `None` leaves a batch, and any error in it, to the general path.
+    fn decode_lone_row(&self) -> Option<Rows> {
+        let [0, contents @ ..] = &self.encoded[self.contents_offset..] else { return None };
+        if self.rows != 1 {
+            return None;
+        }
+        let reader = &mut Reader::new(contents, false);
+        let columns = self.operation.cells(&self.relation);
+        let mut row = LoneRow::new(columns.clone().count(), contents.len());
+        for column in columns {
+            match (reader.input.byte().ok()?, column.layout.int_width()) {
+                (NULL, _) => row.push(Cell::Null),
+                (UNCHANGED, _) => row.push(Cell::Unchanged),
+                (VALUE, Some(width)) => {
+                    row.push(Cell::Value(&reader.input.int().ok()?.to_be_bytes()[8 - width..]));
+                }
+                (VALUE, None) => row.push(Cell::Value(codec::bytes::read(1, reader).ok()?.data())),
+                _ => return None,
+            }
+        }
+        reader.input.end().ok().map(|()| row.finish())
     }
 
     /// The codec and size of each column. This decodes the batch, so it checks it too.

@@ -123,13 +123,7 @@ impl Rows {
         self.data.extend([0, 0]);
         let mut count = 0u16;
         for cell in cells {
-            let (length, value): (i32, &[u8]) = match cell {
-                Cell::Value(value) => (value.len() as i32, value),
-                Cell::Null => (NULL_LENGTH, &[]),
-                Cell::Unchanged => (UNCHANGED_LENGTH, &[]),
-            };
-            self.data.extend_from_slice(&length.to_be_bytes());
-            self.data.extend_from_slice(value);
+            append_cell(cell, &mut self.data);
             count += 1;
         }
         self.data[start..start + 2].copy_from_slice(&count.to_be_bytes());
@@ -173,6 +167,42 @@ impl Rows {
         }
         out
     }
+}
+
+/// One row from outside a streamed block, built cell by cell.
+pub(crate) struct LoneRow {
+    data: Vec<u8>,
+    has_unchanged: bool,
+}
+
+impl LoneRow {
+    pub fn new(cells: usize, encoded_bytes: usize) -> Self {
+        let mut data = Vec::with_capacity(2 + cells * 12 + encoded_bytes);
+        data.extend_from_slice(&(cells as u16).to_be_bytes());
+        Self { data, has_unchanged: false }
+    }
+
+    #[inline]
+    pub fn push(&mut self, cell: Cell) {
+        self.has_unchanged |= matches!(cell, Cell::Unchanged);
+        append_cell(cell, &mut self.data);
+    }
+
+    pub fn finish(self) -> Rows {
+        let Self { data, has_unchanged: may_have_unchanged } = self;
+        Rows { ends: vec![data.len()], data, owners: vec![(0, 0..1)], may_have_unchanged }
+    }
+}
+
+#[inline]
+fn append_cell(cell: Cell, data: &mut Vec<u8>) {
+    let (length, value): (i32, &[u8]) = match cell {
+        Cell::Value(value) => (value.len() as i32, value),
+        Cell::Null => (NULL_LENGTH, &[]),
+        Cell::Unchanged => (UNCHANGED_LENGTH, &[]),
+    };
+    data.extend_from_slice(&length.to_be_bytes());
+    data.extend_from_slice(value);
 }
 
 fn row_ends(columns: &[ColumnData], rows: usize) -> Vec<usize> {

@@ -29,6 +29,21 @@ fn each_codec_is_chosen_for_its_kind_of_data_and_round_trips() {
 }
 
 #[test]
+fn a_row_that_is_alone_in_its_batch_round_trips() {
+    let (_, columns) = showcase(50);
+    for row in 0..50 {
+        let mut alone: Columns =
+            columns.iter().map(|(layout, values)| (*layout, vec![values[row].clone()])).collect();
+        alone[row % 20].1[0] = if row < 25 { Value::Null } else { Value::Unchanged };
+        let batch = &batches(&encode(&alone, Compression::Zstd))[0];
+        assert_eq!(columns_of(batch), alone);
+        let has_unchanged = alone.iter().any(|(_, values)| values[0] == Value::Unchanged);
+        let rows = batch.decode().unwrap();
+        assert_eq!((rows.has_unchanged(), rows.owners().collect()), (has_unchanged, vec![0]));
+    }
+}
+
+#[test]
 fn the_block_compressor_is_the_one_that_was_asked_for() {
     let (codecs, columns) = showcase(500);
     let plain = codecs.iter().position(|&codec| codec == "plain").unwrap();

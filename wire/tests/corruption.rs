@@ -56,6 +56,14 @@ fn every_flipped_bit_is_caught() {
 }
 
 #[test]
+fn a_lone_row_is_checked_like_any_other() {
+    assert_eq!(error_in_batch(b"\0\x01\0"), Error::Truncated);
+    assert_eq!(error_in_batch(b"\0\x01\0\x08"), Error::Corrupt("unknown column tag"));
+    // A NULL, and a byte too many.
+    assert!(matches!(error_in_batch(b"\0\x01\0\x01\0"), Error::Corrupt(_)));
+}
+
+#[test]
 fn damage_under_a_good_checksum_is_an_error_or_whole_rows() {
     let length = usize::from(STREAM[1] & 0x7f) | usize::from(STREAM[2]) << 7;
     let messages = &STREAM[3..3 + length];

@@ -35,11 +35,13 @@ pub struct Merger {
     /// By the target table's OID.
     tables: FxHashMap<u32, Pending>,
     bytes: usize,
+    /// Room for one row's key, kept from row to row.
+    key: Vec<u8>,
 }
 
 impl Merger {
     pub fn new(ordered: bool) -> Self {
-        Self { ordered, tables: FxHashMap::default(), bytes: 0 }
+        Self { ordered, tables: FxHashMap::default(), bytes: 0, key: Vec::new() }
     }
 
     /// Takes a transaction's changes, after the first `skip`.
@@ -87,11 +89,11 @@ impl Merger {
             return write_singly(route, operation, rows, writer);
         }
         let pending = self.tables.entry(oid).or_insert_with(|| Pending::new(route));
-        let (mut cells, mut key) = (Vec::new(), Vec::new());
+        let mut cells = Vec::new();
         for row in rows.iter() {
             if collapses {
                 route.spread(operation, row, &mut cells);
-                pending.collapse(operation, row, &cells, &mut key, writer)?;
+                pending.collapse(operation, row, &cells, &mut self.key, writer)?;
             } else {
                 pending.push(operation, row);
             }

@@ -122,12 +122,12 @@ impl Copier<'_> {
     }
 
     fn restore_indexes(&self, control: &mut Connection, writer: &mut Writer) {
-        let restored =
-            writer.connection().map(|c| c.wind_down(RESTORE_TIMEOUT)).map(drop).and_then(|()| {
-                let control = control.wind_down(RESTORE_TIMEOUT);
-                reset::restore_indexes(self.catalog, &self.fence.slot, control, writer)
-            });
-        if let Err(error) = restored {
+        let mut restore = || {
+            writer.connection()?.wind_down(RESTORE_TIMEOUT);
+            control.wind_down(RESTORE_TIMEOUT);
+            reset::restore_indexes(self.catalog, &self.fence.slot, control, writer)
+        };
+        if let Err(error) = restore() {
             log::warn!(
                 "the indexes that were set aside come back with the next pgmi run or pgmi drop: {error}"
             );

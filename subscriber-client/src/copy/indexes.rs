@@ -19,10 +19,13 @@ struct Index {
 
 /// Returns whether it did. The indexes stay in place if the role may not do this, or the table is in use.
 pub fn set_aside(route: &Route, slot: &str, target: &mut Connection) -> Result<bool> {
+    if route.table.observes_order() {
+        return Ok(false);
+    }
     let name = &route.table.name;
     let indexes: Vec<Index> =
         target.select(&format!(include_str!("indexes.sql"), table = route.table.oid))?;
-    if indexes.is_empty() || route.table.observes_order() {
+    if indexes.is_empty() {
         return Ok(false);
     }
     target.execute("BEGIN; SET LOCAL lock_timeout = '250ms'")?;

@@ -60,9 +60,10 @@ pub fn pending(target: &mut Connection, slot: &str, stage: Stage) -> Result<Vec<
 /// Its id is negative, so that it is built before all else that waits for the table.
 pub fn set_aside(target: &mut Connection, slot: &str, source_oid: u32, script: &str) -> Result<()> {
     let (slot, script) = (literal(slot), literal(script));
+    let (stage, oid) = Stage::TableCopied(source_oid).columns();
     let statement = format!(
         "INSERT INTO pgmi.deferred_ddl (slot, id, stage, source_oid, script) \
-         SELECT {slot}, least(min(id), 0) - 1, 'table', {source_oid}, {script} \
+         SELECT {slot}, least(min(id), 0) - 1, '{stage}', {oid}, {script} \
          FROM pgmi.deferred_ddl WHERE slot = {slot}"
     );
     target.execute(&statement).map(drop)

@@ -51,7 +51,7 @@ fn a_damaged_record_inside_a_run_is_an_error_and_nothing_is_passed_over() {
     // On 14 the walsender reads every record itself.
     let reader =
         if pair.major() >= 15 { "could not read a WAL record" } else { "cannot read the slot" };
-    pair.run("--no-copy").failed(&[reader]);
+    pair.run("--no-copy").failed(&[reader, "SQLSTATE XX000"]);
     assert!(pair.target.count("t") <= 20_000);
     wal.write_all_at(&intact, offset).unwrap();
     pair.catch_up();

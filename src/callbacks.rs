@@ -54,7 +54,7 @@ unsafe extern "C-unwind" fn startup(
     is_creating_slot: bool,
 ) {
     // SAFETY: both pointers are valid, and the options are a list of DefElem. Dropping what the
-    // context is given calls no server function.
+    // context is given raises no error, and uses none of the context's memory.
     unsafe {
         (*output).output_type = pg_sys::OutputPluginOutputType::OUTPUT_PLUGIN_BINARY_OUTPUT;
         if is_creating_slot {
@@ -74,14 +74,19 @@ unsafe extern "C-unwind" fn startup(
         let options = Options::parse(&given).unwrap_or_else(|error| error.raise());
         (*decoding).streaming &= options.streaming;
         invalidation::register();
+        if options.read_ahead {
+            memory::give_to((*decoding).context, ReadAhead::start(&mut *decoding));
+        }
         let session = memory::give_to((*decoding).context, Session::new(decoding, options));
         (*decoding).output_plugin_private = session.cast();
-        memory::give_to((*decoding).context, ReadAhead::start(&mut *decoding));
     }
 }
 
-/// The server requires this callback. The stream has no message for it.
-extern "C-unwind" fn begin(_: *mut Decoding, _: *mut Transaction) {}
+#[pg_guard]
+unsafe extern "C-unwind" fn begin(decoding: *mut Decoding, _txn: *mut Transaction) {
+    // SAFETY: the server passes its decoding context.
+    unsafe { with_session(decoding, Session::begin) }
+}
 
 #[pg_guard]
 unsafe extern "C-unwind" fn change(
@@ -99,7 +104,7 @@ unsafe extern "C-unwind" fn change(
             other => pgrx::error!("pgmi_output got a change of the unknown kind {other}"),
         };
         let (tuples, xid) = (compat::change_tuples(&*change), (*(*change).txn).xid.into());
-        with_session(decoding, |session| session.change(&*relation, operation, tuples, xid));
+        with_session(decoding, |session| session.change(relation, operation, tuples, xid));
     }
 }
 

@@ -14,7 +14,7 @@ pub struct CacheRow {
 }
 
 impl CacheRow {
-    /// Looks up a cache whose keys are one OID (`second` is then ignored) or two.
+    /// Looks up a cache whose keys are one OID (`second` is then ignored), or two OIDs or numbers.
     pub fn find(cache: c_int, first: Oid, second: Oid) -> Option<Self> {
         let unused = Datum::from(0);
         // SAFETY: OIDs are passed by value, so no key is dereferenced.
@@ -52,12 +52,15 @@ pub struct OpenRelation(pg_sys::Relation);
 
 impl OpenRelation {
     pub fn open(oid: Oid) -> Self {
+        Self::try_open(oid).unwrap_or_else(|| {
+            pgrx::error!("pgmi_output could not open the relation with OID {}", oid.to_u32())
+        })
+    }
+
+    pub fn try_open(oid: Oid) -> Option<Self> {
         // SAFETY: any OID may be looked up.
         let relation = unsafe { pg_sys::RelationIdGetRelation(oid) };
-        if relation.is_null() {
-            pgrx::error!("pgmi_output could not open the relation with OID {}", oid.to_u32());
-        }
-        Self(relation)
+        if relation.is_null() { None } else { Some(Self(relation)) }
     }
 
     pub fn as_ptr(&self) -> pg_sys::Relation {

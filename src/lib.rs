@@ -16,6 +16,7 @@ mod options;
 mod publication;
 mod read_ahead;
 mod session;
+mod system_caches;
 mod table;
 mod tuple;
 mod types;

@@ -59,7 +59,7 @@ impl Drop for Entered {
 /// Hands `value` to a context, which drops it when it goes away, after an error too.
 ///
 /// # Safety
-/// `owner` is valid, and dropping a `T` neither calls the server nor panics.
+/// `owner` is valid, and dropping a `T` raises no error and uses none of the context's memory.
 pub unsafe fn give_to<T>(owner: pg_sys::MemoryContext, value: T) -> *mut T {
     #[pg_guard]
     unsafe extern "C-unwind" fn drop_value<T>(value: *mut c_void) {

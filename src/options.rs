@@ -10,7 +10,7 @@ use pgrx::{PgSqlErrorCode, ereport};
 pub enum OptionError {
     #[error(
         "pgmi_output has no option \"{0}\"; its options are publication_names, format_version, \
-         compression, streaming, ordered and text_relations"
+         compression, streaming, ordered, read_ahead and text_relations"
     )]
     Unknown(String),
     #[error("pgmi_output option \"{0}\" is given more than once")]
@@ -37,6 +37,7 @@ pub struct Options {
     pub compression: Compression,
     pub streaming: bool,
     pub ordered: bool,
+    pub read_ahead: bool,
     text_relations: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
@@ -47,6 +48,7 @@ impl Options {
             compression: Compression::default(),
             streaming: true,
             ordered: false,
+            read_ahead: true,
             text_relations: Vec::new(),
         };
         for (index, &(name, value)) in given.iter().enumerate() {
@@ -62,6 +64,7 @@ impl Options {
                     .map(|compression| options.compression = compression),
                 b"streaming" => parse_switch(text).map(|on| options.streaming = on),
                 b"ordered" => parse_switch(text).map(|on| options.ordered = on),
+                b"read_ahead" => parse_switch(text).map(|on| options.read_ahead = on),
                 _ => return Err(OptionError::Unknown(printable(name))),
             };
             applied.map_err(|advice| {

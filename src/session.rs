@@ -9,6 +9,7 @@ use crate::buffers::Buffers;
 use crate::cache::TableCache;
 use crate::memory::Context;
 use crate::options::{Options, printable};
+use crate::system_caches::SystemCaches;
 use crate::tuple::TupleBuffer;
 use crate::{catalog, compat, values};
 
@@ -20,6 +21,7 @@ const CHANGES_PER_PROGRESS: u32 = 128;
 /// Its methods are called only from the decoding callbacks of `context`.
 pub struct Session {
     context: *mut pg_sys::LogicalDecodingContext,
+    system_caches: SystemCaches,
     tables: TableCache,
     buffers: Buffers,
     scratch: Context,
@@ -47,6 +49,7 @@ impl Session {
         };
         Self {
             context,
+            system_caches: SystemCaches::new(),
             tables,
             buffers,
             scratch,
@@ -59,12 +62,17 @@ impl Session {
         }
     }
 
+    /// The stream has no message for the start of a transaction.
+    pub fn begin(&mut self) {
+        self.system_caches.enter_history();
+    }
+
     /// # Safety
-    /// `tuples` are the old and the new row of a change to `relation`, each perhaps null.
+    /// `tuples` are the old and the new row of a change to the open `relation`, each perhaps null.
     #[inline]
     pub unsafe fn change(
         &mut self,
-        relation: &pg_sys::RelationData,
+        relation: pg_sys::Relation,
         operation: Operation,
         tuples: [pg_sys::HeapTuple; 2],
         xid: u32,
@@ -87,20 +95,23 @@ impl Session {
     #[inline]
     unsafe fn buffer_change(
         &mut self,
-        relation: &pg_sys::RelationData,
+        relation: pg_sys::Relation,
         operation: Operation,
         [old, new]: [pg_sys::HeapTuple; 2],
         xid: u32,
     ) {
-        let descriptor = relation.rd_att;
-        let Some((table, destination)) = self.tables.get(relation.rd_id, &mut self.buffers) else {
+        // SAFETY: the relation is open.
+        let oid = unsafe { (*relation).rd_id };
+        let Some((table, destination)) = self.tables.get(oid, &mut self.buffers) else {
             return;
         };
         if !table.actions.includes(operation) {
             return;
         }
-        // SAFETY: the tuples belong to the relation, which `table` was loaded from.
+        // SAFETY: the tuples belong to the relation, which `table` was loaded from. The descriptor
+        // is read only now, because loading the table can make the server rebuild it.
         let (old, new, sent_as) = unsafe {
+            let descriptor = (*relation).rd_att;
             let old = (!old.is_null()).then(|| {
                 self.old.deform(old, descriptor);
                 self.old.tuple()
@@ -183,6 +194,7 @@ impl Session {
     }
 
     pub fn stream_start(&mut self, xid: u32) {
+        self.system_caches.enter_history();
         self.block = Some(xid);
     }
 

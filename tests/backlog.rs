@@ -48,12 +48,23 @@ fn a_damaged_record_inside_a_run_is_an_error_and_nothing_is_passed_over() {
     wal.read_exact_at(&mut intact, offset).unwrap();
     wal.write_all_at(&intact.map(|byte| !byte), offset).unwrap();
 
-    // On 14 the walsender reads every record itself.
-    let reader =
-        if pair.major() >= 15 { "could not read a WAL record" } else { "cannot read the slot" };
-    pair.run("--no-copy").failed(&[reader, "SQLSTATE XX000"]);
+    // The words show who read the record: the plugin, or the walsender, which on 14 reads them all.
+    for (flag, reads_ahead) in [("", pair.major() >= 15), ("--no-read-ahead", false)] {
+        let stop = pair
+            .run(&format!("--no-copy {flag}"))
+            .failed(&["cannot read the slot", "SQLSTATE XX000"]);
+        assert_eq!(stop.mentions("could not read a WAL record"), reads_ahead, "{stop:?}");
+    }
     assert!(pair.target.count("t") <= 20_000);
     wal.write_all_at(&intact, offset).unwrap();
     pair.catch_up();
+    pair.assert_equal();
+}
+
+#[test]
+fn it_arrives_equal_without_read_ahead() {
+    let (pair, _) = with_backlog();
+    assert_eq!(pair.peek(", 'read_ahead', 'off'"), pair.peek(", 'read_ahead', 'on'"));
+    pair.run("--no-copy --no-read-ahead").succeeded();
     pair.assert_equal();
 }

@@ -103,7 +103,7 @@ fn the_grants_that_check_names_are_enough_for_a_whole_migration() {
             .pgmi(CHECK)
             .failed(&["session_replication_role", "CREATE ON DATABASE", "privilege on public.t"])
             .fixes("target");
-        pair.target.sql(&fixes.replace("or: CREATE SCHEMA pgmi AUTHORIZATION mover;", ""));
+        pair.target.sql(&fixes);
     }
     pair.source
         .sql(&pair.pgmi(CHECK).failed(&["REPLICATION", "may not read public.t"]).fixes("source"));

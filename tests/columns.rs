@@ -107,7 +107,7 @@ fn identity_values_are_kept_and_generated_columns_are_computed() {
 #[test]
 fn virtual_columns_are_left_to_the_target_and_work_in_filters() {
     let pair = Pair::new("");
-    if pair.major() < 18 {
+    if !pair.needs(18) {
         return;
     }
     pair.both("CREATE TABLE t (w int, twice int GENERATED ALWAYS AS (w * 2) VIRTUAL)");

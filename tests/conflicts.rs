@@ -4,10 +4,6 @@ use crate::support::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v text)";
 
-fn commit_lsn(stop: &Output) -> &str {
-    stop.stderr.split_once("commit LSN ").unwrap().1.split(':').next().unwrap()
-}
-
 #[test]
 fn a_target_error_commits_and_acknowledges_nothing_and_the_run_resumes() {
     let mut pair = Pair::streaming("CREATE TABLE t (n int PRIMARY KEY)");
@@ -21,7 +17,7 @@ fn a_target_error_commits_and_acknowledges_nothing_and_the_run_resumes() {
     assert_eq!(
         pair.source.value(&format!(
             "SELECT confirmed_flush_lsn <= '{}' FROM pg_replication_slots",
-            commit_lsn(&stop)
+            stop.commit_lsn()
         )),
         "t"
     );
@@ -43,7 +39,7 @@ fn a_conflict_stops_at_the_right_transaction_and_skip_passes_over_exactly_that_o
     assert_eq!(pair.target.rows("SELECT id FROM t ORDER BY id"), ["1", "3", "6"]);
     pair.pgmi("status").succeeded().says(&["23505"]);
     pair.pgmi("skip --lsn 0/1").failed(&["already past"]);
-    pair.pgmi(&format!("skip --lsn {}", commit_lsn(&stop))).succeeded();
+    pair.pgmi(&format!("skip --lsn {}", stop.commit_lsn())).succeeded();
     pair.run("--no-copy").failed(&["skipped the transaction", "key (id)=(6)"]);
     assert_eq!(pair.target.rows("SELECT id FROM t ORDER BY id"), ["1", "3", "4", "6"]);
 }

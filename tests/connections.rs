@@ -176,3 +176,23 @@ fn a_pooler_on_either_side_is_refused_at_start_and_no_setting_leaks() {
         assert_eq!(pooled.value(settings), "origin|\"$user\", public");
     }
 }
+
+#[test]
+fn a_refusal_is_retried_by_its_sqlstate_and_not_by_the_words_in_a_name() {
+    let mut pair = Pair::streaming(TABLE);
+    let good = pair.source.conninfo.clone();
+    for wrong in
+        ["dbname='too many'", "user='the database system is'", "sslmode=require", "sslmode=exceeds"]
+    {
+        pair.source.for_pgmi = format!("{good} {wrong}");
+        assert!(
+            !pair.pgmi("run --publication pub").failed(&["fix:"]).mentions("retrying"),
+            "{wrong}"
+        );
+    }
+    pair.source.sql("CREATE ROLE limited LOGIN REPLICATION CONNECTION LIMIT 0");
+    for passing in ["user=limited".to_owned(), "target_session_attrs=standby".to_owned()] {
+        pair.source.for_pgmi = format!("{good} {passing}");
+        pair.run("--retry-for 300ms").failed(&["retrying", "gave up"]);
+    }
+}

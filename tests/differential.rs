@@ -1,4 +1,5 @@
-//! Random schemas and random transactions, streamed in small blocks, must end equal.
+//! Random schemas and random transactions, streamed in small blocks, must end equal, with no crash
+//! of a server.
 //! `PGMI_SEEDS` sets how many seeds run, and `PGMI_FIRST_SEED` where they start.
 
 use rand::prelude::*;
@@ -30,6 +31,24 @@ struct Table {
     name: String,
     /// Each column's name and kind.
     columns: Vec<(String, usize)>,
+    filter: Option<&'static str>,
+    /// Its column list leaves out the column `secret`, and pins the others.
+    has_column_list: bool,
+}
+
+impl Table {
+    fn publication_entry(&self) -> String {
+        let columns: String = self.columns.iter().map(|(name, _)| format!(", {name}")).collect();
+        let list = if self.has_column_list { format!("(id{columns})") } else { String::new() };
+        let filter = self.filter.map(|filter| format!("WHERE ({filter})")).unwrap_or_default();
+        format!("{} {list} {filter}", self.name)
+    }
+
+    /// Takes from the source what the target was never meant to get.
+    fn remove_unpublished(&self) -> String {
+        let (name, filter) = (&self.name, self.filter.unwrap_or("true"));
+        format!("DELETE FROM {name} WHERE NOT ({filter}); ALTER TABLE {name} DROP IF EXISTS secret")
+    }
 }
 
 struct Generator {
@@ -37,6 +56,9 @@ struct Generator {
     /// Makes names and keys unique.
     counter: u32,
     tables: Vec<Table>,
+    /// Row filters and column lists came with 15.
+    can_filter: bool,
+    via_root: bool,
 }
 
 impl Generator {
@@ -60,7 +82,10 @@ impl Generator {
     /// The statements for the source and for the target, which may order and partition differently.
     fn create(&mut self) -> [String; 2] {
         let name = format!("t{}", self.fresh(1));
-        let columns: Vec<_> = (0..self.random.random_range(0..6)).map(|_| self.column()).collect();
+        let mut columns: Vec<_> =
+            (0..self.random.random_range(0..6)).map(|_| self.column()).collect();
+        // Most tables start with an integer, whose type can change.
+        columns.iter_mut().take(1).for_each(|(_, kind)| *kind %= 2);
         let (key, after) = *[
             ("PRIMARY KEY", ""),
             ("PRIMARY KEY", ""),
@@ -73,7 +98,18 @@ impl Generator {
         let mut parts: Vec<String> =
             columns.iter().map(|(column, kind)| format!("{column} {}", KINDS[*kind].0)).collect();
         parts.push(format!("id int {key}"));
-        let mut source = format!("CREATE TABLE TBL ({}); {after}", parts.join(", "));
+        let is_full = after.contains("FULL");
+        let is_partitioned = (after.is_empty() || is_full) && self.random.random_bool(0.4);
+        let can_filter = self.can_filter && (self.via_root || !is_partitioned);
+        let has_column_list = can_filter && !is_full && self.random.random_bool(0.3);
+        // Only under FULL does a row that moves into a filter always have its large values.
+        let filter = if is_full { "id % 3 = 1 OR id < -2000" } else { "id % 3 <> 0" };
+        let filter = (can_filter && self.random.random_bool(0.4)).then_some(filter);
+        let secret = if has_column_list { "secret int2 DEFAULT 555, " } else { "" };
+        let mut source = format!("CREATE TABLE TBL ({secret}{}); {after}", parts.join(", "));
+        if is_partitioned {
+            source = partitioned(&source, if self.via_root { 3 } else { 2 });
+        }
         for (column, _) in
             columns.iter().filter(|(_, kind)| ["text", "bytea"].contains(&KINDS[*kind].0))
         {
@@ -85,20 +121,12 @@ impl Generator {
         parts.shuffle(&mut self.random);
         let mut target = format!("CREATE TABLE TBL ({}); {after}", parts.join(", "));
         match self.random.random_range(0..6) {
+            _ if is_partitioned && !self.via_root => target = partitioned(&target, 2),
             0 => target = target.replace("id int", "id int8"),
-            1 if after.is_empty() => {
-                let partition = |n| {
-                    format!(
-                        "CREATE TABLE TBL_{n} PARTITION OF TBL FOR VALUES WITH (MODULUS 2, REMAINDER {n});"
-                    )
-                };
-                target = target.replace("); ", ") PARTITION BY HASH (id);")
-                    + &partition(0)
-                    + &partition(1);
-            }
+            1 if after.is_empty() || is_full => target = partitioned(&target, 2),
             _ => {}
         }
-        self.tables.push(Table { name: name.clone(), columns });
+        self.tables.push(Table { name: name.clone(), columns, filter, has_column_list });
         [source, target].map(|statements| statements.replace("TBL", &name))
     }
 
@@ -138,9 +166,24 @@ impl Generator {
         }
     }
 
-    /// DDL that rewrites no table. The target gets a new column first, and keeps a dropped one.
+    /// The target gets a new column or a wider type first, and keeps a dropped column.
     fn alter(&mut self, index: usize, target: &mut Session) -> String {
-        let name = self.tables[index].name.clone();
+        let table = &self.tables[index];
+        let name = table.name.clone();
+        if table.has_column_list {
+            return format!("ALTER TABLE {name} ALTER secret TYPE text");
+        }
+        let integers = table.columns.iter().filter(|(_, kind)| *kind < 2);
+        if self.random.random_bool(0.5)
+            && let Some((column, _)) = integers.choose(&mut self.random)
+        {
+            // Each of these rewrites the table, and leaves the text of every value as it was. A
+            // column always gets the same one, since the source may roll its change back.
+            let wider = ["int8", "numeric", "text"][column[1..].parse::<usize>().unwrap() % 3];
+            let statement = format!("ALTER TABLE {name} ALTER {column} TYPE {wider}");
+            target.sql(&statement);
+            return statement;
+        }
         if self.random.random_bool(0.4)
             && let Some((column, _)) = self.tables[index].columns.pop()
         {
@@ -155,6 +198,19 @@ impl Generator {
     }
 }
 
+/// Turns the statements for a table into those for one with this many hash partitions.
+fn partitioned(statements: &str, count: u32) -> String {
+    let mut statements = statements.replacen("); ", ") PARTITION BY HASH (id); ", 1);
+    let identity = if statements.contains("FULL") { "FULL" } else { "DEFAULT" };
+    for n in 0..count {
+        statements += &format!(
+            "CREATE TABLE TBL_{n} PARTITION OF TBL FOR VALUES WITH (MODULUS {count}, REMAINDER {n});
+             ALTER TABLE TBL_{n} REPLICA IDENTITY {identity};"
+        );
+    }
+    statements
+}
+
 fn check_seed(pair: &mut Pair, seed: u64) {
     let database = format!("seed{seed}");
     (pair.source, pair.target) = (
@@ -162,8 +218,9 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         Db::create(&pair.target_server, &database, ""),
     );
     pair.both("CREATE TYPE tone AS ENUM ('lo', 'hi')");
-    let mut generator =
-        Generator { random: StdRng::seed_from_u64(seed), counter: 0, tables: Vec::new() };
+    let mut random = StdRng::seed_from_u64(seed);
+    let (can_filter, via_root) = (pair.major() >= 15, random.random_bool(0.5));
+    let mut generator = Generator { random, counter: 0, tables: Vec::new(), can_filter, via_root };
     // Each session has tables of its own, so their transactions interleave without waiting.
     let (mut sessions, mut target) =
         ([pair.source.session(), pair.source.session()], pair.target.session());
@@ -172,7 +229,11 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         sessions[0].sql(&on_source);
         target.sql(&on_target);
     }
-    pair.publish();
+    let entries: Vec<String> = generator.tables.iter().map(Table::publication_entry).collect();
+    pair.publish_as(&format!(
+        "FOR TABLE {} WITH (publish_via_partition_root = {via_root})",
+        entries.join(", ")
+    ));
     let flags = format!(
         "--compression {} --apply-jobs {}",
         ["zstd", "lz4", "none"][seed as usize % 3],
@@ -208,7 +269,7 @@ fn check_seed(pair: &mut Pair, seed: u64) {
                 stack.clear();
                 "COMMIT".to_owned()
             }
-            (32..36, _) => generator.alter(index, &mut target),
+            (32..38, _) => generator.alter(index, &mut target),
             _ => generator.change(&generator.tables[index].clone()),
         };
         sessions[who].sql(&statement);
@@ -224,8 +285,11 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         None => pair.run(&flags).succeeded(),
     };
     assert!(!output.mentions("no row"), "{output:?}");
-    pair.assert_equal();
+    pair.assert_no_crash();
     pair.pgmi("drop").succeeded();
+    pair.source.sql("DROP PUBLICATION pub");
+    generator.tables.iter().for_each(|table| pair.source.sql(&table.remove_unpublished()));
+    pair.assert_equal();
     for server in [&pair.source_server, &pair.target_server] {
         Db::on(server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
     }

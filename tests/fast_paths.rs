@@ -184,7 +184,8 @@ fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
     let log = pair.target_server.log();
     let last_update = log.lines().rfind(|line| line.contains("UPDATE ONLY")).unwrap();
     assert!(
-        log.contains("BETWEEN '-300'::int8 AND '199'::int8") && !last_update.contains("BETWEEN")
+        log.contains(">=) '-300'::int8 AND t.\"id\" OPERATOR(pg_catalog.<=) '199'::int8")
+            && !last_update.contains(">=")
     );
 
     pair.target.sql("DELETE FROM t WHERE id = 77");

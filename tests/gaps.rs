@@ -93,7 +93,7 @@ fn a_target_ahead_of_the_promoted_standby_is_refused() {
 #[test]
 fn from_17_on_the_client_carries_on_at_the_promoted_standby() {
     let mut pair = Pair::streaming(TABLE);
-    if pair.major() < 17 {
+    if !pair.needs(17) {
         return;
     }
     pair.source.sql("SELECT pg_create_physical_replication_slot('standby', true)");

@@ -194,3 +194,27 @@ fn drop_removes_the_slot_and_the_state_and_keeps_the_rows() {
         (0, 1)
     );
 }
+
+#[test]
+fn drop_removes_one_side_when_the_other_is_gone_and_a_plain_drop_says_how() {
+    let mut pair = Pair::streaming(TABLE);
+    let state = |pair: &Pair| pair.target.count("pg_namespace WHERE nspname = 'pgmi'");
+    let client = pair.start("--no-copy");
+    pair.pgmi("drop --target-only").failed(&["still running"]);
+    pair.pgmi("drop --source-only").failed(&["stop the client"]);
+    pair.pgmi("drop --source-only --target-only").exited(2);
+    client.stop();
+
+    pair.source_server.stop().unwrap();
+    pair.pgmi("drop").failed(&["nothing was removed", "pgmi drop --target-only"]);
+    assert_eq!(state(&pair), 1);
+    Process::spawn(pair.command("drop --target-only").env_remove("PGMI_SOURCE")).wait().succeeded();
+    assert_eq!(state(&pair), 0);
+
+    pair.source_server.resume().unwrap();
+    pair.target_server.stop().unwrap();
+    pair.pgmi("drop").failed(&["pgmi drop --source-only"]);
+    assert_eq!(pair.source.count("pg_replication_slots"), 1);
+    Process::spawn(pair.command("drop --source-only").env_remove("PGMI_TARGET")).wait().succeeded();
+    assert_eq!(pair.source.count("pg_replication_slots"), 0);
+}

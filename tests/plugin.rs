@@ -101,6 +101,7 @@ fn a_bad_option_is_an_error_that_names_it() {
         ("format_version", "99999999999999999999"),
         ("streaming", "perhaps"),
         ("ordered", "ü"),
+        ("read_ahead", "sometimes"),
         ("text_relations", "t"),
         ("text_relations", "a.\"b"),
         ("publication_names", "again"),

@@ -13,7 +13,7 @@ fn check_against_native(
     after: &str,
 ) -> Option<Pair> {
     let pair = Pair::new(schema);
-    if pair.major() < oldest_major {
+    if !pair.needs(oldest_major) {
         return None;
     }
     let native = Db::create(&pair.target_server, "native", "");
@@ -142,7 +142,7 @@ fn partitions_are_published_as_themselves_or_through_their_root() {
 #[test]
 fn the_highest_published_ancestor_gives_its_name_filter_and_columns() {
     let pair = Pair::new("");
-    if pair.major() < 15 {
+    if !pair.needs(15) {
         return;
     }
     pair.source.sql(&format!("{PARTITIONED}; INSERT INTO t VALUES (1, 'a'), (11, 'b')"));
@@ -178,7 +178,7 @@ fn a_row_that_enters_a_filter_without_its_large_value_stops_instead_of_arriving_
     let pair = Pair::new(
         "CREATE TABLE t (id int PRIMARY KEY, doc text); ALTER TABLE t ALTER doc SET STORAGE EXTERNAL",
     );
-    if pair.major() < 15 {
+    if !pair.needs(15) {
         return;
     }
     pair.publish_as("FOR TABLE t WHERE (id > 0)");

@@ -128,3 +128,38 @@ fn an_index_that_cannot_be_built_stops_every_run_until_it_can() {
     pair.run("--copy-schema").succeeded();
     assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'by_n'"), 1);
 }
+
+#[test]
+fn a_table_that_pg_dump_may_not_read_is_a_stop_whatever_it_is_called() {
+    let mut pair = Pair::new("");
+    pair.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY); CREATE PUBLICATION pub FOR TABLE t; CREATE TABLE connection_snapshots (id int);
+         CREATE ROLE mover LOGIN REPLICATION; GRANT SELECT ON t TO mover",
+    );
+    pair.target.sql("CREATE ROLE mover");
+    pair.source.use_role("mover");
+    let stop = pair
+        .pgmi("run --publication pub --copy-schema")
+        .failed(&["permission denied", "public.connection_snapshots"]);
+    assert!(!stop.mentions("retrying"));
+    pair.source.sql(stop.stderr.split_once("on the source, run: ").unwrap().1);
+    pair.run("--copy-schema").succeeded();
+}
+
+#[test]
+fn a_pg_dump_that_loses_its_connection_is_run_again() {
+    let pair = Pair::new("");
+    pair.source.sql("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE busy (id int); CREATE PUBLICATION pub FOR TABLE t");
+    pair.create_slot();
+    let mut holder = pair.source.open("BEGIN; LOCK busy");
+    let client = Process::spawn(
+        &mut pair.command("run --publication pub --copy-schema --no-copy --until now"),
+    );
+    let waiting =
+        "FROM pg_stat_activity WHERE application_name = 'pg_dump' AND wait_event_type = 'Lock'";
+    pair.source.wait_for(&format!("EXISTS (SELECT {waiting})"));
+    pair.source.sql(&format!("SELECT pg_terminate_backend(pid) {waiting}"));
+    holder.sql("COMMIT");
+    client.wait().succeeded();
+    assert_eq!(pair.target.count("busy"), 0);
+}

@@ -30,7 +30,7 @@ fn a_version_1_state_resumes_where_it_stopped() {
         "3 resolved",
         "an old error",
     ]);
-    pair.pgmi("verify").succeeded().says(&["copying 1 table(s)"]);
+    pair.pgmi("cutover").succeeded().says(&["copying 1 table(s)"]);
     pair.assert_equal();
     assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'half_id'"), 1);
 }

@@ -69,7 +69,7 @@ fn source_and_target_may_be_two_databases_of_one_server_but_not_the_same_one() {
 #[test]
 fn a_standby_can_be_the_source_from_16_on() {
     let mut pair = Pair::with("hot_standby_feedback = on", "CREATE TABLE t (n int)");
-    if pair.major() < 16 {
+    if !pair.needs(16) {
         return;
     }
     pair.publish();

@@ -69,3 +69,47 @@ fn a_verify_that_is_killed_does_not_leave_the_client_paused() {
     pair.target.wait_for("EXISTS (SELECT FROM t)");
     pair.source.wait_for("(SELECT count(*) = 1 FROM pg_replication_slots)");
 }
+
+#[test]
+fn verify_waits_for_a_client_that_is_about_to_retry() {
+    let mut pair = Pair::streaming("CREATE TABLE t (n int)");
+    let mut client = pair.start("--no-copy");
+    pair.target_server.stop().unwrap();
+    client.wait_for_log("retrying in 3.2 s");
+    pair.target_server.resume().unwrap();
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    assert!(!pair.pgmi("verify").succeeded().mentions("no client is running"));
+    client.stop();
+    assert!(!pair.pgmi("verify").succeeded().mentions("waiting to reconnect"));
+}
+
+#[test]
+fn a_client_takes_over_from_a_verify_that_stands_in() {
+    let pair = Pair::streaming("CREATE TABLE t (n int)");
+    pair.catch_up();
+    let mut old = pair.source.open("BEGIN; INSERT INTO t VALUES (1)");
+    let mut verify = Process::spawn(&mut pair.command("verify"));
+    verify.wait_for_log("streaming from");
+    let mut client = pair.start("--no-copy");
+    old.sql("COMMIT");
+    verify.wait().succeeded().says(&["a client has started"]);
+    pair.source.sql("INSERT INTO t VALUES (2)");
+    pair.settle();
+    assert!(client.is_running());
+    pair.assert_equal();
+}
+
+#[test]
+fn verify_never_empties_a_table() {
+    let pair = Pair::new("CREATE TABLE t (n int)");
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    pair.publish();
+    pair.run("").succeeded();
+    pair.source.each(
+        "ALTER PUBLICATION pub DROP TABLE t\nUPDATE t SET n = 2\nALTER PUBLICATION pub ADD TABLE t",
+    );
+    pair.pgmi("verify").failed(&["public.t needs a new copy", "pgmi run"]);
+    assert_eq!(pair.target.rows("TABLE t"), ["1"]);
+    pair.run("").succeeded();
+    pair.pgmi("verify").succeeded();
+}

@@ -43,14 +43,9 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Test that everything is in place; each failure comes with its fix
+    /// Test that everything is in place for run, whose flags it takes; each failure comes with its fix
     #[command(after_help = "Example:\n  pgmi check --publication shop --copy-schema")]
-    Check {
-        #[command(flatten)]
-        servers: Servers,
-        #[command(flatten)]
-        scope: Scope,
-    },
+    Check(Run),
     /// Set up if new, copy what is not yet copied, then stream
     #[command(after_help = RUN_EXAMPLES)]
     Run(Run),
@@ -91,8 +86,10 @@ pub enum Command {
         lsn: Lsn,
     },
     /// Remove the slot and the target's state; the replicated tables stay
-    #[command(after_help = "Example:\n  pgmi drop --slot shop")]
-    Drop(Servers),
+    #[command(
+        after_help = "Examples:\n  pgmi drop --slot shop\n  pgmi drop --source-only   # the target is gone for good"
+    )]
+    Drop(DropArguments),
     /// Print a captured stream: messages, rows, and each column's codec and bytes
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect {
@@ -115,6 +112,40 @@ pub struct Servers {
     pub target: String,
     /// The source's replication slot, which also names the subscription
     #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
+    pub slot: String,
+}
+
+#[derive(Args)]
+pub struct DropArguments {
+    /// Remove only the slot, when the target is gone for good
+    #[arg(long, conflicts_with = "target_only")]
+    pub source_only: bool,
+    /// Remove only the target's state, when the source is gone for good
+    #[arg(long)]
+    pub target_only: bool,
+    /// The source, as psql takes it: 'host=... dbname=...' or a URI
+    #[arg(
+        long,
+        value_name = "CONNINFO",
+        env = "PGMI_SOURCE",
+        hide_env_values = true,
+        help_heading = "Servers",
+        required_unless_present = "target_only"
+    )]
+    pub source: Option<String>,
+    /// The target, in the same form
+    #[arg(
+        long,
+        value_name = "CONNINFO",
+        env = "PGMI_TARGET",
+        hide_env_values = true,
+        help_heading = "Servers",
+        required_unless_present = "source_only"
+    )]
+    pub target: Option<String>,
+    /// The source's replication slot, which also names the subscription
+    #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name,
+          help_heading = "Servers")]
     pub slot: String,
 }
 
@@ -158,6 +189,9 @@ pub struct Run {
     /// What to do when a row breaks a unique constraint on the target
     #[arg(long, value_enum, value_name = "POLICY", default_value_t)]
     pub on_conflict: OnConflict,
+    /// Have the source's walsender decode WAL one record at a time, with the server's own decoders
+    #[arg(long)]
+    pub no_read_ahead: bool,
     /// Serve Prometheus metrics at /metrics and health at /health
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,

@@ -46,19 +46,29 @@ pub struct ServerError {
     pub side: Side,
     pub ends_session: bool,
     pub sqlstate: String,
+    /// How many statements of the same string had succeeded.
+    pub statement: usize,
+    pub constraint: Option<String>,
+    pub column: Option<String>,
     pub message: String,
     /// The server's detail, hint and context.
     pub notes: Vec<String>,
 }
 
 pub mod sqlstate {
+    pub const PROTOCOL_VIOLATION: &str = "08P01";
     pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
+    pub const INVALID_PARAMETER_VALUE: &str = "22023";
     pub const NOT_NULL_VIOLATION: &str = "23502";
     pub const UNIQUE_VIOLATION: &str = "23505";
+    pub const CHECK_VIOLATION: &str = "23514";
     pub const EXCLUSION_VIOLATION: &str = "23P01";
+    pub const INVALID_AUTHORIZATION: &str = "28000";
+    pub const INVALID_CATALOG_NAME: &str = "3D000";
     pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub const UNDEFINED_COLUMN: &str = "42703";
     pub const UNDEFINED_OBJECT: &str = "42704";
+    pub const UNDEFINED_FUNCTION: &str = "42883";
     pub const UNDEFINED_TABLE: &str = "42P01";
     pub const DISK_FULL: &str = "53100";
     pub const LIMIT_EXCEEDED: &str = "53400";
@@ -116,6 +126,10 @@ impl Error {
 
     pub fn sqlstate(&self) -> &str {
         if let Self::Server(error) = self { &error.sqlstate } else { "" }
+    }
+
+    pub fn server(&self) -> Option<&ServerError> {
+        if let Self::Server(error) = self { Some(error) } else { None }
     }
 
     /// Says what was being done, if this error is a stop.

@@ -59,6 +59,9 @@ pub struct Remembered {
     pub copy_schema: bool,
     pub on_conflict: OnConflict,
     pub copy_jobs: usize,
+    pub no_read_ahead: bool,
+    /// The last `run` had no `--until` and has not said that it ended, so it may be waiting to retry.
+    pub keeps_running: bool,
 }
 
 #[derive(Debug, Clone)]

@@ -27,7 +27,9 @@ pub fn text_array(items: impl IntoIterator<Item = impl fmt::Display>) -> String 
 
 /// A column as its type's output function prints it, which a cast to text does not always do.
 pub fn printed(column: &str) -> String {
-    format!("(CASE num_nulls({column}) WHEN 0 THEN format('%s', {column}) END)")
+    format!(
+        "(CASE pg_catalog.num_nulls({column}) WHEN 0 THEN pg_catalog.format('%s', {column}) END)"
+    )
 }
 
 pub fn json(value: &impl Serialize) -> String {

@@ -9,14 +9,42 @@ use crate::sql;
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct Type {
     pub oid: u32,
-    /// As the plugin words it. Empty if the type has no portable binary form.
-    pub shape: String,
     /// 0 for a type that is itself an array.
     pub array_oid: u32,
-    /// The type under all domains, if this is a domain.
-    pub base: Option<String>,
-    /// `=`, with its schema, since sessions have an empty search path.
-    pub equals: String,
+    /// Whether another server can read its binary form.
+    pub is_portable: bool,
+    /// What it is built from, outermost first, in the plugin's words: `array`, `int4`.
+    pub parts: Vec<String>,
+    pub base: BaseType,
+    /// The OIDs of the domains among its parts.
+    pub domains: Vec<u32>,
+    /// The OIDs of the parts that have no parts themselves, but for enums.
+    pub scalars: Vec<u32>,
+}
+
+/// The type under all domains. For a type that is no domain, it is that type.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct BaseType {
+    pub oid: u32,
+    pub array_oid: u32,
+    pub name: String,
+    /// With the length or precision that a domain gives it.
+    pub with_modifier: String,
+}
+
+impl Type {
+    /// As the plugin words it. Empty if the type has no portable binary form.
+    pub fn shape(&self) -> String {
+        if self.is_portable { self.parts.join(" ") } else { String::new() }
+    }
+
+    pub fn is_any_of(&self, names: &[&str]) -> bool {
+        matches!(self.parts.as_slice(), [only] if names.contains(&only.as_str()))
+    }
+
+    pub fn contains_any_of(&self, names: &[&str]) -> bool {
+        self.parts.iter().any(|part| names.contains(&part.as_str()))
+    }
 }
 
 pub type Types = FxHashMap<u32, Type>;

@@ -3,7 +3,9 @@
 
 mod database;
 mod process;
+mod walsender;
 
+use std::io::Write;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -12,6 +14,7 @@ pub use database::{Db, GATE, Session};
 use pgmi_harness::{Cluster, Install, Link, Role, Shape, target_dir};
 use pgmi_wire::{Batch, Change, Decoder, Message};
 pub use process::{Output, Process};
+pub use walsender::Walsender;
 
 pub static TIMEOUT: LazyLock<Duration> =
     LazyLock::new(|| Duration::from_secs(setting("PGMI_TEST_TIMEOUT", 240)));
@@ -21,6 +24,12 @@ pub const SMALL_BLOCKS: &str = "logical_decoding_work_mem = 64kB";
 #[track_caller]
 pub fn wait(what: &str, mut is_done: impl FnMut() -> bool) {
     pgmi_harness::wait_until(what, *TIMEOUT, || Ok(is_done())).unwrap();
+}
+
+/// Says that the running test does not apply here. It writes past the capture of a test's output.
+pub fn skip(why: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    writeln!(std::io::stderr(), "skipped {test}: {why}").unwrap();
 }
 
 pub fn start_cluster(role: Role, settings: &str) -> Cluster {
@@ -70,6 +79,35 @@ impl Pair {
 
     pub fn major(&self) -> u32 {
         self.source_server.install.major
+    }
+
+    /// Whether the source is at least of this version. If not, the test counts as skipped.
+    pub fn needs(&self, major: u32) -> bool {
+        if self.major() < major {
+            skip(&format!("it needs PostgreSQL {major}"));
+        }
+        self.major() >= major
+    }
+
+    pub fn has_icu(&self) -> bool {
+        let has_icu = [&self.source, &self.target]
+            .iter()
+            .all(|db| db.count("pg_collation WHERE collprovider = 'i'") > 0);
+        if !has_icu {
+            skip("its part on nondeterministic collations needs servers with ICU");
+        }
+        has_icu
+    }
+
+    #[track_caller]
+    pub fn assert_no_crash(&self) {
+        for server in [&self.source_server, &self.target_server] {
+            let log = server.log();
+            let crash = log
+                .lines()
+                .find(|line| line.contains("terminated by signal") || line.contains("PANIC"));
+            assert_eq!(crash, None);
+        }
     }
 
     pub fn both(&self, statements: &str) {

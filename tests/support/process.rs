@@ -45,14 +45,33 @@ impl Output {
         self.stdout.contains(word) || self.stderr.contains(word)
     }
 
+    /// The commit LSN that a stop names.
+    pub fn commit_lsn(&self) -> &str {
+        self.stderr.split_once("commit LSN ").unwrap().1.split(':').next().unwrap()
+    }
+
+    /// All that follows "run: " in the fix of the message that has these words.
+    #[track_caller]
+    pub fn fix_of(&self, words: &str) -> String {
+        let mut lines =
+            self.stdout.lines().chain(self.stderr.lines()).skip_while(|line| !line.contains(words));
+        let fix =
+            lines.find(|line| line.contains("fix: ")).and_then(|line| line.split_once(", run: "));
+        fix.unwrap_or_else(|| {
+            panic!("no statement for {words:?} in:\n{}{}", self.stdout, self.stderr)
+        })
+        .1
+        .to_owned()
+    }
+
     /// The SQL that the fix of each failure tells the user to run on this side.
     pub fn fixes(&self, side: &str) -> String {
         let marker = format!("fix: on the {side}, run: ");
         let lines: Vec<&str> = self.stdout.lines().chain(self.stderr.lines()).collect();
         let lines =
             lines.windows(2).filter(|pair| !pair[0].starts_with("warning")).map(|pair| pair[1]);
-        let statements = lines.filter_map(|line| line.split_once(&marker)?.1.rsplit_once(';'));
-        let fixes: String = statements.map(|(sql, _)| format!("{sql};\n")).collect();
+        let fixes: String =
+            lines.filter_map(|line| Some(format!("{}\n", line.split_once(&marker)?.1))).collect();
         assert!(!fixes.is_empty(), "no fix for the {side} in:\n{}{}", self.stdout, self.stderr);
         fixes
     }

@@ -173,8 +173,8 @@ fn load(
             Err(RecvTimeoutError::Timeout) => {}
         }
         if look.is_due() {
-            let blocks = "EXISTS (SELECT FROM pg_locks \
-                          WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))";
+            let blocks = "EXISTS (SELECT FROM pg_catalog.pg_locks WHERE NOT granted \
+                          AND pg_catalog.pg_backend_pid() = ANY (pg_catalog.pg_blocking_pids(pid)))";
             if writer.connection()?.holds(blocks)? {
                 return Err(Error::Stop("another session waits for the early load".into()));
             }

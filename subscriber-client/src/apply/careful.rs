@@ -7,11 +7,11 @@ use pgmi_wire::{Cell, Identity, Lsn, Operation, Rows};
 
 use super::Routes;
 use super::merge::Merger;
+use super::old_rows::DroppedConstraints;
 use super::progress::Progress;
 use super::transaction::{Step, Transaction};
 use crate::error::{Error, Result, sqlstate};
 use crate::load::{Kind, Route, Writer};
-use crate::pq::Connection;
 use crate::settings::OnConflict;
 use crate::sql::{self, pretty};
 use crate::watch::Tally;
@@ -31,11 +31,13 @@ pub fn apply(
     writer.queue("BEGIN")?;
     let lsn = transaction.commit.lsn;
     let (mut tally, mut reports) = (Tally { transactions: 1, ..Tally::default() }, Vec::new());
+    let mut dropped = DroppedConstraints::new(&routes.source);
     transaction.for_each_step(0, routes, |step, routes| {
-        let (tally, reports) = (&mut tally, &mut reports);
-        let (catalog, ordered) = (&mut *routes.control, routes.lessons.ordered);
-        Careful { writer, catalog, ordered, policy, lsn, tally, reports }.apply(step)
+        let (tally, reports, dropped) = (&mut tally, &mut reports, &mut dropped);
+        let ordered = routes.lessons.ordered;
+        Careful { writer, dropped, ordered, policy, lsn, tally, reports }.apply(step)
     })?;
+    dropped.end_transaction(writer)?;
     progress.commit(writer, &transaction.commit, &tally, &[])?;
     reports.iter().for_each(|report| log::warn!("{report}"));
     match (tally.conflicts + tally.missing_rows).saturating_sub(reports.len() as u64) {
@@ -47,7 +49,7 @@ pub fn apply(
 
 struct Careful<'a> {
     writer: &'a mut Writer,
-    catalog: &'a mut Connection,
+    dropped: &'a mut DroppedConstraints,
     ordered: bool,
     policy: OnConflict,
     lsn: Lsn,
@@ -110,8 +112,15 @@ impl Careful<'_> {
             Operation::Update => Kind::Update,
             Operation::Delete => Kind::Delete,
         };
-        let failure = match self.writer.attempt(|writer| writer.run(route, kind, cells))? {
-            Ok(reply) if reply.rows > 0 || kind == Kind::Insert => return Ok(()),
+        let run = |writer: &mut Writer| Ok(writer.run(route, kind, cells)?.rows);
+        let outcome = self.attempt(route, operation, cells, run)?;
+        let uses_key = operation != Operation::Insert || self.policy == OnConflict::Overwrite;
+        // An error proves nothing here: two rows that got the same values can pass for a conflict.
+        if uses_key && !matches!(outcome, Ok(1)) {
+            self.check_one_match(route, operation, cells, *outcome.as_ref().unwrap_or(&0))?;
+        }
+        let failure = match outcome {
+            Ok(rows) if rows > 0 || kind == Kind::Insert => return Ok(()),
             Ok(_) if operation != Operation::Insert => self.on_missing(route, operation, cells)?,
             Err(error) if self.policy == OnConflict::Stop || !is_conflict(&error) => Err(error),
             _ => self.on_conflict(route, operation, cells)?,
@@ -130,12 +139,90 @@ impl Careful<'_> {
         })
     }
 
+    /// As `Writer::attempt`, and an old row gets past the NOT VALID constraints that it breaks.
+    fn attempt<T>(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+        work: impl Fn(&mut Writer) -> Result<T>,
+    ) -> Result<Result<T>> {
+        loop {
+            let outcome = self.writer.attempt(&work)?;
+            match &outcome {
+                Err(error)
+                    if self.dropped.drop_cause_of(
+                        error,
+                        (route, operation, cells),
+                        self.writer,
+                    )? => {}
+                _ => return self.dropped.end_row(self.writer).map(|()| outcome),
+            }
+        }
+    }
+
+    /// Fails if the change hit more rows than the source's did, or would hit them.
+    fn check_one_match(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+        changed: u64,
+    ) -> Result<()> {
+        let mut rows = changed;
+        if rows == 0 && route.relation.identity == Identity::Key && route.lookup_index().is_none() {
+            let found = self.writer.attempt(|writer| writer.run(route, Kind::Find, cells))?;
+            rows = found.map_or(0, |reply| reply.rows);
+        }
+        if rows <= 1 {
+            return Ok(());
+        }
+        let name = &route.table.name;
+        Err(Error::stop(
+            format!(
+                "{} matches {rows} rows on the target, and the source changed one; nothing of this transaction was applied",
+                self.describe(route, operation, cells)?
+            ),
+            format!(
+                "if the key is unique only within a partition, give every partition REPLICA IDENTITY FULL on the source, \
+                 then run {}\n  or, if the source has one such row, delete the others on the target and run again",
+                name.resync_command()
+            ),
+        ))
+    }
+
+    /// A row with the rounded key may be this one as the target stored it, or another one.
+    fn check_not_rounded(
+        &mut self,
+        route: &Route,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<()> {
+        let Some(widen) = route.widen_keys() else { return Ok(()) };
+        let found = self.writer.attempt(|writer| writer.run(route, Kind::FindRounded, cells))?;
+        if !found.is_ok_and(|reply| reply.rows > 0) {
+            return Ok(());
+        }
+        Err(Error::stop(
+            format!(
+                "{} names a key that the target's column cannot hold unchanged, and the row with the rounded key may be another one",
+                self.describe(route, operation, cells)?
+            ),
+            format!(
+                "on the target, run: {widen}\n  then: {}\n  or pass over the transaction: pgmi skip --lsn {}",
+                route.table.name.resync_command(),
+                self.lsn
+            ),
+        ))
+    }
+
     fn on_missing(
         &mut self,
         route: &Route,
         operation: Operation,
         cells: &[Cell],
     ) -> Result<Result<()>> {
+        self.check_not_rounded(route, operation, cells)?;
         self.tally.missing_rows += 1;
         let new = &cells[..route.width()];
         if self.policy != OnConflict::Overwrite
@@ -176,8 +263,8 @@ impl Careful<'_> {
         operation: Operation,
         cells: &[Cell],
     ) -> Result<Result<()>> {
-        self.writer.attempt(|writer| {
-            writer.make_way(route, cells, self.catalog)?;
+        self.attempt(route, operation, cells, |writer| {
+            writer.make_way(route, cells)?;
             let has_key = route.relation.identity != Identity::Nothing;
             let updated = has_key && writer.run(route, Kind::Update, cells)?.rows > 0;
             if !updated && operation == Operation::Insert {

@@ -12,7 +12,13 @@ use crate::error::Result;
 use crate::load::{Route, Writer};
 use crate::watch::Tally;
 
-const PENDING_BYTES: usize = 4 << 20;
+/// What waits, over all tables, is written once it takes this much memory.
+const PENDING_BYTES: usize = 8 << 20;
+/// A batch above this holds a huge row, and is not copied to wait.
+const HUGE_BATCH_BYTES: usize = 16 << 20;
+/// What a waiting row and a key's entry cost beside their bytes.
+const ROW_OVERHEAD_BYTES: usize = 16;
+const KEY_OVERHEAD_BYTES: usize = 64;
 /// This many inserts go straight to COPY.
 const BULK_ROWS: usize = 512;
 /// Changes to this many keys of a table go ahead, so that the target works while more are decoded.
@@ -28,6 +34,7 @@ struct Pending {
     operations: Vec<Option<Operation>>,
     /// The last row for each key.
     latest: FxHashMap<Vec<u8>, usize>,
+    key_bytes: usize,
 }
 
 pub struct Merger {
@@ -78,17 +85,19 @@ impl Merger {
         }
         let collapses = route.has_independent_keys && !self.ordered;
         let is_bulk = operation == Operation::Insert && rows.len() >= BULK_ROWS;
-        let has_huge_rows = bytes > 4 * PENDING_BYTES;
+        let has_huge_rows = bytes > HUGE_BATCH_BYTES;
         let waits = !is_bulk && !has_huge_rows && (collapses || operation == Operation::Insert);
         if (!waits || self.tables.get(&oid).is_some_and(|pending| pending.route.id != route.id))
             && let Some(mut pending) = self.tables.remove(&oid)
         {
+            self.bytes -= pending.bytes();
             pending.write(writer)?;
         }
         if !waits {
             return write_singly(route, operation, rows, writer);
         }
         let pending = self.tables.entry(oid).or_insert_with(|| Pending::new(route));
+        let of_others = self.bytes - pending.bytes();
         let mut cells = Vec::new();
         for row in rows.iter() {
             if collapses {
@@ -97,11 +106,14 @@ impl Merger {
             } else {
                 pending.push(operation, row);
             }
+            if pending.bytes() >= PENDING_BYTES {
+                pending.write(writer)?;
+            }
         }
         if operation != Operation::Insert && pending.latest.len() >= KEYS_SENT_AHEAD {
             pending.write(writer)?;
         }
-        self.bytes += bytes;
+        self.bytes = of_others + pending.bytes();
         if self.bytes >= PENDING_BYTES { self.flush(writer) } else { Ok(()) }
     }
 
@@ -143,7 +155,14 @@ impl Pending {
             rows: Rows::default(),
             operations: Vec::new(),
             latest: FxHashMap::default(),
+            key_bytes: 0,
         }
+    }
+
+    /// Measured here and not on the input, since folding an update copies the values that it left
+    /// unchanged.
+    fn bytes(&self) -> usize {
+        self.rows.copy_tuples().len() + self.rows.len() * ROW_OVERHEAD_BYTES + self.key_bytes
     }
 
     fn push(&mut self, operation: Operation, row: Row) {
@@ -191,7 +210,10 @@ impl Pending {
         let last = self.operations.len() - 1;
         match self.latest.get_mut(key) {
             Some(at) => *at = last,
-            None => drop(self.latest.insert(key.clone(), last)),
+            None => {
+                self.key_bytes += key.len() + KEY_OVERHEAD_BYTES;
+                self.latest.insert(key.clone(), last);
+            }
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ mod bets;
 mod careful;
 mod group;
 mod merge;
+mod old_rows;
 mod orders;
 mod progress;
 mod routes;

@@ -26,7 +26,7 @@ pub struct Routes<'a> {
     pub control: &'a mut Connection,
     pub lessons: &'a mut Lessons,
     catalog: Catalog,
-    source: Server,
+    pub source: Server,
     no_copy: bool,
     tables: Vec<TableState>,
     by_oid: FxHashMap<u32, usize>,
@@ -144,7 +144,7 @@ impl<'a> Routes<'a> {
             }
             return Ok(table);
         }
-        Err(Misfit::missing_table(relation))
+        Err(Misfit::missing_table(relation, self.control))
     }
 
     /// Asks the source how its existing rows got the new column, since the stream does not show that.

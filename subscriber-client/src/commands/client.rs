@@ -1,22 +1,24 @@
 //! Waiting on the client of a subscription. If none runs, the command stands in for it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::MultiProgress;
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::interrupt::{Every, Task};
 use crate::pq::Connection;
-use crate::run::Runner;
+use crate::run::{LONGEST_DELAY, Role, Runner};
 use crate::settings::{DEFAULT_RETRY, Pair, Settings};
 use crate::source::{self, Listing};
 use crate::state::tables::{self, State, TableState};
-use crate::state::{Lease, Subscription};
+use crate::state::{Holder, Lease, Subscription};
 use crate::watch::{Metrics, show_progress};
 
 const POLL: Duration = Duration::from_millis(25);
+/// How long a client that lost its connection gets to come back.
+const RECONNECT_TIMEOUT: Duration = LONGEST_DELAY.saturating_add(Duration::from_secs(2));
 const BETWEEN_NOTES: Duration = Duration::from_secs(10);
 
 pub struct Client {
@@ -24,14 +26,18 @@ pub struct Client {
     pub target: Connection,
     /// As it was when the command began.
     pub subscription: Subscription,
+    role: Role,
+    /// It ends without an error when it gives way to a client.
     stand_in: Option<Task<()>>,
+    /// Since when a client that has not said that it ended has been missing.
+    missing_since: Option<Instant>,
     metrics: Metrics,
     pub terminal: MultiProgress,
     _progress: Task<()>,
 }
 
 impl Client {
-    pub fn new(pair: Pair, terminal: &MultiProgress) -> Result<Self> {
+    pub fn new(role: Role, pair: Pair, terminal: &MultiProgress) -> Result<Self> {
         let mut target = pair.target.connect()?;
         let subscription = Subscription::require(&mut target, &pair.slot)?;
         let metrics = Metrics::default();
@@ -40,7 +46,9 @@ impl Client {
             pair,
             target,
             subscription,
+            role,
             stand_in: None,
+            missing_since: None,
             metrics,
             terminal: terminal.clone(),
             _progress,
@@ -68,7 +76,7 @@ impl Client {
         let mut note = Every::new(BETWEEN_NOTES);
         while !is_done(self)? {
             match self.stand_in.take_if(|task| task.is_finished()) {
-                Some(ended) => return ended.join().and(Err(Error::Interrupted)),
+                Some(ended) => ended.join()?,
                 None if self.stand_in.is_none() => self.stand_in_if_needed()?,
                 None => {}
             }
@@ -103,10 +111,25 @@ impl Client {
     }
 
     fn stand_in_if_needed(&mut self) -> Result<()> {
-        if Lease::is_held_by_anyone(&mut self.target, &self.pair.slot)? {
+        let slot = self.pair.slot.clone();
+        if Lease::is_held_by_anyone(&mut self.target, &slot)?
+            || Lease::is_wanted(&mut self.target, &slot)?
+        {
+            self.missing_since = None;
             return Ok(());
         }
-        let Some(lease) = Lease::try_acquire(&self.pair.target, &self.pair.slot)? else {
+        if self.state()?.settings.keeps_running {
+            let since = self.missing_since.get_or_insert_with(|| {
+                log::info!(
+                    "the last pgmi run may be waiting to reconnect, so it gets a few seconds"
+                );
+                Instant::now()
+            });
+            if since.elapsed() < RECONNECT_TIMEOUT {
+                return Ok(());
+            }
+        }
+        let Some(lease) = Lease::try_acquire(&self.pair.target, &slot, Holder::StandIn)? else {
             return Ok(());
         };
         log::info!("no client is running, so this command replicates until it is done");
@@ -118,9 +141,20 @@ impl Client {
             apply_jobs: 1,
             spool_dir: None,
         };
-        let (pair, metrics) = (self.pair.clone(), self.metrics.clone());
+        let (role, pair, metrics) = (self.role, self.pair.clone(), self.metrics.clone());
         self.stand_in = Some(Task::spawn(self.pair.interrupt(), move |interrupt| {
-            Runner::new(pair.interrupted_by(&interrupt), settings, &metrics, Some(lease))?.run()
+            let mut target = pair.target.interrupted_by(&interrupt).connect()?;
+            let runner = Task::spawn(&interrupt, move |own| {
+                Runner::new(role, pair.interrupted_by(&own), settings, &metrics, Some(lease))?.run()
+            });
+            while !runner.is_finished() {
+                if Lease::is_wanted(&mut target, &slot)? {
+                    log::info!("a client has started, so it replicates from here on");
+                    return Ok(());
+                }
+                interrupt.sleep(4 * POLL)?;
+            }
+            runner.join()
         }));
         Ok(())
     }

@@ -6,6 +6,7 @@ use super::client::Client;
 use super::{leftovers, say, verify};
 use crate::error::{Result, sqlstate};
 use crate::pq::Connection;
+use crate::pq::settings::{self, Scope};
 use crate::sql::{self, literal};
 use crate::state::deferred::{self, Stage};
 
@@ -63,7 +64,7 @@ fn copy_sequences(source: &mut Connection, target: &mut Connection) -> Result<Ve
     )?;
     let fix = |connection: &Connection, privilege: &str| {
         format!(
-            "on the {}, run: GRANT {privilege} ON ALL SEQUENCES IN SCHEMA public TO {}; and so for each schema",
+            "on the {}, run: GRANT {privilege} ON ALL SEQUENCES IN SCHEMA public TO {};\n  and so for each schema",
             connection.side(),
             connection.user()
         )
@@ -115,18 +116,9 @@ fn refresh_views(source: &mut Connection, target: &mut Connection) -> Result<Vec
             continue;
         }
         // The view's query may depend on the settings that its users have.
-        let resets = [
-            "search_path",
-            "TimeZone",
-            "DateStyle",
-            "IntervalStyle",
-            "lc_monetary",
-            "row_security",
-        ]
-        .map(|name| format!("SET LOCAL {name} TO DEFAULT;"));
         let refreshed = target.execute(&format!(
-            "BEGIN; {} REFRESH MATERIALIZED VIEW {view}; COMMIT",
-            resets.concat()
+            "BEGIN; {}; SET LOCAL row_security TO DEFAULT; REFRESH MATERIALIZED VIEW {view}; COMMIT",
+            settings::user_settings(Scope::Transaction)
         ));
         refreshed.map_err(|error| error.while_doing(format!("cannot refresh {view}")))?;
         say(format!("refreshed materialized view {view}"));

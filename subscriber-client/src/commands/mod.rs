@@ -7,6 +7,7 @@ mod inspect;
 mod leftovers;
 mod manage;
 mod manuals;
+mod remove;
 mod run;
 mod status;
 mod verify;
@@ -20,24 +21,29 @@ use crate::cli::{Command, Servers};
 use crate::error::{Result, Side};
 use crate::interrupt::Interrupt;
 use crate::pq::Server;
+use crate::run::Role;
 use crate::settings::Pair;
 
 pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
     match command {
-        Command::Check { servers, scope } => check::check(&pair(&servers)?, &scope),
+        Command::Check(arguments) => check::check(&pair(&arguments.servers)?, &arguments.scope),
         Command::Run(arguments) => run::run(pair(&arguments.servers)?, &arguments, terminal),
         Command::Status { servers, json } => status::status(&pair(&servers)?, json),
-        Command::Verify(servers) => {
-            verify::verify(&mut client::Client::new(pair(&servers)?, terminal)?)
-        }
+        Command::Verify(servers) => verify::verify(&mut client::Client::new(
+            Role::StandInForVerify,
+            pair(&servers)?,
+            terminal,
+        )?),
         Command::Cutover(servers) => {
-            cutover::cutover(&mut client::Client::new(pair(&servers)?, terminal)?)
+            cutover::cutover(&mut client::Client::new(Role::StandIn, pair(&servers)?, terminal)?)
         }
-        Command::Resync { servers, tables, all } => {
-            manage::resync(&mut client::Client::new(pair(&servers)?, terminal)?, &tables, all)
-        }
+        Command::Resync { servers, tables, all } => manage::resync(
+            &mut client::Client::new(Role::StandIn, pair(&servers)?, terminal)?,
+            &tables,
+            all,
+        ),
         Command::Skip { servers, lsn } => manage::skip(&pair(&servers)?, lsn),
-        Command::Drop(servers) => manage::drop_subscription(&pair(&servers)?),
+        Command::Drop(arguments) => remove::drop_subscription(&arguments),
         Command::Inspect { file } => inspect::inspect(file.as_deref()),
         Command::WriteManuals { dir } => manuals::write(&dir),
     }

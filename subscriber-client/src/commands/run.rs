@@ -7,7 +7,7 @@ use indicatif::MultiProgress;
 use super::say;
 use crate::cli::Run;
 use crate::error::{Error, Result};
-use crate::run::Runner;
+use crate::run::{Role, Runner};
 use crate::settings::{DEFAULT_RETRY, Pair, Remembered, Settings};
 use crate::watch::{Metrics, serve_metrics, show_progress, summary};
 
@@ -19,6 +19,8 @@ pub fn run(pair: Pair, arguments: &Run, terminal: &MultiProgress) -> Result<bool
             copy_schema: arguments.scope.copy_schema,
             on_conflict: arguments.on_conflict,
             copy_jobs: arguments.copy_jobs.into(),
+            no_read_ahead: arguments.no_read_ahead,
+            keeps_running: false,
         },
         until: arguments.until,
         retry_for: arguments.retry_for.or(arguments.until.map(|_| DEFAULT_RETRY)),
@@ -31,7 +33,7 @@ pub fn run(pair: Pair, arguments: &Run, terminal: &MultiProgress) -> Result<bool
         serve_metrics(address, &pair.slot, &metrics)?;
     }
     let progress = show_progress(&metrics, terminal);
-    let outcome = Runner::new(pair, settings, &metrics, None)?.run();
+    let outcome = Runner::new(Role::Client, pair, settings, &metrics, None)?.run();
     drop(progress);
     if let Ok(()) | Err(Error::Interrupted) = outcome {
         say(summary(&metrics, began.elapsed()));

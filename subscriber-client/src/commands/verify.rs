@@ -10,7 +10,8 @@ use super::say;
 use crate::error::{Error, Result, joined};
 use crate::load::{Catalog, TargetTable};
 use crate::pq::Connection;
-use crate::source::{Listing, SourceTable, slot};
+use crate::pq::settings::{self, Scope};
+use crate::source::{Listing, ReplicationConnection, RowFilters, SourceTable, slot};
 use crate::sql::{self, ident};
 use crate::state::{Subscription, hold, prepared, tables};
 
@@ -78,7 +79,7 @@ fn pin(client: &mut Client) -> Result<Option<Point>> {
     let (pair, name) = (client.pair.clone(), client.pair.slot.clone());
     let (mut source, mut target) = (pair.source.connect()?, pair.target.connect()?);
     client.drain(&mut source)?;
-    let mut exporter = pair.source.connect_for_replication()?;
+    let mut exporter = ReplicationConnection::open(&pair.source)?;
     hold::post(&mut client.target, &name, Lsn(0))?;
     client.wait_until("pause", |client| hold::is_seen(&mut client.target, &name))?;
     let snapshot = slot::temporary_snapshot(&mut exporter, "pgmi_verify")?;
@@ -129,19 +130,26 @@ fn compare(table: &SourceTable, copy: Option<&TargetTable>, point: &mut Point) -
             name.clone()
         };
         // The text of a large bytea would pass the server's limit on one value.
-        let shrink =
-            |value: String| if twin.type_name == "bytea" { format!("md5({value})") } else { value };
+        let shrink = |value: String| {
+            if twin.type_name == "bytea" { format!("pg_catalog.md5({value})") } else { value }
+        };
         on_source.push(shrink(value));
         on_target.push(shrink(name));
     }
     let encodings = [point.source.database_encoding(), point.target.database_encoding()];
     let converts =
         encodings[0] != encodings[1] && !encodings.iter().any(|name| name == "SQL_ASCII");
-    let filter = table.fingerprint.filter.as_deref().unwrap_or("true");
-    let source_rows = format!("{} WHERE {filter}", table.name.own_rows(table.is_partitioned));
+    let filter = RowFilters::read(&[table], &mut point.source)?.condition(table)?;
+    // That condition rules out a parallel scan, so only a table that can hold a name gets it.
+    let is_portable = |oid: u32| point.listing.types.get(&oid).is_some_and(|kind| kind.is_portable);
+    let may_print_names = !table.columns.iter().all(|column| is_portable(column.type_oid))
+        || copy.columns.iter().any(|column| !column.type_info.is_portable);
+    let names = if may_print_names { settings::PRINTS_QUALIFIED_NAMES } else { "true" };
+    let source_rows =
+        format!("{} WHERE {filter} AND {names}", table.name.own_rows(table.is_partitioned));
+    let target_rows = format!("{} WHERE {names}", copy.own_rows());
     let (here, there) = thread::scope(|scope| {
-        let there =
-            scope.spawn(|| digest(&mut point.target, &on_target, &copy.own_rows(), converts));
+        let there = scope.spawn(|| digest(&mut point.target, &on_target, &target_rows, converts));
         (digest(&mut point.source, &on_source, &source_rows, converts), joined(there.join()))
     });
     Ok(match (here?, there?) {
@@ -166,9 +174,13 @@ fn digest(
     converts: bool,
 ) -> Result<(u64, String)> {
     let text = format!("ROW({})::text", sql::list(values));
-    let text = if converts { format!("convert_to({text}, 'UTF8')") } else { text };
-    let reply = server.query(&format!(
-        "SELECT count(*), sum(('x' || left(md5({text}), 16))::bit(64)::int8) FROM {rows}"
+    let text = if converts { format!("pg_catalog.convert_to({text}, 'UTF8')") } else { text };
+    let replies = server.run(&format!(
+        "SELECT {}; SELECT pg_catalog.count(*), \
+         pg_catalog.sum(('x'::text || pg_catalog.left(pg_catalog.md5({text}), 16))::bit(64)::int8) FROM {rows}; \
+         SET LOCAL search_path = ''",
+        settings::user_search_path(Scope::Transaction)
     ))?;
+    let reply = replies.get(1).ok_or_else(|| Error::unexpected("too few results"))?;
     Ok((reply.get(0)?, reply.get(1)?))
 }

@@ -8,13 +8,18 @@ use std::time::Duration;
 
 use pgmi_wire::internal::STATE_SCHEMA;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Verdict};
 use crate::interrupt::Interrupt;
-use crate::pq::Server;
+use crate::pq::{Connection, Server};
 use crate::source::Snapshot;
 use crate::sql;
 
 const POLL: Duration = Duration::from_millis(2);
+const MAX_ATTEMPTS: u32 = 3;
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+const UNREADABLE_TABLES: &str = "SELECT oid::regclass FROM pg_class \
+    WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 AND relnamespace::regnamespace::text <> 'pgmi' \
+    AND NOT (has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT')) LIMIT 5";
 
 /// The directory of a pg_dump that can read the source: from the PATH, or where packages put it.
 pub fn find_pg_dump(source_major: i32) -> Result<PathBuf> {
@@ -75,7 +80,43 @@ fn io_failure(error: std::io::Error) -> Error {
 }
 
 impl Archive {
-    pub fn dump(source: &Server, source_major: i32, snapshot: Option<&Snapshot>) -> Result<Self> {
+    /// pg_dump tells why it failed only in words. So after a failure, `catalog`, a connection that
+    /// was open all along, shows whether the source or the snapshot was lost. If not, it is tried
+    /// again a few times, which outlasts a concurrent DROP or the loss of pg_dump's own connection.
+    pub fn dump(
+        source: &Server,
+        catalog: &mut Connection,
+        snapshot: Option<&Snapshot>,
+    ) -> Result<Self> {
+        let mut attempts = 0;
+        loop {
+            let failure = match Self::dump_once(source, catalog.major_version(), snapshot) {
+                Err(error) if error.verdict() == Verdict::Stop => error,
+                outcome => return outcome,
+            };
+            attempts += 1;
+            let unreadable: Vec<String> = catalog.column(UNREADABLE_TABLES)?;
+            let mut fresh = source.connect()?;
+            snapshot.map(|snapshot| snapshot.import(&mut fresh)).transpose()?;
+            if !unreadable.is_empty() {
+                let fix = format!(
+                    "pg_dump locks every table, and this role may not read {}\n  on the source, run: GRANT pg_read_all_data TO {};",
+                    sql::list(unreadable),
+                    catalog.user()
+                );
+                return Err(Error::stop(failure, fix));
+            }
+            if attempts == MAX_ATTEMPTS {
+                return Err(Error::stop(
+                    failure,
+                    "make pg_dump --schema-only work with --source, then run again",
+                ));
+            }
+            source.interrupt.sleep(RETRY_DELAY)?;
+        }
+    }
+
+    fn dump_once(source: &Server, source_major: i32, snapshot: Option<&Snapshot>) -> Result<Self> {
         let tools = find_pg_dump(source_major)?;
         let (conninfo, password) = source.conninfo.for_child();
         let mut command = Command::new(tools.join("pg_dump"));
@@ -164,12 +205,5 @@ fn run(command: &mut Command, interrupt: &Interrupt) -> Result<File> {
     if status.success() {
         return Ok(output);
     }
-    let complaint = read(&mut errors)?.trim().to_owned();
-    if complaint.contains("connection") || complaint.contains("snapshot") {
-        return Err(Error::Unavailable(complaint));
-    }
-    Err(Error::stop(
-        complaint,
-        "the role in --source must be able to read every table, as with pg_read_all_data",
-    ))
+    Err(Error::Stop(read(&mut errors)?.trim().to_owned()))
 }

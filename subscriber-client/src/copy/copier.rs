@@ -1,6 +1,7 @@
 //! Copies the tables that wait for it, in parts that run side by side.
 
 use std::cmp::Reverse;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
@@ -13,10 +14,11 @@ use super::plan::{self, Size};
 use super::{indexes, reset, route_for_copy};
 use crate::error::{Error, Result, Verdict, joined, sqlstate};
 use crate::failpoint::crash_point;
-use crate::load::{Catalog, Route, Writer};
+use crate::load::{Catalog, Misfit, NotValid, Route, Writer};
+use crate::pq::settings::{self, Scope};
 use crate::pq::{Connection, Server};
 use crate::settings::Settings;
-use crate::source::{Listing, Snapshot, SourceTable, Survey};
+use crate::source::{Listing, RowFilters, Snapshot, SourceTable, Survey};
 use crate::sql::TableName;
 use crate::state::Fence;
 use crate::state::deferred::{self, Stage};
@@ -42,6 +44,7 @@ struct Job<'a> {
     table: &'a SourceTable,
     route: Route,
     size: Size,
+    has_not_valid: bool,
     parts: Vec<Part<'a>>,
     parts_left: AtomicUsize,
     rows: AtomicU64,
@@ -65,7 +68,7 @@ impl Copier<'_> {
             .collect();
         let tables: Vec<&SourceTable> =
             self.listing.tables.iter().filter(|table| waiting.contains_key(&table.name)).collect();
-        let jobs = self.plan(&tables, &mut source)?;
+        let jobs = self.plan(&tables, &mut source, control)?;
         reset::empty(states.iter(), self.catalog, slot, control, writer)?;
         tables::mark_copying(control, slot, waiting.keys().copied())?;
         if self.survey.export_schema.is_none() {
@@ -100,18 +103,29 @@ impl Copier<'_> {
         &self,
         tables: &[&'a SourceTable],
         source: &mut Connection,
+        control: &mut Connection,
     ) -> Result<Vec<Job<'a>>> {
         let sizes = plan::measure(tables, self.listing, self.snapshot, source)?;
+        let filters = RowFilters::read_now(tables, source)?;
         let mut jobs = Vec::new();
         for &table in tables {
-            let route = route_for_copy(table, &self.listing.types, self.catalog)?;
+            let Some(target) = self.catalog.get(&table.name) else {
+                return Err(Misfit::missing_table(&table.relation(&self.listing.types), control));
+            };
+            let route = route_for_copy(table, &self.listing.types, target)?;
             let size = sizes.get(&table.fingerprint.oid).copied().unwrap_or_default();
-            let part = |pages| Part { table, is_text: route.relation.text, pages };
-            let parts: Vec<Part> = size.split(self.workers()).into_iter().map(part).collect();
+            let filter = filters.condition(table)?;
+            let part =
+                |pages| Part { table, filter: filter.clone(), is_text: route.relation.text, pages };
+            let has_not_valid = !NotValid::of_unlocked(target, control)?.is_empty();
+            // A constraint is dropped for one transaction, which therefore loads the whole table.
+            let workers = if has_not_valid { 1 } else { self.workers() };
+            let parts: Vec<Part> = size.split(workers).into_iter().map(part).collect();
             jobs.push(Job {
                 table,
                 route,
                 size,
+                has_not_valid,
                 parts_left: parts.len().into(),
                 parts,
                 rows: 0.into(),
@@ -147,6 +161,8 @@ impl Copier<'_> {
         // Plain COPY sends text in the connection's encoding, which must then be the source's own.
         let mut spare =
             Some(spare).filter(|_| self.survey.export_schema.is_some() || self.encoding == "UTF8");
+        // Tables can share a constraint, through a domain or a parent.
+        let dropping_constraints = Mutex::new(());
         let work = |spare: Option<Connection>| {
             let mut source = match spare {
                 Some(spare) => spare,
@@ -157,6 +173,7 @@ impl Copier<'_> {
             let mut writer = Writer::connect(&fence, self.encoding)?;
             let mut control = fence.connect()?;
             while let Some((job, part)) = parts.get(next.fetch_add(1, SeqCst)) {
+                let _turn = job.has_not_valid.then(|| dropping_constraints.lock());
                 let copied = self.copy_part(job, part, &mut source, &mut writer).and_then(|()| {
                     let was_last = job.parts_left.fetch_sub(1, SeqCst) == 1;
                     if was_last { self.finish(job, &mut control) } else { Ok(()) }
@@ -195,6 +212,15 @@ impl Copier<'_> {
             metrics: self.metrics,
         };
         writer.queue("BEGIN")?;
+        let table = &job.route.table;
+        let constraints =
+            if job.has_not_valid { NotValid::of(table, writer.connection()?)? } else { Vec::new() };
+        let (dropped, kept): (Vec<NotValid>, Vec<NotValid>) =
+            constraints.into_iter().partition(NotValid::can_be_dropped);
+        let user = writer.connection()?.user();
+        for constraint in &dropped {
+            writer.alter_constraint(constraint, NotValid::drop)?;
+        }
         thread::scope(|scope| {
             let (sender, batches) = crossbeam_channel::bounded(1);
             let reading = scope.spawn(move || {
@@ -207,11 +233,19 @@ impl Copier<'_> {
                 self.metrics.row_bytes.inc_by(rows.copy_tuples().len() as u64);
             }
             joined(reading.join())?;
+            for constraint in &dropped {
+                writer.alter_constraint(constraint, NotValid::restore)?;
+            }
             writer.execute("COMMIT")
         })
-        .map_err(|error| match job.route.fix_for(&error, &[]) {
-            Some(fix) => Error::stop(error, fix),
-            None => error,
+        .map_err(|error| {
+            if let Some(constraint) = kept.iter().find(|constraint| constraint.raised(&error)) {
+                return constraint.refusal(table, &user);
+            }
+            match job.route.fix_for(&error, &[]) {
+                Some(fix) => Error::stop(error, fix),
+                None => error,
+            }
         })?;
         crash_point("after-copy-part");
         Ok(())
@@ -222,7 +256,12 @@ impl Copier<'_> {
         let fix = "correct the source's rows, or drop that index on the target, and run again";
         deferred::rebuild_indexes(control, slot, job.table.fingerprint.oid)
             .map_err(|error| error.fix_for(sqlstate::UNIQUE_VIOLATION, fix))?;
-        control.execute(&format!("ANALYZE {}", name.quoted()))?;
+        // ANALYZE computes the expressions of indexes.
+        control.execute(&format!(
+            "{}; ANALYZE {}",
+            settings::user_settings(Scope::Transaction),
+            name.quoted()
+        ))?;
         tables::mark_copied(control, slot, name, self.snapshot.lsn)?;
         self.metrics.copied_tables.inc();
         log::info!("copied {name}: {} rows", HumanCount(job.rows.load(SeqCst)));

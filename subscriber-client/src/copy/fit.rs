@@ -6,16 +6,20 @@ use pgmi_wire::Relation;
 
 use super::TABLES_PER_QUERY;
 use crate::error::{Error, Result, sqlstate};
-use crate::load::{Catalog, Misfit, Route, TargetTable};
+use crate::load::{Misfit, Route, TargetTable};
 use crate::pq::Connection;
+use crate::pq::settings::{self, Scope};
 use crate::source::SourceTable;
 use crate::sql;
 use crate::types::Types;
 
 /// The route for a table's present shape, as text if the types call for it.
-pub fn route_for_copy(table: &SourceTable, types: &Types, catalog: &Catalog) -> Result<Route> {
+pub fn route_for_copy(
+    table: &SourceTable,
+    types: &Types,
+    target: &Arc<TargetTable>,
+) -> Result<Route> {
     let mut relation: Relation = table.relation(types);
-    let target = catalog.get(&table.name).ok_or_else(|| Misfit::missing_table(&relation))?;
     loop {
         match Route::new(Arc::new(relation.clone()), target.clone()) {
             Ok(route) => return Ok(route),
@@ -38,7 +42,12 @@ pub fn check_empty(target: &mut Connection, tables: &[&Arc<TargetTable>]) -> Res
             "on the target, grant SELECT, INSERT, UPDATE, DELETE, TRUNCATE on the table to {}",
             target.user()
         );
-        let found: Vec<usize> = (target.column(&sql::join(probes, " UNION ALL ")))
+        let probe = format!(
+            "SELECT {}; SELECT coalesce(pg_catalog.json_agg(place), '[]') FROM ({}) AS filled (place)",
+            settings::user_search_path(Scope::Transaction),
+            sql::join(probes, " UNION ALL ")
+        );
+        let found: Vec<usize> = (target.query(&probe).and_then(|reply| reply.json()))
             .map_err(|error| error.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix))?;
         filled.extend(found.into_iter().filter_map(|at| chunk.get(at)).map(|table| &table.name));
     }
@@ -49,7 +58,7 @@ pub fn check_empty(target: &mut Connection, tables: &[&Arc<TargetTable>]) -> Res
     Err(Error::stop(
         format!("the target already holds rows that pgmi did not put there, in {names}"),
         format!(
-            "on the target, run: TRUNCATE {names}; or keep those rows and stream only, with --no-copy"
+            "on the target, run: TRUNCATE {names};\n  or keep those rows and stream only, with --no-copy"
         ),
     ))
 }

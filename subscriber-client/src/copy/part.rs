@@ -6,6 +6,7 @@ use pgmi_wire::internal::Compression;
 use pgmi_wire::{Change, Decoder, Message, Rows};
 
 use crate::error::{Error, Result, sqlstate};
+use crate::pq::settings::{self, Scope};
 use crate::pq::{Connection, CopyRead};
 use crate::source::{Snapshot, SourceTable};
 use crate::sql::{self, ident, literal};
@@ -26,6 +27,8 @@ pub struct Reader<'a> {
 
 pub struct Part<'a> {
     pub table: &'a SourceTable,
+    /// The condition for its published rows.
+    pub filter: String,
     pub is_text: bool,
     /// `None` for the whole table.
     pub pages: Option<Range<u32>>,
@@ -47,7 +50,7 @@ impl Reader<'_> {
             _ => self.snapshot.explain(error).fix_for(
                 sqlstate::INSUFFICIENT_PRIVILEGE,
                 format!(
-                    "on the source, run: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user}; \
+                    "on the source, run: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user};\n  \
                      and, if the table has row security: ALTER ROLE {user} BYPASSRLS;",
                     sql::pretty(&name.schema)
                 ),
@@ -66,11 +69,13 @@ impl Reader<'_> {
     ) -> Result<bool> {
         let fingerprint = &part.table.fingerprint;
         source.run(&format!(
-            "{}; SET LOCAL synchronize_seqscans = off; COPY ({}) TO STDOUT (FORMAT binary); \
+            "{}; SET LOCAL synchronize_seqscans = off; SELECT {}; COPY ({}) TO STDOUT (FORMAT binary); \
+             SET LOCAL search_path = ''; \
              SELECT (to_regclass({})::oid IS NOT DISTINCT FROM {}::oid AND NOT EXISTS (SELECT FROM pg_class \
                  WHERE oid = ANY (ARRAY[{}]::oid[]) AND relfilenode <> coalesce(pg_relation_filenode(oid), 0)))::text; \
              COMMIT",
             self.snapshot.begin_statement(),
+            settings::user_search_path(Scope::Transaction),
             self.query(part),
             literal(part.table.name.quoted()),
             fingerprint.oid,
@@ -115,9 +120,10 @@ impl Reader<'_> {
         }
         let replies = source.replies()?;
         decoder.finish()?;
-        replies.get(1).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
+        replies.get(2).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
     }
 
+    /// It runs under the user's `search_path`, since planning it can inline an index's function.
     fn query(&self, part: &Part) -> String {
         let table = part.table;
         let columns = table.columns.iter().map(|column| ident(&column.name)).map(|name| {
@@ -128,8 +134,8 @@ impl Reader<'_> {
             .pages
             .as_ref()
             .map(|Range { start, end }| format!("ctid >= '({start},0)' AND ctid < '({end},0)'"));
-        let conditions =
-            [table.fingerprint.filter.clone(), pages].map(|c| c.unwrap_or("true".to_owned()));
+        let names = part.is_text.then(|| settings::PRINTS_QUALIFIED_NAMES.to_owned());
+        let conditions = [Some(part.filter.clone()), pages, names].into_iter().flatten();
         let select = format!(
             "SELECT {} FROM {} WHERE ({})",
             sql::list(columns),

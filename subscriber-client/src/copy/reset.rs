@@ -2,7 +2,7 @@
 
 use super::TABLES_PER_QUERY;
 use crate::error::{Error, Result};
-use crate::load::{Catalog, Writer};
+use crate::load::{Catalog, NotValid, Writer};
 use crate::pq::Connection;
 use crate::sql::TableName;
 use crate::state::deferred;
@@ -30,6 +30,7 @@ pub fn empty<'a>(
         ));
     }
     let targets: Vec<_> = names.iter().filter_map(|name| catalog.get(name).cloned()).collect();
+    targets.iter().try_for_each(|table| NotValid::check_reloadable(table, control))?;
     for chunk in targets.chunks(TABLES_PER_QUERY) {
         writer.execute("BEGIN")?;
         writer.empty(chunk, false)?;

@@ -124,7 +124,7 @@ pub fn copy_schema(
     snapshot: Option<&Snapshot>,
 ) -> Result<()> {
     let (mut catalog, mut target) = (source.connect()?, fence.connect()?);
-    let mut archive = Archive::dump(source, catalog.major_version(), snapshot)?;
+    let mut archive = Archive::dump(source, &mut catalog, snapshot)?;
     let entries = archive.entries()?;
     let catalogs: BTreeSet<u32> = entries.iter().map(|entry| entry.address.0).collect();
     if let Some(snapshot) = snapshot {
@@ -157,7 +157,7 @@ pub fn copy_schema(
     log::info!("creating the {} schema objects that the target lacks", planned.len());
     target.execute("BEGIN")?;
     deferred::replace(&mut target, &fence.slot, &later)?;
-    let created = target.execute(&now).and_then(|_| target.execute("COMMIT"));
+    let created = deferred::run_script(&mut target, &now).and_then(|()| target.execute("COMMIT"));
     created.map(drop).map_err(|error| {
         let fix = "pgmi check --copy-schema names the roles, extensions and privileges that the target lacks";
         let error = [sqlstate::UNDEFINED_OBJECT, sqlstate::INSUFFICIENT_PRIVILEGE, sqlstate::FEATURE_NOT_SUPPORTED, sqlstate::UNDEFINED_FILE]

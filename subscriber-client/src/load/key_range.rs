@@ -18,10 +18,13 @@ pub struct KeyRange<'a> {
 
 impl<'a> KeyRange<'a> {
     pub fn of(route: &'a Route) -> Self {
-        let is_integer = |key: usize| {
-            ["int2", "int4", "int8"].contains(&route.column(key).type_info.shape.as_str())
-        };
-        let fits = matches!(route.keys[..], [key] if is_integer(key));
+        let is_integer =
+            |key: usize| route.column(key).type_info.is_any_of(&["int2", "int4", "int8"]);
+        // Under another equality, a key could match a row outside the span.
+        let mut index_keys =
+            route.lookup_index().into_iter().flat_map(|index| index.keys.iter().flatten());
+        let fits = matches!(route.keys[..], [key] if is_integer(key))
+            && index_keys.all(|key| key.equality.is_built_in());
         Self { route, bounds: fits.then_some((i64::MAX, i64::MIN)) }
     }
 
@@ -39,6 +42,6 @@ impl<'a> KeyRange<'a> {
         let (low, high) = self.bounds?;
         let name = ident(&self.route.column(*self.route.keys.first()?).name);
         (rows >= FEWEST_ROWS && high.abs_diff(low) < MOST_KEYS_PER_ROW * rows as u64)
-            .then(|| format!("t.{name} BETWEEN '{low}'::int8 AND '{high}'::int8"))
+            .then(|| format!("t.{name} OPERATOR(pg_catalog.>=) '{low}'::int8 AND t.{name} OPERATOR(pg_catalog.<=) '{high}'::int8"))
     }
 }

@@ -7,12 +7,14 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::copy_format::{BINARY_HEADER, BINARY_TRAILER};
-use super::statements::{Kind, Statement};
+use super::statements::{Kind, Parameter, Statement};
 use crate::error::{Error, Result};
 use crate::pq::{Connection, Reply};
 use crate::state::Activity;
 
 const MOST_QUEUED: usize = 1000;
+/// libpq buffers whatever the socket does not take, so sending waits for the target after this much.
+const MAX_UNSENT_BYTES: usize = 1 << 20;
 const MOST_PREPARED: usize = 2000;
 
 /// What a prepared statement is known by.
@@ -25,7 +27,7 @@ pub enum Key {
 
 pub struct Prepared {
     pub name: CString,
-    pub cells: Vec<usize>,
+    pub parameters: Vec<Parameter>,
 }
 
 pub struct OpenCopy {
@@ -42,12 +44,21 @@ pub struct Pipeline {
     copy: Option<OpenCopy>,
     /// For each queued statement, the number of rows that it must change.
     expected: Vec<Option<u64>>,
+    unsent_bytes: usize,
 }
 
 impl Pipeline {
     pub fn new(connection: Connection, activity: Activity) -> Self {
         let prepared = FxHashMap::default();
-        Self { connection, activity, prepared, next_name: 0, copy: None, expected: Vec::new() }
+        Self {
+            connection,
+            activity,
+            prepared,
+            next_name: 0,
+            copy: None,
+            expected: Vec::new(),
+            unsent_bytes: 0,
+        }
     }
 
     /// The connection, once all that was queued has run.
@@ -91,15 +102,19 @@ impl Pipeline {
         if self.prepared.len() >= MOST_PREPARED {
             self.forget_prepared()?;
         }
-        let Statement { sql, cells, types } = build();
+        let statement = build();
         self.next_name += 1;
         let name = CString::new(format!("s{}", self.next_name)).unwrap_or_default();
         self.end_copy()?;
-        self.connection.queue_prepare(&name, &sql, &types)?;
+        self.connection.queue_prepare(&name, &statement.sql, &statement.declared_types())?;
         self.expected.push(None);
         // It is remembered only once it exists.
         self.finish()?;
-        Ok(self.prepared.entry(key).or_insert(Arc::new(Prepared { name, cells })).clone())
+        Ok(self
+            .prepared
+            .entry(key)
+            .or_insert(Arc::new(Prepared { name, parameters: statement.parameters }))
+            .clone())
     }
 
     pub fn forget_prepared(&mut self) -> Result<()> {
@@ -119,7 +134,13 @@ impl Pipeline {
             self.finish()?;
         }
         self.expected.push(rows);
-        self.connection.queue(name, values, binary)
+        self.connection.queue(name, values, binary)?;
+        self.unsent_bytes += values.iter().flatten().map(|value| value.len()).sum::<usize>();
+        if self.unsent_bytes > MAX_UNSENT_BYTES {
+            self.unsent_bytes = 0;
+            self.connection.flush()?;
+        }
+        Ok(())
     }
 
     /// As `send`, for a statement that is planned afresh, for the table's present size.
@@ -130,7 +151,7 @@ impl Pipeline {
         binary: bool,
         rows: Option<u64>,
     ) -> Result<()> {
-        self.connection()?.queue_prepare(c"", &statement.sql, &statement.types)?;
+        self.connection()?.queue_prepare(c"", &statement.sql, &statement.declared_types())?;
         self.expected.push(None);
         self.activity.report(values.iter().flatten().map(|value| value.len()).sum());
         self.send(c"", values, binary, rows)?;

@@ -1,9 +1,12 @@
-//! The SQL that changes one row, or a set of rows.
+//! The SQL that changes one row, or a set of rows. It runs under the user's `search_path`.
 
-use pgmi_wire::{Cell, Identity};
+use pgmi_wire::Cell;
 
 use super::Route;
+use super::row_lookup::Precision;
 use crate::sql::{self, ident};
+
+const TEXT_OID: u32 = 25;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -16,139 +19,127 @@ pub enum Kind {
     DeleteSet,
     /// Returns the row's key as text.
     ShowKey,
+    /// Selects the rows that have the key.
+    Find,
+    /// Selects the rows that have the key as an INSERT would round it.
+    FindRounded,
+    /// Fails if the row, as the target has it now, breaks a constraint of the table or of a domain.
+    Recheck,
     /// Locks the table, and returns the OIDs of its columns' types.
     Guard,
 }
 
-/// Types whose `=` is true only for values that are the same in every way.
-const EXACT_SHAPES: [&str; 12] = [
-    "bool",
-    "int2",
-    "int4",
-    "int8",
-    "oid",
-    "uuid",
-    "date",
-    "time",
-    "timestamp",
-    "timestamptz",
-    "bytea",
-    "enum",
-];
-
 pub struct Statement {
     pub sql: String,
-    /// For each parameter, its index among the cells that `Route::spread` lays out.
-    pub cells: Vec<usize>,
-    pub types: Vec<u32>,
+    pub parameters: Vec<Parameter>,
 }
 
-struct Builder<'a> {
-    route: &'a Route,
+#[derive(Clone, Copy, PartialEq)]
+pub struct Parameter {
+    /// Its index among the cells that `Route::spread` lays out.
+    pub cell: usize,
+    /// The type of the cell's value.
+    pub value_type: u32,
+    /// The same, or the array of it in a statement for a set.
+    pub declared_type: u32,
+}
+
+pub(super) struct Builder<'a> {
+    pub route: &'a Route,
     /// A row of the kind that the statement is for. Only which cells are unchanged matters.
     row: &'a [Cell<'a>],
     is_set: bool,
-    cells: Vec<usize>,
-    types: Vec<u32>,
-}
-
-/// An index's key expressions and predicate, as the catalog prints them.
-#[derive(serde::Deserialize)]
-pub struct IndexTerms {
-    pub expressions: Vec<String>,
-    pub predicate: String,
-    pub nulls_collide: bool,
+    parameters: Vec<Parameter>,
 }
 
 impl Statement {
     pub fn new(route: &Route, kind: Kind, row: &[Cell]) -> Self {
         let is_set = matches!(kind, Kind::UpdateSet | Kind::DeleteSet);
-        let mut builder = Builder { route, row, is_set, cells: Vec::new(), types: Vec::new() };
+        let mut builder = Builder { is_set, ..Builder::for_row(route, row) };
         let table = route.table.own_rows();
         let sql = match kind {
             Kind::Insert => builder.insert(),
             Kind::InsertIfNew => builder.insert() + " ON CONFLICT DO NOTHING",
             Kind::Update | Kind::UpdateSet => builder.update(),
             Kind::Delete | Kind::DeleteSet => {
-                let found = builder.find_row();
+                let found = builder.find_row(Precision::AsSent);
                 format!("DELETE FROM {table} t {} WHERE {found}", builder.set_source("USING"))
             }
             Kind::ShowKey => {
-                let values: Vec<String> =
-                    builder.keys().map(|(_, cell)| builder.value(cell)).collect();
-                format!("SELECT left(ROW({})::text, 200)", sql::list(values))
+                let cells = route.width()..route.width() + route.keys.len();
+                let values = sql::list(cells.map(|cell| builder.value(cell)));
+                format!("SELECT pg_catalog.left(ROW({values})::text, 200)")
             }
+            Kind::Find => {
+                format!("SELECT FROM {table} t WHERE {}", builder.find_row(Precision::AsSent))
+            }
+            Kind::FindRounded => {
+                format!("SELECT FROM {table} t WHERE {}", builder.find_row(Precision::AsStored))
+            }
+            Kind::Recheck => builder.recheck(),
             Kind::Guard => {
-                let types = route.assigned().map(|at| format!("pg_typeof(t.{})", builder.name(at)));
+                let types = route
+                    .assigned()
+                    .map(|at| format!("pg_catalog.pg_typeof(t.{})", builder.name(at)));
                 format!(
-                    "SELECT array_to_string(ARRAY[{}]::oid[], ' ') FROM (SELECT) AS one LEFT JOIN ONLY {} t ON false",
+                    "SELECT pg_catalog.array_to_string(ARRAY[{}]::oid[], ' ') \
+                     FROM (SELECT) AS one LEFT JOIN ONLY {} t ON false",
                     sql::list(types),
                     route.table.name.quoted()
                 )
             }
         };
-        Self { sql, cells: builder.cells, types: builder.types }
+        builder.finish(sql)
     }
 
-    /// Deletes the rows, other than the one with this key, that a unique index has in the way of
-    /// this row's new values.
-    pub fn make_way(route: &Route, row: &[Cell], indexes: &[IndexTerms]) -> Self {
-        let mut builder =
-            Builder { route, row, is_set: false, cells: Vec::new(), types: Vec::new() };
-        let table = route.table.own_rows();
-        let has_key = route.relation.identity != Identity::Nothing;
-        let own = if has_key { builder.find_row() } else { "false".to_owned() };
-        let columns = route.table.columns.iter().map(|column| {
-            let name = ident(&column.name);
-            let sent = (0..route.width()).find(|&at| route.column(at).name == column.name);
-            match sent.filter(|&at| row[at] != Cell::Unchanged) {
-                Some(at) => format!("{}::{} AS {name}", builder.value(at), column.type_name),
-                None => format!("(SELECT {name} FROM {table} t WHERE {own} LIMIT 1) AS {name}"),
-            }
-        });
-        let new_row = sql::list(columns);
-        let collisions =
-            indexes.iter().map(|IndexTerms { expressions, predicate, nulls_collide }| {
-                let equals = if *nulls_collide { "IS NOT DISTINCT FROM" } else { "=" };
-                let same =
-                    expressions.iter().map(|e| format!("({e}) {equals} (SELECT {e} FROM new_row)"));
-                format!(
-                    "({} AND ({predicate}) AND (SELECT {predicate} FROM new_row))",
-                    sql::join(same, " AND ")
-                )
-            });
-        let sql = format!(
-            "WITH new_row AS (SELECT {new_row}) DELETE FROM {table} t WHERE ({}) AND ({own}) IS NOT TRUE",
-            sql::join(collisions.chain(["false".to_owned()]), " OR ")
-        );
-        Self { sql, cells: builder.cells, types: builder.types }
+    pub fn declared_types(&self) -> Vec<u32> {
+        self.parameters.iter().map(|parameter| parameter.declared_type).collect()
     }
 }
 
 impl<'a> Builder<'a> {
-    fn name(&self, column: usize) -> String {
+    pub fn for_row(route: &'a Route, row: &'a [Cell<'a>]) -> Self {
+        Self { route, row, is_set: false, parameters: Vec::new() }
+    }
+
+    pub fn finish(self, sql: String) -> Statement {
+        Statement { sql, parameters: self.parameters }
+    }
+
+    pub fn name(&self, column: usize) -> String {
         ident(&self.route.column(column).name)
     }
 
-    /// Each key column, with the cell that holds its old value.
-    fn keys(&self) -> impl Iterator<Item = (usize, usize)> + use<'a> {
-        self.route.keys.iter().copied().zip(self.route.width()..)
+    /// The expression for a cell. An old key is read as its base type, since a domain could round
+    /// it, or refuse it by a constraint that is newer than the row.
+    pub fn value(&mut self, cell: usize) -> String {
+        let kind = &self.route.column_of_cell(cell).type_info;
+        let (value_type, array_type) = if cell < self.route.width() {
+            (kind.oid, kind.array_oid)
+        } else {
+            (kind.base.oid, kind.base.array_oid)
+        };
+        let declared_type = if self.is_set { array_type } else { value_type };
+        self.parameter(Parameter { cell, value_type, declared_type })
     }
 
-    /// The expression for a cell, which becomes a parameter on its first use.
-    fn value(&mut self, cell: usize) -> String {
-        let place = self.cells.iter().position(|&used| used == cell).unwrap_or_else(|| {
-            let column = self.route.column_of_cell(cell);
-            self.cells.push(cell);
-            self.types.push(if self.is_set { column.type_info.array_oid } else { column.type_oid });
-            self.cells.len() - 1
+    /// A cell of a relation in text form, as that text.
+    pub fn text(&mut self, cell: usize) -> String {
+        self.parameter(Parameter { cell, value_type: TEXT_OID, declared_type: TEXT_OID })
+    }
+
+    fn parameter(&mut self, wanted: Parameter) -> String {
+        let place = self.parameters.iter().position(|&used| used == wanted).unwrap_or_else(|| {
+            self.parameters.push(wanted);
+            self.parameters.len() - 1
         });
         format!("{}{}", if self.is_set { "s.c" } else { "$" }, place + 1)
     }
 
     /// In a select list, unlike in FROM, unnest leaves composite values whole.
     fn set_source(&self, keyword: &str) -> String {
-        let arrays = (1..=self.cells.len()).map(|place| format!("unnest(${place}) AS c{place}"));
+        let arrays = (1..=self.parameters.len())
+            .map(|place| format!("pg_catalog.unnest(${place}) AS c{place}"));
         if self.is_set {
             format!("{keyword} (SELECT {}) s", sql::list(arrays))
         } else {
@@ -166,45 +157,20 @@ impl<'a> Builder<'a> {
         format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({values})")
     }
 
-    /// The cast rounds the value as storing it did. Operators are defined on base types.
-    fn equal(&mut self, column: usize, cell: usize) -> String {
-        let target = self.route.column(column);
-        let base =
-            target.type_info.base.as_ref().map(|base| format!("::{base}")).unwrap_or_default();
-        let (equals, kind) = (&target.type_info.equals, &target.type_name);
-        format!("t.{}{base} {equals} {}::{kind}{base}", self.name(column), self.value(cell))
-    }
-
-    /// The condition that picks the changed row, and only one of several equal rows.
-    fn find_row(&mut self) -> String {
-        if self.route.relation.identity != Identity::Full {
-            return sql::join(self.keys().map(|(column, cell)| self.equal(column, cell)), " AND ");
-        }
-        let (mut conditions, mut stored, mut sent) = (Vec::new(), Vec::new(), Vec::new());
-        for (column, cell) in self.keys() {
-            let (target, name, value) =
-                (self.route.column(column), self.name(column), self.value(cell));
-            let is_exact = EXACT_SHAPES.contains(&target.type_info.shape.as_str());
-            if is_exact || target.is_indexed {
-                let equal = self.equal(column, cell);
-                conditions.push(format!("({equal} OR t.{name} IS NULL AND {value} IS NULL)"));
-            }
-            // Text tells 2.5 from 2.50 and 0 from -0, and works for types that have no equality.
-            if !is_exact {
-                stored.push(format!("t.{name}"));
-                sent.push(format!("{value}::{}", target.type_name));
-            }
-        }
-        let (stored, sent) = (sql::list(stored), sql::list(sent));
-        conditions.push(format!("ROW({stored})::text COLLATE \"C\" = ROW({sent})::text"));
-        let place = if self.route.table.is_partitioned { "t.tableoid, t.ctid" } else { "t.ctid" };
-        let (table, conditions) = (self.route.table.own_rows(), sql::join(conditions, " AND "));
-        format!("({place}) = (SELECT {place} FROM {table} t WHERE {conditions} LIMIT 1)")
+    /// Reading a value from its text checks every domain in it, however deep.
+    fn recheck(&mut self) -> String {
+        let route = self.route;
+        let columns =
+            route.table.columns.iter().filter(|c| !c.is_generated && !c.is_always_identity);
+        let assignments = columns
+            .map(|column| format!("{0} = t.{0}::text::{1}", ident(&column.name), column.type_name));
+        let found = self.find_row(Precision::AsSent);
+        format!("UPDATE {} t SET {} WHERE {found}", route.table.own_rows(), sql::list(assignments))
     }
 
     fn update(&mut self) -> String {
         let (route, table) = (self.route, self.route.table.own_rows());
-        let found = self.find_row();
+        let found = self.find_row(Precision::AsSent);
         // A set holds no key changes.
         let is_sent = |&at: &usize| {
             self.row[at] != Cell::Unchanged && !(self.is_set && route.keys.contains(&at))
@@ -213,7 +179,10 @@ impl<'a> Builder<'a> {
             route.assigned().filter(is_sent).partition(|&at| route.column(at).is_always_identity);
         let assignments =
             sql::list(free.iter().map(|&at| format!("{} = {}", self.name(at), self.value(at))));
-        let same = sql::join(fixed.iter().map(|&at| self.equal(at, at)), " AND ");
+        let same = sql::join(
+            fixed.iter().map(|&at| format!("t.{} = {}", self.name(at), self.value(at))),
+            " AND ",
+        );
         let update = |condition: &str, returning: &str| match assignments.as_str() {
             "" => format!("SELECT FROM {table} t {} WHERE {condition}", self.set_source(",")),
             _ => format!(

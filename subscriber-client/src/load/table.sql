@@ -1,47 +1,70 @@
-WITH RECURSIVE wanted AS (
-    SELECT c.oid, relkind, json_build_object('schema', nspname, 'name', relname) AS name
-    FROM jsonb_to_recordset({names}) AS t (schema name, name name)
-    JOIN pg_namespace n ON nspname = t.schema
-    JOIN pg_class c ON relnamespace = n.oid AND relname = t.name
-    WHERE relkind IN ('r', 'p')
-), family (root, oid) AS (
-    SELECT oid, oid FROM wanted
-    UNION ALL
-    SELECT root, inhrelid
-    FROM family
-    JOIN pg_inherits ON inhparent = family.oid
-    JOIN pg_class c ON c.oid = inhrelid AND relispartition
-), traits AS (
-    SELECT root AS oid,
-        bool_or(EXISTS (SELECT FROM pg_trigger WHERE tgrelid = f.oid AND tgenabled IN ('R', 'A')))
-            AS has_triggers,
-        bool_or(EXISTS (SELECT FROM pg_rewrite WHERE ev_class = f.oid AND ev_enabled IN ('R', 'A')))
-            AS has_rules,
-        bool_or(f.oid <> root AND EXISTS (
-            SELECT FROM pg_index JOIN pg_class i ON i.oid = indexrelid
-            WHERE indrelid = f.oid AND (indisunique OR indisexclusion) AND NOT i.relispartition
-        )) AS has_partition_keys
-    FROM family f
-    GROUP BY root
-)
-SELECT w.oid::int8, name, relkind = 'p' AS is_partitioned, has_triggers, has_rules, has_partition_keys,
+-- Reads the catalogs alone, so that it takes no table's lock.
+SELECT c.oid::int8, json_build_object('schema', t.schema, 'name', t.name) AS name,
+    c.relkind = 'p' AS is_partitioned,
+    CASE WHEN c.relispartition THEN (
+        WITH RECURSIVE ancestor (oid, level) AS (
+            SELECT c.oid, 0
+            UNION ALL
+            SELECT inhparent, level + 1 FROM ancestor JOIN pg_inherits ON inhrelid = ancestor.oid)
+        SELECT oid::regclass FROM ancestor ORDER BY level DESC LIMIT 1
+    ) END AS partition_root,
+    (
+        WITH RECURSIVE family (oid) AS (
+            SELECT c.oid
+            UNION ALL
+            SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid WHERE c.relkind = 'p')
+        SELECT json_agg(json_build_object(
+            'name', m.oid::regclass, 'kind', m.relkind, 'is_unlogged', m.relpersistence = 'u',
+            'has_triggers', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A')),
+            'has_rules', EXISTS (SELECT FROM pg_rewrite WHERE ev_class = m.oid AND ev_enabled IN ('R', 'A')),
+            'has_not_valid', EXISTS (
+                SELECT FROM pg_constraint WHERE conrelid = m.oid AND contype IN ('c', 'n') AND NOT convalidated),
+            'has_own_key', m.oid <> c.oid AND EXISTS (
+                SELECT FROM pg_index
+                WHERE indrelid = m.oid AND (indisunique OR indisexclusion)
+                    AND NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid)),
+            'generated', ARRAY (
+                SELECT attname FROM pg_attribute WHERE attrelid = m.oid AND attnum > 0 AND attgenerated <> ''),
+            'partition_key', ARRAY (
+                SELECT (SELECT attname FROM pg_attribute WHERE attrelid = m.oid AND attnum = number)
+                FROM pg_partitioned_table, unnest(partattrs) AS number WHERE partrelid = m.oid),
+            'identity_key', (
+                SELECT ARRAY (
+                    SELECT attname FROM pg_attribute
+                    WHERE attrelid = m.oid AND attnum = ANY (indkey[:indnkeyatts - 1]))
+                FROM pg_index WHERE indrelid = m.oid AND indimmediate AND (indisreplident OR indisprimary)
+                ORDER BY indisreplident DESC LIMIT 1)
+        )) FROM family JOIN pg_class m USING (oid)
+    ) AS family,
     coalesce((
         SELECT json_agg(json_build_object(
             'name', attname, 'type_oid', atttypid::int8, 'type_name', format_type(atttypid, atttypmod),
-            'is_generated', attgenerated <> '', 'is_always_identity', attidentity = 'a',
+            'is_generated', attgenerated <> '', 'is_virtual', attgenerated = 'v',
+            'is_always_identity', attidentity = 'a',
             'needs_value', attnotnull AND NOT atthasdef AND attidentity = '',
+            'is_deterministic', coalesce(
+                (SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true),
             'is_indexed', EXISTS (
-                SELECT FROM pg_index JOIN pg_class i ON i.oid = indexrelid JOIN pg_am m ON m.oid = i.relam
-                WHERE indrelid = w.oid AND amname = 'btree' AND attnum = ANY (indkey[:indnkeyatts - 1]))
+                SELECT FROM pg_index WHERE indrelid = c.oid AND attnum = ANY (indkey[:indnkeyatts - 1]))
         ) ORDER BY attnum)
-        FROM pg_attribute WHERE attrelid = w.oid AND attnum > 0 AND NOT attisdropped
+        FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
     ), '[]') AS columns,
     coalesce((
         SELECT json_agg(json_build_object(
-            'oid', indexrelid::int8, 'is_exclusion', indisexclusion, 'is_immediate', indimmediate,
-            'columns', CASE WHEN indexprs IS NULL AND indpred IS NULL AND indisvalid THEN ARRAY (
-                SELECT attname FROM pg_attribute
-                WHERE attrelid = w.oid AND attnum = ANY (indkey[:indnkeyatts - 1])) END))
-        FROM pg_index WHERE indrelid = w.oid AND (indisunique OR indisexclusion)
+            'is_immediate', indimmediate, 'is_identity', indisreplident OR indisprimary,
+            'keys', CASE WHEN indexprs IS NULL AND indpred IS NULL AND indisvalid AND NOT indisexclusion
+            THEN ARRAY (
+                SELECT json_build_object(
+                    'column', (SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum = indkey[k]),
+                    'equality', ({index_equality}))
+                FROM generate_series(0, indnkeyatts - 1) AS k) END
+        ) ORDER BY indisreplident DESC, indisprimary DESC, indexrelid)
+        FROM pg_index i WHERE indrelid = c.oid AND (indisunique OR indisexclusion)
     ), '[]') AS unique_indexes
-FROM wanted w JOIN traits USING (oid)
+FROM jsonb_to_recordset({names}) AS t (schema name, name name),
+LATERAL (
+    SELECT oid, relkind, relispartition FROM pg_class
+    WHERE relname = t.name AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = t.schema)
+    OFFSET 0
+) AS c
+WHERE c.relkind IN ('r', 'p')

@@ -6,11 +6,14 @@ use pgmi_wire::{Cell, Operation, Row, Rows};
 
 use super::copy_format::{ArrayBuilder, copy_data};
 use super::key_range::KeyRange;
+use super::make_way::UniqueExpressions;
+use super::not_valid::NotValid;
 use super::pipeline::{Key, Pipeline};
-use super::statements::{IndexTerms, Kind, Statement};
+use super::statements::{Kind, Parameter, Statement};
 use super::{Route, TargetTable};
 use crate::error::{Error, Result, Verdict, sqlstate};
 use crate::interrupt::Task;
+use crate::pq::settings::{self, Scope, ValueSetting};
 use crate::pq::{Connection, Reply};
 use crate::sql::{self, ident};
 use crate::state::{Advance, Fence};
@@ -24,14 +27,29 @@ const FEWEST_COPIED: usize = 12;
 const SETTINGS: &str = "SET session_replication_role = replica; SET enable_seqscan = off; \
                         SET enable_mergejoin = off; SET enable_hashjoin = off";
 
-const JOIN_BY_HASH: &str = "SELECT set_config('enable_hashjoin', 'on', true), \
-    set_config('enable_nestloop', 'off', true), set_config('work_mem', '32MB', true)";
-const JOIN_BY_LOOKUP: &str =
-    "SELECT set_config('enable_hashjoin', 'off', true), set_config('enable_nestloop', 'on', true)";
+const JOIN_BY_HASH: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'on', true), \
+    pg_catalog.set_config('enable_nestloop', 'off', true), pg_catalog.set_config('work_mem', '32MB', true)";
+const JOIN_BY_LOOKUP: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'off', true), \
+    pg_catalog.set_config('enable_nestloop', 'on', true)";
 
+/// Its session has the target's own settings, for the checks, defaults and triggers that it runs. So
+/// all SQL on it must be safe under any `search_path`; see `settings::user_search_path`.
+///
 /// After an error, call `roll_back`, or drop the writer.
 pub struct Writer {
     pipeline: Pipeline,
+    /// The settings for which the target's own value is not pgmi's.
+    differing: Vec<ValueSetting>,
+    fixed: FixedSettings,
+}
+
+/// Which settings have pgmi's value on the connection now.
+#[derive(PartialEq)]
+enum FixedSettings {
+    NeverAny,
+    These(Vec<ValueSetting>),
+    /// A rollback may have undone the last change.
+    Unknown,
 }
 
 impl Writer {
@@ -39,7 +57,15 @@ impl Writer {
         let mut connection = fence.target.connect_for_rows(encoding)?;
         Self::act_as_replica(&mut connection)?;
         fence.join(&mut connection)?;
-        Ok(Self { pipeline: Pipeline::new(connection, fence.activity.clone()) })
+        let own = connection.query(&settings::user_settings(Scope::Session))?;
+        let mut differing = Vec::new();
+        for (place, setting) in ValueSetting::ALL.into_iter().enumerate() {
+            if !setting.is_like_fixed(&own.get::<String>(place)?) {
+                differing.push(setting);
+            }
+        }
+        let pipeline = Pipeline::new(connection, fence.activity.clone());
+        Ok(Self { pipeline, differing, fixed: FixedSettings::NeverAny })
     }
 
     pub fn connect_in_background(fence: &Fence, encoding: &str) -> Task<Self> {
@@ -80,6 +106,8 @@ impl Writer {
 
     /// Stores the progress and commits.
     pub fn commit(&mut self, advance: &Advance) -> Result<()> {
+        // Deferred triggers run at the commit.
+        self.fix_settings(&[])?;
         let parameters = advance.parameters();
         self.queue_fixed(
             Advance::STATEMENT,
@@ -93,8 +121,7 @@ impl Writer {
     }
 
     pub fn roll_back(&mut self) -> Result<()> {
-        self.pipeline.abandon()?;
-        self.execute("ROLLBACK")?;
+        self.undo("ROLLBACK")?;
         // The error may have come from a statement that no longer fits its table.
         self.pipeline.forget_prepared()
     }
@@ -107,12 +134,21 @@ impl Writer {
             Err(error)
                 if error.verdict() == Verdict::Stop && error.sqlstate() != sqlstate::DISK_FULL =>
             {
-                self.pipeline.abandon()?;
-                self.execute("ROLLBACK TO attempt; RELEASE attempt")?;
+                self.undo("ROLLBACK TO attempt; RELEASE attempt")?;
                 Ok(Err(error))
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// As `attempt`, but the changes are undone even if it succeeds.
+    pub fn try_and_undo<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Result<T>> {
+        self.execute("SAVEPOINT trial")?;
+        let outcome = self.attempt(work)?;
+        self.undo("ROLLBACK TO trial; RELEASE trial").map(|()| outcome)
     }
 
     pub fn insert(&mut self, route: &Route, rows: &Rows) -> Result<()> {
@@ -148,20 +184,17 @@ impl Writer {
         route.spread(operation, first, &mut cells);
         let mut statement = Statement::new(route, kind, &cells);
         let mut keys = KeyRange::of(route);
-        let element_type = |&cell: &usize| route.column_of_cell(cell).type_oid;
-        let mut arrays: Vec<_> = statement
-            .cells
-            .iter()
-            .map(|cell| ArrayBuilder::new(element_type(cell), rows.len()))
+        let mut arrays: Vec<_> = (statement.parameters.iter())
+            .map(|parameter| ArrayBuilder::new(parameter.value_type, rows.len()))
             .collect();
         for &row in rows {
             route.spread(operation, row, &mut cells);
             keys.add(&cells);
-            arrays
-                .iter_mut()
-                .zip(&statement.cells)
-                .for_each(|(array, &cell)| array.push(cells[cell]));
+            for (array, parameter) in arrays.iter_mut().zip(&statement.parameters) {
+                array.push(cells[parameter.cell]);
+            }
         }
+        self.fix_settings(&route.fixed_settings)?;
         let values: Vec<_> = arrays.iter().map(|array| Some(array.0.as_slice())).collect();
         let expected = Some(rows.len() as u64);
         let Some(range) = keys.condition_if_dense(rows.len()) else {
@@ -180,28 +213,22 @@ impl Writer {
     }
 
     /// Deletes the other rows that unique indexes have in the way of this one.
-    pub fn make_way(
+    pub fn make_way(&mut self, route: &Route, cells: &[Cell]) -> Result<()> {
+        let statement =
+            UniqueExpressions::read(&route.table, self.connection()?)?.statement(route, cells);
+        self.fix_settings(&route.fixed_settings)?;
+        let values = values(&statement.parameters, cells);
+        self.pipeline.send_once(&statement, &values, !route.relation.text, None)
+    }
+
+    /// Runs `NotValid::drop` or `NotValid::restore`, under the settings that printed the constraint.
+    pub fn alter_constraint(
         &mut self,
-        route: &Route,
-        cells: &[Cell],
-        catalog: &mut Connection,
+        constraint: &NotValid,
+        alter: fn(&NotValid, &mut Connection) -> Result<()>,
     ) -> Result<()> {
-        let unique = route.table.unique_indexes.iter().filter(|index| !index.is_exclusion);
-        let indexes: Vec<IndexTerms> = catalog.select(&format!(
-            "SELECT ARRAY(SELECT pg_get_indexdef(indexrelid, k, false) \
-                 FROM generate_series(1, indnkeyatts) k) AS expressions, \
-             coalesce(pg_get_expr(indpred, indrelid), 'true') AS predicate, \
-             coalesce((to_json(i)->>'indnullsnotdistinct')::bool, false) AS nulls_collide \
-             FROM pg_index i WHERE indexrelid = ANY (ARRAY[{}]::oid[])",
-            sql::list(unique.map(|index| index.oid))
-        ))?;
-        let statement = Statement::make_way(route, cells, &indexes);
-        self.pipeline.send_once(
-            &statement,
-            &parameters(&statement.cells, cells),
-            !route.relation.text,
-            None,
-        )
+        self.fix_settings(&ValueSetting::ALL)?;
+        alter(constraint, self.connection()?)
     }
 
     /// Empties tables, inside a transaction. TRUNCATE refuses a table that another one refers to.
@@ -209,6 +236,7 @@ impl Writer {
         let restart = if restart_identity { "RESTART IDENTITY" } else { "" };
         let truncate =
             format!("TRUNCATE {} {restart}", sql::list(tables.iter().map(|t| t.own_rows())));
+        self.fix_settings(&[])?;
         self.finish()?;
         match self.attempt(|writer| writer.execute(&truncate))? {
             Err(error) if error.sqlstate() == sqlstate::FEATURE_NOT_SUPPORTED => {
@@ -225,6 +253,31 @@ impl Writer {
         self.pipeline.finish()
     }
 
+    fn undo(&mut self, rollback: &str) -> Result<()> {
+        self.pipeline.abandon()?;
+        if self.fixed != FixedSettings::NeverAny {
+            self.fixed = FixedSettings::Unknown;
+        }
+        self.execute(rollback).map(drop)
+    }
+
+    /// Gives these settings pgmi's values for the statements that follow, and the rest the target's.
+    fn fix_settings(&mut self, wanted: &[ValueSetting]) -> Result<()> {
+        let wanted = self.differing.iter().copied().filter(|setting| wanted.contains(setting));
+        let is_so = match &self.fixed {
+            FixedSettings::NeverAny => wanted.clone().next().is_none(),
+            FixedSettings::These(fixed) => wanted.clone().eq(fixed.iter().copied()),
+            FixedSettings::Unknown => false,
+        };
+        if is_so {
+            return Ok(());
+        }
+        let wanted: Vec<ValueSetting> = wanted.collect();
+        let statement = settings::value_settings(&wanted, Scope::Session);
+        self.fixed = FixedSettings::These(wanted);
+        self.execute(&statement).map(drop)
+    }
+
     fn copy(&mut self, route: &Route, rows: &Rows) -> Result<()> {
         let open = self.pipeline.open_copy();
         if open.is_none_or(|copy| copy.route != route.id || copy.bytes > COPY_BYTES) {
@@ -234,6 +287,7 @@ impl Writer {
     }
 
     fn start_copy(&mut self, route: &Route) -> Result<()> {
+        self.fix_settings(&route.fixed_settings)?;
         let is_binary = !route.relation.text;
         if is_binary {
             self.guard_types(route)?;
@@ -264,26 +318,29 @@ impl Writer {
         cells: &[Cell],
         rows: Option<u64>,
     ) -> Result<()> {
+        self.fix_settings(&route.fixed_settings)?;
         let new_cells = cells.iter().take(if kind == Kind::Update { route.width() } else { 0 });
         let unchanged = new_cells.enumerate().filter(|(_, cell)| **cell == Cell::Unchanged);
         let key = Key::Row(route.id, kind, unchanged.map(|(at, _)| at).collect());
         let prepared = self.pipeline.prepare(key, || Statement::new(route, kind, cells))?;
         self.pipeline.send(
             &prepared.name,
-            &parameters(&prepared.cells, cells),
+            &values(&prepared.parameters, cells),
             !route.relation.text,
             rows,
         )
     }
 
     fn queue_fixed(&mut self, sql: &'static str, values: &[Option<&[u8]>]) -> Result<()> {
-        let statement = || Statement { sql: sql.into(), cells: Vec::new(), types: Vec::new() };
+        let statement = || Statement { sql: sql.into(), parameters: Vec::new() };
         let prepared = self.pipeline.prepare(Key::Fixed(sql), statement)?;
         self.pipeline.send(&prepared.name, values, false, None)
     }
 }
 
-fn parameters<'a>(wanted: &[usize], cells: &[Cell<'a>]) -> Vec<Option<&'a [u8]>> {
-    let value = |&at: &usize| if let Cell::Value(value) = cells[at] { Some(value) } else { None };
-    wanted.iter().map(value).collect()
+fn values<'a>(parameters: &[Parameter], cells: &[Cell<'a>]) -> Vec<Option<&'a [u8]>> {
+    let value = |parameter: &Parameter| {
+        if let Cell::Value(value) = cells[parameter.cell] { Some(value) } else { None }
+    };
+    parameters.iter().map(value).collect()
 }

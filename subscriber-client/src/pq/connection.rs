@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::Server;
 use super::raw::{Raw, RawResult, Status, field};
+use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
 use crate::error::{Error, Result, ServerError, Side, sqlstate};
 use crate::interrupt::{Interrupt, TICK};
@@ -126,6 +127,24 @@ impl Connection {
 
     pub fn select_one<T: DeserializeOwned>(&mut self, query: &str) -> Result<Option<T>> {
         Ok(self.select(query)?.into_iter().next())
+    }
+
+    /// As `select`, for a query that prints expressions or names which will run under the user's
+    /// `search_path`. Call it inside a transaction. The session's settings do not matter.
+    pub fn select_deparsed<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
+        let encoding = if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
+        // The query is parsed under the empty path, and the condition runs before its first row.
+        let replies = self.run(&format!(
+            "SAVEPOINT deparse; SET LOCAL search_path = ''; SET LOCAL client_encoding = '{encoding}'; \
+             {}; {} WHERE (SELECT {}) IS NOT NULL; ROLLBACK TO deparse; RELEASE deparse",
+            settings::value_settings(&ValueSetting::ALL, Scope::Transaction),
+            as_json(query),
+            settings::user_search_path(Scope::Transaction),
+        ))?;
+        let [.., rows, _rollback, _release] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        rows.json()
     }
 
     /// The one column of a query.
@@ -257,7 +276,7 @@ impl Connection {
                 }
                 Status::PGRES_COPY_IN | Status::PGRES_COPY_OUT | Status::PGRES_COPY_BOTH => break,
                 Status::PGRES_FATAL_ERROR | Status::PGRES_BAD_RESPONSE => {
-                    failure = failure.or_else(|| Some(self.failure(&result)));
+                    failure = failure.or_else(|| Some(self.failure(&result, replies.len())));
                 }
                 _ => replies
                     .push(Reply { rows: result.affected_rows(), first_row: result.first_row() }),
@@ -313,13 +332,16 @@ impl Connection {
         Error::Unavailable(format!("lost the connection to the {side}: {why}"))
     }
 
-    fn failure(&self, result: &RawResult) -> Error {
+    fn failure(&self, result: &RawResult, statement: usize) -> Error {
         let Some(sqlstate) = result.field(field::SQLSTATE) else { return self.lost() };
         let notes = [field::DETAIL, field::HINT, field::CONTEXT];
         Error::Server(Box::new(ServerError {
             side: self.server.side,
             ends_session: result.field(field::SEVERITY).is_some_and(|level| level != "ERROR"),
             sqlstate,
+            statement,
+            constraint: result.field(field::CONSTRAINT),
+            column: result.field(field::COLUMN),
             message: result.field(field::MESSAGE).unwrap_or_default(),
             notes: notes.into_iter().filter_map(|code| result.field(code)).collect(),
         }))

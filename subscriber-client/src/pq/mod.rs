@@ -4,7 +4,9 @@ mod connection;
 mod conninfo;
 #[allow(unsafe_code)]
 mod raw;
+mod refusal;
 mod server;
+pub mod settings;
 mod stall;
 
 pub use connection::{Connection, CopyRead, Reply, as_json};

@@ -24,6 +24,17 @@ pub fn parse_conninfo(text: &CStr) -> Result<Vec<(String, String)>, String> {
             PQfreemem(complaint.cast());
             return Err(message);
         }
+        Ok(take_options(options))
+    }
+}
+
+/// Frees an array of options, and returns those that are set.
+unsafe fn take_options(options: *mut PQconninfoOption) -> Vec<(String, String)> {
+    if options.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: the caller passes an array that ends in a null keyword, and does not use it again.
+    unsafe {
         let pairs = (0..)
             .map_while(|at| {
                 Some((owned((*options.add(at)).keyword)?, owned((*options.add(at)).val)))
@@ -31,16 +42,8 @@ pub fn parse_conninfo(text: &CStr) -> Result<Vec<(String, String)>, String> {
             .filter_map(|(keyword, value)| Some((keyword, value?)))
             .collect();
         PQconninfoFree(options);
-        Ok(pairs)
+        pairs
     }
-}
-
-#[derive(Default)]
-pub struct Refusal {
-    pub message: String,
-    pub user: String,
-    /// The server is there, and says that it takes no connections yet.
-    pub is_starting: bool,
 }
 
 pub struct Raw(NonNull<PGconn>);
@@ -49,30 +52,50 @@ pub struct Raw(NonNull<PGconn>);
 unsafe impl Send for Raw {}
 
 impl Raw {
-    /// Blocks. A later keyword overrides an earlier one.
-    pub fn connect(options: &[(CString, CString)]) -> Result<Self, Refusal> {
+    /// Blocks. A later keyword overrides an earlier one. `None` if there is no memory. Otherwise
+    /// `make_ready` tells whether it connected.
+    pub fn connect(options: &[(CString, CString)]) -> Option<Self> {
         let (mut keywords, mut values): (Vec<_>, Vec<_>) =
             options.iter().map(|(keyword, value)| (keyword.as_ptr(), value.as_ptr())).unzip();
         keywords.push(null());
         values.push(null());
-        // SAFETY: both arrays end in null and outlive the calls. `raw` frees the connection.
+        // SAFETY: both arrays end in null and outlive the call. `Raw` frees the connection.
+        NonNull::new(unsafe { PQconnectdbParams(keywords.as_ptr(), values.as_ptr(), 0) }).map(Self)
+    }
+
+    /// Returns false if the connection failed.
+    pub fn make_ready(&mut self) -> bool {
+        // SAFETY: the connection is live, and the receiver is a static function.
         unsafe {
-            let Some(raw) = NonNull::new(PQconnectdbParams(keywords.as_ptr(), values.as_ptr(), 0))
-            else {
-                return Err(Refusal { message: "out of memory".into(), ..Refusal::default() });
-            };
-            let raw = Self(raw);
-            if PQstatus(raw.0.as_ptr()) == ConnStatusType::CONNECTION_OK
-                && PQsetnonblocking(raw.0.as_ptr(), 1) == 0
-            {
-                PQsetNoticeReceiver(raw.0.as_ptr(), Some(log_warning), null_mut());
-                return Ok(raw);
-            }
-            let message = raw.error_message();
-            let is_starting = !message.contains("timeout expired")
-                && PQpingParams(keywords.as_ptr(), values.as_ptr(), 0) == PGPing::PQPING_REJECT;
-            Err(Refusal { message, user: raw.user(), is_starting })
+            PQsetNoticeReceiver(self.0.as_ptr(), Some(log_warning), null_mut());
+            PQstatus(self.0.as_ptr()) == ConnStatusType::CONNECTION_OK
+                && PQsetnonblocking(self.0.as_ptr(), 1) == 0
         }
+    }
+
+    /// Blocks. Tries to connect again, and fails with a report in which each of the server's errors
+    /// is its SQLSTATE alone. libpq gives that code for a failed connection in no other way.
+    pub fn reconnect_for_sqlstates(&mut self) -> Result<(), String> {
+        // SAFETY: the connection is live, and the message is a C string.
+        let report = unsafe {
+            let usual = PQsetErrorVerbosity(self.0.as_ptr(), PGVerbosity::PQERRORS_SQLSTATE);
+            PQreset(self.0.as_ptr());
+            PQsetErrorVerbosity(self.0.as_ptr(), usual);
+            owned(PQerrorMessage(self.0.as_ptr())).unwrap_or_default()
+        };
+        if self.make_ready() { Ok(()) } else { Err(report) }
+    }
+
+    pub fn needs_password(&self) -> bool {
+        // SAFETY: the connection is live.
+        unsafe { PQconnectionNeedsPassword(self.0.as_ptr()) == 1 }
+    }
+
+    /// The value that the connection has for a keyword, from whichever source.
+    pub fn option(&self, keyword: &str) -> String {
+        // SAFETY: the connection is live, and the result is null or a new array.
+        let options = unsafe { take_options(PQconninfo(self.0.as_ptr())) };
+        options.into_iter().find(|(name, _)| name == keyword).unwrap_or_default().1
     }
 
     fn text(&self, get: unsafe extern "C" fn(*const PGconn) -> *mut c_char) -> String {
@@ -258,6 +281,8 @@ pub mod field {
     pub const DETAIL: u8 = b'D';
     pub const HINT: u8 = b'H';
     pub const CONTEXT: u8 = b'W';
+    pub const COLUMN: u8 = b'c';
+    pub const CONSTRAINT: u8 = b'n';
 }
 
 unsafe extern "C" fn log_warning(_: *mut c_void, notice: *const PGresult) {

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crossbeam_channel::RecvTimeoutError;
 
-use super::raw::{Raw, Refusal};
-use super::{Connection, Conninfo};
-use crate::error::{Error, Result, Side};
+use super::raw::Raw;
+use super::refusal::{self, Cause, Refusal};
+use super::{Connection, Conninfo, settings};
+use crate::error::{Error, Result, Side, sqlstate};
 use crate::interrupt::{Interrupt, TICK, Task};
 use crate::sql;
 
@@ -18,56 +19,6 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("keepalives_idle", "20"),
     ("keepalives_interval", "5"),
     ("keepalives_count", "4"),
-];
-
-/// Whatever the server or the role has set: values print and parse one way, no timeout ends long
-/// work, and row security fails instead of hiding rows.
-const SETTINGS: [(&str, &str); 22] = [
-    ("search_path", ""),
-    ("standard_conforming_strings", "on"),
-    ("DateStyle", "ISO, YMD"),
-    ("IntervalStyle", "postgres"),
-    ("TimeZone", "UTC"),
-    ("extra_float_digits", "3"),
-    ("bytea_output", "hex"),
-    ("xmloption", "content"),
-    ("lc_monetary", "C"),
-    ("array_nulls", "on"),
-    ("quote_all_identifiers", "off"),
-    ("statement_timeout", "0"),
-    ("lock_timeout", "0"),
-    ("idle_in_transaction_session_timeout", "0"),
-    ("idle_session_timeout", "0"),
-    ("row_security", "off"),
-    ("default_transaction_isolation", "read committed"),
-    ("default_transaction_read_only", "off"),
-    ("client_min_messages", "warning"),
-    ("jit", "off"),
-    ("tcp_keepalives_idle", "20"),
-    ("tcp_keepalives_interval", "5"),
-];
-
-/// What libpq or a server says when trying again may help.
-const TRANSIENT: [&str; 19] = [
-    "Connection refused",
-    "Connection reset",
-    "Connection timed out",
-    "timeout expired",
-    "Broken pipe",
-    "No route to host",
-    "Network is unreachable",
-    "failed: No such file or directory",
-    "Temporary failure in name resolution",
-    "closed the connection unexpectedly",
-    "SSL SYSCALL",
-    "unexpected eof",
-    "the database system is",
-    "terminating connection",
-    "too many",
-    "remaining connection slots",
-    "exceeds",
-    "hot standby mode",
-    "session is read-only",
 ];
 
 const OLDEST_MAJOR: i32 = 14;
@@ -121,7 +72,7 @@ impl Server {
         }
         let is_unlabelled = raw.parameter(c"server_encoding") == "SQL_ASCII";
         let encoding = encoding.unwrap_or(if is_unlabelled { "SQL_ASCII" } else { "UTF8" });
-        let settings = (SETTINGS.into_iter())
+        let settings = settings::initial()
             .chain((major >= 17).then_some(("transaction_timeout", "0")))
             .chain([("client_encoding", encoding)])
             .map(|(name, value)| format!("({}, {})", sql::literal(name), sql::literal(value)));
@@ -130,10 +81,9 @@ impl Server {
         // A pooler reports a process id of its own, and then nothing is set that could leak to its
         // other clients. The check interval ends a blocked backend whose client has died.
         let applied = connection.execute(&format!(
-            "SELECT pg_catalog.set_config(name, value, false) FROM (VALUES {} UNION ALL \
-             SELECT 'client_connection_check_interval', '500' \
-             WHERE pg_catalog.version() LIKE '%linux%') AS s (name, value) \
-             WHERE pg_catalog.pg_backend_pid() = {pid}",
+            "SET LOCAL search_path = ''; SELECT set_config(name, value, false) FROM (VALUES {} UNION ALL \
+             SELECT 'client_connection_check_interval', '500' WHERE version() LIKE '%linux%' \
+             ) AS s (name, value) WHERE pg_backend_pid() = {pid}",
             sql::list(settings)
         ))?;
         if applied == 0 {
@@ -154,7 +104,12 @@ impl Server {
             .collect();
         // Only libpq's blocking call applies connect_timeout to each of several hosts.
         let (sender, outcome) = crossbeam_channel::bounded(1);
-        std::thread::spawn(move || drop(sender.send(Raw::connect(&options))));
+        std::thread::spawn(move || {
+            if let Some(mut raw) = Raw::connect(&options) {
+                let _ =
+                    sender.send(if raw.make_ready() { Ok(raw) } else { refusal::diagnose(raw) });
+            }
+        });
         loop {
             match outcome.recv_timeout(TICK) {
                 Ok(Ok(raw)) => {
@@ -163,7 +118,9 @@ impl Server {
                 }
                 Ok(Err(refusal)) => return Err(self.explain(&refusal)),
                 Err(RecvTimeoutError::Timeout) => self.interrupt.check()?,
-                Err(RecvTimeoutError::Disconnected) => return Err(Error::unexpected("none")),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::Unavailable("libpq is out of memory".into()));
+                }
             }
         }
     }
@@ -171,35 +128,31 @@ impl Server {
     fn explain(&self, refusal: &Refusal) -> Error {
         let (side, message) = (self.side, &refusal.message);
         let cause = format!("cannot connect to the {side}: {message}");
+        if refusal.cause.is_transient(self.was_reached.load(Relaxed)) {
+            return Error::Unavailable(cause);
+        }
+        // Several faults share a SQLSTATE, so the words choose the advice. It is a stop either way.
         let says = |words: &str| message.contains(words);
-        if refusal.is_starting
-            || TRANSIENT.into_iter().any(says)
-            || (says("could not translate host name") && self.was_reached.load(Relaxed))
-        {
-            Error::Unavailable(cause)
-        } else if says("unsupported startup parameter") {
-            pooler_in_path(side)
-        } else if says("WAL sender") || says("walsender") {
-            Error::stop(
-                cause,
+        let code = if let Cause::Refused(code) = &refusal.cause { code.as_str() } else { "" };
+        let fix = match code {
+            sqlstate::PROTOCOL_VIOLATION if says("unsupported startup parameter") => {
+                return pooler_in_path(side);
+            }
+            sqlstate::INSUFFICIENT_PRIVILEGE if says("WAL sender") || says("walsender") => {
                 format!(
                     "on the source, run: ALTER ROLE {} REPLICATION;",
                     sql::pretty(&refusal.user)
-                ),
-            )
-        } else if side == Side::Target && says("database \"") && says("does not exist") {
-            Error::stop(cause, "create the empty database with createdb, or correct --target")
-        } else if says("pg_hba.conf") {
-            Error::stop(
-                cause,
-                format!("allow this role and host in the {side}'s pg_hba.conf, and reload"),
-            )
-        } else {
-            Error::stop(
-                cause,
-                format!("correct --{side}; pgmi connects wherever psql does with it"),
-            )
-        }
+                )
+            }
+            sqlstate::INVALID_CATALOG_NAME if side == Side::Target => {
+                "create the empty database with createdb, or correct --target".to_owned()
+            }
+            sqlstate::INVALID_AUTHORIZATION if says("pg_hba.conf") => {
+                format!("allow this role and host in the {side}'s pg_hba.conf, and reload")
+            }
+            _ => format!("correct --{side}; pgmi connects wherever psql does with it"),
+        };
+        Error::stop(cause, fix)
     }
 }
 

@@ -55,6 +55,7 @@ impl Stall {
             server.open_raw(&address.each_ref().map(|(key, value)| (*key, value.as_str())))?;
         let mut probe = Connection::new(raw, server.clone());
         probe.give_up_after(PROBE_TIMEOUT);
+        probe.execute("SET search_path = ''")?;
         let pid = silent.backend_pid();
         let backend: Option<Backend> = probe.select_one(&format!(
             "SELECT coalesce(wait_event IN ('ClientRead', 'ClientWrite'), false) AS waits_for_client, \

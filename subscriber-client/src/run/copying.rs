@@ -5,7 +5,8 @@ use super::session::Session;
 use crate::copy::{Copier, copy_schema, restore_indexes};
 use crate::error::{Error, Result};
 use crate::interrupt::Task;
-use crate::source::{Snapshot, Survey, slot};
+use crate::load::warnings;
+use crate::source::{ReplicationConnection, Snapshot, Survey, slot};
 use crate::state::Subscription;
 use crate::state::tables::{self, State, TableState};
 
@@ -25,9 +26,9 @@ impl Runner {
         // The snapshot lasts, and its temporary slot too, as long as this connection.
         let mut _exporter = None;
         if awaits_copy && snapshot.is_none() {
-            let exporter = _exporter.insert(source.connect_for_replication()?);
+            let exporter = _exporter.insert(ReplicationConnection::open(source)?);
             let prefix = format!("pgmi_copy_{slot:.36}");
-            slot::release_temporary(exporter, &prefix)?;
+            slot::release_temporary(&mut session.source, &prefix)?;
             snapshot = Some(slot::temporary_snapshot(exporter, &prefix)?);
         }
         let lacks_table =
@@ -39,6 +40,14 @@ impl Runner {
             session.load_catalog()?;
             self.check_tables(session, false)?;
         }
+        let found = warnings::find(
+            &session.listing,
+            &session.catalog,
+            &mut session.source,
+            &mut session.control,
+        )?;
+        found.into_iter().for_each(|warning| self.warn_once(warning));
+        let (source, slot) = (&self.pair.source, &self.pair.slot);
         if let Some(snapshot) = snapshot.as_ref().filter(|_| awaits_copy) {
             let copier = Copier {
                 source,
@@ -57,7 +66,7 @@ impl Runner {
             session.load_catalog()?;
             session.tables = tables::load(&mut session.control, slot)?;
             // The server would silently start from a slot that was moved during the copy.
-            let found = Survey::read(&mut session.replication, slot)?.slot;
+            let found = Survey::read(&mut session.source, slot)?.slot;
             if found.and_then(|found| found.confirmed).is_none_or(|lsn| lsn > session.start) {
                 return Err(Error::Restart(format!("slot {slot} changed during the copy")));
             }

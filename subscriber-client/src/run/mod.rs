@@ -13,23 +13,57 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use pgmi_wire::Lsn;
 pub use reconcile::reconcile;
 pub use resume::check_continuity;
+use rustc_hash::FxHashSet;
 
 use crate::apply::Lessons;
 use crate::error::{Error, Result, Verdict};
-use crate::interrupt::Interrupt;
+use crate::interrupt::{Interrupt, TICK, Task};
+use crate::load::warnings::Warning;
+use crate::pq::Connection;
 use crate::settings::{Pair, Settings, Until};
 use crate::spool::SpoolDir;
-use crate::state::{Lease, Subscription};
+use crate::state::tables::{State, TableState};
+use crate::state::{Holder, Lease, Subscription};
 use crate::watch::Metrics;
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_DELAY: Duration = Duration::from_secs(5);
+pub const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// A session that lasts this long counts as having worked.
 const STEADY: Duration = Duration::from_secs(30);
 const RECORD_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// On whose behalf a runner replicates.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// `pgmi run`.
+    Client,
+    /// `cutover` or `resync`, while no client runs.
+    StandIn,
+    /// `verify`, while no client runs. It never empties a table.
+    StandInForVerify,
+}
+
+impl Role {
+    fn holder(self) -> Holder {
+        if self == Self::Client { Holder::Client } else { Holder::StandIn }
+    }
+
+    fn check_may_empty(self, tables: &[TableState]) -> Result<()> {
+        let would_be_emptied =
+            |table: &&TableState| table.awaits_copy() && table.state != State::New;
+        match tables.iter().find(would_be_emptied) {
+            Some(table) if self == Self::StandInForVerify => Err(Error::stop(
+                format!("{} needs a new copy, and verify does not empty a table", table.name),
+                "start pgmi run, which copies it, then verify again",
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
 /// What lasts from one session to the next.
 pub struct Runner {
+    role: Role,
     pair: Pair,
     settings: Settings,
     metrics: Metrics,
@@ -41,11 +75,14 @@ pub struct Runner {
     walsender: Option<i32>,
     /// Failures since the last progress.
     failures: u32,
+    has_saved_state: bool,
+    warned: FxHashSet<Warning>,
 }
 
 impl Runner {
     /// Takes the lease itself, unless it is given one.
     pub fn new(
+        role: Role,
         pair: Pair,
         settings: Settings,
         metrics: &Metrics,
@@ -54,6 +91,7 @@ impl Runner {
         Ok(Self {
             spool_dir: SpoolDir::open(settings.spool_dir.as_deref())?,
             goal: if let Some(Until::Lsn(lsn)) = settings.until { Some(lsn) } else { None },
+            role,
             pair,
             settings,
             metrics: metrics.clone(),
@@ -61,11 +99,31 @@ impl Runner {
             lessons: Lessons::default(),
             walsender: None,
             failures: 0,
+            has_saved_state: false,
+            warned: FxHashSet::default(),
         })
     }
 
     /// Returns when the goal is reached. Without one, it only ever fails or is interrupted.
     pub fn run(mut self) -> Result<()> {
+        let outcome = self.run_sessions();
+        if self.keeps_running() && self.has_saved_state {
+            self.tell_target(Subscription::record_exit);
+        }
+        outcome
+    }
+
+    fn keeps_running(&self) -> bool {
+        self.role == Role::Client && self.settings.until.is_none()
+    }
+
+    fn warn_once(&mut self, warning: Warning) {
+        if self.warned.insert(warning.clone()) {
+            log::warn!("{}\n  fix: {}", warning.what, warning.fix);
+        }
+    }
+
+    fn run_sessions(&mut self) -> Result<()> {
         let backoff =
             ExponentialBuilder::new().with_min_delay(FIRST_DELAY).with_max_delay(LONGEST_DELAY);
         let backoff = backoff.without_max_times();
@@ -120,15 +178,24 @@ impl Runner {
     /// Leaves the error on the target for `pgmi status`, if the target can be reached.
     fn record(&self, error: &Error) {
         if self.lease.as_ref().is_some_and(|lease| !lease.is_lost()) {
-            let _ = self.pair.target.interrupted_by(&Interrupt::default()).connect().and_then(
-                |mut target| {
-                    Subscription::record_error(
-                        target.wind_down(RECORD_TIMEOUT),
-                        &self.pair.slot,
-                        error,
-                    )
-                },
-            );
+            let message = error.to_string();
+            self.tell_target(move |target, slot| {
+                Subscription::record_error(target, slot, &message)
+            });
+        }
+    }
+
+    /// Writes to the state over a new connection, even after a signal. It gives up soon.
+    fn tell_target(
+        &self,
+        write: impl FnOnce(&mut Connection, &str) -> Result<()> + Send + 'static,
+    ) {
+        let (pair, began) = (self.pair.clone(), Instant::now());
+        let task = Task::spawn(&Interrupt::default(), move |interrupt| {
+            write(&mut pair.target.interrupted_by(&interrupt).connect()?, &pair.slot)
+        });
+        while !task.is_finished() && began.elapsed() < RECORD_TIMEOUT {
+            std::thread::sleep(TICK / 10);
         }
     }
 }

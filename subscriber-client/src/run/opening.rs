@@ -9,10 +9,11 @@ use super::{Runner, check_continuity, reconcile};
 use crate::copy::{check_empty, find_pg_dump, route_for_copy};
 use crate::error::{Error, Result};
 use crate::failpoint::crash_point;
-use crate::load::{Catalog, Misfit, Writer};
+use crate::interrupt::Task;
+use crate::load::{Catalog, Misfit, Writer, warnings};
 use crate::pq::{Connection, Reply, Server};
 use crate::settings::Until;
-use crate::source::{Identity, Listing, Snapshot, Survey, slot};
+use crate::source::{Identity, Listing, ReplicationConnection, Snapshot, Survey, slot};
 use crate::state::tables::{self, State, TableState};
 use crate::state::{Lease, Subscription, prepared, schema};
 
@@ -23,17 +24,18 @@ const SLOT_POLL: Duration = Duration::from_millis(20);
 impl Runner {
     /// Checks all that it can before it changes anything, then makes the slot and saves the state.
     pub(super) fn open(&mut self) -> Result<(Session, Option<Snapshot>)> {
-        let connecting = self.pair.source.in_background(Server::connect_for_replication);
+        let replication = ReplicationConnection::open_for_stream(&self.pair.source);
+        let source = self.pair.source.in_background(Server::connect);
         let lease = match self.lease.take().filter(|lease| !lease.is_lost()) {
             Some(lease) => lease,
-            None => Lease::acquire(&self.pair.target, &self.pair.slot)?,
+            None => Lease::acquire(&self.pair.target, &self.pair.slot, self.role.holder())?,
         };
         let opened = lease.open_session(&self.pair.target);
         // A lease that a new connection does not find is gone, whatever its own connection says.
         self.lease = Some(lease).filter(|_| opened.is_ok());
         let (fence, mut control) = opened?;
-        let mut replication = connecting.join()?;
-        let encoding = replication.database_encoding();
+        let mut source = source.join()?;
+        let encoding = source.database_encoding();
         let writer = Writer::connect_in_background(&fence, &encoding);
         prepared::check_room(&mut control, self.settings.apply_jobs)?;
 
@@ -48,9 +50,15 @@ impl Runner {
         let expects_copy = saved.is_none() && !self.settings.remembered.no_copy
             || saved_tables.iter().any(TableState::awaits_copy);
         let spare = expects_copy.then(|| self.pair.source.in_background(Server::connect));
-        let (survey, listed) = self.survey(&mut replication)?;
+        // The walsender's round trips go beside those of the survey.
+        let identifying = Task::spawn(self.pair.interrupt(), move |_| {
+            let mut replication = replication.join()?;
+            Ok((Identity::read(&mut replication)?, replication))
+        });
+        let (survey, listed) = self.survey(&mut source)?;
         survey.check_is_not(&mut control)?;
-        let identity = Identity::read(&mut replication)?;
+        let (identity, mut replication) = identifying.join()?;
+        replication.check_same_server(&survey)?;
         let resumed = (saved.as_ref())
             .map(|saved| {
                 check_continuity(saved, &saved_tables, &identity, &survey, &mut replication)
@@ -58,15 +66,17 @@ impl Runner {
             .transpose()?
             .flatten();
         let listing =
-            Listing::resolve(&mut replication, &self.settings.remembered.publications, &listed)?;
+            Listing::resolve(&mut source, &self.settings.remembered.publications, &listed)?;
         let tables = reconcile(&saved_tables, &listing, self.settings.remembered.no_copy)?;
-        let mut catalog = Catalog::new(replication.major_version());
+        self.role.check_may_empty(&tables)?;
+        let mut catalog = Catalog::new(source.major_version());
         catalog.load(&mut control, listing.names())?;
         let mut session = Session {
             fence,
             control,
             writer: writer.join()?,
             replication,
+            source,
             spare,
             encoding,
             survey,
@@ -79,6 +89,11 @@ impl Runner {
             schema::check_may_create(&mut session.control)?;
         }
         self.check_tables(&mut session, saved.is_none())?;
+        if saved.is_none() && self.settings.remembered.no_copy {
+            let used =
+                warnings::of_used_slot(&session.survey, &self.pair.slot, &mut session.source)?;
+            used.into_iter().for_each(|warning| self.warn_once(warning));
+        }
 
         let snapshot = session.take_slot(resumed, saved.is_some())?;
         if resumed.is_none() {
@@ -86,6 +101,7 @@ impl Runner {
         }
         let applied_lsn = resumed.and(saved).map_or(Lsn(0), |saved| saved.applied_lsn);
         self.save(&mut session, identity, applied_lsn, &saved_tables)?;
+        self.has_saved_state = true;
         Ok((session, snapshot))
     }
 
@@ -98,6 +114,7 @@ impl Runner {
     ) -> Result<()> {
         let mut settings = self.settings.remembered.clone();
         settings.publications = session.listing.arguments();
+        settings.keeps_running = self.keeps_running();
         let subscription = Subscription {
             slot: self.pair.slot.clone(),
             system_id: Some(identity.system_id),
@@ -118,13 +135,12 @@ impl Runner {
     }
 
     /// Looks at the source until its slot is free. The first look brings the listing's replies too.
-    fn survey(&mut self, replication: &mut Connection) -> Result<(Survey, Vec<Reply>)> {
+    fn survey(&mut self, source: &mut Connection) -> Result<(Survey, Vec<Reply>)> {
         let (name, began) = (&self.pair.slot, Instant::now());
         let marks = matches!(self.settings.until, Some(Until::Now)) && self.goal.is_none();
         let request =
-            Listing::request(replication.major_version(), &self.settings.remembered.publications);
-        let (mut survey, mark, listed) =
-            Survey::read_for_stream(replication, name, marks, &request)?;
+            Listing::request(source.major_version(), &self.settings.remembered.publications);
+        let (mut survey, mark, listed) = Survey::read_with(source, name, marks, &request)?;
         self.goal = self.goal.or(mark);
         loop {
             survey.check_wal_level()?;
@@ -133,14 +149,14 @@ impl Runner {
                 return Ok((survey, listed));
             };
             if self.walsender.take() == Some(pid) {
-                replication.execute(&format!("SELECT pg_terminate_backend({pid})"))?;
+                source.execute(&format!("SELECT pg_terminate_backend({pid})"))?;
             } else if began.elapsed() > SLOT_RELEASE {
                 return Err(Error::Unavailable(format!(
                     "slot {name} is active for process {pid} on the source"
                 )));
             }
             self.pair.interrupt().sleep(SLOT_POLL)?;
-            survey = Survey::read(replication, name)?;
+            survey = Survey::read(source, name)?;
         }
     }
 
@@ -149,16 +165,17 @@ impl Runner {
     pub(super) fn check_tables(&self, session: &mut Session, is_first: bool) -> Result<()> {
         let creates = self.settings.remembered.copy_schema;
         if creates && is_first {
-            find_pg_dump(session.replication.major_version())?;
+            find_pg_dump(session.source.major_version())?;
         }
         let mut new = Vec::new();
         for (table, state) in session.listing.tables.iter().zip(&session.tables) {
             match session.catalog.get(&table.name) {
                 None if !creates && (is_first || state.awaits_copy()) => {
-                    return Err(Misfit::missing_table(&table.relation(&session.listing.types)));
+                    let relation = table.relation(&session.listing.types);
+                    return Err(Misfit::missing_table(&relation, &mut session.control));
                 }
                 Some(target) if state.awaits_copy() || session.survey.slot.is_none() => {
-                    route_for_copy(table, &session.listing.types, &session.catalog)?;
+                    route_for_copy(table, &session.listing.types, target)?;
                     new.extend(Some(target).filter(|_| state.state == State::New));
                 }
                 _ => {}
@@ -174,7 +191,7 @@ impl Session {
         let (name, replication) = (&self.fence.slot, &mut self.replication);
         match &self.survey.slot {
             Some(found) if !found.is_invalid => {
-                if replication.major_version() >= 17 && !found.failover && !self.survey.is_standby {
+                if self.source.major_version() >= 17 && !found.failover && !self.survey.is_standby {
                     slot::enable_failover(replication, name)?;
                 }
                 let unfinished =

@@ -3,8 +3,7 @@
 use pgmi_wire::Lsn;
 
 use crate::error::{Error, Result};
-use crate::pq::Connection;
-use crate::source::{Identity, Survey};
+use crate::source::{Identity, ReplicationConnection, Survey};
 use crate::state::Subscription;
 use crate::state::tables::TableState;
 
@@ -22,7 +21,7 @@ pub fn check_continuity(
     tables: &[TableState],
     identity: &Identity,
     survey: &Survey,
-    replication: &mut Connection,
+    replication: &mut ReplicationConnection,
 ) -> Result<Option<Lsn>> {
     let Some(system_id) = &saved.system_id else { return Ok(None) };
     if *system_id != identity.system_id {
@@ -63,7 +62,7 @@ fn position_in_history(
     tables: &[TableState],
     identity: &Identity,
     survey: &Survey,
-    replication: &mut Connection,
+    replication: &mut ReplicationConnection,
 ) -> Result<Lsn> {
     let newest_rows =
         tables.iter().filter_map(|table| table.copy_lsn).fold(saved.applied_lsn, Lsn::max);

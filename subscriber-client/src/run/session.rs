@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::interrupt::Task;
 use crate::load::{Catalog, Writer};
 use crate::pq::Connection;
-use crate::source::{Listing, Survey};
+use crate::source::{Listing, ReplicationConnection, Survey};
 use crate::state::Fence;
 use crate::state::tables::TableState;
 
@@ -16,7 +16,9 @@ pub(super) struct Session {
     pub fence: Fence,
     pub control: Connection,
     pub writer: Writer,
-    pub replication: Connection,
+    pub replication: ReplicationConnection,
+    /// For the source's catalog.
+    pub source: Connection,
     /// A connection to the source that is being opened for a copy.
     pub spare: Option<Task<Connection>>,
     pub encoding: String,

@@ -7,6 +7,7 @@ use super::session::Session;
 use crate::apply::{Applier, Routes, Setup};
 use crate::copy::route_for_copy;
 use crate::error::{Error, Result};
+use crate::load::warnings;
 use crate::source::{Receiver, StreamOptions, watch_source};
 use crate::state::Subscription;
 use crate::state::deferred::{self, Stage};
@@ -16,6 +17,12 @@ const USUAL_PATIENCE: Duration = Duration::from_secs(60);
 
 impl Runner {
     pub(super) fn stream(&mut self, mut session: Session) -> Result<()> {
+        if let Err(error) =
+            warnings::check_apply_jobs(self.settings.apply_jobs, &session.listing, &session.catalog)
+        {
+            log::warn!("going on with one job: {error}");
+            self.settings.apply_jobs = 1;
+        }
         let slot = &self.pair.slot;
         // Until the stream passes this, the tables show different moments of the source.
         let consistent =
@@ -30,7 +37,9 @@ impl Runner {
             session.load_catalog()?;
         }
         for table in &session.listing.tables {
-            if let Ok(route) = route_for_copy(table, &session.listing.types, &session.catalog) {
+            if let Some(target) = session.catalog.get(&table.name)
+                && let Ok(route) = route_for_copy(table, &session.listing.types, target)
+            {
                 self.lessons.ordered |= route.table.observes_order();
                 self.lessons.text_relations.extend(route.relation.text.then(|| table.name.clone()));
             }
@@ -47,11 +56,13 @@ impl Runner {
             publications: &session.listing.publications,
             compression: self.settings.compression,
             ordered: self.lessons.ordered,
+            read_ahead: !self.settings.remembered.no_read_ahead,
             text_relations: self.lessons.text_relations.iter().collect(),
             // A walsender that is only slow must not be cut off at the same place every time.
             patience: patience * (1 + self.failures.min(16) / 2),
         };
-        let (lookout, _watcher) = watch_source(&self.pair.source, &session.listing, &self.metrics);
+        let (lookout, _watcher) =
+            watch_source(session.source, &session.listing, &self.metrics, self.pair.interrupt());
         self.walsender = Some(session.replication.backend_pid());
         let receiver = Receiver::start(session.replication, &options, &lookout, &self.metrics)?;
         log::info!("streaming from {} with slot {slot}", session.start);

@@ -2,8 +2,8 @@
 
 use pgmi_wire::Lsn;
 
+use super::ReplicationConnection;
 use crate::error::Result;
-use crate::pq::Connection;
 
 pub struct Identity {
     pub system_id: String,
@@ -13,18 +13,22 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn read(replication: &mut Connection) -> Result<Self> {
-        let reply = replication.query("IDENTIFY_SYSTEM")?;
+    pub fn read(replication: &mut ReplicationConnection) -> Result<Self> {
+        let reply = replication.connection.query("IDENTIFY_SYSTEM")?;
         Ok(Self { system_id: reply.get(0)?, timeline: reply.get(1)?, wal_end: reply.get(2)? })
     }
 
     /// Where the source left an earlier timeline, or `None` if it was never on it.
-    pub fn fork_from(&self, earlier: u32, replication: &mut Connection) -> Result<Option<Lsn>> {
+    pub fn fork_from(
+        &self,
+        earlier: u32,
+        replication: &mut ReplicationConnection,
+    ) -> Result<Option<Lsn>> {
         if earlier >= self.timeline {
             return Ok(None);
         }
         let history: String =
-            replication.query(&format!("TIMELINE_HISTORY {}", self.timeline))?.get(1)?;
+            replication.connection.query(&format!("TIMELINE_HISTORY {}", self.timeline))?.get(1)?;
         Ok(history.lines().find_map(|line| {
             let mut words = line.split_whitespace();
             (words.next()?.parse() == Ok(earlier)).then(|| words.next()?.parse().ok())?

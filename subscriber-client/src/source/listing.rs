@@ -8,7 +8,7 @@ use super::fingerprint::{Fingerprint, Partition};
 use crate::error::{Error, Result};
 use crate::pq::{Connection, Reply, as_json};
 use crate::sql::{self, TableName};
-use crate::types::{self, Types};
+use crate::types::{self, Type, Types};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 pub struct SourceColumn {
@@ -22,6 +22,12 @@ pub struct SourceColumn {
     computes_values: bool,
 }
 
+impl SourceColumn {
+    pub fn is_generated(&self) -> bool {
+        !self.generated.is_empty()
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct SourceTable {
     pub name: TableName,
@@ -29,6 +35,8 @@ pub struct SourceTable {
     /// The published columns.
     pub columns: Vec<SourceColumn>,
     pub fingerprint: Fingerprint,
+    /// The rows of `pg_publication_rel` whose filters a row may pass. Empty if all rows are sent.
+    pub(super) filter_rows: Vec<u32>,
 }
 
 impl SourceTable {
@@ -51,8 +59,7 @@ impl SourceTable {
         for source in &self.columns {
             let mut column = Column::default();
             (column.name, column.type_name) = (source.name.clone(), source.type_name.clone());
-            column.type_shape =
-                types.get(&source.type_oid).map(|t| t.shape.clone()).unwrap_or_default();
+            column.type_shape = types.get(&source.type_oid).map(Type::shape).unwrap_or_default();
             column.key = source.is_key;
             relation.text |= column.type_shape.is_empty();
             relation.columns.push(column);
@@ -72,6 +79,7 @@ struct Coverage {
     actions: String,
     stored_generated: bool,
     filter: Option<String>,
+    filter_row: Option<u32>,
     column_list: Option<Vec<i16>>,
 }
 
@@ -104,7 +112,7 @@ impl Listed {
                 }
             };
             choices.push(self.columns.iter().filter(is_sent).cloned().collect::<Vec<_>>());
-            filters.push(terms.and_then(|terms| terms.filter.as_deref()));
+            filters.push(terms.and_then(|terms| terms.filter.as_deref().zip(terms.filter_row)));
             lists.push(list);
         }
         choices.dedup();
@@ -114,14 +122,16 @@ impl Listed {
                 "give them the same list, or name only one of them in --publication",
             ));
         }
-        let filters: Option<Vec<&str>> = filters.into_iter().collect();
+        let filters: Option<Vec<(&str, u32)>> = filters.into_iter().collect();
+        let filter_rows = filters.iter().flatten().map(|(_, row)| *row).collect();
         let is_published =
             |action: &char| self.coverage.iter().any(|row| row.actions.contains(*action));
         let fingerprint = Fingerprint {
             oid: self.oid,
             memberships: self.coverage.iter().map(|row| row.membership.clone()).collect(),
             actions: "iudt".chars().filter(is_published).collect(),
-            filter: filters.map(|all| sql::join(all.iter().map(|one| format!("({one})")), " OR ")),
+            filter: filters
+                .map(|all| sql::join(all.iter().map(|(one, _)| format!("({one})")), " OR ")),
             column_list: lists.pop().flatten(),
             partitions: self.partitions,
             filenode: self.filenode,
@@ -133,6 +143,7 @@ impl Listed {
             is_partitioned: self.is_partitioned,
             columns,
             fingerprint,
+            filter_rows,
         })
     }
 }

@@ -28,7 +28,8 @@ WITH RECURSIVE publication AS (
             'publication', p.oid::int8, 'membership', membership, 'is_own', level = 0,
             'is_whole', is_whole, 'via_root', pubviaroot, 'actions', actions,
             'stored_generated', stored_generated, 'column_list', column_list,
-            'filter', pg_get_expr(filter, ancestor)
+            'filter', pg_get_expr(filter, ancestor),
+            'filter_row', CASE WHEN NOT is_whole THEN split_part(membership, ' ', 2)::int8 END
         ) ORDER BY p.oid, membership) AS coverage
     FROM lineage JOIN member USING (ancestor) JOIN publication p ON p.oid = member.publication
     GROUP BY relid

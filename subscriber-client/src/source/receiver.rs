@@ -9,7 +9,7 @@ use crossbeam_channel::{RecvTimeoutError, SendTimeoutError, Sender};
 use pgmi_wire::internal::Compression;
 use pgmi_wire::{FORMAT_VERSION, Lsn};
 
-use super::{Lookout, slot};
+use super::{Lookout, ReplicationConnection, slot};
 use crate::error::{Error, Result};
 use crate::interrupt::{Interrupt, Task};
 use crate::pq::{Connection, CopyRead};
@@ -45,6 +45,7 @@ pub struct StreamOptions<'a> {
     pub publications: &'a [String],
     pub compression: Compression,
     pub ordered: bool,
+    pub read_ahead: bool,
     pub text_relations: Vec<&'a TableName>,
     /// How long the source may be silent before the link counts as dead.
     pub patience: Duration,
@@ -73,20 +74,22 @@ pub struct Receiver {
 impl Receiver {
     /// `options.start` must be durable on the target, since it is acknowledged at once.
     pub fn start(
-        mut connection: Connection,
+        ReplicationConnection { mut connection, .. }: ReplicationConnection,
         options: &StreamOptions,
         lookout: &Lookout,
         metrics: &Metrics,
     ) -> Result<Self> {
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {} (publication_names {}, format_version '{FORMAT_VERSION}', \
-             compression '{}', streaming 'on', ordered '{}', text_relations {})",
+             compression '{}', streaming 'on', ordered '{}', text_relations {}{})",
             ident(options.slot),
             options.start,
             literal(sql::list(options.publications.iter().map(|name| ident(name)))),
             options.compression.name(),
             options.ordered,
             literal(sql::list(options.text_relations.iter().map(|name| name.quoted()))),
+            // An older plugin refuses the option, even at its default.
+            if options.read_ahead { "" } else { ", read_ahead 'off'" },
         );
         connection.execute(&command).map_err(|error| slot::explain(error, &mut connection))?;
         let (sender, events) = crossbeam_channel::bounded(QUEUED_CHUNKS);

@@ -3,26 +3,34 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use super::{PLUGIN, Snapshot, Survey};
-use crate::error::{Error, Result, sqlstate};
+use super::{PLUGIN, ReplicationConnection, Snapshot, Survey};
+use crate::error::{Error, Result, Verdict, sqlstate};
 use crate::pq::Connection;
 use crate::sql::{self, ident, literal};
 
 /// From 17 on, a primary's slot is made a failover slot, which standbys can keep in step.
-pub fn create(replication: &mut Connection, name: &str, survey: &Survey) -> Result<Snapshot> {
-    let failover = replication.major_version() >= 17 && !survey.is_standby;
+pub fn create(
+    replication: &mut ReplicationConnection,
+    name: &str,
+    survey: &Survey,
+) -> Result<Snapshot> {
+    let failover = replication.connection.major_version() >= 17 && !survey.is_standby;
     let options = if failover { "(SNAPSHOT 'export', FAILOVER true)" } else { "EXPORT_SNAPSHOT" };
     create_with(replication, &format!("{} LOGICAL {PLUGIN} {options}", ident(name)))
 }
 
-pub fn enable_failover(replication: &mut Connection, name: &str) -> Result<()> {
+pub fn enable_failover(replication: &mut ReplicationConnection, name: &str) -> Result<()> {
     replication
+        .connection
         .execute(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", ident(name)))
         .map(drop)
 }
 
 /// A snapshot from a slot that goes away with the connection. Its name starts with `prefix`.
-pub fn temporary_snapshot(replication: &mut Connection, prefix: &str) -> Result<Snapshot> {
+pub fn temporary_snapshot(
+    replication: &mut ReplicationConnection,
+    prefix: &str,
+) -> Result<Snapshot> {
     create_with(
         replication,
         &format!("{} TEMPORARY LOGICAL {PLUGIN} EXPORT_SNAPSHOT", unique_name(prefix)),
@@ -34,12 +42,12 @@ fn unique_name(prefix: &str) -> String {
 }
 
 /// Fails unless the source can load the plugin. It leaves nothing behind.
-pub fn try_plugin(replication: &mut Connection) -> Result<()> {
+pub fn try_plugin(replication: &mut ReplicationConnection) -> Result<()> {
     let name = unique_name("pgmi_check");
-    replication.execute("SET lock_timeout = '100ms'")?;
+    replication.connection.execute("SET lock_timeout = '100ms'")?;
     match create_with(replication, &format!("{name} TEMPORARY LOGICAL {PLUGIN} NOEXPORT_SNAPSHOT"))
     {
-        Ok(_) => replication.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop),
+        Ok(_) => replication.connection.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop),
         // The plugin is loaded before the wait for open transactions.
         Err(error) if error.sqlstate() == sqlstate::LOCK_NOT_AVAILABLE => Ok(()),
         Err(error) => Err(error),
@@ -56,24 +64,27 @@ pub fn release_temporary(source: &mut Connection, prefix: &str) -> Result<()> {
     source.end_backends(&holders, Duration::from_secs(5))
 }
 
-fn create_with(replication: &mut Connection, arguments: &str) -> Result<Snapshot> {
-    match replication.query(&format!("CREATE_REPLICATION_SLOT {arguments}")) {
+fn create_with(replication: &mut ReplicationConnection, arguments: &str) -> Result<Snapshot> {
+    match replication.connection.query(&format!("CREATE_REPLICATION_SLOT {arguments}")) {
         Ok(reply) => Ok(Snapshot { lsn: reply.get(1)?, name: reply.get(2)? }),
         Err(Error::Interrupted) => {
             // While it waits for old transactions, the walsender does not look at its socket.
-            replication.cancel();
+            replication.connection.cancel();
             Err(Error::Interrupted)
         }
-        Err(error) => Err(explain(error, replication)),
+        Err(error) => Err(explain(error, &mut replication.connection)),
     }
 }
 
-pub fn drop_slot(replication: &mut Connection, name: &str) -> Result<()> {
-    replication.execute(&format!("DROP_REPLICATION_SLOT {}", ident(name))).map(drop)
+pub fn drop_slot(replication: &mut ReplicationConnection, name: &str) -> Result<()> {
+    replication.connection.execute(&format!("DROP_REPLICATION_SLOT {}", ident(name))).map(drop)
 }
 
 /// Adds the fix to an error from creating or reading a slot.
 pub fn explain(error: Error, source: &mut Connection) -> Error {
+    if error.verdict() != Verdict::Stop {
+        return error;
+    }
     let text = error.to_string();
     if text.contains("output_plugin_libraries") {
         // A new value replaces the list, so the fix repeats what is in it.
@@ -95,8 +106,32 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
         );
         return Error::stop(error, fix);
     }
+    if text.contains("read_ahead") && error.sqlstate() == sqlstate::INVALID_PARAMETER_VALUE {
+        return Error::stop(
+            error,
+            "upgrade the plugin on the source's host, or leave out --no-read-ahead",
+        );
+    }
     error.fix_for(
         sqlstate::LIMIT_EXCEEDED,
         "on the source, drop a slot that is not used, or raise max_replication_slots and restart",
     )
+}
+
+/// Why an existing slot may no longer have all the changes since its creation.
+pub fn sign_of_use(source: &mut Connection, name: &str) -> Result<Option<&'static str>> {
+    // A new slot on a quiet server spans one running-transactions record, and perhaps a page header.
+    const SPAN_OF_NEW_SLOT: u32 = 96;
+    let reply = source.query(&format!(
+        "SELECT coalesce(total_txns > 0, false)::text, \
+         coalesce(confirmed_flush_lsn - restart_lsn > {SPAN_OF_NEW_SLOT}, false)::text \
+         FROM pg_replication_slots LEFT JOIN pg_stat_replication_slots USING (slot_name) WHERE slot_name = {}",
+        literal(name)
+    ))?;
+    // The statistics do not count pg_replication_slot_advance, and a crash resets them.
+    Ok(match (reply.get(0)?, reply.get(1)?) {
+        (true, _) => Some("has already been read from"),
+        (false, true) => Some("may already have been read from or advanced"),
+        (false, false) => None,
+    })
 }

@@ -25,17 +25,18 @@ impl Snapshot {
         source.execute(&self.begin_statement()).map(drop).map_err(|error| self.explain(error))
     }
 
-    /// A snapshot that went with its connection is no reason to stop. Its SQLSTATE differs between
-    /// versions, but the message names it unless its process is just ending.
+    /// For an error of statements that start with `begin_statement`. A snapshot that went with its
+    /// connection is no reason to stop. The SQLSTATE for that depends on the version and the moment.
     pub fn explain(&self, error: Error) -> Error {
-        match &error {
-            Error::Server(server)
-                if server.message.contains(&self.name)
-                    || server.sqlstate == sqlstate::NOT_IN_STATE =>
-            {
-                Error::Unavailable(format!("lost the connection that held the snapshot: {error}"))
-            }
-            _ => error,
+        const IMPORT: usize = 1;
+        const GONE: [&str; 3] =
+            [sqlstate::INVALID_PARAMETER_VALUE, sqlstate::UNDEFINED_OBJECT, sqlstate::NOT_IN_STATE];
+        if error.server().is_some_and(|e| e.statement == IMPORT) && GONE.contains(&error.sqlstate())
+        {
+            return Error::Unavailable(format!(
+                "lost the connection that held the snapshot: {error}"
+            ));
         }
+        error
     }
 }

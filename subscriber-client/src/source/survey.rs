@@ -9,9 +9,6 @@ use crate::error::{Error, Result};
 use crate::pq::{Connection, Reply, as_json};
 use crate::sql::{self, literal};
 
-/// Smaller blocks reach the target sooner, and this still fills a batch.
-const DECODING_MEMORY_KB: u32 = 8 << 10;
-
 /// The end of the source's WAL, on a primary or a standby.
 pub(super) const WAL_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
@@ -56,31 +53,27 @@ pub struct Survey {
     pub sender_timeout_ms: u64,
     /// The schema of `pgmi_export`, if the extension is installed and may be used.
     pub export_schema: Option<String>,
-    database: String,
+    pub(super) database: String,
 }
 
 /// Equal on two connections only if they reach the same database of the same running server.
-const THIS_DATABASE: &str = "concat(pg_postmaster_start_time(), current_database())";
+pub(super) const THIS_DATABASE: &str = "concat(pg_postmaster_start_time(), current_database())";
 
 impl Survey {
     pub fn read(source: &mut Connection, slot: &str) -> Result<Self> {
         Ok(Self::read_after(source, slot, "")?.0)
     }
 
-    /// For a connection that will stream. In the same round trip it lowers the memory for decoding,
-    /// gives the position that `mark` would if `marks`, and runs `more`, whose replies come last.
-    pub fn read_for_stream(
-        replication: &mut Connection,
+    /// In the same round trip, gives the position that `mark` would if `marks`, and runs `more`,
+    /// whose replies come last.
+    pub fn read_with(
+        source: &mut Connection,
         slot: &str,
         marks: bool,
         more: &str,
     ) -> Result<(Self, Option<Lsn>, Vec<Reply>)> {
-        let before = format!(
-            "{}SELECT set_config(name, least(setting::int, {DECODING_MEMORY_KB})::text, false) \
-             FROM pg_settings WHERE name = 'logical_decoding_work_mem'; {more};",
-            if marks { mark_statements() } else { String::new() }
-        );
-        let (survey, replies) = Self::read_after(replication, slot, &before)?;
+        let before = format!("{}{more};", if marks { mark_statements() } else { String::new() });
+        let (survey, replies) = Self::read_after(source, slot, &before)?;
         Ok((survey, marks.then(|| marked(&replies)).transpose()?, replies))
     }
 

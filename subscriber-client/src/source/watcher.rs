@@ -12,8 +12,8 @@ use pgmi_wire::Lsn;
 use super::listing::{Listing, schema_memberships};
 use super::survey::WAL_END;
 use crate::error::{Error, Result};
-use crate::interrupt::Task;
-use crate::pq::Server;
+use crate::interrupt::{Interrupt, Task};
+use crate::pq::Connection;
 use crate::watch::Metrics;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -51,12 +51,17 @@ impl Lookout {
     }
 }
 
-pub fn watch_source(source: &Server, listing: &Listing, metrics: &Metrics) -> (Lookout, Task<()>) {
+pub fn watch_source(
+    mut source: Connection,
+    listing: &Listing,
+    metrics: &Metrics,
+    interrupt: &Interrupt,
+) -> (Lookout, Task<()>) {
     let lookout = Lookout::default();
     let (shared, listing, metrics) = (lookout.clone(), listing.clone(), metrics.clone());
-    let server = source.clone();
-    let task = Task::spawn(&source.interrupt, move |interrupt| {
-        let trouble = watch(&server.interrupted_by(&interrupt), listing, &shared, &metrics).err();
+    let task = Task::spawn(interrupt, move |interrupt| {
+        source.interrupt_by(&interrupt);
+        let trouble = watch(source, listing, &shared, &metrics, &interrupt).err();
         shared.seen().trouble = trouble;
         Ok(())
     });
@@ -64,13 +69,13 @@ pub fn watch_source(source: &Server, listing: &Listing, metrics: &Metrics) -> (L
 }
 
 fn watch(
-    source: &Server,
+    mut connection: Connection,
     mut listing: Listing,
     lookout: &Lookout,
     metrics: &Metrics,
+    interrupt: &Interrupt,
 ) -> Result<()> {
-    source.interrupt.sleep(INTERVAL)?;
-    let mut connection = source.connect()?;
+    interrupt.sleep(INTERVAL)?;
     // A digest of all that a listing reads, but for columns, whose changes come with the stream.
     connection.execute(&format!(
         "PREPARE look AS SELECT {WAL_END}, \
@@ -102,6 +107,6 @@ fn watch(
             }
             listing = current;
         }
-        source.interrupt.sleep(INTERVAL)?;
+        interrupt.sleep(INTERVAL)?;
     }
 }

@@ -3,6 +3,7 @@
 
 use crate::error::{Error, Result, Verdict, sqlstate};
 use crate::pq::Connection;
+use crate::pq::settings::{self, Scope};
 use crate::sql::literal;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,6 +93,28 @@ pub fn run(target: &mut Connection, slot: &str, stage: Stage) -> Result<bool> {
     Ok(all_ran)
 }
 
+/// Runs DDL inside a transaction, with the target's own settings for the functions that it calls.
+///
+/// pg_dump empties the `search_path`, under which an index function that relies on the path cannot
+/// be inlined or run. Only a script that fails for want of a name runs under the user's path.
+pub fn run_script(target: &mut Connection, script: &str) -> Result<()> {
+    const EMPTY_PATH: &str = "SELECT pg_catalog.set_config('search_path', '', false);";
+    const NAME_NOT_FOUND: [&str; 3] =
+        [sqlstate::UNDEFINED_FUNCTION, sqlstate::UNDEFINED_OBJECT, sqlstate::UNDEFINED_TABLE];
+    target.execute(&format!(
+        "{}; SAVEPOINT script",
+        settings::value_settings(&[], Scope::Transaction)
+    ))?;
+    match target.execute(script) {
+        Err(error) if NAME_NOT_FOUND.contains(&error.sqlstate()) => {
+            let user_path = format!("SELECT {};", settings::user_search_path(Scope::Transaction));
+            target.execute("ROLLBACK TO script")?;
+            target.execute(&script.replacen(EMPTY_PATH, &user_path, 1)).map(drop)
+        }
+        outcome => outcome.map(drop),
+    }
+}
+
 /// A foreign key that the rows break stays pending, since replication does not need it.
 fn run_one(target: &mut Connection, slot: &str, id: i64) -> Result<bool> {
     let claimed = target.query(&format!(
@@ -99,7 +122,7 @@ fn run_one(target: &mut Connection, slot: &str, id: i64) -> Result<bool> {
         literal(slot)
     ))?;
     let [script, stage]: [String; 2] = [0, 1].map(|column| claimed.get(column).unwrap_or_default());
-    match target.execute(&script).and_then(|_| target.execute("COMMIT")) {
+    match run_script(target, &script).and_then(|()| target.execute("COMMIT")) {
         Ok(_) => Ok(true),
         Err(error) if error.verdict() != Verdict::Stop => Err(error),
         Err(error) if stage == Stage::CaughtUp.columns().0 => {

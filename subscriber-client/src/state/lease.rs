@@ -25,6 +25,20 @@ pub(super) enum LockKind {
     Fence,
     Hold,
     Schema,
+    /// Held beside the lease by a command that only stands in for a client.
+    StandIn,
+    /// Held by a client that waits for the lease.
+    Waiting,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Holder {
+    /// `pgmi run`. It waits for a stand-in to give way.
+    Client,
+    /// A command that replicates only while no client wants to.
+    StandIn,
+    /// `pgmi drop`.
+    Other,
 }
 
 impl LockKind {
@@ -57,8 +71,8 @@ pub struct Lease {
 
 impl Lease {
     /// Fails if a live client holds it.
-    pub fn acquire(target: &Server, slot: &str) -> Result<Self> {
-        Self::try_acquire(target, slot)?.ok_or_else(|| {
+    pub fn acquire(target: &Server, slot: &str, holder: Holder) -> Result<Self> {
+        Self::try_acquire(target, slot, holder)?.ok_or_else(|| {
             Error::stop(
                 format!("another pgmi is already running for slot {slot} on this target"),
                 "stop it first, or give a second subscription its own --slot",
@@ -66,10 +80,32 @@ impl Lease {
         })
     }
 
-    pub fn try_acquire(target: &Server, slot: &str) -> Result<Option<Self>> {
+    pub fn try_acquire(target: &Server, slot: &str, holder: Holder) -> Result<Option<Self>> {
         let mut connection = target.connect()?;
+        if holder == Holder::StandIn {
+            connection.execute(&format!(
+                "SELECT pg_advisory_lock_shared({})",
+                LockKind::StandIn.keys(slot)
+            ))?;
+        }
+        let mut is_waiting = false;
         let (mut last_beat, mut beats, mut quiet_since) = (Vec::new(), 0, Instant::now());
         while !LockKind::Lease.try_lock(&mut connection, slot)? {
+            let is_stand_in = format!(
+                "EXISTS ({} INTERSECT {})",
+                LockKind::Lease.holders(slot),
+                LockKind::StandIn.holders(slot)
+            );
+            if holder == Holder::Client && connection.holds(&is_stand_in)? {
+                beats = 0;
+                if !std::mem::replace(&mut is_waiting, true) {
+                    log::info!("taking over from a command that replicates while no client runs");
+                    connection.execute(&format!(
+                        "SELECT pg_advisory_lock_shared({})",
+                        LockKind::Waiting.keys(slot)
+                    ))?;
+                }
+            }
             // Another role's activity is hidden, and counts as alive.
             let beat: Vec<String> = connection.column(&format!(
                 "SELECT coalesce(query_start, date_trunc('second', clock_timestamp())) \
@@ -91,6 +127,12 @@ impl Lease {
             }
             target.interrupt.sleep(RETRY)?;
         }
+        if is_waiting {
+            connection.execute(&format!(
+                "SELECT pg_advisory_unlock_shared({})",
+                LockKind::Waiting.keys(slot)
+            ))?;
+        }
         let (pid, activity) = (connection.backend_pid(), Activity::default());
         let reported = activity.clone();
         let heartbeat =
@@ -100,6 +142,11 @@ impl Lease {
 
     pub fn is_held_by_anyone(target: &mut Connection, slot: &str) -> Result<bool> {
         target.holds(&format!("EXISTS ({})", LockKind::Lease.holders(slot)))
+    }
+
+    /// Whether a client waits for a stand-in to give way.
+    pub fn is_wanted(target: &mut Connection, slot: &str) -> Result<bool> {
+        target.holds(&format!("EXISTS ({})", LockKind::Waiting.holders(slot)))
     }
 
     pub fn is_lost(&self) -> bool {

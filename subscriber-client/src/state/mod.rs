@@ -10,5 +10,5 @@ mod subscription;
 pub mod tables;
 
 pub use heartbeat::Activity;
-pub use lease::{Fence, Lease};
+pub use lease::{Fence, Holder, Lease};
 pub use subscription::{Advance, Subscription};

@@ -48,7 +48,7 @@ pub fn check_may_create(target: &mut Connection) -> Result<()> {
     Err(Error::stop(
         format!("role {user} lacks the privilege to create pgmi's state tables on the target"),
         format!(
-            "on the target, run: GRANT CREATE ON DATABASE {database} TO {user}; \
+            "on the target, run: GRANT CREATE ON DATABASE {database} TO {user};\n  \
              or: CREATE SCHEMA pgmi AUTHORIZATION {user};"
         ),
     ))

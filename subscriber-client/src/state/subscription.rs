@@ -27,8 +27,9 @@ pub struct Subscription {
     pub last_error_at: Option<String>,
 }
 
-/// Makes the transaction's commit wait for the disk, and for standbys if the server's would.
-const DURABLY: &str = "SELECT set_config(name, CASE reset_val WHEN 'off' THEN 'local' ELSE reset_val END, \
+/// Makes the transaction's commit wait for the disk, and for standbys if the server's would. It also
+/// runs on connections that have the user's `search_path`.
+const DURABLY: &str = "SET LOCAL search_path = ''; SELECT set_config(name, CASE reset_val WHEN 'off' THEN 'local' ELSE reset_val END, \
                        true) FROM pg_settings WHERE name = 'synchronous_commit'";
 
 impl Subscription {
@@ -89,7 +90,12 @@ impl Subscription {
         }
     }
 
-    pub fn record_error(target: &mut Connection, slot: &str, error: &Error) -> Result<()> {
+    /// Says that the client has ended, and will not come back after a delay.
+    pub fn record_exit(target: &mut Connection, slot: &str) -> Result<()> {
+        Self::set(target, slot, "settings = settings - 'keeps_running'").map(drop)
+    }
+
+    pub fn record_error(target: &mut Connection, slot: &str, error: &str) -> Result<()> {
         if schema::exists(target)? {
             Self::set(
                 target,
@@ -114,9 +120,10 @@ pub struct Advance<'a> {
 
 impl Advance<'_> {
     /// It matches no row if another client has moved the position, and must then be rolled back.
+    /// It runs under the user's `search_path`, so each operator has operands of its exact types.
     pub const STATEMENT: &'static str = "UPDATE pgmi.subscription SET lsn = $3, \
         applied_lsn = greatest(applied_lsn, $4), \
-        source_time = coalesce('2000-01-01 00:00+00'::timestamptz + $5::int8 * interval '1 us', source_time), \
+        source_time = coalesce('2000-01-01 00:00+00'::timestamptz + $5::float8 * interval '1 us', source_time), \
         prepared = $6, conflicts = conflicts + $7, missing_rows = missing_rows + $8, \
         skip_lsn = CASE WHEN skip_lsn >= $3 THEN skip_lsn END, last_error = NULL, last_error_at = NULL \
         WHERE slot = $1 AND lsn = $2";

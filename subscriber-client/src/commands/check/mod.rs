@@ -39,7 +39,7 @@ impl Report {
 
     fn warn(&mut self, what: &str, fix: &str) {
         self.warnings += 1;
-        say(format!("warning  {what}\n         fix: {fix}"));
+        say(format!("warning  {what}\n  fix: {fix}").replace('\n', "\n       "));
     }
 }
 

@@ -9,13 +9,13 @@ use crate::copy::find_pg_dump;
 use crate::error::{Error, Result};
 use crate::pq::Connection;
 use crate::settings::Pair;
-use crate::source::{Listing, PLUGIN, Survey, slot};
+use crate::source::{Listing, PLUGIN, ReplicationConnection, Survey, slot};
 use crate::sql;
 
 /// What the target's checks need to know of the source.
 pub struct Source {
     pub connection: Connection,
-    pub replication: Option<Connection>,
+    pub replication: Option<ReplicationConnection>,
     pub survey: Survey,
     pub listing: Listing,
 }
@@ -30,7 +30,8 @@ pub(super) fn check(pair: &Pair, scope: &Scope, report: &mut Report) -> Option<S
     let (has_slot, has_sender) = report.require(room)?;
     let mut replication = None;
     if has_sender {
-        replication = report.check("the role may replicate", pair.source.connect_for_replication());
+        replication =
+            report.check("the role may replicate", ReplicationConnection::open(&pair.source));
     }
     if let Some(replication) = replication.as_mut().filter(|_| is_logical && has_slot) {
         report.check(&format!("the source loads {PLUGIN}"), slot::try_plugin(replication));
@@ -93,7 +94,7 @@ fn check_room(
     if reply.get::<String>(2)? == "-1" {
         report.warn(
             "max_slot_wal_keep_size is unlimited, so a stopped client could fill the source's disk",
-            "on the source, run: ALTER SYSTEM SET max_slot_wal_keep_size = '100GB'; SELECT pg_reload_conf(); \
+            "on the source, run: ALTER SYSTEM SET max_slot_wal_keep_size = '100GB'; SELECT pg_reload_conf();\n  \
              with a size that its disk can spare",
         );
     }

@@ -5,7 +5,7 @@ use super::source::Source;
 use crate::cli::Scope;
 use crate::copy::{check_empty, route_for_copy};
 use crate::error::{Error, Result};
-use crate::load::{Catalog, Route, Writer};
+use crate::load::{Catalog, MemberKind, Misfit, Route, Writer, warnings};
 use crate::pq::Connection;
 use crate::run::{check_continuity, reconcile};
 use crate::settings::Pair;
@@ -44,19 +44,24 @@ pub(super) fn check(
             let resumes = check_continuity(&saved, &states, &identity, &source.survey, replication);
             report.check("the source can continue where the target stopped", resumes);
         }
+    } else if scope.no_copy
+        && let Some(used) =
+            warnings::of_used_slot(&source.survey, &pair.slot, &mut source.connection)?
+    {
+        report.warn(&used.what, &used.fix);
     }
     let states = reconcile(&states, &source.listing, scope.no_copy)?;
     let mut catalog = Catalog::new(source.connection.major_version());
     catalog.load(&mut target, source.listing.names())?;
     let failures = report.failures;
     for (table, state) in source.listing.tables.iter().zip(&states) {
-        if scope.copy_schema && catalog.get(&table.name).is_none() {
-            continue;
-        }
-        let Some(route) = report.require(route_for_copy(table, &source.listing.types, &catalog))
-        else {
-            continue;
+        let types = &source.listing.types;
+        let route = match catalog.get(&table.name) {
+            Some(found) => route_for_copy(table, types, found),
+            None if scope.copy_schema => continue,
+            None => Err(Misfit::missing_table(&table.relation(types), &mut target)),
         };
+        let Some(route) = report.require(route) else { continue };
         if report.require(check_privileges(&mut target, &route)).is_some()
             && state.state == State::New
         {
@@ -64,6 +69,10 @@ pub(super) fn check(
         }
         warn_of_differences(&route, scope, report);
     }
+    for warning in warnings::find(&source.listing, &catalog, &mut source.connection, &mut target)? {
+        report.warn(&warning.what, &warning.fix);
+    }
+    report.require(warnings::check_apply_jobs(scope.apply_jobs.into(), &source.listing, &catalog));
     if report.failures == failures {
         let or_will = if scope.copy_schema { ", or will be created" } else { "" };
         report.check(&format!("the target's tables fit the source's{or_will}"), Ok(()));
@@ -108,31 +117,47 @@ fn warn_of_differences(route: &Route, scope: &Scope, report: &mut Report) {
         match sent.iter().find(|source| source.name == column.name) {
             None if column.needs_value && !route.table.has_triggers => report.fail(&Error::stop(
                 format!("the target's {name} has the column {shown}, NOT NULL with no default, which the source does not send"),
-                format!("on the target, run: ALTER TABLE {name} ALTER COLUMN {shown} DROP NOT NULL; or give it a default"),
+                route.table.allow_null(column),
             )),
             Some(source) if source.type_name != column.type_name => report.warn(
                 &format!(
                     "{name}.{shown} is {} on the source and {} on the target, so its values are converted and may not fit",
                     source.type_name, column.type_name
                 ),
-                &format!("unless that is meant, run on the target: ALTER TABLE {name} ALTER COLUMN {shown} TYPE {};", source.type_name),
+                &if route.table.family.iter().flat_map(|member| &member.partition_key).flatten().any(|key| *key == column.name) {
+                    "unless that is meant, create the table again with the source's type; a partition key cannot be altered".to_owned()
+                } else {
+                    format!("unless that is meant, on the target, run: {}", route.table.change_type(source))
+                },
             ),
             _ => {}
         }
     }
-    let is_key = |name: &str| route.relation.key_columns().any(|key| key.name == name);
-    if !scope.copy_schema
-        && !route.keys.is_empty()
-        && !route.table.columns.iter().any(|c| c.is_indexed && is_key(&c.name))
-    {
-        let key = sql::list(route.relation.key_columns().map(|column| pretty(&column.name)));
-        report.warn(
-            &format!(
-                "the target's {name} has no index on its key, so each UPDATE and DELETE scans it"
-            ),
-            &format!("on the target, run: CREATE UNIQUE INDEX ON {name} ({key});"),
-        );
+    if !scope.copy_schema {
+        warn_if_unindexed(route, report);
     }
+}
+
+fn warn_if_unindexed(route: &Route, report: &mut Report) {
+    let (table, name) = (&route.table, &route.table.name);
+    let keys = || route.relation.key_columns().filter_map(|key| table.column(&key.name));
+    // An index cannot reach a foreign partition, and a partition's own key serves as well.
+    let lacks_index = table.members_of_kind(MemberKind::Ordinary).any(|member| {
+        !table.is_partitioned
+            || !keys().any(|key| member.identity_key.iter().flatten().any(|name| *name == key.name))
+    });
+    if keys().next().is_none() || keys().any(|key| key.is_indexed) || !lacks_index {
+        return;
+    }
+    // A unique index on a partitioned table must hold the partition key, and cannot have foreign partitions.
+    let unique = if table.is_partitioned { "" } else { "UNIQUE " };
+    report.warn(
+        &format!("the target's {name} has no index on its key, so each UPDATE and DELETE scans it"),
+        &format!(
+            "on the target, run: CREATE {unique}INDEX ON {name} ({});",
+            sql::list(keys().map(|key| pretty(&key.name)))
+        ),
+    );
 }
 
 /// What a schema dump takes for granted: the roles that it names, and its extensions.

@@ -1,0 +1,95 @@
+//! Changes to rows that are older than a NOT VALID constraint, and break it.
+
+use pgmi_wire::{Cell, Operation};
+
+use crate::error::{Error, Result};
+use crate::load::{Kind, NotValid, Route, Writer};
+use crate::pq::Server;
+use crate::sql::literal;
+
+/// The constraints that one target transaction has dropped, and must add again before its commit.
+pub struct DroppedConstraints {
+    source: Server,
+    for_transaction: Vec<NotValid>,
+    for_row: Vec<NotValid>,
+    /// The names of those that the source does not have as NOT VALID.
+    only_on_target: Vec<String>,
+}
+
+impl DroppedConstraints {
+    pub fn new(source: &Server) -> Self {
+        let source = source.clone();
+        Self {
+            source,
+            for_transaction: Vec::new(),
+            for_row: Vec::new(),
+            only_on_target: Vec::new(),
+        }
+    }
+
+    /// Drops the constraint that raised `error`, if it is NOT VALID and the row is an old one.
+    /// Returns whether it did. A constraint that only the target has still refuses a new bad row.
+    pub fn drop_cause_of(
+        &mut self,
+        error: &Error,
+        (route, operation, cells): (&Route, Operation, &[Cell]),
+        writer: &mut Writer,
+    ) -> Result<bool> {
+        if !NotValid::may_explain(error) {
+            return Ok(false);
+        }
+        let constraints = NotValid::of(&route.table, writer.connection()?)?;
+        let Some(constraint) = constraints.into_iter().find(|found| found.raised(error)) else {
+            return Ok(false);
+        };
+        let is_shared = self.is_on_source(&constraint, route)?;
+        if !is_shared {
+            let recheck = |writer: &mut Writer| writer.run(route, Kind::Recheck, cells);
+            let was_broken = operation != Operation::Insert
+                && writer.try_and_undo(recheck)?.is_err_and(|error| constraint.raised(&error));
+            if !was_broken {
+                return Ok(false);
+            }
+        }
+        if !constraint.can_be_dropped() {
+            return Err(constraint.refusal(&route.table, &writer.connection()?.user()));
+        }
+        writer.alter_constraint(&constraint, NotValid::drop)?;
+        if is_shared { &mut self.for_transaction } else { &mut self.for_row }.push(constraint);
+        Ok(true)
+    }
+
+    pub fn end_row(&mut self, writer: &mut Writer) -> Result<()> {
+        self.for_row
+            .drain(..)
+            .try_for_each(|dropped| writer.alter_constraint(&dropped, NotValid::restore))
+    }
+
+    pub fn end_transaction(&mut self, writer: &mut Writer) -> Result<()> {
+        self.for_row.append(&mut self.for_transaction);
+        self.end_row(writer)
+    }
+
+    /// If the source has it too, any row that breaks it was written before it, or kept an old value.
+    fn is_on_source(&mut self, constraint: &NotValid, route: &Route) -> Result<bool> {
+        if self.only_on_target.contains(&constraint.name) {
+            return Ok(false);
+        }
+        let owner = if constraint.is_of_domain {
+            "contypid <> 0".to_owned()
+        } else {
+            format!(
+                "{0} IN (SELECT conrelid UNION SELECT relid FROM pg_partition_ancestors(conrelid))",
+                route.relation.oid
+            )
+        };
+        let is_there = self.source.connect()?.holds(&format!(
+            "EXISTS (SELECT FROM pg_constraint WHERE conname = {} AND NOT convalidated AND {owner})",
+            literal(&constraint.name)
+        ))?;
+        if !is_there {
+            self.only_on_target.push(constraint.name.clone());
+        }
+        Ok(is_there)
+    }
+}

@@ -1,0 +1,18 @@
+SELECT
+    coalesce((
+        SELECT json_agg(json_build_object(
+            'keys', ARRAY (
+                SELECT json_build_object(
+                    'expression', pg_get_indexdef(indexrelid, k + 1, false), 'equality', ({index_equality}))
+                FROM generate_series(0, indnkeyatts - 1) AS k),
+            'predicate', coalesce(pg_get_expr(indpred, indrelid), 'true'),
+            'nulls_collide', coalesce((to_json(i)->>'indnullsnotdistinct')::bool, false)))
+        FROM pg_index i WHERE indrelid = {table} AND indisunique AND indimmediate AND NOT indisexclusion
+    ), '[]') AS indexes,
+    ARRAY (
+        SELECT json_build_object(
+            'name', attname, 'collation', nullif(attcollation, 0)::regcollation,
+            'generation', CASE WHEN attgenerated <> '' THEN (
+                SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum) END)
+        FROM pg_attribute WHERE attrelid = {table} AND attnum > 0 AND NOT attisdropped
+    ) AS columns

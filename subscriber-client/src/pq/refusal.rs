@@ -1,0 +1,173 @@
+//! Why a connection failed, and whether trying again can help.
+//!
+//! libpq reports a failed connection as text alone, which holds the user's names and may be
+//! translated. So the cause is taken from the server's SQLSTATE, and from how far a socket gets.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixStream};
+use std::time::Duration;
+
+use dns_lookup::LookupErrorKind;
+
+use super::raw::Raw;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The protocol's SSLRequest, to which a server replies with one byte before any login.
+const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Cause {
+    /// No server answered, or it went away.
+    NoAnswer,
+    /// The host's name does not resolve.
+    UnknownHost,
+    /// A server refused with this SQLSTATE.
+    Refused(String),
+    /// The server wants a password, and there is none.
+    NoPassword,
+    /// libpq gave up on its own, as it does over a certificate or a bad option.
+    ClientSide,
+}
+
+impl Cause {
+    /// `was_reached` says that the same connection string has worked before.
+    pub fn is_transient(&self, was_reached: bool) -> bool {
+        match self {
+            Self::NoAnswer => true,
+            Self::UnknownHost | Self::ClientSide => was_reached,
+            // Insufficient resources, and operator intervention such as a start or a shutdown.
+            Self::Refused(sqlstate) => sqlstate.starts_with("53") || sqlstate.starts_with("57"),
+            Self::NoPassword => false,
+        }
+    }
+}
+
+pub struct Refusal {
+    /// libpq's own words, for people.
+    pub message: String,
+    pub user: String,
+    pub cause: Cause,
+}
+
+/// Finds out why `failed` did not connect. That takes a second attempt, which may succeed.
+pub fn diagnose(mut failed: Raw) -> Result<Raw, Refusal> {
+    let (message, user) = (failed.error_message(), failed.user());
+    let refusal = |cause: Cause| Refusal { message, user, cause };
+    let names_several = ["host", "hostaddr"].iter().any(|key| failed.option(key).contains(','));
+    let [(_, host), _, (_, port)] = failed.address();
+    let host =
+        Some(failed.option("hostaddr")).filter(|address| !address.is_empty()).unwrap_or(host);
+    if !names_several && let Err(cause) = probe(&host, &port) {
+        return Err(refusal(cause));
+    }
+    let Err(report) = failed.reconnect_for_sqlstates() else { return Ok(failed) };
+    // A server that is of the wrong kind now may be promoted.
+    let wants_a_kind = !matches!(failed.option("target_session_attrs").as_str(), "" | "any");
+    Err(refusal(match refused_with(&report) {
+        Some(sqlstate) => Cause::Refused(sqlstate.to_owned()),
+        None if failed.needs_password() => Cause::NoPassword,
+        None if names_several || wants_a_kind => Cause::NoAnswer,
+        None => probe(&host, &port).err().unwrap_or(Cause::ClientSide),
+    }))
+}
+
+/// The SQLSTATE that decides, if every attempt in libpq's report ended with one. The report has a
+/// line for each attempt, and indents the lines that continue one.
+fn refused_with(report: &str) -> Option<&str> {
+    let is_code = |code: &&str| {
+        code.len() == 5
+            && code.bytes().all(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())
+    };
+    let attempts = report.lines().filter(|line| !line.starts_with(char::is_whitespace));
+    let codes: Option<Vec<&str>> = attempts
+        .map(|line| line.rsplit_once(":  ").map(|(_, code)| code).filter(is_code))
+        .collect();
+    codes?.into_iter().max_by_key(|&code| Cause::Refused(code.to_owned()).is_transient(false))
+}
+
+/// Succeeds if a PostgreSQL server answers there. It sends no name and no password.
+fn probe(host: &str, port: &str) -> Result<(), Cause> {
+    let port: u16 = port.trim().parse().map_err(|_| Cause::ClientSide)?;
+    let file = format!("{host}/.s.PGSQL.{port}");
+    let answered = if let Some(name) = file.strip_prefix('@') {
+        net::SocketAddr::from_abstract_name(name).and_then(|address| ask_locally(&address))
+    } else if host.starts_with('/') {
+        net::SocketAddr::from_pathname(file).and_then(|address| ask_locally(&address))
+    } else {
+        let found = dns_lookup::getaddrinfo(Some(host), None, None).map_err(|error| {
+            let is_temporary = matches!(error.kind(), LookupErrorKind::Again);
+            if is_temporary { Cause::NoAnswer } else { Cause::UnknownHost }
+        })?;
+        let mut addresses: Vec<SocketAddr> =
+            found.flatten().map(|found| SocketAddr::new(found.sockaddr.ip(), port)).collect();
+        addresses.dedup();
+        let answer = addresses.iter().map(ask_over_tcp).find(Result::is_ok);
+        answer.unwrap_or(Err(ErrorKind::NotConnected.into()))
+    };
+    answered.map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied | ErrorKind::InvalidInput => Cause::ClientSide,
+        _ => Cause::NoAnswer,
+    })
+}
+
+fn ask_locally(address: &net::SocketAddr) -> io::Result<()> {
+    let socket = UnixStream::connect_addr(address)?;
+    socket.set_read_timeout(Some(PROBE_TIMEOUT))?;
+    ask(socket)
+}
+
+fn ask_over_tcp(address: &SocketAddr) -> io::Result<()> {
+    let socket = TcpStream::connect_timeout(address, PROBE_TIMEOUT)?;
+    socket.set_read_timeout(Some(PROBE_TIMEOUT))?;
+    ask(socket)
+}
+
+fn ask(mut socket: impl Read + Write) -> io::Result<()> {
+    socket.write_all(&SSL_REQUEST)?;
+    socket.read_exact(&mut [0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_is_read_by_its_sqlstates_alone() {
+        let at = "connection to server at \"too many\", port 5432 failed:";
+        let down = format!("{at} Connection refused\n\tIs the server running?\n");
+        for (report, expected) in [
+            (format!("{at} FATAL:  3D000\n"), Some("3D000")),
+            (format!("{at} FATAL:  28P01\n{at} FATAL:  28000\n"), Some("28000")),
+            (format!("{at} FATAL:  57P03\n{at} FATAL:  28000\n"), Some("57P03")),
+            (format!("{down}{at} FATAL:  28000\n"), None),
+            (down.clone(), None),
+            (format!("{at} FATAL:  words\n"), None),
+            (String::new(), None),
+        ] {
+            assert_eq!(refused_with(&report), expected, "{report}");
+        }
+    }
+
+    #[test]
+    fn only_causes_that_time_can_cure_are_transient() {
+        let refused = |code: &str| Cause::Refused(code.to_owned());
+        for (cause, at_first, once_reached) in [
+            (Cause::NoAnswer, true, true),
+            (Cause::UnknownHost, false, true),
+            (Cause::ClientSide, false, true),
+            (Cause::NoPassword, false, false),
+            (refused("53300"), true, true),
+            (refused("57P03"), true, true),
+            (refused("28P01"), false, false),
+            (refused("3D000"), false, false),
+        ] {
+            assert_eq!(
+                [false, true].map(|r| cause.is_transient(r)),
+                [at_first, once_reached],
+                "{cause:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Tables under `publish_via_partition_root` whose replica identity is unique only within a partition.
+
+use crate::error::Result;
+use crate::pq::Connection;
+use crate::source::Listing;
+use crate::sql::{self, TableName};
+
+/// Each such table that publishes updates or deletes, with the partitions at fault.
+pub fn keys_unique_per_partition(
+    listing: &Listing,
+    source: &mut Connection,
+) -> Result<Vec<(TableName, Vec<String>)>> {
+    let roots = (listing.tables.iter())
+        .filter(|table| table.is_partitioned && table.fingerprint.actions.contains(['u', 'd']));
+    if roots.clone().next().is_none() {
+        return Ok(Vec::new());
+    }
+    // An expression in a partition key counts as a column that no index has.
+    let found: Vec<(u32, Vec<String>)> = source.column(&format!(
+        "WITH RECURSIVE tree (root, oid, partition_key) AS ( \
+            SELECT oid, oid, ARRAY[]::name[] FROM unnest(ARRAY[{}]::oid[]) AS oid \
+            UNION ALL \
+            SELECT root, inhrelid, partition_key || ARRAY( \
+                SELECT coalesce((SELECT attname FROM pg_attribute WHERE attrelid = partrelid AND attnum = number), '') \
+                FROM pg_partitioned_table, unnest(partattrs) AS number WHERE partrelid = tree.oid) \
+            FROM tree JOIN pg_inherits ON inhparent = tree.oid) \
+         SELECT json_build_array(root::int8, array_agg(oid::regclass ORDER BY oid)) \
+         FROM tree JOIN pg_class USING (oid) \
+         JOIN pg_index ON indrelid = oid AND (indisreplident OR indisprimary AND relreplident = 'd') \
+         WHERE relkind = 'r' AND NOT partition_key <@ ARRAY( \
+            SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (indkey[:indnkeyatts - 1])) \
+         GROUP BY root",
+        sql::list(roots.clone().map(|table| table.fingerprint.oid))
+    ))?;
+    let named = found.into_iter().filter_map(|(oid, partitions)| {
+        Some((roots.clone().find(|table| table.fingerprint.oid == oid)?.name.clone(), partitions))
+    });
+    Ok(named.collect())
+}

@@ -1,0 +1,50 @@
+//! A connection to a walsender, on which no query can be run.
+//!
+//! A walsender decodes old WAL with whatever its caches hold. A query that opens a user's table or
+//! looks up a name leaves today's definition there, and a plugin older than this client would then
+//! misread rows or crash the server. So catalogs are read on ordinary connections.
+
+use super::Survey;
+use super::survey::THIS_DATABASE;
+use crate::error::{Error, Result};
+use crate::interrupt::{Interrupt, Task};
+use crate::pq::{Connection, Server};
+
+/// Smaller blocks reach the target sooner, and this still fills a batch.
+const DECODING_MEMORY_KB: u32 = 8 << 10;
+
+pub struct ReplicationConnection {
+    pub(super) connection: Connection,
+    database: String,
+}
+
+impl ReplicationConnection {
+    pub fn open(source: &Server) -> Result<Self> {
+        Ok(Self { connection: source.connect_for_replication()?, database: String::new() })
+    }
+
+    /// Opens the connection that will stream, while the caller goes on.
+    pub fn open_for_stream(source: &Server) -> Task<Self> {
+        let server = source.clone();
+        Task::spawn(&source.interrupt, move |own: Interrupt| {
+            let mut connection = server.interrupted_by(&own).connect_for_replication()?;
+            let reply = connection.query(&format!(
+                "SELECT {THIS_DATABASE}, set_config(name, least(setting::int, {DECODING_MEMORY_KB})::text, false) \
+                 FROM pg_settings WHERE name = 'logical_decoding_work_mem'"
+            ))?;
+            Ok(Self { connection, database: reply.get(0)? })
+        })
+    }
+
+    /// With several hosts in a connection string, two connections can reach different servers.
+    pub fn check_same_server(&self, survey: &Survey) -> Result<()> {
+        if self.database == survey.database {
+            return Ok(());
+        }
+        Err(Error::Unavailable("two connections to the source reached different servers".into()))
+    }
+
+    pub fn backend_pid(&self) -> i32 {
+        self.connection.backend_pid()
+    }
+}

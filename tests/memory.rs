@@ -1,0 +1,41 @@
+//! The client's memory has a bound that does not depend on the traffic.
+
+use crate::support::*;
+
+const BOUND_KB: u64 = 256 << 10;
+const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, n int, payload text); ALTER TABLE t ALTER payload SET STORAGE EXTERNAL";
+
+fn assert_bounded(pair: &Pair, client: &Process) {
+    pair.settle();
+    let status = std::fs::read_to_string(format!("/proc/{}/status", client.pid())).unwrap();
+    let peak: u64 =
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
+    assert!(peak < BOUND_KB, "{peak} kB");
+}
+
+#[test]
+fn updates_that_leave_a_large_value_unchanged_do_not_multiply_it() {
+    let pair = Pair::streaming(TABLE);
+    pair.source.sql(
+        "DO $$ BEGIN INSERT INTO t VALUES (1, 0, repeat('x', 1000000));
+         FOR i IN 1..1000 LOOP UPDATE t SET n = i; END LOOP; END $$",
+    );
+    assert_bounded(&pair, &pair.start("--no-copy"));
+    pair.assert_equal();
+}
+
+#[test]
+fn large_rows_do_not_pile_up_before_a_target_that_is_blocked() {
+    // The second unique index has each update go as a statement of its own.
+    let pair = Pair::streaming(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, n int UNIQUE, payload text); INSERT INTO t VALUES (1); {GATE}"
+    ));
+    pair.target.sql("ALTER TABLE t ADD CHECK (gate())");
+    pair.source.sql("DO $$ BEGIN FOR i IN 1..400 LOOP UPDATE t SET payload = repeat('x', 1000000) || i; END LOOP; END $$");
+    let gate = pair.target.close_gate();
+    let mut client = pair.start("--no-copy");
+    client.wait_for_log("waiting on the target");
+    drop(gate);
+    assert_bounded(&pair, &client);
+    pair.assert_equal();
+}

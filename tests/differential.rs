@@ -2,6 +2,7 @@
 //! of a server.
 //! `PGMI_SEEDS` sets how many seeds run, and `PGMI_FIRST_SEED` where they start.
 
+use postgres::error::SqlState;
 use rand::prelude::*;
 
 use crate::support::*;
@@ -181,7 +182,7 @@ impl Generator {
             // column always gets the same one, since the source may roll its change back.
             let wider = ["int8", "numeric", "text"][column[1..].parse::<usize>().unwrap() % 3];
             let statement = format!("ALTER TABLE {name} ALTER {column} TYPE {wider}");
-            target.sql(&statement);
+            alter_target(target, &statement);
             return statement;
         }
         if self.random.random_bool(0.4)
@@ -192,9 +193,16 @@ impl Generator {
         let (column, kind) = self.column();
         let default = if KINDS[kind].0 == "int2" { "DEFAULT 7" } else { "" };
         let statement = format!("ALTER TABLE {name} ADD {column} {} {default}", KINDS[kind].0);
-        target.sql(&statement);
+        alter_target(target, &statement);
         self.tables[index].columns.push((column, kind));
         statement
+    }
+}
+
+/// An ALTER locks a parent and then its partitions, and apply may take them in the other order.
+fn alter_target(target: &mut Session, statement: &str) {
+    while let Err(error) = target.try_rows(statement) {
+        assert_eq!(error.code(), Some(&SqlState::T_R_DEADLOCK_DETECTED), "{error:?}");
     }
 }
 

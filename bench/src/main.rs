@@ -1,7 +1,9 @@
 //! The demo and the cross-region benchmark. `docs/benchmarks.md` explains the method.
 
 mod charts;
+mod choices;
 mod interrupt;
+mod measure;
 mod meter;
 mod options;
 mod peer;
@@ -16,8 +18,8 @@ use anyhow::Result;
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use choices::Peer;
 use options::Options;
-use peer::Peer;
 use report::Report;
 use scenario::Case;
 use servers::Servers;
@@ -45,6 +47,7 @@ fn main() -> Result<()> {
         report.results.extend(case.measure(&mut servers, &bar)?);
         if let Some(dir) = &options.output {
             report.write(dir)?;
+            report.tables().try_for_each(|table| charts::draw(&table, dir))?;
         }
     }
     bar.finish_and_clear();

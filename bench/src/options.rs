@@ -1,15 +1,12 @@
 //! The benchmark's command line.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, Parser, ValueEnum};
-use pgmi_harness::Shape;
+use clap::{Parser, ValueEnum};
 
-use crate::peer::Peer;
-use crate::scenario::Scenario;
-use crate::workload::{GENERATED, Workload};
+use crate::choices::{Peer, Profile, Scenario};
+use crate::workload::{Csv, GENERATED, Workload};
 
 /// Measures pgmi beside its peers in one run, and checks that every copy is equal
 #[derive(Parser)]
@@ -69,65 +66,6 @@ pub struct Options {
     /// Your own target, as a superuser; run the benchmark on its host
     #[arg(long, value_name = "CONNINFO", requires = "source", help_heading = "Your own servers")]
     pub target: Option<String>,
-}
-
-#[derive(Args, Clone)]
-#[command(next_help_heading = "Your own table")]
-#[group(skip)]
-pub struct Csv {
-    /// A file with one CREATE TABLE, and its indexes
-    #[arg(long, value_name = "FILE", requires = "csv")]
-    pub table: Option<PathBuf>,
-    /// The table's rows
-    #[arg(long, value_name = "FILE", requires = "table")]
-    pub csv: Option<PathBuf>,
-    /// The file is compressed with gzip [default: found from its first bytes]
-    #[arg(long)]
-    pub gzip: bool,
-    /// The first line names the columns
-    #[arg(long)]
-    pub header: bool,
-    /// The character between fields; \t is a tab
-    #[arg(long, default_value = ",")]
-    pub delimiter: String,
-    /// The text that stands for NULL
-    #[arg(long, default_value = "", value_name = "TEXT")]
-    pub null: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-pub enum Profile {
-    /// No delay and no cap
-    Loopback,
-    /// 2 ms, 1 Gbit/s
-    SameRegion,
-    /// 30 ms, 500 Mbit/s
-    CrossRegion,
-    /// 80 ms, 200 Mbit/s
-    Transatlantic,
-    /// 140 ms, 50 Mbit/s
-    Intercontinental,
-}
-
-impl Profile {
-    pub fn shape(self) -> Shape {
-        let (milliseconds, megabits) = match self {
-            Self::Loopback => return Shape::default(),
-            Self::SameRegion => (2, 1000),
-            Self::CrossRegion => (30, 500),
-            Self::Transatlantic => (80, 200),
-            Self::Intercontinental => (140, 50),
-        };
-        Shape {
-            round_trip: Duration::from_millis(milliseconds),
-            bits_per_second: Some(megabits * 1_000_000),
-        }
-    }
-}
-
-/// The name by which the command line knows a value.
-pub fn name_of(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
 impl Options {

@@ -4,46 +4,15 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 use pgmi_harness::{Link, Shape, wait_until};
 use postgres::Client;
 
+use crate::choices::Peer;
 use crate::servers::{Database, Servers, value};
 use crate::workload::literal;
 
 pub const PATIENCE: Duration = Duration::from_secs(4 * 3600);
 const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
-pub enum Peer {
-    /// One local binary COPY of the same rows
-    Floor,
-    /// A subscription with binary = false and streaming = off
-    PlainNative,
-    /// The fastest subscription: binary = true, and streaming = parallel (on before 16)
-    Native,
-    /// pglogical with batched inserts, where it is installed
-    Pglogical,
-    /// pgmi with its defaults, and --copy-jobs 2 for a first copy
-    Pgmi,
-    PgmiLz4,
-    PgmiNone,
-    /// pgmi with --apply-jobs 2
-    PgmiParallel,
-    All,
-}
-
-impl Peer {
-    fn pgmi_arguments(self) -> Option<&'static [&'static str]> {
-        match self {
-            Self::Pgmi => Some(&[]),
-            Self::PgmiLz4 => Some(&["--compression", "lz4"]),
-            Self::PgmiNone => Some(&["--compression", "none"]),
-            Self::PgmiParallel => Some(&["--apply-jobs", "2"]),
-            _ => None,
-        }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Start {

@@ -138,11 +138,11 @@ impl Report {
         fs::create_dir_all(dir)?;
         fs::write(dir.join("results.json"), serde_json::to_string_pretty(self)?)?;
         fs::write(dir.join("results.md"), self.markdown())?;
-        self.tables().try_for_each(|table| crate::charts::draw(&table, dir))
+        Ok(())
     }
 
     /// The results, by scenario and link.
-    fn tables(&self) -> impl Iterator<Item = Vec<&Measured>> {
+    pub fn tables(&self) -> impl Iterator<Item = Vec<&Measured>> {
         let mut tables: Vec<Vec<&Measured>> = Vec::new();
         for result in &self.results {
             match tables

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 use pgmi_harness::Shape;
 use postgres::Client;
 
+use crate::choices::{Peer, Scenario};
 use crate::meter::{Meter, time_recovery};
-use crate::peer::{Peer, Start, Subscriber};
+use crate::peer::{Start, Subscriber};
 use crate::report::{Figure, Sample};
-use crate::scenario::{Case, Scenario};
+use crate::scenario::Case;
 use crate::servers::{Database, Servers};
 use crate::workload::Dump;
 

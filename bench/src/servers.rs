@@ -13,8 +13,8 @@ use postgres::config::Host;
 use postgres::{Client, Config, SimpleQueryMessage};
 use tempfile::NamedTempFile;
 
+use crate::choices::Peer;
 use crate::options::Options;
-use crate::peer::Peer;
 use crate::workload::{Dump, literal};
 
 /// No checkpoint or vacuum may fall into a timed run. Durability stays on.

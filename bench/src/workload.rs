@@ -2,13 +2,35 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use postgres::Client;
 use tpchgen::generators::LineItemGenerator;
 
-use crate::options::Csv;
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Your own table")]
+#[group(skip)]
+pub struct Csv {
+    /// A file with one CREATE TABLE, and its indexes
+    #[arg(long, value_name = "FILE", requires = "csv")]
+    pub table: Option<PathBuf>,
+    /// The table's rows
+    #[arg(long, value_name = "FILE", requires = "table")]
+    pub csv: Option<PathBuf>,
+    /// The file is compressed with gzip [default: found from its first bytes]
+    #[arg(long)]
+    pub gzip: bool,
+    /// The first line names the columns
+    #[arg(long)]
+    pub header: bool,
+    /// The character between fields; \t is a tab
+    #[arg(long, default_value = ",")]
+    pub delimiter: String,
+    /// The text that stands for NULL
+    #[arg(long, default_value = "", value_name = "TEXT")]
+    pub null: String,
+}
 
 pub const GENERATED: [(&str, &str); 7] = [
     ("bench_copy", include_str!("../workloads/bench_copy.sql")),

@@ -1,0 +1,92 @@
+//! The scenarios, peers and links that the command line chooses from.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use pgmi_harness::Shape;
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Scenario {
+    /// Apply a bulk load that waits in the slot
+    CatchUp,
+    /// Copy a table that already has its rows
+    FirstCopy,
+    /// Follow a bulk load as it runs; the time is from the source's commit to the target's
+    Live,
+    /// Apply an UPDATE of every row of bench_copy
+    Update,
+    /// Apply a DELETE of every row of bench_copy
+    Delete,
+    /// Apply a backlog of pgbench's small transactions
+    Pgbench,
+    /// The median delay of a lone transaction on an idle stream
+    Latency,
+    /// As catch-up, and then time a standby's catch-up and the target's crash recovery
+    Recovery,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Peer {
+    /// One local binary COPY of the same rows
+    Floor,
+    /// A subscription with binary = false and streaming = off
+    PlainNative,
+    /// The fastest subscription: binary = true, and streaming = parallel (on before 16)
+    Native,
+    /// pglogical with batched inserts, where it is installed
+    Pglogical,
+    /// pgmi with its defaults, and --copy-jobs 2 for a first copy
+    Pgmi,
+    PgmiLz4,
+    PgmiNone,
+    /// pgmi with --apply-jobs 2
+    PgmiParallel,
+    All,
+}
+
+impl Peer {
+    pub fn pgmi_arguments(self) -> Option<&'static [&'static str]> {
+        match self {
+            Self::Pgmi => Some(&[]),
+            Self::PgmiLz4 => Some(&["--compression", "lz4"]),
+            Self::PgmiNone => Some(&["--compression", "none"]),
+            Self::PgmiParallel => Some(&["--apply-jobs", "2"]),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Profile {
+    /// No delay and no cap
+    Loopback,
+    /// 2 ms, 1 Gbit/s
+    SameRegion,
+    /// 30 ms, 500 Mbit/s
+    CrossRegion,
+    /// 80 ms, 200 Mbit/s
+    Transatlantic,
+    /// 140 ms, 50 Mbit/s
+    Intercontinental,
+}
+
+impl Profile {
+    pub fn shape(self) -> Shape {
+        let (milliseconds, megabits) = match self {
+            Self::Loopback => return Shape::default(),
+            Self::SameRegion => (2, 1000),
+            Self::CrossRegion => (30, 500),
+            Self::Transatlantic => (80, 200),
+            Self::Intercontinental => (140, 50),
+        };
+        Shape {
+            round_trip: Duration::from_millis(milliseconds),
+            bits_per_second: Some(megabits * 1_000_000),
+        }
+    }
+}
+
+/// The name by which the command line knows a value.
+pub fn name_of(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}

@@ -21,6 +21,7 @@ mod first_copy;
 mod gaps;
 mod historic_shapes;
 mod identity;
+mod imports;
 mod keys;
 mod limits;
 mod liveness;

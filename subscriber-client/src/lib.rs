@@ -1,28 +1,21 @@
 //! The `pgmi` command. Its interface is the command line; to read a slot from Rust, use
 //! `pgmi-wire`.
 //!
-//! A row comes in through `source`, waits in `spool`, is scheduled by `apply` and written by
-//! `load`. `copy` brings the rows that existed before, through the same loader. `state` is what
-//! the target remembers, and `run` ties these into sessions that `commands` start.
+//! Each module imports only from those before it: `model`, `pg`, `telemetry`, `source`, `store`,
+//! `target`, `schema`, `apply`, `tablesync`, `supervisor`, `cli`. `docs/architecture.md` explains them.
 #![deny(unsafe_code)]
 
 mod apply;
 mod cli;
-mod commands;
-mod copy;
-mod error;
-mod failpoint;
-mod interrupt;
-mod load;
-mod pq;
-mod run;
-mod settings;
+mod model;
+mod pg;
+mod schema;
 mod source;
-mod spool;
-mod sql;
-mod state;
-mod types;
-mod watch;
+mod store;
+mod supervisor;
+mod tablesync;
+mod target;
+mod telemetry;
 
 use std::process::ExitCode;
 
@@ -30,11 +23,11 @@ use clap::Parser;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let command = cli::Cli::parse().command;
+    let command = cli::arguments::Cli::parse().command;
     #[cfg(feature = "failpoints")]
     let _failpoints = fail::FailScenario::setup();
-    let terminal = watch::start_logging();
-    match commands::execute(command, &terminal) {
+    let terminal = telemetry::start_logging();
+    match cli::execute(command, &terminal) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {

@@ -2,10 +2,10 @@
 
 use pgmi_wire::{Cell, Operation};
 
-use crate::error::{Error, Result};
-use crate::load::{Kind, NotValid, Route, Writer};
-use crate::pq::Server;
-use crate::sql::literal;
+use crate::model::error::{Error, Result};
+use crate::model::sql::literal;
+use crate::pg::Server;
+use crate::target::{Kind, NotValid, RelationMapping, Writer};
 
 /// The constraints that one target transaction has dropped, and must add again before its commit.
 pub struct DroppedConstraints {
@@ -32,19 +32,19 @@ impl DroppedConstraints {
     pub fn drop_cause_of(
         &mut self,
         error: &Error,
-        (route, operation, cells): (&Route, Operation, &[Cell]),
+        (mapping, operation, cells): (&RelationMapping, Operation, &[Cell]),
         writer: &mut Writer,
     ) -> Result<bool> {
         if !NotValid::may_explain(error) {
             return Ok(false);
         }
-        let constraints = NotValid::of(&route.table, writer.connection()?)?;
+        let constraints = NotValid::of(&mapping.table, writer.connection()?)?;
         let Some(constraint) = constraints.into_iter().find(|found| found.raised(error)) else {
             return Ok(false);
         };
-        let is_shared = self.is_on_source(&constraint, route)?;
+        let is_shared = self.is_on_source(&constraint, mapping)?;
         if !is_shared {
-            let recheck = |writer: &mut Writer| writer.run(route, Kind::Recheck, cells);
+            let recheck = |writer: &mut Writer| writer.run(mapping, Kind::Recheck, cells);
             let was_broken = operation != Operation::Insert
                 && writer.try_and_undo(recheck)?.is_err_and(|error| constraint.raised(&error));
             if !was_broken {
@@ -52,7 +52,7 @@ impl DroppedConstraints {
             }
         }
         if !constraint.can_be_dropped() {
-            return Err(constraint.refusal(&route.table, &writer.connection()?.user()));
+            return Err(constraint.refusal(&mapping.table, &writer.connection()?.user()));
         }
         writer.alter_constraint(&constraint, NotValid::drop)?;
         if is_shared { &mut self.for_transaction } else { &mut self.for_row }.push(constraint);
@@ -71,7 +71,7 @@ impl DroppedConstraints {
     }
 
     /// If the source has it too, any row that breaks it was written before it, or kept an old value.
-    fn is_on_source(&mut self, constraint: &NotValid, route: &Route) -> Result<bool> {
+    fn is_on_source(&mut self, constraint: &NotValid, mapping: &RelationMapping) -> Result<bool> {
         if self.only_on_target.contains(&constraint.name) {
             return Ok(false);
         }
@@ -80,7 +80,7 @@ impl DroppedConstraints {
         } else {
             format!(
                 "{0} IN (SELECT conrelid UNION SELECT relid FROM pg_partition_ancestors(conrelid))",
-                route.relation.oid
+                mapping.relation.oid
             )
         };
         let is_there = self.source.connect()?.holds(&format!(

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use pgmi_wire::{Change, Commit, Identity, Operation, Rows};
 
-use super::Routes;
-use crate::error::{Error, Result};
-use crate::load::{Route, TargetTable};
-use crate::spool::Spool;
+use super::RelationMap;
+use super::spool::Spool;
+use crate::model::error::{Error, Result};
+use crate::target::{RelationMapping, TargetTable};
 
 pub struct Transaction {
     pub commit: Commit,
@@ -15,13 +15,13 @@ pub struct Transaction {
 }
 
 pub enum Step {
-    Rows(Arc<Route>, Operation, Rows),
+    Rows(Arc<RelationMapping>, Operation, Rows),
     Truncate { tables: Vec<Arc<TargetTable>>, restart_identity: bool },
 }
 
 impl Transaction {
     /// What a change asks of the target. `None` if it rolled back, or a copy already holds it.
-    fn step(&self, change: &Change, routes: &mut Routes) -> Result<Option<Step>> {
+    fn step(&self, change: &Change, relations: &mut RelationMap) -> Result<Option<Step>> {
         let commit = &self.commit;
         match change {
             Change::Batch(batch) => {
@@ -30,16 +30,16 @@ impl Transaction {
                 if rows.is_empty() {
                     return Ok(None);
                 }
-                let Some(route) = routes.find(batch.relation(), commit.lsn)? else {
+                let Some(mapping) = relations.find(batch.relation(), commit.lsn)? else {
                     return Ok(None);
                 };
-                check_complete(&route, batch.operation(), &rows)?;
-                Ok(Some(Step::Rows(route, batch.operation(), rows)))
+                check_complete(&mapping, batch.operation(), &rows)?;
+                Ok(Some(Step::Rows(mapping, batch.operation(), rows)))
             }
             Change::Truncate(truncate) if commit.keeps(truncate.xid) => {
                 let mut tables = Vec::new();
                 for relation in &truncate.relations {
-                    tables.extend(routes.find_table(relation, commit.lsn)?);
+                    tables.extend(relations.find_table(relation, commit.lsn)?);
                 }
                 let restart_identity = truncate.restart_identity;
                 Ok((!tables.is_empty()).then_some(Step::Truncate { tables, restart_identity }))
@@ -52,15 +52,15 @@ impl Transaction {
     pub fn for_each_step(
         &self,
         skip: usize,
-        routes: &mut Routes,
-        mut apply: impl FnMut(Step, &mut Routes) -> Result<()>,
+        relations: &mut RelationMap,
+        mut apply: impl FnMut(Step, &mut RelationMap) -> Result<()>,
     ) -> Result<()> {
         for (index, change) in self.spool.changes().enumerate() {
             let change = change?;
             if index >= skip
-                && let Some(step) = self.step(&change, routes)?
+                && let Some(step) = self.step(&change, relations)?
             {
-                apply(step, routes)?;
+                apply(step, relations)?;
             }
         }
         Ok(())
@@ -68,14 +68,14 @@ impl Transaction {
 }
 
 /// Fails if the source did not log enough to apply these rows.
-pub fn check_complete(route: &Route, operation: Operation, rows: &Rows) -> Result<()> {
-    let name = &route.table.name;
+pub fn check_complete(mapping: &RelationMapping, operation: Operation, rows: &Rows) -> Result<()> {
+    let name = &mapping.table.name;
     let cause = match operation {
         Operation::Insert if rows.has_unchanged() => format!(
             "an UPDATE moved a row of {name} into its row filter, and the source did not log the row's large values"
         ),
         Operation::Update | Operation::Delete
-            if route.relation.identity == Identity::Nothing
+            if mapping.relation.identity == Identity::Nothing
                 || (operation == Operation::Delete && rows.has_unchanged()) =>
         {
             format!("a row of {name} changed while the table had no replica identity")

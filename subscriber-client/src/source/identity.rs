@@ -3,7 +3,7 @@
 use pgmi_wire::Lsn;
 
 use super::ReplicationConnection;
-use crate::error::Result;
+use crate::model::error::Result;
 
 pub struct Identity {
     pub system_id: String,

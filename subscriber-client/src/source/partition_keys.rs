@@ -1,16 +1,16 @@
 //! Tables under `publish_via_partition_root` whose replica identity is unique only within a partition.
 
-use crate::error::Result;
-use crate::pq::Connection;
-use crate::source::Listing;
-use crate::sql::{self, TableName};
+use crate::model::error::Result;
+use crate::model::sql::{self, TableName};
+use crate::pg::Connection;
+use crate::source::PublishedTables;
 
 /// Each such table that publishes updates or deletes, with the partitions at fault.
 pub fn keys_unique_per_partition(
-    listing: &Listing,
+    published: &PublishedTables,
     source: &mut Connection,
 ) -> Result<Vec<(TableName, Vec<String>)>> {
-    let roots = (listing.tables.iter())
+    let roots = (published.tables.iter())
         .filter(|table| table.is_partitioned && table.fingerprint.actions.contains(['u', 'd']));
     if roots.clone().next().is_none() {
         return Ok(Vec::new());

@@ -4,11 +4,11 @@
 //! looks up a name leaves today's definition there, and a plugin older than this client would then
 //! misread rows or crash the server. So catalogs are read on ordinary connections.
 
-use super::Survey;
-use super::survey::THIS_DATABASE;
-use crate::error::{Error, Result};
-use crate::interrupt::{Interrupt, Task};
-use crate::pq::{Connection, Server};
+use super::SourceInfo;
+use super::info::THIS_DATABASE;
+use crate::model::error::{Error, Result};
+use crate::model::interrupt::{Interrupt, Task};
+use crate::pg::{Connection, Server};
 
 /// Smaller blocks reach the target sooner, and this still fills a batch.
 const DECODING_MEMORY_KB: u32 = 8 << 10;
@@ -37,8 +37,8 @@ impl ReplicationConnection {
     }
 
     /// With several hosts in a connection string, two connections can reach different servers.
-    pub fn check_same_server(&self, survey: &Survey) -> Result<()> {
-        if self.database == survey.database {
+    pub fn check_same_server(&self, info: &SourceInfo) -> Result<()> {
+        if self.database == info.database {
             return Ok(());
         }
         Err(Error::Unavailable("two connections to the source reached different servers".into()))

@@ -3,9 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use super::SourceTable;
-use crate::error::{Error, Result};
-use crate::pq::Connection;
-use crate::sql;
+use crate::model::error::{Error, Result};
+use crate::model::sql;
+use crate::pg::Connection;
 
 /// By the OID of the row of `pg_publication_rel`. Such a row is never updated.
 pub struct RowFilters(FxHashMap<u32, String>);

@@ -3,18 +3,18 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use super::{PLUGIN, ReplicationConnection, Snapshot, Survey};
-use crate::error::{Error, Result, Verdict, sqlstate};
-use crate::pq::Connection;
-use crate::sql::{self, ident, literal};
+use super::{PLUGIN, ReplicationConnection, Snapshot, SourceInfo};
+use crate::model::error::{Error, ErrorKind, Result, sqlstate};
+use crate::model::sql::{self, ident, literal};
+use crate::pg::Connection;
 
 /// From 17 on, a primary's slot is made a failover slot, which standbys can keep in step.
 pub fn create(
     replication: &mut ReplicationConnection,
     name: &str,
-    survey: &Survey,
+    info: &SourceInfo,
 ) -> Result<Snapshot> {
-    let failover = replication.connection.major_version() >= 17 && !survey.is_standby;
+    let failover = replication.connection.major_version() >= 17 && !info.is_standby;
     let options = if failover { "(SNAPSHOT 'export', FAILOVER true)" } else { "EXPORT_SNAPSHOT" };
     create_with(replication, &format!("{} LOGICAL {PLUGIN} {options}", ident(name)))
 }
@@ -82,7 +82,7 @@ pub fn drop_slot(replication: &mut ReplicationConnection, name: &str) -> Result<
 
 /// Adds the fix to an error from creating or reading a slot.
 pub fn explain(error: Error, source: &mut Connection) -> Error {
-    if error.verdict() != Verdict::Stop {
+    if error.kind() != ErrorKind::Fatal {
         return error;
     }
     let text = error.to_string();

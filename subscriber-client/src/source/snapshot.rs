@@ -2,9 +2,9 @@
 
 use pgmi_wire::Lsn;
 
-use crate::error::{Error, Result, sqlstate};
-use crate::pq::Connection;
-use crate::sql::literal;
+use crate::model::error::{Error, Result, sqlstate};
+use crate::model::sql::literal;
+use crate::pg::Connection;
 
 /// It sees exactly the transactions that end at or before `lsn`, and can be imported until the
 /// connection that made it runs another command.

@@ -1,0 +1,70 @@
+//! Sorts the stream's messages into transactions.
+
+use pgmi_wire::{Change, Commit, Decoder, Message};
+use rustc_hash::FxHashMap;
+
+use super::spool::{Spool, SpoolDir};
+use super::transaction::Transaction;
+use crate::model::error::Result;
+
+/// A streamed transaction's xid, or `None` for the one that is being sent whole.
+pub type Owner = Option<u32>;
+
+pub enum StreamEvent {
+    Change(Owner, Change),
+    Abort { xid: u32, subxid: u32 },
+    Commit(Transaction),
+}
+
+pub struct TransactionBuffer {
+    decoder: Decoder,
+    dir: SpoolDir,
+    block: Owner,
+    open: FxHashMap<Owner, Spool>,
+}
+
+impl TransactionBuffer {
+    pub fn new(dir: SpoolDir) -> Self {
+        Self { decoder: Decoder::new(), dir, block: None, open: FxHashMap::default() }
+    }
+
+    pub fn push(&mut self, frames: &[u8]) {
+        self.decoder.push(frames);
+    }
+
+    pub fn spool(&self, owner: Owner) -> Option<&Spool> {
+        self.open.get(&owner)
+    }
+
+    /// The next thing that matters, from the bytes pushed so far. A change is already spooled.
+    pub fn next(&mut self) -> Result<Option<StreamEvent>> {
+        while let Some(message) = self.decoder.next_message()? {
+            match message {
+                Message::StreamStart { xid } => self.block = Some(xid),
+                Message::StreamStop => self.block = None,
+                Message::Change(change) => {
+                    let spool =
+                        self.open.entry(self.block).or_insert_with(|| Spool::new(&self.dir));
+                    spool.push(change.clone(), &self.decoder)?;
+                    return Ok(Some(StreamEvent::Change(self.block, change)));
+                }
+                Message::StreamAbort { xid, subxid } => {
+                    if xid == subxid {
+                        self.open.remove(&Some(xid));
+                    }
+                    return Ok(Some(StreamEvent::Abort { xid, subxid }));
+                }
+                Message::Commit(commit) => {
+                    return Ok(Some(StreamEvent::Commit(self.close(commit))));
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn close(&mut self, commit: Commit) -> Transaction {
+        let spool = self.open.remove(&commit.streamed_xid).unwrap_or_else(|| Spool::new(&self.dir));
+        Transaction { commit, spool }
+    }
+}

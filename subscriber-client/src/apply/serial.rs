@@ -1,0 +1,326 @@
+//! The slow path, for one transaction that failed on the fast one. Rows still go in batches, each
+//! under a savepoint; a batch that fails is split until the row at fault stands alone.
+
+use std::sync::Arc;
+
+use pgmi_wire::{Cell, Identity, Lsn, Operation, Rows};
+
+use super::RelationMap;
+use super::batcher::ChangeBatcher;
+use super::old_rows::DroppedConstraints;
+use super::position::Position;
+use super::transaction::{Step, Transaction};
+use crate::model::error::{Error, Result, sqlstate};
+use crate::model::options::OnConflict;
+use crate::model::sql::{self, pretty};
+use crate::target::{Kind, RelationMapping, Writer};
+use crate::telemetry::Tally;
+
+const PIECES: usize = 32;
+/// Per transaction. The rest are only counted.
+const MAX_REPORTS: usize = 10;
+
+/// Applies and commits one transaction, and reports the conflicts and missing rows in it.
+pub fn apply(
+    transaction: &Transaction,
+    policy: OnConflict,
+    relations: &mut RelationMap,
+    writer: &mut Writer,
+    position: &mut Position,
+) -> Result<()> {
+    writer.queue("BEGIN")?;
+    let lsn = transaction.commit.lsn;
+    let (mut tally, mut reports) = (Tally { transactions: 1, ..Tally::default() }, Vec::new());
+    let mut dropped = DroppedConstraints::new(&relations.source);
+    transaction.for_each_step(0, relations, |step, relations| {
+        let (tally, reports, dropped) = (&mut tally, &mut reports, &mut dropped);
+        let ordered = relations.options.ordered;
+        SerialApply { writer, dropped, ordered, policy, lsn, tally, reports }.apply(step)
+    })?;
+    dropped.end_transaction(writer)?;
+    position.commit(writer, &transaction.commit, &tally, &[])?;
+    reports.iter().for_each(|report| log::warn!("{report}"));
+    match (tally.conflicts + tally.missing_rows).saturating_sub(reports.len() as u64) {
+        0 => {}
+        more => log::warn!("and {more} more such rows at commit LSN {lsn}"),
+    }
+    Ok(())
+}
+
+struct SerialApply<'a> {
+    writer: &'a mut Writer,
+    dropped: &'a mut DroppedConstraints,
+    ordered: bool,
+    policy: OnConflict,
+    lsn: Lsn,
+    tally: &'a mut Tally,
+    /// To be logged once the transaction has committed.
+    reports: &'a mut Vec<String>,
+}
+
+fn is_conflict(error: &Error) -> bool {
+    matches!(error.sqlstate(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION)
+}
+
+impl SerialApply<'_> {
+    fn apply(&mut self, step: Step) -> Result<()> {
+        match step {
+            Step::Rows(mapping, operation, rows) => {
+                self.tally.add_rows(operation, &rows);
+                self.apply_rows(&mapping, operation, &rows)
+            }
+            Step::Truncate { tables, restart_identity } => {
+                let names = sql::list(tables.iter().map(|table| &table.name));
+                let emptied = self.writer.empty(&tables, restart_identity);
+                emptied.map_err(|error| error.while_doing(format!("TRUNCATE of {names} failed")))
+            }
+        }
+    }
+
+    fn apply_rows(
+        &mut self,
+        mapping: &Arc<RelationMapping>,
+        operation: Operation,
+        rows: &Rows,
+    ) -> Result<()> {
+        let mut batcher = ChangeBatcher::new(self.ordered);
+        let together = |writer: &mut Writer| {
+            batcher.add_rows(mapping, operation, rows, writer)?;
+            batcher.flush(writer)
+        };
+        if self.writer.attempt(together)?.is_ok() {
+            return Ok(());
+        }
+        if rows.len() <= PIECES {
+            let mut cells = Vec::new();
+            return rows.iter().try_for_each(|row| {
+                mapping.spread(operation, row, &mut cells);
+                self.apply_row(mapping, operation, &cells)
+            });
+        }
+        let size = rows.len().div_ceil(PIECES).max(PIECES);
+        (0..rows.len()).step_by(size).try_for_each(|first| {
+            let mut piece = Rows::default();
+            (first..first + size).filter_map(|at| rows.get(at)).for_each(|row| piece.push_row(row));
+            self.apply_rows(mapping, operation, &piece)
+        })
+    }
+
+    fn apply_row(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<()> {
+        let table = &mapping.table;
+        // ON CONFLICT spares the target an error for each conflict, where its count can be trusted.
+        let can_ask =
+            !table.observes_order() && table.unique_indexes.iter().all(|index| index.is_immediate);
+        let kind = match operation {
+            Operation::Insert if self.policy != OnConflict::Stop && can_ask => Kind::InsertIfNew,
+            Operation::Insert => Kind::Insert,
+            Operation::Update => Kind::Update,
+            Operation::Delete => Kind::Delete,
+        };
+        let run = |writer: &mut Writer| Ok(writer.run(mapping, kind, cells)?.rows);
+        let outcome = self.attempt(mapping, operation, cells, run)?;
+        let uses_key = operation != Operation::Insert || self.policy == OnConflict::Overwrite;
+        // An error proves nothing here: two rows that got the same values can pass for a conflict.
+        if uses_key && !matches!(outcome, Ok(1)) {
+            self.check_one_match(mapping, operation, cells, *outcome.as_ref().unwrap_or(&0))?;
+        }
+        let failure = match outcome {
+            Ok(rows) if rows > 0 || kind == Kind::Insert => return Ok(()),
+            Ok(_) if operation != Operation::Insert => {
+                self.on_missing(mapping, operation, cells)?
+            }
+            Err(error) if self.policy == OnConflict::Stop || !is_conflict(&error) => Err(error),
+            _ => self.on_conflict(mapping, operation, cells)?,
+        };
+        failure.or_else(|error| {
+            let fix = mapping.fix_for(&error, cells).unwrap_or_else(|| {
+                let policy = if is_conflict(&error) && self.policy == OnConflict::Stop {
+                    ", or add --on-conflict skip or overwrite"
+                } else {
+                    ""
+                };
+                let lsn = self.lsn;
+                format!("correct the target and run again{policy}, or pass over the transaction: pgmi skip --lsn {lsn}")
+            });
+            Err(Error::stop(format!("{} failed: {error}", self.describe(mapping, operation, cells)?), fix))
+        })
+    }
+
+    /// As `Writer::attempt`, and an old row gets past the NOT VALID constraints that it breaks.
+    fn attempt<T>(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+        work: impl Fn(&mut Writer) -> Result<T>,
+    ) -> Result<Result<T>> {
+        loop {
+            let outcome = self.writer.attempt(&work)?;
+            match &outcome {
+                Err(error)
+                    if self.dropped.drop_cause_of(
+                        error,
+                        (mapping, operation, cells),
+                        self.writer,
+                    )? => {}
+                _ => return self.dropped.end_row(self.writer).map(|()| outcome),
+            }
+        }
+    }
+
+    /// Fails if the change hit more rows than the source's did, or would hit them.
+    fn check_one_match(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+        changed: u64,
+    ) -> Result<()> {
+        let mut rows = changed;
+        if rows == 0
+            && mapping.relation.identity == Identity::Key
+            && mapping.lookup_index().is_none()
+        {
+            let found = self.writer.attempt(|writer| writer.run(mapping, Kind::Find, cells))?;
+            rows = found.map_or(0, |reply| reply.rows);
+        }
+        if rows <= 1 {
+            return Ok(());
+        }
+        let name = &mapping.table.name;
+        Err(Error::stop(
+            format!(
+                "{} matches {rows} rows on the target, and the source changed one; nothing of this transaction was applied",
+                self.describe(mapping, operation, cells)?
+            ),
+            format!(
+                "if the key is unique only within a partition, give every partition REPLICA IDENTITY FULL on the source, \
+                 then run {}\n  or, if the source has one such row, delete the others on the target and run again",
+                name.resync_command()
+            ),
+        ))
+    }
+
+    /// A row with the rounded key may be this one as the target stored it, or another one.
+    fn check_not_rounded(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<()> {
+        let Some(widen) = mapping.widen_keys() else { return Ok(()) };
+        let found = self.writer.attempt(|writer| writer.run(mapping, Kind::FindRounded, cells))?;
+        if !found.is_ok_and(|reply| reply.rows > 0) {
+            return Ok(());
+        }
+        Err(Error::stop(
+            format!(
+                "{} names a key that the target's column cannot hold unchanged, and the row with the rounded key may be another one",
+                self.describe(mapping, operation, cells)?
+            ),
+            format!(
+                "on the target, run: {widen}\n  then: {}\n  or pass over the transaction: pgmi skip --lsn {}",
+                mapping.table.name.resync_command(),
+                self.lsn
+            ),
+        ))
+    }
+
+    fn on_missing(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<Result<()>> {
+        self.check_not_rounded(mapping, operation, cells)?;
+        self.tally.missing_rows += 1;
+        let new = &cells[..mapping.width()];
+        if self.policy != OnConflict::Overwrite
+            || operation == Operation::Delete
+            || new.contains(&Cell::Unchanged)
+        {
+            return self.report(mapping, operation, cells, "found no row on the target").map(Ok);
+        }
+        self.report(
+            mapping,
+            operation,
+            cells,
+            "found no row on the target, so the new row was inserted",
+        )?;
+        let as_insert: Vec<Cell> =
+            new.iter().copied().chain(mapping.keys.iter().map(|&at| new[at])).collect();
+        self.overwrite(mapping, Operation::Insert, &as_insert)
+    }
+
+    fn on_conflict(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<Result<()>> {
+        self.tally.conflicts += 1;
+        if self.policy == OnConflict::Skip {
+            return self
+                .report(mapping, operation, cells, "hit a conflict and was skipped")
+                .map(Ok);
+        }
+        self.report(mapping, operation, cells, "hit a conflict and overwrote the target's row")?;
+        self.overwrite(mapping, operation, cells)
+    }
+
+    /// Updates the row with this key if there is one, which keeps the target's extra columns.
+    fn overwrite(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<Result<()>> {
+        self.attempt(mapping, operation, cells, |writer| {
+            writer.make_way(mapping, cells)?;
+            let has_key = mapping.relation.identity != Identity::Nothing;
+            let updated = has_key && writer.run(mapping, Kind::Update, cells)?.rows > 0;
+            if !updated && operation == Operation::Insert {
+                writer.run(mapping, Kind::Insert, cells)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn report(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+        what: &str,
+    ) -> Result<()> {
+        if self.reports.len() < MAX_REPORTS {
+            let change = self.describe(mapping, operation, cells)?;
+            self.reports.push(format!("{change} {what} (commit LSN {})", self.lsn));
+        }
+        Ok(())
+    }
+
+    /// The target prints the key, since only it knows the types.
+    fn describe(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<String> {
+        let change =
+            format!("{} on {}", format!("{operation:?}").to_uppercase(), mapping.table.name);
+        if mapping.keys.is_empty() {
+            return Ok(change);
+        }
+        let names = sql::list(mapping.relation.key_columns().map(|column| pretty(&column.name)));
+        let shown = self
+            .writer
+            .attempt(|writer| writer.run(mapping, Kind::ShowKey, cells)?.get::<String>(0))?;
+        Ok(shown.map_or(change.clone(), |values| format!("{change} with key ({names})={values}")))
+    }
+}

@@ -1,0 +1,216 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, value_parser};
+use pgmi_wire::Lsn;
+use pgmi_wire::internal::Compression;
+
+use crate::model::options::{OnConflict, Until};
+
+const EXAMPLES: &str = "\
+Examples:
+  export PGMI_SOURCE='host=old.example.com dbname=shop user=mover'
+  export PGMI_TARGET='dbname=shop'
+
+  pgmi check --publication shop --copy-schema   # is everything in place?
+  pgmi run --publication shop --copy-schema     # copy, then stream
+  pgmi cutover                                  # once writes have stopped
+  pgmi drop                                     # free the source's slot
+
+Exit codes: 0 done, 1 failed or different, 2 usage.";
+
+const RUN_EXAMPLES: &str = "\
+Examples:
+  pgmi run --publication shop --copy-schema --copy-jobs 4   # fill an empty target, then stream
+  pgmi run --publication shop --no-copy --until now         # apply the backlog, then exit
+  pgmi run --publication shop,audit --metrics 127.0.0.1:9187";
+
+const INSPECT_EXAMPLES: &str = "\
+Example:
+  pg_recvlogical -d shop --slot spare --start -o publication_names=shop -f shop.pgmi
+  pgmi inspect shop.pgmi";
+
+/// Fast PostgreSQL-to-PostgreSQL replication, in compressed columns
+#[derive(Parser)]
+#[command(name = "pgmi", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Test that everything is in place for run, whose flags it takes; each failure comes with its fix
+    #[command(after_help = "Example:\n  pgmi check --publication shop --copy-schema")]
+    Check(Run),
+    /// Set up if new, copy what is not yet copied, then stream
+    #[command(after_help = RUN_EXAMPLES)]
+    Run(Run),
+    /// Show lag, retained WAL, each table's state and the last error
+    #[command(after_help = "Example:\n  pgmi status --json | jq .lag_bytes")]
+    Status {
+        #[command(flatten)]
+        servers: Servers,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Compare source and target at one consistent point, also under writes
+    #[command(after_help = "Example:\n  pgmi verify && echo equal")]
+    Verify(Servers),
+    /// Once writes have stopped: drain, copy sequences, refresh materialized views, verify
+    #[command(after_help = "Example:\n  pgmi cutover && pgmi drop")]
+    Cutover(Servers),
+    /// Empty these tables on the target and copy them again
+    #[command(after_help = "Example:\n  pgmi resync public.orders '\"Sales\".items'")]
+    Resync {
+        #[command(flatten)]
+        servers: Servers,
+        /// A table, as in SQL
+        #[arg(value_name = "TABLE", required_unless_present = "all")]
+        tables: Vec<String>,
+        /// Every table; this also starts over after a lost slot or a replaced source
+        #[arg(long, conflicts_with = "tables")]
+        all: bool,
+    },
+    /// Pass over one failing transaction
+    #[command(after_help = "Example:\n  pgmi skip --lsn 16/B374D848")]
+    Skip {
+        #[command(flatten)]
+        servers: Servers,
+        /// The commit LSN that the error named
+        #[arg(long)]
+        lsn: Lsn,
+    },
+    /// Remove the slot and the target's state; the replicated tables stay
+    #[command(
+        after_help = "Examples:\n  pgmi drop --slot shop\n  pgmi drop --source-only   # the target is gone for good"
+    )]
+    Drop(DropArguments),
+    /// Print a captured stream: messages, rows, and each column's codec and bytes
+    #[command(after_help = INSPECT_EXAMPLES)]
+    Inspect {
+        /// The stream; standard input if it is missing or -
+        file: Option<PathBuf>,
+    },
+    /// Write the man pages and shell completions, for packaging
+    #[command(hide = true)]
+    WriteManuals { dir: PathBuf },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Servers")]
+pub struct Servers {
+    /// The source, as psql takes it: 'host=... dbname=...' or a URI
+    #[arg(long, value_name = "CONNINFO", env = "PGMI_SOURCE", hide_env_values = true)]
+    pub source: String,
+    /// The target, in the same form
+    #[arg(long, value_name = "CONNINFO", env = "PGMI_TARGET", hide_env_values = true)]
+    pub target: String,
+    /// The source's replication slot, which also names the subscription
+    #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
+    pub slot: String,
+}
+
+#[derive(Args)]
+pub struct DropArguments {
+    /// Remove only the slot, when the target is gone for good
+    #[arg(long, conflicts_with = "target_only")]
+    pub source_only: bool,
+    /// Remove only the target's state, when the source is gone for good
+    #[arg(long)]
+    pub target_only: bool,
+    /// The source, as psql takes it: 'host=... dbname=...' or a URI
+    #[arg(
+        long,
+        value_name = "CONNINFO",
+        env = "PGMI_SOURCE",
+        hide_env_values = true,
+        help_heading = "Servers",
+        required_unless_present = "target_only"
+    )]
+    pub source: Option<String>,
+    /// The target, in the same form
+    #[arg(
+        long,
+        value_name = "CONNINFO",
+        env = "PGMI_TARGET",
+        hide_env_values = true,
+        help_heading = "Servers",
+        required_unless_present = "source_only"
+    )]
+    pub target: Option<String>,
+    /// The source's replication slot, which also names the subscription
+    #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name,
+          help_heading = "Servers")]
+    pub slot: String,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = None)]
+pub struct Scope {
+    /// The publications to follow, named as in SQL
+    #[arg(long, value_name = "P[,Q]", required = true)]
+    pub publication: Vec<String>,
+    /// Create what the target lacks, through pg_dump
+    #[arg(long)]
+    pub copy_schema: bool,
+    /// Stream only; do not copy the rows that already exist
+    #[arg(long)]
+    pub no_copy: bool,
+    /// Load a large insert over N connections; readers may see it arrive in parts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
+    pub apply_jobs: u16,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub servers: Servers,
+    #[command(flatten)]
+    pub scope: Scope,
+    /// Exit once this is durable on the target; now is all that has committed on the source
+    #[arg(long, value_name = "now|LSN", value_parser = until)]
+    pub until: Option<Until>,
+    /// Give up after failing to reach a server for this long [default: 30s with --until, else never]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub retry_for: Option<Duration>,
+    /// The block compressor behind the column codecs
+    #[arg(long, default_value = "zstd",
+          value_parser = PossibleValuesParser::new(["zstd", "lz4", "none"]).try_map(|name| name.parse::<Compression>()))]
+    pub compression: Compression,
+    /// Copy N tables, or parts of a large one, side by side. The indexes of such a table are
+    /// dropped while it is empty, and built again after its rows
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
+    pub copy_jobs: u16,
+    /// What to do when a row breaks a unique constraint on the target
+    #[arg(long, value_enum, value_name = "POLICY", default_value_t)]
+    pub on_conflict: OnConflict,
+    /// Have the source's walsender decode WAL one record at a time, with the server's own decoders
+    #[arg(long)]
+    pub no_read_ahead: bool,
+    /// Serve Prometheus metrics at /metrics and health at /health
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
+    /// Where large transactions wait for their commit [default: $TMPDIR, or /var/tmp]
+    #[arg(long, value_name = "DIR")]
+    pub spool_dir: Option<PathBuf>,
+}
+
+fn slot_name(name: &str) -> Result<String, &'static str> {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
+    if (1..=63).contains(&name.len()) && name.chars().all(is_allowed) {
+        return Ok(name.to_owned());
+    }
+    Err("a slot's name has 1 to 63 lower-case letters, digits and underscores")
+}
+
+fn until(text: &str) -> Result<Until, String> {
+    match text {
+        "now" => Ok(Until::Now),
+        lsn => lsn.parse().map(Until::Lsn).map_err(|error| format!("give now or an LSN; {error}")),
+    }
+}

@@ -1,0 +1,58 @@
+//! `pgmi check`: all that can go wrong, found beforehand. It changes nothing on either server.
+
+mod source;
+mod target;
+
+use super::say;
+use crate::cli::arguments::Scope;
+use crate::model::error::{Error, Result};
+use crate::pg::Endpoints;
+
+#[derive(Default)]
+struct Report {
+    failures: usize,
+    warnings: usize,
+}
+
+impl Report {
+    /// Prints how one check went, and gives its value if it passed.
+    fn check<T>(&mut self, passed: &str, outcome: Result<T>) -> Option<T> {
+        let value = self.require(outcome);
+        value.inspect(|_| say(format!("ok       {passed}")))
+    }
+
+    /// As `check`, but silent on success.
+    fn require<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.fail(&error)).ok()
+    }
+
+    fn fail(&mut self, error: &Error) {
+        self.failures += 1;
+        let unreachable = matches!(error, Error::Unavailable(_));
+        let fix = if unreachable {
+            "\n  fix: check that the server is up, and its host and port"
+        } else {
+            ""
+        };
+        say(format!("FAILED   {error}{fix}").replace('\n', "\n       "));
+    }
+
+    fn warn(&mut self, what: &str, fix: &str) {
+        self.warnings += 1;
+        say(format!("warning  {what}\n  fix: {fix}").replace('\n', "\n       "));
+    }
+}
+
+pub fn check(endpoints: &Endpoints, scope: &Scope) -> Result<bool> {
+    let report = &mut Report::default();
+    let mut source = source::check(endpoints, scope, report);
+    endpoints.interrupt().check()?;
+    let outcome = target::check(endpoints, scope, source.as_mut(), report);
+    report.require(outcome);
+    endpoints.interrupt().check()?;
+    say(match report.failures {
+        0 => format!("ready for pgmi run, with {} warning(s)", report.warnings),
+        failures => format!("not ready: {failures} check(s) failed"),
+    });
+    Ok(report.failures == 0)
+}

@@ -1,0 +1,166 @@
+//! The checks on the source.
+
+use serde::Deserialize;
+
+use super::Report;
+use crate::cli::arguments::Scope;
+use crate::cli::leftovers;
+use crate::model::error::{Error, Result};
+use crate::model::sql;
+use crate::pg::Connection;
+use crate::pg::Endpoints;
+use crate::schema::find_pg_dump;
+use crate::source::{PLUGIN, PublishedTables, ReplicationConnection, SourceInfo, slot};
+
+/// What the target's checks need to know of the source.
+pub struct Source {
+    pub connection: Connection,
+    pub replication: Option<ReplicationConnection>,
+    pub info: SourceInfo,
+    pub published: PublishedTables,
+}
+
+pub(super) fn check(endpoints: &Endpoints, scope: &Scope, report: &mut Report) -> Option<Source> {
+    let mut connection =
+        report.check("the source takes a direct connection", endpoints.source.connect())?;
+    let info = report.require(SourceInfo::read(&mut connection, &endpoints.slot))?;
+    let is_logical = report.check("wal_level is logical", info.check_wal_level()).is_some();
+    report.require(info.slot.iter().try_for_each(|found| found.check_ours(&endpoints.slot)));
+    let room = check_room(&mut connection, &info, report);
+    let (has_slot, has_sender) = report.require(room)?;
+    let mut replication = None;
+    if has_sender {
+        replication =
+            report.check("the role may replicate", ReplicationConnection::open(&endpoints.source));
+    }
+    if let Some(replication) = replication.as_mut().filter(|_| is_logical && has_slot) {
+        report.check(&format!("the source loads {PLUGIN}"), slot::try_plugin(replication));
+    }
+    if info.export_schema.is_none() && !scope.no_copy {
+        report.warn(
+            "the source has no pgmi_output extension, so the first copy would cross uncompressed",
+            "on the source, run: CREATE EXTENSION pgmi_output;",
+        );
+    }
+    if scope.copy_schema {
+        report.check(
+            "pg_dump can read the source's version",
+            find_pg_dump(connection.major_version()),
+        );
+    }
+    let published = report.require(PublishedTables::read(&mut connection, &scope.publication))?;
+    report.check(
+        &format!("the publications exist, with {} table(s)", published.tables.len()),
+        Ok(()),
+    );
+    let tables = check_tables(&mut connection, &published, scope, report);
+    report.require(tables);
+    Some(Source { connection, replication, info, published })
+}
+
+/// Returns whether a slot and a WAL sender are free.
+fn check_room(
+    source: &mut Connection,
+    info: &SourceInfo,
+    report: &mut Report,
+) -> Result<(bool, bool)> {
+    let reply = source.query(
+        "SELECT current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots), \
+         current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication), \
+         current_setting('max_slot_wal_keep_size')",
+    )?;
+    let found = info.slot.as_ref();
+    let (slots, senders): (i64, i64) = (reply.get(0)?, reply.get(1)?);
+    for (what, setting, free, needed) in [
+        ("replication slot", "max_replication_slots", slots, found.is_none()),
+        (
+            "WAL sender",
+            "max_wal_senders",
+            senders,
+            found.is_none_or(|slot| slot.active_pid.is_none()),
+        ),
+    ] {
+        let fix =
+            format!("on the source, raise {setting} and restart it, or free one that is not used");
+        match free - i64::from(needed) {
+            ..0 => report.fail(&Error::stop(format!("the source has no free {what}"), fix)),
+            0 => report.warn(
+                &format!("verify, resync and new tables need a second {what}, and none is free"),
+                &fix,
+            ),
+            _ => drop(
+                report.check(&format!("the source has a free {what}, and one to spare"), Ok(())),
+            ),
+        }
+    }
+    if reply.get::<String>(2)? == "-1" {
+        report.warn(
+            "max_slot_wal_keep_size is unlimited, so a stopped client could fill the source's disk",
+            "on the source, run: ALTER SYSTEM SET max_slot_wal_keep_size = '100GB'; SELECT pg_reload_conf();\n  \
+             with a size that its disk can spare",
+        );
+    }
+    Ok((slots > 0, senders > 0))
+}
+
+fn check_tables(
+    source: &mut Connection,
+    published: &PublishedTables,
+    scope: &Scope,
+    report: &mut Report,
+) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Table {
+        name: String,
+        schema: String,
+        may_read: bool,
+        hides_rows: bool,
+        has_identity: bool,
+    }
+    let fingerprints = || published.tables.iter().map(|table| &table.fingerprint);
+    let changing = fingerprints().filter(|table| table.actions.contains(['u', 'd']));
+    let changing = changing.flat_map(|table| table.oids());
+    let (oids, changing) = (sql::list(fingerprints().map(|table| table.oid)), sql::list(changing));
+    // pg_dump locks every table, which takes the privilege to read it.
+    let tables: Vec<Table> = source.select(&format!(
+        "SELECT oid::regclass AS name, relnamespace::regnamespace AS schema, \
+         NOT (is_published AND {copies} OR {dumps} AND relnamespace::regnamespace::text <> 'pgmi') \
+             OR has_schema_privilege(relnamespace, 'USAGE') AND has_any_column_privilege(oid, 'SELECT') AS may_read, \
+         is_published AND {copies} AND row_security_active(oid) AS hides_rows, \
+         oid <> ALL (ARRAY[{changing}]::oid[]) OR relkind = 'p' OR relreplident = 'f' OR EXISTS ( \
+             SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid \
+             AND (indisreplident OR indisprimary AND relreplident = 'd')) AS has_identity \
+         FROM pg_class c, LATERAL (SELECT oid = ANY (ARRAY[{oids}]::oid[])) AS p (is_published) \
+         WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 ORDER BY oid::regclass::text",
+        copies = !scope.no_copy,
+        dumps = scope.copy_schema,
+    ))?;
+    let (user, failures) = (source.user(), report.failures);
+    for Table { name, schema, may_read, hides_rows, has_identity } in &tables {
+        if !may_read {
+            report.fail(&Error::stop(
+                format!("role {user} may not read {name} on the source"),
+                format!("on the source, run: GRANT USAGE ON SCHEMA {schema} TO {user}; GRANT SELECT ON {name} TO {user};"),
+            ));
+        }
+        if *hides_rows {
+            report.fail(&Error::stop(
+                format!("row security would hide rows of {name} from the copy"),
+                format!("on the source, run: ALTER ROLE {user} BYPASSRLS;"),
+            ));
+        }
+        if !has_identity {
+            report.warn(
+                &format!("{name} has no replica identity, so UPDATE and DELETE on it fail while it is published"),
+                &format!("on the source, add a primary key that is not deferrable, or run: ALTER TABLE {name} REPLICA IDENTITY FULL;"),
+            );
+        }
+    }
+    if report.failures == failures && !scope.no_copy {
+        report.check("the role may read every published table", Ok(()));
+    }
+    for leftover in leftovers::find(source, published)? {
+        report.warn(&format!("{} would stay behind", leftover.what), leftover.fix);
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! `pgmi inspect`.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use pgmi_wire::{Batch, Change, Decoder, Message, Operation};
+
+use crate::model::error::{Error, Result};
+use crate::model::sql::{self, TableName, pretty};
+
+const READ_BYTES: usize = 64 << 10;
+
+pub fn inspect(file: Option<&Path>) -> Result<bool> {
+    let file = file.filter(|path| *path != Path::new("-"));
+    let unreadable = |error: io::Error| {
+        Error::Stop(format!(
+            "cannot read {}: {error}",
+            file.unwrap_or(Path::new("standard input")).display()
+        ))
+    };
+    let mut input: Box<dyn Read> = match file {
+        Some(path) => Box::new(File::open(path).map_err(unreadable)?),
+        None => Box::new(io::stdin().lock()),
+    };
+    let (mut out, mut decoder) = (BufWriter::new(io::stdout().lock()), Decoder::new());
+    let (mut buffer, mut bytes, mut messages, mut rows) = (vec![0; READ_BYTES], 0, 0, 0);
+    while let length @ 1.. = input.read(&mut buffer).map_err(unreadable)? {
+        if bytes == 0 && buffer.trim_ascii_start().starts_with(b"\\x") {
+            return Err(Error::stop(
+                "this is bytea as psql prints it, not the stream's own bytes",
+                "capture with pg_recvlogical -f FILE, or decode it first: cut -c3- FILE | xxd -r -p | pgmi inspect",
+            ));
+        }
+        bytes += length;
+        decoder.push(&buffer[..length]);
+        while let Some(message) = decoder.next_message()? {
+            messages += 1;
+            if let Message::Change(Change::Batch(batch)) = &message {
+                rows += batch.rows();
+            }
+            if writeln!(out, "{}", describe(&message)?).is_err() {
+                return Ok(true);
+            }
+        }
+        let _ = out.flush();
+    }
+    decoder.finish()?;
+    let _ = writeln!(out, "{messages} messages, {rows} rows, {bytes} bytes");
+    Ok(true)
+}
+
+fn describe(message: &Message) -> Result<String> {
+    Ok(match message {
+        Message::Header(header) => {
+            format!("HEADER version={} encoding={}", header.version, header.encoding)
+        }
+        Message::Relation(relation) => {
+            let columns = relation.columns.iter().map(|column| {
+                format!(
+                    "{} {}{}",
+                    pretty(&column.name),
+                    column.type_name,
+                    if column.key { " KEY" } else { "" }
+                )
+            });
+            let form = if relation.text { "text" } else { "binary" };
+            format!("RELATION {} ({}) form={form}", TableName::of(relation), sql::list(columns))
+        }
+        Message::Change(change @ Change::Batch(batch)) => {
+            describe_batch(batch, change.encoded().len())?
+        }
+        Message::Change(Change::Truncate(truncate)) => format!(
+            "TRUNCATE {}{}",
+            sql::list(truncate.relations.iter().map(|relation| TableName::of(relation))),
+            if truncate.restart_identity { " RESTART IDENTITY" } else { "" }
+        ),
+        Message::StreamStart { xid } => format!("STREAM_START xid={xid}"),
+        Message::StreamStop => "STREAM_STOP".to_owned(),
+        Message::StreamAbort { xid, subxid } => format!("STREAM_ABORT xid={xid} subxid={subxid}"),
+        Message::Commit(commit) => {
+            let kind = commit
+                .streamed_xid
+                .map_or("COMMIT".to_owned(), |xid| format!("STREAM_COMMIT xid={xid}"));
+            format!("{kind} lsn={} end_lsn={}", commit.lsn, commit.end_lsn)
+        }
+        other => format!("{other:?}"),
+    })
+}
+
+fn describe_batch(batch: &Batch, bytes: usize) -> Result<String> {
+    let kind = match batch.operation() {
+        Operation::Insert => "MULTI_INSERT",
+        Operation::Update => "MULTI_UPDATE",
+        Operation::Delete => "MULTI_DELETE",
+    };
+    let relation = batch.relation();
+    let mut text =
+        format!("{kind} {} rows={} bytes={bytes}", TableName::of(relation), batch.rows());
+    for (at, column) in batch.report()?.iter().enumerate() {
+        let name = format!(
+            "{}{}",
+            if at >= relation.columns.len() { "old " } else { "" },
+            pretty(&column.name)
+        );
+        text += &format!("\n  {name:<24} {:>9} bytes  {}", column.bytes, column.codec);
+    }
+    Ok(text)
+}

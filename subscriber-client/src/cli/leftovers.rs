@@ -1,0 +1,51 @@
+//! What the source holds that replication does not move.
+
+use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
+
+use crate::model::error::Result;
+use crate::model::sql;
+use crate::pg::Connection;
+use crate::source::PublishedTables;
+
+const MAX_NAMED: usize = 20;
+
+pub struct Leftover {
+    pub what: String,
+    pub fix: &'static str,
+}
+
+pub fn find(source: &mut Connection, published: &PublishedTables) -> Result<Vec<Leftover>> {
+    let published = sql::list(published.tables.iter().flat_map(|table| table.fingerprint.oids()));
+    let mut leftovers = Vec::new();
+    for (kind, condition, fix) in [
+        (
+            "unlogged",
+            "relpersistence = 'u'".to_owned(),
+            "ALTER TABLE ... SET LOGGED, or move them with pg_dump",
+        ),
+        (
+            "unpublished",
+            format!("relpersistence = 'p' AND oid <> ALL (ARRAY[{published}]::oid[])"),
+            "if they should move, run ALTER PUBLICATION ... ADD TABLE",
+        ),
+    ] {
+        let names: Vec<String> = source.column(&format!(
+            "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'r' AND oid >= 16384 AND {condition} \
+             AND NOT (relnamespace::regnamespace::text = '{STATE_SCHEMA}' AND relname = ANY ({})) ORDER BY 1",
+            sql::text_array(STATE_TABLES)
+        ))?;
+        let more =
+            names.len().checked_sub(MAX_NAMED + 1).map(|more| format!("and {} more", more + 1));
+        let named = sql::list(names.iter().take(MAX_NAMED).chain(&more));
+        leftovers.extend(
+            (!names.is_empty()).then(|| Leftover { what: format!("{kind} table(s) {named}"), fix }),
+        );
+    }
+    let large_objects: u64 =
+        source.query("SELECT count(*) FROM pg_largeobject_metadata")?.get(0)?;
+    leftovers.extend((large_objects > 0).then(|| Leftover {
+        what: format!("{large_objects} large object(s)"),
+        fix: "move them with pg_dump --data-only --blobs --exclude-table-data='*.*' once writes have stopped",
+    }));
+    Ok(leftovers)
+}

@@ -1,0 +1,67 @@
+//! The commands. Each returns whether it succeeded: false is a finding, such as a difference.
+
+pub mod arguments;
+mod check;
+mod cutover;
+mod inspect;
+mod leftovers;
+mod manage;
+mod manuals;
+mod remove;
+mod run;
+mod signals;
+mod status;
+mod verify;
+
+use std::fmt::Display;
+use std::io::Write;
+
+use indicatif::MultiProgress;
+
+use crate::cli::arguments::{Command, Servers};
+use crate::model::error::{Result, Side};
+use crate::pg::Endpoints;
+use crate::pg::Server;
+use crate::supervisor::Role;
+use crate::supervisor::stand_in::Client;
+
+pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
+    match command {
+        Command::Check(arguments) => {
+            check::check(&endpoints(&arguments.servers)?, &arguments.scope)
+        }
+        Command::Run(arguments) => run::run(endpoints(&arguments.servers)?, &arguments, terminal),
+        Command::Status { servers, json } => status::status(&endpoints(&servers)?, json),
+        Command::Verify(servers) => verify::verify(&mut Client::new(
+            Role::StandInForVerify,
+            endpoints(&servers)?,
+            terminal,
+        )?),
+        Command::Cutover(servers) => {
+            cutover::cutover(&mut Client::new(Role::StandIn, endpoints(&servers)?, terminal)?)
+        }
+        Command::Resync { servers, tables, all } => manage::resync(
+            &mut Client::new(Role::StandIn, endpoints(&servers)?, terminal)?,
+            &tables,
+            all,
+        ),
+        Command::Skip { servers, lsn } => manage::skip(&endpoints(&servers)?, lsn),
+        Command::Drop(arguments) => remove::drop_subscription(&arguments),
+        Command::Inspect { file } => inspect::inspect(file.as_deref()),
+        Command::WriteManuals { dir } => manuals::write(&dir),
+    }
+}
+
+fn endpoints(servers: &Servers) -> Result<Endpoints> {
+    let interrupt = signals::interrupt()?;
+    Ok(Endpoints {
+        source: Server::new(Side::Source, &servers.source, &interrupt)?,
+        target: Server::new(Side::Target, &servers.target, &interrupt)?,
+        slot: servers.slot.clone(),
+    })
+}
+
+/// Prints a result. A reader that has gone away is no reason to fail.
+fn say(line: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{line}");
+}

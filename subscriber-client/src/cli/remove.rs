@@ -1,0 +1,110 @@
+//! `pgmi drop`.
+
+use std::time::{Duration, Instant};
+
+use super::{say, signals};
+use crate::cli::arguments::DropArguments;
+use crate::model::error::{Error, ErrorKind, Result, Side, sqlstate};
+use crate::pg::{Connection, Server};
+use crate::source::{Identity, ReplicationConnection, SourceInfo, slot};
+use crate::store::deferred::{self, Stage};
+use crate::store::{Holder, Subscription, SubscriptionLock, prepared, schema};
+
+const SLOT_RELEASE: Duration = Duration::from_secs(5);
+const SLOT_POLL: Duration = Duration::from_millis(50);
+
+pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
+    let (name, interrupt) = (&arguments.slot, signals::interrupt()?);
+    let server = |side: Side, conninfo: &Option<String>| {
+        Server::new(side, conninfo.as_deref().unwrap_or_default(), &interrupt)
+    };
+    if arguments.source_only {
+        drop_slot(&server(Side::Source, &arguments.source)?, name, None)?;
+        say("the target was left alone; if it still exists, run pgmi drop --target-only");
+        return Ok(true);
+    }
+    let target = server(Side::Target, &arguments.target)?;
+    let lock = SubscriptionLock::try_acquire(&target, name, Holder::Other)
+        .map_err(|error| if_gone(error, Side::Target))?
+        .ok_or_else(|| {
+            Error::stop(format!("a client is still running for slot {name}"), "stop pgmi run first")
+        })?;
+    let (_, mut target) = lock.open_session(&target)?;
+    let saved = Subscription::load(&mut target, name)?;
+    if arguments.target_only {
+        say(
+            "the source was left alone; if it still exists, its slot keeps WAL until pgmi drop --source-only",
+        );
+    } else {
+        let source = server(Side::Source, &arguments.source)?;
+        drop_slot(&source, name, saved.as_ref().and_then(|saved| saved.system_id.as_deref()))?;
+    }
+    match saved {
+        Some(saved) => remove_state(&mut target, &saved)?,
+        None => say(format!("the target has no state for slot {name}")),
+    }
+    Ok(true)
+}
+
+/// For an error from connecting to this side.
+fn if_gone(error: Error, side: Side) -> Error {
+    if error.kind() == ErrorKind::Interrupted {
+        return error;
+    }
+    let rest = match side {
+        Side::Source => "remove the target's state with: pgmi drop --target-only",
+        Side::Target => "free the source's slot with: pgmi drop --source-only",
+    };
+    Error::stop(error, format!("nothing was removed; if the {side} is gone for good, {rest}"))
+}
+
+/// `followed` is the system identifier that the target has recorded.
+fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> {
+    let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
+    let Some(found) = SourceInfo::read(&mut connection, name)?.slot else {
+        say(format!("the source has no slot {name}"));
+        return Ok(());
+    };
+    let mut replication = ReplicationConnection::open(source)?;
+    let system_id = Identity::read(&mut replication)?.system_id;
+    if followed.is_some_and(|followed| followed != system_id) {
+        log::warn!(
+            "this source is not the one that the target followed, so its slot {name} is left alone"
+        );
+        return Ok(());
+    }
+    found.check_ours(name)?;
+    let began = Instant::now();
+    while let Err(error) = slot::drop_slot(&mut replication, name) {
+        if error.sqlstate() != sqlstate::OBJECT_IN_USE || began.elapsed() > SLOT_RELEASE {
+            return Err(
+                error.fix_for(sqlstate::OBJECT_IN_USE, "stop the client that reads the slot")
+            );
+        }
+        source.interrupt.sleep(SLOT_POLL)?;
+    }
+    say(format!("dropped slot {name} on the source"));
+    Ok(())
+}
+
+fn remove_state(target: &mut Connection, saved: &Subscription) -> Result<()> {
+    let name = &saved.slot;
+    prepared::settle(target, name, &saved.prepared)?;
+    for source_oid in deferred::lacking_indexes(target, name)? {
+        deferred::rebuild_indexes(target, name, source_oid).map_err(|error| {
+            error.fix_for(
+                sqlstate::UNIQUE_VIOLATION,
+                "empty that table, whose copy was not finished, and run pgmi drop again",
+            )
+        })?;
+    }
+    if !deferred::pending(target, name, Stage::CaughtUp)?.is_empty() {
+        log::warn!(
+            "--copy-schema had not finished, so some indexes or constraints were never created"
+        );
+    }
+    target.execute("RESET synchronous_commit")?;
+    schema::remove(target, name)?;
+    say(format!("removed the target's state for slot {name}; the tables stay"));
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! `pgmi run`.
+
+use std::time::Instant;
+
+use indicatif::MultiProgress;
+
+use super::say;
+use crate::cli::arguments::Run;
+use crate::model::error::{Error, Result};
+use crate::model::options::{DEFAULT_RETRY, RunOptions, SubscriptionOptions};
+use crate::pg::Endpoints;
+use crate::supervisor::{Role, Supervisor};
+use crate::telemetry::{Metrics, serve_metrics, show_progress, summary};
+
+pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> Result<bool> {
+    let settings = RunOptions {
+        subscription: SubscriptionOptions {
+            publications: arguments.scope.publication.clone(),
+            no_copy: arguments.scope.no_copy,
+            copy_schema: arguments.scope.copy_schema,
+            on_conflict: arguments.on_conflict,
+            copy_jobs: arguments.copy_jobs.into(),
+            no_read_ahead: arguments.no_read_ahead,
+            keeps_running: false,
+        },
+        until: arguments.until,
+        retry_for: arguments.retry_for.or(arguments.until.map(|_| DEFAULT_RETRY)),
+        compression: arguments.compression,
+        apply_jobs: arguments.scope.apply_jobs.into(),
+        spool_dir: arguments.spool_dir.clone(),
+    };
+    let (metrics, began) = (Metrics::default(), Instant::now());
+    if let Some(address) = &arguments.metrics {
+        serve_metrics(address, &endpoints.slot, &metrics)?;
+    }
+    let progress = show_progress(&metrics, terminal);
+    let outcome = Supervisor::new(Role::Client, endpoints, settings, &metrics, None)?.run();
+    drop(progress);
+    if let Ok(()) | Err(Error::Interrupted) = outcome {
+        say(summary(&metrics, began.elapsed()));
+    }
+    match outcome {
+        Err(Error::Interrupted) if arguments.until.is_some() => Err(Error::Stop(
+            "interrupted before --until was reached; the same command goes on from here".into(),
+        )),
+        Err(Error::Interrupted) => {
+            log::info!("stopped; the same command goes on from here");
+            Ok(true)
+        }
+        outcome => outcome.map(|()| true),
+    }
+}

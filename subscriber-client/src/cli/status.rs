@@ -1,0 +1,145 @@
+//! `pgmi status`.
+
+use indicatif::HumanBytes;
+use pgmi_wire::Lsn;
+use serde::Serialize;
+
+use super::say;
+use crate::model::error::{Error, Result};
+use crate::model::sql;
+use crate::pg::Endpoints;
+use crate::source::SourceInfo;
+use crate::store::tables::{self, State, TableState};
+use crate::store::{Subscription, SubscriptionLock};
+
+/// The JSON of `--json`. Fields may be added, and none may go.
+#[derive(Serialize)]
+struct Status {
+    slot: String,
+    publications: Vec<String>,
+    running: bool,
+    streaming: bool,
+    lsn: Lsn,
+    source_lsn: Option<Lsn>,
+    lag_bytes: Option<u64>,
+    lag_seconds: Option<f64>,
+    retained_wal_bytes: Option<u64>,
+    conflicts: u64,
+    missing_rows: u64,
+    last_error: Option<String>,
+    last_error_at: Option<String>,
+    source_error: Option<String>,
+    tables: Vec<Table>,
+}
+
+#[derive(Serialize)]
+struct Table {
+    schema: String,
+    name: String,
+    state: &'static str,
+    copy_lsn: Option<Lsn>,
+    note: Option<String>,
+}
+
+impl Table {
+    fn of(table: TableState) -> Self {
+        let state = match table.state {
+            _ if !table.is_published() => "unpublished",
+            State::New | State::Stale => "waiting",
+            State::Copying => "copying",
+            State::Ready => "streaming",
+        };
+        Self {
+            schema: table.name.schema,
+            name: table.name.name,
+            state,
+            copy_lsn: table.copy_lsn,
+            note: table.note,
+        }
+    }
+}
+
+/// Fails only after printing what the target knows, if the source cannot tell the rest.
+pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
+    let mut target = endpoints.target.connect()?;
+    let saved = Subscription::require(&mut target, &endpoints.slot)?;
+    let mut status = Status {
+        running: SubscriptionLock::is_held_by_anyone(&mut target, &endpoints.slot)?,
+        tables: tables::load(&mut target, &endpoints.slot)?.into_iter().map(Table::of).collect(),
+        slot: saved.slot,
+        publications: saved.settings.publications,
+        streaming: false,
+        lsn: saved.lsn,
+        source_lsn: None,
+        lag_bytes: None,
+        lag_seconds: None,
+        retained_wal_bytes: None,
+        conflicts: saved.conflicts,
+        missing_rows: saved.missing_rows,
+        last_error: saved.last_error,
+        last_error_at: saved.last_error_at,
+        source_error: None,
+    };
+    status.source_error =
+        status.ask_source(endpoints, saved.source_time).err().map(|error| error.to_string());
+    if json {
+        say(serde_json::to_string_pretty(&status).map_err(Error::unexpected)?);
+    } else {
+        status.print();
+    }
+    Ok(status.source_error.is_none())
+}
+
+impl Status {
+    fn ask_source(&mut self, endpoints: &Endpoints, complete_at: Option<String>) -> Result<()> {
+        let mut source = endpoints.source.connect()?;
+        let info = SourceInfo::read(&mut source, &endpoints.slot)?;
+        let lag = info.wal_end.0.saturating_sub(self.lsn.0);
+        (self.source_lsn, self.lag_bytes) = (Some(info.wal_end), Some(lag));
+        let age = format!(
+            "SELECT round(extract(epoch FROM now() - {}::timestamptz), 3)",
+            sql::nullable(complete_at)
+        );
+        let age = source.query(&age)?.get::<f64>(0).ok().map(|seconds| seconds.max(0.0));
+        self.lag_seconds = if lag == 0 { Some(0.0) } else { age };
+        let lost = || {
+            Error::stop(
+                format!("slot {} is gone or invalidated", endpoints.slot),
+                "pgmi resync --all",
+            )
+        };
+        let slot = info.slot.filter(|slot| !slot.is_invalid).ok_or_else(lost)?;
+        self.streaming = self.running && slot.active_pid.is_some();
+        self.retained_wal_bytes =
+            slot.restart.map(|restart| info.wal_end.0.saturating_sub(restart.0));
+        Ok(())
+    }
+
+    fn print(&self) {
+        let bytes =
+            |bytes: Option<u64>| bytes.map_or("unknown".to_owned(), |b| HumanBytes(b).to_string());
+        let line = |label: &str, text: &str| say(format!("{label:<14}{text}"));
+        line("slot", &self.slot);
+        line("publications", &sql::list(&self.publications));
+        line("client", if self.running { "running" } else { "not running" });
+        line("position", &self.lsn.to_string());
+        let seconds = self.lag_seconds.map(|seconds| format!(", {seconds:.1} seconds"));
+        line("lag", &(bytes(self.lag_bytes) + &seconds.unwrap_or_default()));
+        line("retained WAL", &bytes(self.retained_wal_bytes));
+        line(
+            "conflicts",
+            &format!("{} resolved, {} rows not found", self.conflicts, self.missing_rows),
+        );
+        let failure = self.last_error.as_ref().zip(self.last_error_at.as_ref());
+        line(
+            "last error",
+            &failure.map_or("none".to_owned(), |(error, at)| format!("at {at}: {error}")),
+        );
+        self.source_error.iter().for_each(|error| line("source", error));
+        say("tables");
+        for Table { schema, name, state, note, .. } in &self.tables {
+            let note = note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
+            say(format!("  {state:<12}{}.{}{note}", sql::pretty(schema), sql::pretty(name)));
+        }
+    }
+}

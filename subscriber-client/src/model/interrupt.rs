@@ -1,0 +1,104 @@
+//! Asking threads to stop. Every wait in the client looks at one of these.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::model::error::{Error, Result, joined};
+
+/// The longest that a wait goes without looking.
+pub const TICK: Duration = Duration::from_millis(25);
+
+/// Raising an interrupt raises its children too.
+#[derive(Clone, Default)]
+pub struct Interrupt {
+    own: Arc<AtomicBool>,
+    parent: Option<Arc<Interrupt>>,
+}
+
+impl Interrupt {
+    /// Raised when the flag is set.
+    pub fn from_flag(own: Arc<AtomicBool>) -> Self {
+        Self { own, parent: None }
+    }
+
+    pub fn child(&self) -> Self {
+        Self { own: Arc::default(), parent: Some(Arc::new(self.clone())) }
+    }
+
+    pub fn raise(&self) {
+        self.own.store(true, Relaxed);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.own.load(Relaxed) {
+            return Err(Error::Interrupted);
+        }
+        self.parent.as_deref().map_or(Ok(()), Self::check)
+    }
+
+    pub fn sleep(&self, duration: Duration) -> Result<()> {
+        let end = Instant::now() + duration;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            self.check()?;
+            thread::park_timeout(left.min(TICK));
+        }
+        self.check()
+    }
+}
+
+/// A thread that is interrupted, and waited for, when this is dropped.
+pub struct Task<T> {
+    interrupt: Interrupt,
+    thread: Option<JoinHandle<Result<T>>>,
+}
+
+impl<T: Send + 'static> Task<T> {
+    pub fn spawn(
+        parent: &Interrupt,
+        work: impl FnOnce(Interrupt) -> Result<T> + Send + 'static,
+    ) -> Self {
+        let interrupt = parent.child();
+        let own = interrupt.clone();
+        Self { interrupt, thread: Some(thread::spawn(move || work(own))) }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    pub fn join(mut self) -> Result<T> {
+        self.thread.take().map_or(Err(Error::Interrupted), |thread| joined(thread.join()))
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        if let Some(thread) = self.thread.take() {
+            self.interrupt.raise();
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Tells when a period has passed.
+pub struct Every {
+    period: Duration,
+    last: Instant,
+}
+
+impl Every {
+    pub fn new(period: Duration) -> Self {
+        Self { period, last: Instant::now() }
+    }
+
+    pub fn is_due(&mut self) -> bool {
+        let is_due = self.last.elapsed() >= self.period;
+        if is_due {
+            self.last = Instant::now();
+        }
+        is_due
+    }
+}

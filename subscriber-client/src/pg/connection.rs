@@ -1,0 +1,349 @@
+//! Queries, pipelines and COPY on one connection. Every wait can be interrupted.
+
+use std::ffi::{CStr, CString};
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::de::DeserializeOwned;
+
+use super::Server;
+use super::raw::{Raw, RawResult, Status, field};
+use super::settings::{self, Scope, ValueSetting};
+use super::stall::Stall;
+use crate::model::error::{Error, Result, ServerError, Side, sqlstate};
+use crate::model::interrupt::{Interrupt, TICK};
+use crate::model::sql;
+
+/// libpq moves its whole buffer after each partial write, so it gets COPY data in small pieces.
+const COPY_PIECE: usize = 128 << 10;
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What one statement returned.
+#[derive(Default)]
+pub struct Reply {
+    pub rows: u64,
+    first_row: Vec<String>,
+}
+
+impl Reply {
+    pub fn get<T: FromStr>(&self, column: usize) -> Result<T> {
+        let parsed = self.first_row.get(column).and_then(|text| text.parse().ok());
+        parsed.ok_or_else(|| Error::unexpected(format!("{:?}", self.first_row)))
+    }
+
+    /// The rows of a query that went through `as_json`.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        serde_json::from_str(self.first_row.first().map_or("", String::as_str))
+            .map_err(Error::unexpected)
+    }
+}
+
+/// Makes a query return all its rows as one JSON value.
+pub fn as_json(query: &str) -> String {
+    format!("SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({query}) AS q")
+}
+
+#[derive(PartialEq)]
+pub enum CopyRead {
+    Message,
+    Nothing,
+    End,
+}
+
+pub struct Connection {
+    raw: Raw,
+    server: Server,
+    needs_ascii: bool,
+    in_pipeline: bool,
+    deadline: Option<Instant>,
+}
+
+impl Connection {
+    pub(super) fn new(raw: Raw, server: Server) -> Self {
+        Self { raw, server, needs_ascii: false, in_pipeline: false, deadline: None }
+    }
+
+    pub(super) fn set_encoding(&mut self, encoding: &str) {
+        self.needs_ascii = !matches!(encoding, "UTF8" | "SQL_ASCII");
+    }
+
+    /// From now on, waits fail once this much time has passed.
+    pub(super) fn give_up_after(&mut self, timeout: Duration) {
+        self.deadline = Some(Instant::now() + timeout);
+    }
+
+    /// For last words after an error or a signal: only this timeout ends a wait from now on.
+    pub fn limit_to(&mut self, timeout: Duration) -> &mut Self {
+        self.interrupt_by(&Interrupt::default());
+        self.give_up_after(timeout);
+        self
+    }
+
+    pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
+        self.server.interrupt = interrupt.clone();
+    }
+
+    pub fn side(&self) -> Side {
+        self.server.side
+    }
+
+    pub fn major_version(&self) -> i32 {
+        self.raw.major_version()
+    }
+
+    pub fn backend_pid(&self) -> i32 {
+        self.raw.backend_pid()
+    }
+
+    pub fn user(&self) -> String {
+        sql::pretty(&self.raw.user())
+    }
+
+    pub fn database_encoding(&self) -> String {
+        self.raw.parameter(c"server_encoding")
+    }
+
+    /// Runs statements, and returns a reply for each. It stops early at one that starts a COPY.
+    pub fn run(&mut self, statements: &str) -> Result<Vec<Reply>> {
+        let statements = self.encode(statements)?;
+        self.attempt(|raw| raw.send_query(&statements))?;
+        self.replies()
+    }
+
+    /// Runs statements, and returns the last one's reply.
+    pub fn query(&mut self, statements: &str) -> Result<Reply> {
+        Ok(self.run(statements)?.pop().unwrap_or_default())
+    }
+
+    /// Runs statements, and returns the last one's row count.
+    pub fn execute(&mut self, statements: &str) -> Result<u64> {
+        Ok(self.query(statements)?.rows)
+    }
+
+    pub fn select<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
+        self.query(&as_json(query))?.json()
+    }
+
+    pub fn select_one<T: DeserializeOwned>(&mut self, query: &str) -> Result<Option<T>> {
+        Ok(self.select(query)?.into_iter().next())
+    }
+
+    /// As `select`, for a query that prints expressions or names which will run under the user's
+    /// `search_path`. Call it inside a transaction. The session's settings do not matter.
+    pub fn select_deparsed<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
+        let encoding = if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
+        // The query is parsed under the empty path, and the condition runs before its first row.
+        let replies = self.run(&format!(
+            "SAVEPOINT deparse; SET LOCAL search_path = ''; SET LOCAL client_encoding = '{encoding}'; \
+             {}; {} WHERE (SELECT {}) IS NOT NULL; ROLLBACK TO deparse; RELEASE deparse",
+            settings::value_settings(&ValueSetting::ALL, Scope::Transaction),
+            as_json(query),
+            settings::user_search_path(Scope::Transaction),
+        ))?;
+        let [.., rows, _rollback, _release] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        rows.json()
+    }
+
+    /// The one column of a query.
+    pub fn column<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
+        let query =
+            format!("SELECT coalesce(pg_catalog.json_agg(v), '[]') FROM ({query}) AS q (v)");
+        self.query(&query)?.json()
+    }
+
+    pub fn holds(&mut self, condition: &str) -> Result<bool> {
+        Ok(self.execute(&format!("SELECT WHERE {condition}"))? == 1)
+    }
+
+    /// Ends the backends whose process ids a query selects, and waits this long for each to go.
+    /// One of another role cannot be ended, and is left.
+    pub fn end_backends(&mut self, query: &str, wait: Duration) -> Result<()> {
+        let wait = wait.as_millis();
+        let end = format!(
+            "SELECT pg_catalog.pg_terminate_backend(pid, {wait}) FROM ({query}) AS q (pid)"
+        );
+        match self.execute(&end) {
+            Err(error) if error.sqlstate() != sqlstate::INSUFFICIENT_PRIVILEGE => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Queues a prepare in the pipeline.
+    pub fn queue_prepare(&mut self, name: &CStr, statement: &str, types: &[u32]) -> Result<()> {
+        let statement = self.encode(statement)?;
+        self.enter_pipeline()?;
+        self.attempt(|raw| raw.send_prepare(name, &statement, types))
+    }
+
+    /// Queues a prepared statement in the pipeline.
+    pub fn queue(&mut self, name: &CStr, values: &[Option<&[u8]>], binary: bool) -> Result<()> {
+        self.enter_pipeline()?;
+        self.attempt(|raw| raw.send_prepared(name, values, binary))
+    }
+
+    /// Ends the pipeline, if one is open, and returns a reply for each thing that was queued.
+    pub fn sync(&mut self) -> Result<Vec<Reply>> {
+        if !self.in_pipeline {
+            return Ok(Vec::new());
+        }
+        self.attempt(Raw::sync_pipeline)?;
+        self.replies()
+    }
+
+    pub fn write_copy(&mut self, data: &[u8]) -> Result<()> {
+        for piece in data.chunks(COPY_PIECE) {
+            self.attempt(|raw| raw.put_copy_data(piece))?;
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Ends our half of a COPY. With `abandon`, the server fails it.
+    pub fn end_copy(&mut self, abandon: bool) -> Result<Vec<Reply>> {
+        self.attempt(|raw| raw.put_copy_end(abandon.then_some(c"pgmi rolled this load back")))?;
+        self.replies()
+    }
+
+    /// Hands the next message of a COPY to `take`, if it has already been received.
+    pub fn read_copy(&mut self, take: impl FnOnce(&[u8])) -> Result<CopyRead> {
+        match self.raw.get_copy_data(take) {
+            1.. => Ok(CopyRead::Message),
+            0 => Ok(CopyRead::Nothing),
+            -1 => Ok(CopyRead::End),
+            _ => Err(self.lost()),
+        }
+    }
+
+    /// Waits until bytes arrive, or can be sent if `to_write`, for as long as the server is alive.
+    pub fn wait(&mut self, to_write: bool) -> Result<()> {
+        let mut stall = Stall::new();
+        while !self.wait_for(to_write, TICK)? {
+            if self.deadline.is_none() {
+                stall.check(&self.raw, &self.server)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// As `wait`, but returns false after `timeout`.
+    pub fn wait_for(&mut self, to_write: bool, timeout: Duration) -> Result<bool> {
+        self.server.interrupt.check()?;
+        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            return Err(Error::Unavailable(format!("the {} did not answer", self.server.side)));
+        }
+        let socket = self.raw.socket().ok_or_else(|| self.lost())?;
+        let wanted = PollFlags::IN | if to_write { PollFlags::OUT } else { PollFlags::empty() };
+        let mut sockets = [PollFd::new(&socket, wanted)];
+        let ready = match poll(&mut sockets, Timespec::try_from(timeout).ok().as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => sockets[0].revents(),
+            Err(error) => {
+                return Err(Error::Unavailable(format!("cannot wait on a socket: {error}")));
+            }
+        };
+        if !(ready - PollFlags::OUT).is_empty() {
+            self.attempt(Raw::consume_input)?;
+        }
+        Ok(!ready.is_empty())
+    }
+
+    /// Reads replies up to the end of the command or pipeline, or the start of a COPY.
+    pub fn replies(&mut self) -> Result<Vec<Reply>> {
+        let (mut replies, mut failure) = (Vec::new(), None);
+        let mut had_result = true;
+        self.flush()?;
+        loop {
+            let result = match self.next_result() {
+                Ok(Some(result)) => result,
+                // In a pipeline this separates two commands, so only two in a row mean the end.
+                Ok(None) if self.in_pipeline && std::mem::take(&mut had_result) => continue,
+                Ok(None) if self.in_pipeline => return Err(self.lost()),
+                Ok(None) => break,
+                // The server's last words say more than the lost connection that follows them.
+                Err(error) => {
+                    let is_final = |e: &Error| matches!(e, Error::Server(e) if e.ends_session);
+                    return Err(failure.filter(is_final).unwrap_or(error));
+                }
+            };
+            had_result = true;
+            match result.status() {
+                Status::PGRES_PIPELINE_SYNC => {
+                    self.in_pipeline = false;
+                    self.attempt(Raw::exit_pipeline)?;
+                    break;
+                }
+                Status::PGRES_COPY_IN | Status::PGRES_COPY_OUT | Status::PGRES_COPY_BOTH => break,
+                Status::PGRES_FATAL_ERROR | Status::PGRES_BAD_RESPONSE => {
+                    failure = failure.or_else(|| Some(self.failure(&result, replies.len())));
+                }
+                _ => replies
+                    .push(Reply { rows: result.affected_rows(), first_row: result.first_row() }),
+            }
+        }
+        failure.map_or(Ok(replies), Err)
+    }
+
+    /// Asks the server to stop the running command, for one that would not notice us leaving.
+    pub fn cancel(&self) {
+        let (cancel, (sender, done)) = (self.raw.canceller(), crossbeam_channel::bounded(1));
+        std::thread::spawn(move || {
+            cancel();
+            let _ = sender.send(());
+        });
+        let _ = done.recv_timeout(CANCEL_TIMEOUT);
+    }
+
+    fn next_result(&mut self) -> Result<Option<RawResult>> {
+        while self.raw.is_busy() {
+            self.wait(false)?;
+        }
+        Ok(self.raw.next_result())
+    }
+
+    /// Sends all that is queued.
+    pub fn flush(&mut self) -> Result<()> {
+        while !self.raw.flush().ok_or_else(|| self.lost())? {
+            self.wait(true)?;
+        }
+        Ok(())
+    }
+
+    fn enter_pipeline(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.in_pipeline, true) {
+            self.attempt(Raw::enter_pipeline)?;
+        }
+        Ok(())
+    }
+
+    fn attempt(&mut self, call: impl FnOnce(&mut Raw) -> bool) -> Result<()> {
+        if call(&mut self.raw) { Ok(()) } else { Err(self.lost()) }
+    }
+
+    fn encode(&self, statement: &str) -> Result<CString> {
+        let must_escape = self.needs_ascii && !statement.is_ascii();
+        let statement = if must_escape { sql::to_ascii(statement) } else { statement.to_owned() };
+        CString::new(statement).map_err(|_| Error::Stop("a name holds a NUL character".into()))
+    }
+
+    fn lost(&self) -> Error {
+        let (side, why) = (self.server.side, self.raw.error_message());
+        Error::Unavailable(format!("lost the connection to the {side}: {why}"))
+    }
+
+    fn failure(&self, result: &RawResult, statement: usize) -> Error {
+        let Some(sqlstate) = result.field(field::SQLSTATE) else { return self.lost() };
+        let notes = [field::DETAIL, field::HINT, field::CONTEXT];
+        Error::Server(Box::new(ServerError {
+            side: self.server.side,
+            ends_session: result.field(field::SEVERITY).is_some_and(|level| level != "ERROR"),
+            sqlstate,
+            statement,
+            constraint: result.field(field::CONSTRAINT),
+            column: result.field(field::COLUMN),
+            message: result.field(field::MESSAGE).unwrap_or_default(),
+            notes: notes.into_iter().filter_map(|code| result.field(code)).collect(),
+        }))
+    }
+}

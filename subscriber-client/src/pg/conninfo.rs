@@ -1,0 +1,63 @@
+//! Connection strings. No message made here repeats a part of one that could be a password.
+
+use std::ffi::CString;
+
+use super::raw;
+use crate::model::error::{Error, Result, Side};
+use crate::model::sql;
+
+#[derive(Clone)]
+pub struct Conninfo(Vec<(String, String)>);
+
+impl Conninfo {
+    /// Takes what psql takes: keywords, a URI, or the name of a database.
+    pub fn parse(text: &str, side: Side) -> Result<Self> {
+        let invalid = |why: &str| {
+            Error::stop(
+                format!("--{side} is not a valid connection string: {why}"),
+                "write it as for psql: 'host=HOST port=5432 dbname=DB user=USER', or \
+                 postgresql://USER@HOST:5432/DB with special characters percent-encoded",
+            )
+        };
+        let text = text.trim();
+        match text.split_once("://").filter(|(scheme, _)| !scheme.contains('=')) {
+            Some(("postgresql" | "postgres", uri)) => {
+                // libpq would take the rest of such a password for the host, and print it.
+                let (authority, path) = uri.split_once('/').unwrap_or((uri, ""));
+                let database = path.split('?').next().unwrap_or_default();
+                let before_query = authority.split('?').next().unwrap_or_default();
+                if before_query.matches('@').count() > 1 || database.contains('@') {
+                    return Err(invalid("it has an @ or a / that is not percent-encoded"));
+                }
+            }
+            Some(_) => return Err(invalid("a URI starts with postgresql://")),
+            None if text.contains('=') => {}
+            None if text.contains('@') && text.contains(':') => {
+                return Err(invalid("a URI starts with postgresql://"));
+            }
+            None => return Ok(Self(vec![("dbname".into(), text.into())])),
+        }
+        let parsed =
+            raw::parse_conninfo(&CString::new(text).map_err(|_| invalid("it holds a NUL"))?);
+        parsed.map(Self).map_err(|complaint| {
+            let may_hold_password = text.contains("pass") || text.contains('@');
+            let before_quote = complaint.split('"').next().unwrap_or_default();
+            invalid(if may_hold_password { before_quote } else { &complaint }.trim())
+        })
+    }
+
+    pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(keyword, value)| (keyword.as_str(), value.as_str()))
+    }
+
+    /// For a child process: the string without secrets, since anyone can read its arguments, and
+    /// the password, to go into its environment.
+    pub fn for_child(&self) -> (String, Option<&str>) {
+        let public = self.pairs().filter(|(keyword, _)| !keyword.ends_with("password"));
+        let quoted = public.map(|(keyword, value)| {
+            format!("{keyword}='{}'", value.replace('\\', r"\\").replace('\'', r"\'"))
+        });
+        let password = self.pairs().find(|(keyword, _)| *keyword == "password");
+        (sql::join(quoted, " "), password.map(|(_, value)| value))
+    }
+}

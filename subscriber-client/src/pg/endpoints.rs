@@ -1,0 +1,26 @@
+//! The two servers of a subscription.
+
+use super::Server;
+use crate::model::interrupt::Interrupt;
+
+/// The two servers and the slot that ties them.
+#[derive(Clone)]
+pub struct Endpoints {
+    pub source: Server,
+    pub target: Server,
+    pub slot: String,
+}
+
+impl Endpoints {
+    pub fn interrupt(&self) -> &Interrupt {
+        &self.target.interrupt
+    }
+
+    pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
+        Self {
+            source: self.source.interrupted_by(interrupt),
+            target: self.target.interrupted_by(interrupt),
+            slot: self.slot.clone(),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Opening connections, with the settings that every session of pgmi needs.
+
+use std::ffi::CString;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crossbeam_channel::RecvTimeoutError;
+
+use super::raw::Raw;
+use super::refusal::{self, Cause, Refusal};
+use super::{Connection, Conninfo, settings};
+use crate::model::error::{Error, Result, Side, sqlstate};
+use crate::model::interrupt::{Interrupt, TICK, Task};
+use crate::model::sql;
+
+/// The user's connection string overrides these.
+const DEFAULTS: [(&str, &str); 4] = [
+    ("fallback_application_name", "pgmi"),
+    ("keepalives_idle", "20"),
+    ("keepalives_interval", "5"),
+    ("keepalives_count", "4"),
+];
+
+const OLDEST_MAJOR: i32 = 14;
+
+#[derive(Clone)]
+pub struct Server {
+    pub side: Side,
+    pub conninfo: Conninfo,
+    pub interrupt: Interrupt,
+    was_reached: Arc<AtomicBool>,
+}
+
+impl Server {
+    pub fn new(side: Side, conninfo: &str, interrupt: &Interrupt) -> Result<Self> {
+        let conninfo = Conninfo::parse(conninfo, side)?;
+        Ok(Self { side, conninfo, interrupt: interrupt.clone(), was_reached: Arc::default() })
+    }
+
+    pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
+        Self { interrupt: interrupt.clone(), ..self.clone() }
+    }
+
+    /// A connection for names and catalogs, in UTF-8.
+    pub fn connect(&self) -> Result<Connection> {
+        self.open(&[], None)
+    }
+
+    /// A connection that also takes the commands of the replication protocol.
+    pub fn connect_for_replication(&self) -> Result<Connection> {
+        self.open(&[("replication", "database")], None)
+    }
+
+    /// A connection for rows, which cross in the source's encoding.
+    pub fn connect_for_rows(&self, encoding: &str) -> Result<Connection> {
+        self.open(&[], Some(encoding))
+    }
+
+    /// Opens a connection in one of these ways, while the caller goes on.
+    pub fn in_background(&self, connect: fn(&Self) -> Result<Connection>) -> Task<Connection> {
+        let server = self.clone();
+        Task::spawn(&self.interrupt, move |own| connect(&server.interrupted_by(&own)))
+    }
+
+    fn open(&self, overrides: &[(&str, &str)], encoding: Option<&str>) -> Result<Connection> {
+        let raw = self.open_raw(overrides)?;
+        let (side, major) = (self.side, raw.major_version());
+        if major < OLDEST_MAJOR {
+            return Err(Error::Stop(format!(
+                "the {side} runs PostgreSQL {major}; pgmi needs 14 or later"
+            )));
+        }
+        let is_unlabelled = raw.parameter(c"server_encoding") == "SQL_ASCII";
+        let encoding = encoding.unwrap_or(if is_unlabelled { "SQL_ASCII" } else { "UTF8" });
+        let settings = settings::initial()
+            .chain((major >= 17).then_some(("transaction_timeout", "0")))
+            .chain([("client_encoding", encoding)])
+            .map(|(name, value)| format!("({}, {})", sql::literal(name), sql::literal(value)));
+        let pid = raw.backend_pid();
+        let mut connection = Connection::new(raw, self.clone());
+        // A pooler reports a process id of its own, and then nothing is set that could leak to its
+        // other clients. The check interval ends a blocked backend whose client has died.
+        let applied = connection.execute(&format!(
+            "SET LOCAL search_path = ''; SELECT set_config(name, value, false) FROM (VALUES {} UNION ALL \
+             SELECT 'client_connection_check_interval', '500' WHERE version() LIKE '%linux%' \
+             ) AS s (name, value) WHERE pg_backend_pid() = {pid}",
+            sql::list(settings)
+        ))?;
+        if applied == 0 {
+            return Err(pooler_in_path(side));
+        }
+        connection.set_encoding(encoding);
+        Ok(connection)
+    }
+
+    pub(super) fn open_raw(&self, overrides: &[(&str, &str)]) -> Result<Raw> {
+        let timeout =
+            std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "15"));
+        let options: Vec<(CString, CString)> = (DEFAULTS.into_iter().chain(timeout))
+            .chain(self.conninfo.pairs())
+            .chain([("client_encoding", "SQL_ASCII"), ("replication", "false")])
+            .chain(overrides.iter().copied())
+            .filter_map(|(keyword, value)| CString::new(keyword).ok().zip(CString::new(value).ok()))
+            .collect();
+        // Only libpq's blocking call applies connect_timeout to each of several hosts.
+        let (sender, outcome) = crossbeam_channel::bounded(1);
+        std::thread::spawn(move || {
+            if let Some(mut raw) = Raw::connect(&options) {
+                let _ =
+                    sender.send(if raw.make_ready() { Ok(raw) } else { refusal::diagnose(raw) });
+            }
+        });
+        loop {
+            match outcome.recv_timeout(TICK) {
+                Ok(Ok(raw)) => {
+                    self.was_reached.store(true, Relaxed);
+                    return Ok(raw);
+                }
+                Ok(Err(refusal)) => return Err(self.explain(&refusal)),
+                Err(RecvTimeoutError::Timeout) => self.interrupt.check()?,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::Unavailable("libpq is out of memory".into()));
+                }
+            }
+        }
+    }
+
+    fn explain(&self, refusal: &Refusal) -> Error {
+        let (side, message) = (self.side, &refusal.message);
+        let cause = format!("cannot connect to the {side}: {message}");
+        if refusal.cause.is_transient(self.was_reached.load(Relaxed)) {
+            return Error::Unavailable(cause);
+        }
+        // Several faults share a SQLSTATE, so the words choose the advice. It is a stop either way.
+        let says = |words: &str| message.contains(words);
+        let code = if let Cause::Refused(code) = &refusal.cause { code.as_str() } else { "" };
+        let fix = match code {
+            sqlstate::PROTOCOL_VIOLATION if says("unsupported startup parameter") => {
+                return pooler_in_path(side);
+            }
+            sqlstate::INSUFFICIENT_PRIVILEGE if says("WAL sender") || says("walsender") => {
+                format!(
+                    "on the source, run: ALTER ROLE {} REPLICATION;",
+                    sql::pretty(&refusal.user)
+                )
+            }
+            sqlstate::INVALID_CATALOG_NAME if side == Side::Target => {
+                "create the empty database with createdb, or correct --target".to_owned()
+            }
+            sqlstate::INVALID_AUTHORIZATION if says("pg_hba.conf") => {
+                format!("allow this role and host in the {side}'s pg_hba.conf, and reload")
+            }
+            _ => format!("correct --{side}; pgmi connects wherever psql does with it"),
+        };
+        Error::stop(cause, fix)
+    }
+}
+
+fn pooler_in_path(side: Side) -> Error {
+    Error::stop(
+        format!(
+            "a connection pooler sits in front of the {side}, and pgmi needs a direct connection"
+        ),
+        format!("point --{side} at PostgreSQL's own host and port"),
+    )
+}

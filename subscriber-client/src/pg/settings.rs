@@ -1,0 +1,126 @@
+//! The settings of pgmi's sessions, and handing some of them back to the user's code.
+//!
+//! Every session starts with fixed settings, so that values print and parse one way and pgmi's SQL
+//! means one thing. Checks, defaults, triggers and index functions were written for the server's own
+//! settings, so a statement that can run them gets those back.
+
+use crate::model::sql::{self, literal};
+
+/// No timeout ends long work, and row security fails instead of hiding rows.
+const SESSION: [(&str, &str); 13] = [
+    ("search_path", ""),
+    ("standard_conforming_strings", "on"),
+    ("statement_timeout", "0"),
+    ("lock_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("row_security", "off"),
+    ("default_transaction_isolation", "read committed"),
+    ("default_transaction_read_only", "off"),
+    ("client_min_messages", "warning"),
+    ("jit", "off"),
+    ("tcp_keepalives_idle", "20"),
+    ("tcp_keepalives_interval", "5"),
+];
+
+/// A setting that changes how values print or parse.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ValueSetting {
+    DateStyle,
+    IntervalStyle,
+    TimeZone,
+    ExtraFloatDigits,
+    ByteaOutput,
+    XmlOption,
+    LcMonetary,
+    ArrayNulls,
+    QuoteAllIdentifiers,
+}
+
+impl ValueSetting {
+    pub const ALL: [Self; 9] = [
+        Self::DateStyle,
+        Self::IntervalStyle,
+        Self::TimeZone,
+        Self::ExtraFloatDigits,
+        Self::ByteaOutput,
+        Self::XmlOption,
+        Self::LcMonetary,
+        Self::ArrayNulls,
+        Self::QuoteAllIdentifiers,
+    ];
+
+    /// The setting's name, and pgmi's value for it.
+    fn fixed(self) -> (&'static str, &'static str) {
+        match self {
+            Self::DateStyle => ("DateStyle", "ISO, YMD"),
+            Self::IntervalStyle => ("IntervalStyle", "postgres"),
+            Self::TimeZone => ("TimeZone", "UTC"),
+            Self::ExtraFloatDigits => ("extra_float_digits", "3"),
+            Self::ByteaOutput => ("bytea_output", "hex"),
+            Self::XmlOption => ("xmloption", "content"),
+            Self::LcMonetary => ("lc_monetary", "C"),
+            Self::ArrayNulls => ("array_nulls", "on"),
+            Self::QuoteAllIdentifiers => ("quote_all_identifiers", "off"),
+        }
+    }
+
+    /// Whether the server's value, as SHOW prints it, reads and prints values as pgmi's does.
+    pub fn is_like_fixed(self, shown: &str) -> bool {
+        match self {
+            Self::ExtraFloatDigits => shown.parse::<i32>().is_ok_and(|digits| digits > 0),
+            Self::TimeZone => shown == "UTC" || shown == "Etc/UTC",
+            _ => shown == self.fixed().1,
+        }
+    }
+}
+
+/// How long a change of settings lasts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    Transaction,
+    Session,
+}
+
+/// The names and values that a session starts with.
+pub(super) fn initial<'a>() -> impl Iterator<Item = (&'a str, &'a str)> {
+    SESSION.into_iter().chain(ValueSetting::ALL.map(ValueSetting::fixed))
+}
+
+/// A null value stands for the server's own.
+fn set_config(name: &str, value: &str, scope: Scope) -> String {
+    format!("pg_catalog.set_config({}, {value}, {})", literal(name), scope == Scope::Transaction)
+}
+
+/// An expression that sets the server's own `search_path`. `pg_catalog` is taken out of it, so that
+/// it is searched first: a built-in type, or an operator whose types match exactly, then always
+/// wins. SQL that runs under this path must name the schema of any other function or operator.
+pub fn user_search_path(scope: Scope) -> String {
+    let own = set_config("search_path", "NULL", Scope::Transaction);
+    let catalog = literal(r#"(?<=^|,)\s*("pg_catalog"|pg_catalog)\s*(?=,|$)"#);
+    set_config(
+        "search_path",
+        &format!("pg_catalog.regexp_replace({own}, {catalog}, '\"\"', 'gi')"),
+        scope,
+    )
+}
+
+/// A condition that empties the `search_path` once a query has been planned. Planning can need the
+/// user's path to inline an index function, and the `reg` types print by the path.
+pub const PRINTS_QUALIFIED_NAMES: &str =
+    "(SELECT pg_catalog.set_config('search_path', '', true)) IS NOT NULL";
+
+/// A statement that gives the settings in `fixed` pgmi's values, and the others the server's own. It
+/// returns the values in the order of `ValueSetting::ALL`.
+pub fn value_settings(fixed: &[ValueSetting], scope: Scope) -> String {
+    let calls = ValueSetting::ALL.map(|setting| {
+        let (name, value) = setting.fixed();
+        set_config(name, &sql::nullable(fixed.contains(&setting).then_some(value)), scope)
+    });
+    format!("SELECT {}", sql::list(calls))
+}
+
+/// As `value_settings`, with all of them and the `search_path` as the user's code expects them.
+pub fn user_settings(scope: Scope) -> String {
+    format!("{}, {}", value_settings(&[], scope), user_search_path(scope))
+}

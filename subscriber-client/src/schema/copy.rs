@@ -1,0 +1,170 @@
+//! `--copy-schema`: creates what the target lacks, and defers what should follow the rows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Deserialize;
+
+use super::dump::{Dump, Entry};
+use crate::model::error::{Result, sqlstate};
+use crate::model::sql;
+use crate::pg::{Connection, Server};
+use crate::source::{PLUGIN, PublishedTables, Snapshot};
+use crate::store::TargetSession;
+use crate::store::deferred::{self, Stage};
+
+/// The kinds of entry that must not exist while tables are copied, besides indexes and keys.
+const AFTER_COPIES: [&str; 9] = [
+    "INDEX ATTACH ",
+    "TRIGGER ",
+    "EVENT TRIGGER ",
+    "RULE ",
+    "POLICY ",
+    "ROW SECURITY ",
+    "CHECK CONSTRAINT ",
+    "STATISTICS ",
+    "DEFAULT ACL ",
+];
+
+#[derive(Deserialize)]
+struct Object {
+    catalog: u32,
+    oid: u32,
+    identity: Option<String>,
+    /// The table of an index or a constraint.
+    table: Option<u32>,
+}
+
+/// Names each user object in these catalogs in a way that holds across servers. A table has one
+/// primary key, whatever it is called.
+fn objects(connection: &mut Connection, catalogs: &BTreeSet<u32>) -> Result<Vec<Object>> {
+    let names: Vec<String> = connection.column(&format!(
+        "SELECT oid::regclass FROM pg_class WHERE oid = ANY (ARRAY[{}]::oid[])",
+        sql::list(catalogs)
+    ))?;
+    let rows =
+        names.iter().map(|name| format!("SELECT tableoid, oid FROM {name} WHERE oid >= 2200"));
+    let rows =
+        sql::join(rows.chain(["SELECT 0::oid, 0::oid WHERE false".to_owned()]), " UNION ALL ");
+    connection.select(&format!(
+        "SELECT o.catalog::int8, o.oid::int8, coalesce(i.indrelid, c.conrelid)::int8 AS table, \
+         CASE WHEN c.contype = 'p' THEN 'primary key of ' || c.conrelid::regclass \
+              ELSE (pg_identify_object(o.catalog, o.oid, 0)).identity END AS identity \
+         FROM ({rows}) AS o (catalog, oid) \
+         LEFT JOIN pg_index i ON o.catalog = 'pg_class'::regclass AND i.indexrelid = o.oid \
+         LEFT JOIN pg_constraint c ON o.catalog = 'pg_constraint'::regclass AND c.oid = o.oid"
+    ))
+}
+
+/// When each entry that the target lacks is to be created. `None` is before the rows.
+fn plan(
+    entries: &[Entry],
+    source: &[Object],
+    target: &[Object],
+    published: &PublishedTables,
+    is_unfinished: bool,
+) -> Vec<(u32, Option<Stage>)> {
+    let source: FxHashMap<(u32, u32), &Object> =
+        source.iter().map(|o| ((o.catalog, o.oid), o)).collect();
+    let present: FxHashSet<_> =
+        target.iter().map(|object| (object.catalog, &object.identity)).collect();
+    let copied_with: FxHashMap<u32, u32> =
+        (published.tables.iter().map(|table| &table.fingerprint))
+            .flat_map(|t| t.oids().map(|oid| (oid, t.oid)))
+            .collect();
+    let mut stages: FxHashMap<u32, Option<Stage>> = FxHashMap::default();
+    let mut planned = Vec::new();
+    for entry in entries {
+        let is = |kind: &str| entry.description.starts_with(kind);
+        let object = source.get(&entry.address);
+        let is_wanted = match object {
+            _ if is("DATABASE ") || is(&format!("EXTENSION - {PLUGIN} ")) => false,
+            // It has no name to look for, and its table may come from the unfinished attempt.
+            _ if is_unfinished && is("ROW SECURITY ") => true,
+            Some(object) => !present.contains(&(object.catalog, &object.identity)),
+            // Every database has the public schema, but not with the source's grants.
+            None => {
+                is("ACL - SCHEMA public ")
+                    || entry.dependencies.iter().any(|id| stages.contains_key(id))
+            }
+        };
+        if !is_wanted {
+            continue;
+        }
+        let own = if is("FK CONSTRAINT ") {
+            Some(Stage::CaughtUp)
+        } else if AFTER_COPIES.into_iter().any(is) {
+            Some(Stage::AllCopied)
+        } else if is("INDEX ") || is("CONSTRAINT ") {
+            let table = object.and_then(|object| copied_with.get(&object.table?));
+            Some(table.map_or(Stage::AllCopied, |&oid| Stage::TableCopied(oid)))
+        } else {
+            None
+        };
+        let after_both = |a: Option<Stage>, b: Option<Stage>| match (a, b) {
+            (Some(Stage::TableCopied(a)), Some(Stage::TableCopied(b))) if a != b => {
+                Some(Stage::AllCopied)
+            }
+            _ => a.max(b),
+        };
+        let stage = entry
+            .dependencies
+            .iter()
+            .filter_map(|id| stages.get(id).copied())
+            .fold(own, after_both);
+        stages.insert(entry.id, stage);
+        planned.push((entry.id, stage));
+    }
+    planned
+}
+
+pub fn copy_schema(
+    source: &Server,
+    target_session: &TargetSession,
+    published: &PublishedTables,
+    snapshot: Option<&Snapshot>,
+) -> Result<()> {
+    let (mut catalog, mut target) = (source.connect()?, target_session.connect()?);
+    let mut dump = Dump::dump(source, &mut catalog, snapshot)?;
+    let entries = dump.entries()?;
+    let catalogs: BTreeSet<u32> = entries.iter().map(|entry| entry.address.0).collect();
+    if let Some(snapshot) = snapshot {
+        snapshot.import(&mut catalog)?;
+    }
+    let is_unfinished =
+        !deferred::pending(&mut target, &target_session.slot, Stage::CaughtUp)?.is_empty();
+    let (wanted, present) = (objects(&mut catalog, &catalogs)?, objects(&mut target, &catalogs)?);
+    let planned = plan(&entries, &wanted, &present, published, is_unfinished);
+
+    // A foreign key gets a script of its own, so that one that fails holds up no other.
+    let foreign_keys: FxHashSet<u32> = entries
+        .iter()
+        .filter(|entry| entry.description.starts_with("FK CONSTRAINT "))
+        .map(|e| e.id)
+        .collect();
+    let mut groups: BTreeMap<(Option<Stage>, u32), Vec<u32>> = BTreeMap::new();
+    for &(id, stage) in &planned {
+        groups
+            .entry((stage, if foreign_keys.contains(&id) { id } else { u32::MAX }))
+            .or_default()
+            .push(id);
+    }
+    let (mut now, mut later) = (String::new(), Vec::new());
+    for ((stage, _), ids) in groups {
+        match stage {
+            None => now = dump.script(&ids)?,
+            Some(stage) => later.push((stage, dump.script(&ids)?)),
+        }
+    }
+    log::info!("creating the {} schema objects that the target lacks", planned.len());
+    target.execute("BEGIN")?;
+    deferred::replace(&mut target, &target_session.slot, &later)?;
+    let created = deferred::run_script(&mut target, &now).and_then(|()| target.execute("COMMIT"));
+    created.map(drop).map_err(|error| {
+        let fix = "pgmi check --copy-schema names the roles, extensions and privileges that the target lacks";
+        let error = [sqlstate::UNDEFINED_OBJECT, sqlstate::INSUFFICIENT_PRIVILEGE, sqlstate::FEATURE_NOT_SUPPORTED, sqlstate::UNDEFINED_FILE]
+            .into_iter()
+            .fold(error, |error, sqlstate| error.fix_for(sqlstate, fix));
+        error.while_doing("cannot create the schema")
+    })
+}

@@ -1,0 +1,169 @@
+//! Tables for which pgmi cannot promise that each row arrives once and unaltered. `check` and `run`
+//! print the same warnings.
+
+use std::sync::Arc;
+
+use crate::model::error::{Error, Result};
+use crate::model::sql::{self, literal, pretty};
+use crate::pg::Connection;
+use crate::source::{PublishedTables, SourceInfo, SourceTable, keys_unique_per_partition, slot};
+use crate::target::{Catalog, MemberKind, TargetTable};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Warning {
+    pub what: String,
+    pub fix: String,
+}
+
+pub fn find(
+    published: &PublishedTables,
+    catalog: &Catalog,
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<Vec<Warning>> {
+    let mut warnings = Vec::new();
+    for table in &published.tables {
+        let Some(copy) = catalog.get(&table.name) else { continue };
+        warnings.extend(unlogged(copy));
+        warnings.extend(foreign_partitions(copy));
+        warnings.extend(generated_columns(table, copy, source, target)?);
+    }
+    for (name, partitions) in keys_unique_per_partition(published, source)? {
+        let alters =
+            partitions.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
+        warnings.push(Warning {
+            what: format!(
+                "{name} is published through its root, and its partitions' keys do not include the partition key. \
+                 An UPDATE or DELETE does not name its partition, so pgmi stops if its key matches several rows, \
+                 and takes another partition's row if the target lacks the right one"
+            ),
+            fix: format!("on the source, run: {}", sql::join(alters, " ")),
+        });
+    }
+    Ok(warnings)
+}
+
+fn unlogged(table: &TargetTable) -> Option<Warning> {
+    let unlogged = table.members_of_kind(MemberKind::Ordinary).filter(|member| member.is_unlogged);
+    let names: Vec<&str> = unlogged.map(|member| member.name.as_str()).collect();
+    if names.is_empty() {
+        return None;
+    }
+    let alters = names.iter().map(|name| format!("ALTER TABLE {name} SET LOGGED;"));
+    Some(Warning {
+        what: format!(
+            "the target has {} as UNLOGGED, so a crash there loses replicated rows, and only {} brings them back",
+            sql::list(&names),
+            table.name.resync_command()
+        ),
+        fix: format!("on the target, run: {}", sql::join(alters, " ")),
+    })
+}
+
+/// Fails if a published table has foreign partitions, whose transactions cannot be prepared.
+pub fn check_apply_jobs(jobs: usize, published: &PublishedTables, catalog: &Catalog) -> Result<()> {
+    let has_foreign =
+        |table: &&Arc<TargetTable>| table.members_of_kind(MemberKind::Foreign).next().is_some();
+    match published.names().filter_map(|name| catalog.get(name)).find(has_foreign) {
+        Some(table) if jobs > 1 => Err(Error::stop(
+            format!(
+                "--apply-jobs {jobs} cannot work: {} has foreign partitions, and a transaction that writes to one cannot be prepared",
+                table.name
+            ),
+            "leave out --apply-jobs",
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn foreign_partitions(table: &TargetTable) -> Option<Warning> {
+    let first = table.members_of_kind(MemberKind::Foreign).next()?;
+    Some(Warning {
+        what: format!(
+            "the target's {} has foreign partitions, such as {}. Their servers commit apart from pgmi's \
+             position, so a failure during a commit can apply a transaction to them twice",
+            table.name, first.name
+        ),
+        fix: "replicate to each of those servers directly, or run pgmi verify after every failure"
+            .into(),
+    })
+}
+
+/// Columns that the source sends, and that the target computes in another way.
+fn generated_columns(
+    table: &SourceTable,
+    copy: &TargetTable,
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<Vec<Warning>> {
+    let mut warnings = Vec::new();
+    for column in &table.columns {
+        let computing = copy.family.iter().filter(|member| member.generated.contains(&column.name));
+        let computing: Vec<&str> = computing.map(|member| member.name.as_str()).collect();
+        let (Some(first), Some(twin)) = (computing.first(), copy.column(&column.name)) else {
+            continue;
+        };
+        if column.is_generated()
+            && generation(source, &table.name.quoted(), &column.name)?
+                == generation(target, first, &column.name)?
+        {
+            continue;
+        }
+        let shown = pretty(&column.name);
+        let statements = if twin.is_virtual {
+            format!(
+                "ALTER TABLE {} DROP COLUMN {shown}, ADD COLUMN {shown} {};",
+                copy.name_for_alter(),
+                twin.type_name
+            )
+        } else {
+            let tables = if twin.is_generated {
+                vec![copy.name_for_alter()]
+            } else {
+                computing.iter().map(|&name| name.to_owned()).collect()
+            };
+            sql::join(
+                tables.iter().map(|name| {
+                    format!("ALTER TABLE {name} ALTER COLUMN {shown} DROP EXPRESSION;")
+                }),
+                " ",
+            )
+        };
+        warnings.push(Warning {
+            what: format!(
+                "{first}.{shown} is a generated column on the target, so what it computes replaces the value that the source stores"
+            ),
+            fix: format!(
+                "on the target, run: {statements}\n  then, if the table has been copied: {}",
+                copy.name.resync_command()
+            ),
+        });
+    }
+    Ok(warnings)
+}
+
+fn generation(server: &mut Connection, table: &str, column: &str) -> Result<Vec<String>> {
+    server.column(&format!(
+        "SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum \
+         WHERE adrelid = to_regclass({}) AND attname = {}",
+        literal(table),
+        literal(column)
+    ))
+}
+
+/// For a new subscription with `--no-copy`, which takes an existing slot as it finds it.
+pub fn of_used_slot(
+    info: &SourceInfo,
+    name: &str,
+    source: &mut Connection,
+) -> Result<Option<Warning>> {
+    let Some(position) = info.slot.as_ref().and_then(|slot| slot.confirmed) else {
+        return Ok(None);
+    };
+    Ok(slot::sign_of_use(source, name)?.map(|sign| Warning {
+        what: format!(
+            "slot {name} {sign}. It has only the changes after {position}; any earlier ones are gone, and with --no-copy they never reach the target"
+        ),
+        fix: "check with pgmi verify that the target has them, and if not, run pgmi resync --all".into(),
+    }))
+}

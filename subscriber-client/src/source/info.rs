@@ -1,0 +1,144 @@
+//! What the source says about itself and the slot, and positions in its WAL.
+
+use pgmi_wire::Lsn;
+use pgmi_wire::internal::MARKER_PREFIX;
+use serde::Deserialize;
+
+use super::PLUGIN;
+use crate::model::error::{Error, Result};
+use crate::model::sql::{self, literal};
+use crate::pg::{Connection, Reply, as_json};
+
+/// The end of the source's WAL, on a primary or a standby.
+pub(super) const WAL_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct Slot {
+    pub plugin: Option<String>,
+    pub database: Option<String>,
+    pub is_in_this_database: bool,
+    pub active_pid: Option<i32>,
+    /// `None` while the slot is being created.
+    pub confirmed: Option<Lsn>,
+    pub restart: Option<Lsn>,
+    pub is_invalid: bool,
+    pub failover: bool,
+}
+
+impl Slot {
+    /// Fails if the slot belongs to something else.
+    pub fn check_ours(&self, name: &str) -> Result<()> {
+        let owner = match (self.plugin.as_deref(), &self.database) {
+            (Some(PLUGIN), _) if self.is_in_this_database => return Ok(()),
+            (Some(PLUGIN), Some(database)) => {
+                format!("belongs to database {}", sql::pretty(database))
+            }
+            (Some(plugin), _) => format!("uses the plugin {plugin}, not {PLUGIN}"),
+            (None, _) => "is a physical slot".to_owned(),
+        };
+        Err(Error::stop(
+            format!("the source's slot {name} {owner}"),
+            "choose another name with --slot",
+        ))
+    }
+}
+
+/// The facts about the source that one round trip brings.
+#[derive(Debug, Clone, Deserialize)]
+pub struct SourceInfo {
+    pub slot: Option<Slot>,
+    pub is_standby: bool,
+    pub wal_level: String,
+    pub wal_end: Lsn,
+    pub sender_timeout_ms: u64,
+    /// The schema of `pgmi_export`, if the extension is installed and may be used.
+    pub export_schema: Option<String>,
+    pub(super) database: String,
+}
+
+/// Equal on two connections only if they reach the same database of the same running server.
+pub(super) const THIS_DATABASE: &str = "concat(pg_postmaster_start_time(), current_database())";
+
+impl SourceInfo {
+    pub fn read(source: &mut Connection, slot: &str) -> Result<Self> {
+        Ok(Self::read_after(source, slot, "")?.0)
+    }
+
+    /// In the same round trip, gives the position that `mark` would if `marks`, and runs `more`,
+    /// whose replies come last.
+    pub fn read_with(
+        source: &mut Connection,
+        slot: &str,
+        marks: bool,
+        more: &str,
+    ) -> Result<(Self, Option<Lsn>, Vec<Reply>)> {
+        let before = format!("{}{more};", if marks { mark_statements() } else { String::new() });
+        let (info, replies) = Self::read_after(source, slot, &before)?;
+        Ok((info, marks.then(|| marked(&replies)).transpose()?, replies))
+    }
+
+    fn read_after(source: &mut Connection, slot: &str, before: &str) -> Result<(Self, Vec<Reply>)> {
+        // Going through JSON reads the columns that only newer versions have.
+        let query = as_json(&format!(
+            "SELECT (SELECT json_build_object('plugin', plugin, 'database', database, \
+                 'is_in_this_database', coalesce(database = current_database(), false), \
+                 'active_pid', active_pid, 'confirmed', confirmed_flush_lsn, 'restart', restart_lsn, \
+                 'is_invalid', coalesce(wal_status = 'lost' OR (to_json(s)->>'conflicting')::bool \
+                     OR to_json(s)->>'invalidation_reason' IS NOT NULL, false), \
+                 'failover', coalesce((to_json(s)->>'failover')::bool, false)) \
+               FROM pg_replication_slots s WHERE slot_name = {}) AS slot, \
+             pg_is_in_recovery() AS is_standby, current_setting('wal_level') AS wal_level, \
+             {WAL_END} AS wal_end, {THIS_DATABASE} AS database, \
+             (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8 \
+                 AS sender_timeout_ms, \
+             (SELECT nspname FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace \
+               JOIN pg_proc p ON pronamespace = n.oid AND proname = 'pgmi_export' \
+               WHERE extname = '{PLUGIN}' AND has_schema_privilege(n.oid, 'USAGE') \
+                 AND has_function_privilege(p.oid, 'EXECUTE') LIMIT 1) AS export_schema",
+            literal(slot)
+        ));
+        let mut replies = source.run(&format!("{before}{query}"))?;
+        let info = replies.pop().unwrap_or_default().json()?.pop();
+        Ok((info.ok_or_else(|| Error::unexpected("no row"))?, replies))
+    }
+
+    /// Replicating a database into itself would repeat its rows without end.
+    pub fn check_is_not(&self, target: &mut Connection) -> Result<()> {
+        if target.holds(&format!("{THIS_DATABASE} = {}", literal(&self.database)))? {
+            return Err(Error::stop(
+                "--source and --target are the same database",
+                "correct one of them",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn check_wal_level(&self) -> Result<()> {
+        if self.wal_level == "logical" {
+            return Ok(());
+        }
+        Err(Error::stop(
+            format!("the source has wal_level = {}, and replication needs logical", self.wal_level),
+            "on the source, run ALTER SYSTEM SET wal_level = logical; and restart it",
+        ))
+    }
+}
+
+/// Committing a message flushes every earlier commit, even an asynchronous one, and gives the
+/// stream something to show when it passes.
+fn mark_statements() -> String {
+    format!(
+        "BEGIN; SET LOCAL synchronous_commit = local; \
+         SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
+         ELSE pg_logical_emit_message(true, '{MARKER_PREFIX}', ''::text) END; COMMIT;"
+    )
+}
+
+fn marked(replies: &[Reply]) -> Result<Lsn> {
+    replies.get(2).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
+}
+
+/// A position past every transaction that has committed so far.
+pub fn mark(source: &mut Connection) -> Result<Lsn> {
+    marked(&source.run(&mark_statements())?)
+}

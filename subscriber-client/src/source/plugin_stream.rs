@@ -1,0 +1,285 @@
+//! The thread that reads the replication stream and answers the source. It never waits for the
+//! target without also sending status, so a blocked target does not cost the connection.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use crossbeam_channel::{RecvTimeoutError, SendTimeoutError, Sender};
+use pgmi_wire::internal::Compression;
+use pgmi_wire::{FORMAT_VERSION, Lsn};
+
+use super::{PublicationMonitor, ReplicationConnection, slot};
+use crate::model::error::{Error, Result};
+use crate::model::interrupt::{Interrupt, Task};
+use crate::model::sql::{self, TableName, ident, literal};
+use crate::pg::{Connection, CopyRead};
+use crate::telemetry::Metrics;
+
+const CHUNK_BYTES: usize = 256 << 10;
+const QUEUED_CHUNKS: usize = 32;
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+/// While someone waits for a position, the source is asked for its own this often.
+const EAGER_INTERVAL: Duration = Duration::from_millis(50);
+/// Small messages that come faster than one per `BURST_GAP` are left to gather for `BURST_DELAY`, which
+/// spares both sides a wake-up for each. A lone transaction is never delayed.
+const BURST_GAP: Duration = Duration::from_micros(200);
+const BURST_MESSAGES: u32 = 4;
+const BURST_DELAY: Duration = Duration::from_millis(1);
+const END_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(5);
+const IDLE_POLL: Duration = crate::model::interrupt::TICK;
+
+pub enum Event {
+    Frames(Vec<u8>),
+    /// Every commit before this position has been sent.
+    Position {
+        lsn: Lsn,
+        wants_reply: bool,
+    },
+}
+
+pub struct StreamRequest<'a> {
+    pub slot: &'a str,
+    pub start: Lsn,
+    pub publications: &'a [String],
+    pub compression: Compression,
+    pub ordered: bool,
+    pub read_ahead: bool,
+    pub text_relations: Vec<&'a TableName>,
+    /// How long the source may be silent before the link counts as dead.
+    pub timeout: Duration,
+}
+
+/// Microseconds since 2000-01-01, as the protocol counts time.
+fn now_micros() -> i64 {
+    const POSTGRES_EPOCH: Duration = Duration::from_secs(946_684_800);
+    let since = SystemTime::now().duration_since(UNIX_EPOCH + POSTGRES_EPOCH);
+    since.map_or(0, |since| since.as_micros() as i64)
+}
+
+#[derive(Default)]
+struct Feedback {
+    durable: AtomicU64,
+    is_eager: AtomicBool,
+}
+
+/// Dropping it sends the last acknowledgement and ends the stream.
+pub struct PluginStream {
+    events: crossbeam_channel::Receiver<Event>,
+    feedback: Arc<Feedback>,
+    task: Option<Task<()>>,
+}
+
+impl PluginStream {
+    /// `options.start` must be durable on the target, since it is acknowledged at once.
+    pub fn start(
+        ReplicationConnection { mut connection, .. }: ReplicationConnection,
+        options: &StreamRequest,
+        monitor: &PublicationMonitor,
+        metrics: &Metrics,
+    ) -> Result<Self> {
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL {} (publication_names {}, format_version '{FORMAT_VERSION}', \
+             compression '{}', streaming 'on', ordered '{}', text_relations {}{})",
+            ident(options.slot),
+            options.start,
+            literal(sql::list(options.publications.iter().map(|name| ident(name)))),
+            options.compression.name(),
+            options.ordered,
+            literal(sql::list(options.text_relations.iter().map(|name| name.quoted()))),
+            // An older plugin refuses the option, even at its default.
+            if options.read_ahead { "" } else { ", read_ahead 'off'" },
+        );
+        connection.execute(&command).map_err(|error| slot::explain(error, &mut connection))?;
+        let (sender, events) = crossbeam_channel::bounded(QUEUED_CHUNKS);
+        let feedback =
+            Arc::new(Feedback { durable: options.start.0.into(), is_eager: false.into() });
+        let mut link = Link {
+            connection,
+            events: sender,
+            feedback: feedback.clone(),
+            monitor: monitor.clone(),
+            metrics: metrics.clone(),
+            timeout: options.timeout,
+            last_status: None,
+            reported: (Lsn(0), false),
+        };
+        // It has no parent, so that a signal leaves it time to acknowledge what was just applied.
+        let task = Task::spawn(&Interrupt::default(), move |interrupt| {
+            link.connection.interrupt_by(&interrupt);
+            let outcome = link.receive(&interrupt);
+            if matches!(outcome, Err(Error::Interrupted | Error::Restart(_))) {
+                let _ = link.end_stream();
+            }
+            outcome
+        });
+        Ok(Self { events, feedback, task: Some(task) })
+    }
+
+    /// The next event, or `None` after `timeout`. The stream's error comes after its last event.
+    pub fn next(&mut self, timeout: Duration) -> Result<Option<Event>> {
+        match self.events.recv_timeout(timeout) {
+            Ok(event) => Ok(Some(event)),
+            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Disconnected) => {
+                self.task.take().map_or(Ok(()), Task::join)?;
+                Err(Error::Unavailable("the source ended the stream".into()))
+            }
+        }
+    }
+
+    /// Lets the source forget all before `lsn`, which must be durable on the target.
+    pub fn acknowledge(&self, lsn: Lsn) {
+        self.feedback.durable.fetch_max(lsn.0, SeqCst);
+    }
+
+    pub fn set_eager(&self, is_eager: bool) {
+        self.feedback.is_eager.store(is_eager, SeqCst);
+    }
+}
+
+struct Link {
+    connection: Connection,
+    events: Sender<Event>,
+    feedback: Arc<Feedback>,
+    monitor: PublicationMonitor,
+    metrics: Metrics,
+    timeout: Duration,
+    last_status: Option<(Instant, u64)>,
+    reported: (Lsn, bool),
+}
+
+impl Link {
+    fn receive(&mut self, interrupt: &Interrupt) -> Result<()> {
+        let mut frames = Vec::new();
+        let mut last_heard = Instant::now();
+        let (mut burst_began, mut burst) = (last_heard, 0);
+        loop {
+            let mut keepalive = Ok(None);
+            let read = self.connection.read_copy(|message| {
+                self.metrics.count_message(message);
+                keepalive = parse(message, &mut frames);
+            })?;
+            let keepalive = keepalive?;
+            burst += u32::from(read == CopyRead::Message);
+            if read == CopyRead::Message && keepalive.is_none() && frames.len() < CHUNK_BYTES {
+                continue;
+            }
+            if !frames.is_empty() {
+                self.deliver(Event::Frames(std::mem::take(&mut frames)), interrupt)?;
+                last_heard = Instant::now();
+            }
+            if let Some((lsn, wants_reply)) = keepalive {
+                self.on_keepalive(lsn, wants_reply, interrupt)?;
+                last_heard = Instant::now();
+            }
+            if read == CopyRead::End {
+                return self
+                    .connection
+                    .replies()
+                    .map(drop)
+                    .map_err(|e| e.while_doing("cannot read the slot"));
+            }
+            self.send_status_if_due(true)?;
+            if read == CopyRead::Nothing {
+                if burst >= BURST_MESSAGES {
+                    let is_fast = burst_began.elapsed() < BURST_GAP * burst;
+                    (burst_began, burst) = (Instant::now(), 0);
+                    if is_fast && !self.connection.wait_for(false, Duration::ZERO)? {
+                        std::thread::sleep(BURST_DELAY);
+                    }
+                    continue;
+                }
+                let poll = if self.feedback.is_eager.load(SeqCst) { POLL } else { IDLE_POLL };
+                if self.connection.wait_for(false, poll)? {
+                    last_heard = Instant::now();
+                } else if last_heard.elapsed() > self.timeout {
+                    let seconds = self.timeout.as_secs();
+                    return Err(Error::Unavailable(format!(
+                        "the link to the source timed out: nothing came for {seconds} s"
+                    )));
+                }
+            }
+        }
+    }
+
+    fn on_keepalive(&mut self, lsn: Lsn, wants_reply: bool, interrupt: &Interrupt) -> Result<()> {
+        if wants_reply {
+            // A source that is shutting down asks again at once, until all is acknowledged.
+            if self.reported == (lsn, true) {
+                interrupt.sleep(POLL)?;
+            }
+            self.send_status(false)?;
+        }
+        if (lsn, wants_reply) > self.reported {
+            self.reported = (lsn, wants_reply);
+            self.deliver(Event::Position { lsn, wants_reply }, interrupt)?;
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, mut event: Event, interrupt: &Interrupt) -> Result<()> {
+        loop {
+            match self.events.send_timeout(event, IDLE_POLL) {
+                Ok(()) => return Ok(()),
+                Err(SendTimeoutError::Timeout(unsent)) => event = unsent,
+                Err(SendTimeoutError::Disconnected(_)) => return Err(Error::Interrupted),
+            }
+            interrupt.check()?;
+            self.send_status_if_due(false)?;
+        }
+    }
+
+    fn send_status_if_due(&mut self, is_reading: bool) -> Result<()> {
+        self.monitor.check()?;
+        let is_eager = is_reading && self.feedback.is_eager.load(SeqCst);
+        let interval =
+            if is_eager { EAGER_INTERVAL } else { STATUS_INTERVAL.min(self.timeout / 20) };
+        let durable = self.feedback.durable.load(SeqCst);
+        if self.last_status.is_none_or(|(at, sent)| at.elapsed() >= interval || sent != durable) {
+            self.send_status(is_reading)?;
+        }
+        Ok(())
+    }
+
+    fn send_status(&mut self, wants_reply: bool) -> Result<()> {
+        let durable = self.feedback.durable.load(SeqCst);
+        let mut message = vec![b'r'];
+        // Written, flushed and applied: only what is durable counts as any of them.
+        message.extend([durable.to_be_bytes(); 3].as_flattened());
+        message.extend(now_micros().to_be_bytes());
+        message.push(wants_reply.into());
+        self.last_status = Some((Instant::now(), durable));
+        self.connection.write_copy(&message)
+    }
+
+    /// Waits for the source to take the last status and release the slot.
+    fn end_stream(&mut self) -> Result<()> {
+        self.connection.limit_to(END_TIMEOUT);
+        self.send_status(false)?;
+        self.connection.end_copy(false)?;
+        loop {
+            match self.connection.read_copy(|_| {})? {
+                CopyRead::Message => {}
+                CopyRead::Nothing => self.connection.wait(false)?,
+                CopyRead::End => return self.connection.replies().map(drop),
+            }
+        }
+    }
+}
+
+/// Appends the payload of XLogData to `frames`, or returns the contents of a keepalive.
+fn parse(message: &[u8], frames: &mut Vec<u8>) -> Result<Option<(Lsn, bool)>> {
+    const XLOG_HEADER_BYTES: usize = 24;
+    match message {
+        [b'w', rest @ ..] if rest.len() >= XLOG_HEADER_BYTES => {
+            frames.extend_from_slice(&rest[XLOG_HEADER_BYTES..]);
+            Ok(None)
+        }
+        [b'k', fields @ .., wants_reply] if let ([lsn, _time], []) = fields.as_chunks() => {
+            Ok(Some((Lsn(u64::from_be_bytes(*lsn)), *wants_reply != 0)))
+        }
+        _ => Err(Error::unexpected("a message that is not of the replication protocol")),
+    }
+}

@@ -1,0 +1,47 @@
+//! What the lease's connection does: it shows signs of life, and more often during a bulk load.
+//!
+//! Left alone, the target's WAL writer wakes five times a second, so a loading backend fills the WAL
+//! buffers and waits for the disk itself. A commit with an XID wakes the WAL writer to do that.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::model::error::Result;
+use crate::model::interrupt::{Every, Interrupt, TICK};
+use crate::pg::Connection;
+
+const BETWEEN_BEATS: Duration = Duration::from_millis(200);
+/// Smaller writes belong to transactions that commit soon enough themselves.
+const BULK_BYTES: usize = 256 << 10;
+/// The target is taken to be busy with a bulk write for this long.
+const BULK_TIME: Duration = Duration::from_millis(400);
+const WAKE_WAL_WRITER: &str =
+    "SELECT 'pgmi is loading', set_config('synchronous_commit', 'off', true), pg_current_xact_id()";
+
+/// Writers tell the heartbeat through this what they send.
+#[derive(Clone, Default)]
+pub struct Activity(Arc<AtomicBool>);
+
+impl Activity {
+    pub fn report(&self, bytes: usize) {
+        self.0.fetch_or(bytes >= BULK_BYTES, Relaxed);
+    }
+}
+
+/// Ends only with an error.
+pub fn beat(mut target: Connection, activity: &Activity, interrupt: &Interrupt) -> Result<()> {
+    target.interrupt_by(interrupt);
+    let (mut beats, mut busy_until) = (Every::new(BETWEEN_BEATS), Instant::now());
+    loop {
+        interrupt.sleep(TICK)?;
+        if activity.0.swap(false, Relaxed) {
+            busy_until = Instant::now() + BULK_TIME;
+        }
+        if Instant::now() < busy_until {
+            target.execute(WAKE_WAL_WRITER)?;
+        } else if beats.is_due() {
+            target.execute("SELECT 'pgmi is alive'")?;
+        }
+    }
+}

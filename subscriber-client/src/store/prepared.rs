@@ -1,0 +1,58 @@
+//! The prepared transactions of parallel apply.
+
+use std::hash::{BuildHasher, RandomState};
+
+use crate::model::error::{Error, Result};
+use crate::model::sql::{literal, text_array};
+use crate::pg::Connection;
+
+fn prefix(slot: &str) -> String {
+    format!("pgmi:{slot}:")
+}
+
+/// Fails unless the target can prepare as many transactions as `--apply-jobs` needs.
+pub fn check_room(target: &mut Connection, jobs: usize) -> Result<()> {
+    let needed = jobs.saturating_sub(1);
+    if needed == 0
+        || target
+            .holds(&format!("current_setting('max_prepared_transactions')::int >= {needed}"))?
+    {
+        return Ok(());
+    }
+    Err(Error::stop(
+        format!(
+            "--apply-jobs {jobs} needs max_prepared_transactions of at least {needed} on the target"
+        ),
+        format!(
+            "on the target, run ALTER SYSTEM SET max_prepared_transactions = {jobs}; and restart it"
+        ),
+    ))
+}
+
+/// Unique to each attempt, so that a stored name can never mean a later one.
+pub fn new_name(slot: &str) -> String {
+    let random = || RandomState::new().hash_one(());
+    format!("{}{:016x}{:016x}", prefix(slot), random(), random())
+}
+
+/// Whether all parts of the last commit are visible.
+pub fn are_settled(target: &mut Connection, names: &[String]) -> Result<bool> {
+    target.holds(&format!(
+        "NOT EXISTS (SELECT FROM pg_prepared_xacts WHERE gid = ANY ({}))",
+        text_array(names)
+    ))
+}
+
+/// Commits the prepared transactions that the stored progress lists, and rolls back the
+/// subscription's others. The connections that made them must be gone.
+pub fn settle(target: &mut Connection, slot: &str, committed: &[String]) -> Result<()> {
+    let names: Vec<String> = target.column(&format!(
+        "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, {})",
+        literal(prefix(slot))
+    ))?;
+    for name in names {
+        let verb = if committed.contains(&name) { "COMMIT" } else { "ROLLBACK" };
+        target.execute(&format!("{verb} PREPARED {}", literal(&name)))?;
+    }
+    Ok(())
+}

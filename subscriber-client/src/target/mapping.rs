@@ -1,0 +1,161 @@
+//! How the cells of a source table's rows map onto a target table.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use pgmi_wire::{Cell, Column, Identity, Operation, Relation, Row};
+
+use super::table::{TargetColumn, TargetTable, UniqueIndex};
+use crate::pg::settings::ValueSetting;
+use crate::pg::types::share_binary_form;
+
+/// Why a relation cannot be mapped onto a table.
+pub enum SchemaMismatch {
+    /// The types differ, so the values must come as text.
+    NeedsText,
+    MissingColumn(Column),
+}
+
+pub struct RelationMapping {
+    /// Unique in the process.
+    pub id: u64,
+    pub relation: Arc<Relation>,
+    pub table: Arc<TargetTable>,
+    /// For each of the relation's columns, its index among the target's.
+    targets: Vec<usize>,
+    /// The indexes of the relation's key columns.
+    pub keys: Vec<usize>,
+    /// The place, among the table's unique indexes, of the one by which rows are found.
+    lookup_index: Option<usize>,
+    /// The settings under which its values must be read, whatever the target's own are.
+    pub(super) fixed_settings: Vec<ValueSetting>,
+    /// Whether changes to different keys are independent, so that they may be collapsed and
+    /// reordered: the identity is the table's one unique index, and is immediate.
+    pub has_independent_keys: bool,
+}
+
+impl RelationMapping {
+    pub fn new(relation: Arc<Relation>, table: Arc<TargetTable>) -> Result<Self, SchemaMismatch> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let find = |column: &Column| {
+            let found = table.columns.iter().position(|target| target.name == column.name);
+            found.ok_or_else(|| SchemaMismatch::MissingColumn(column.clone()))
+        };
+        let targets: Vec<usize> = relation.columns.iter().map(find).collect::<Result<_, _>>()?;
+        let mut pairs = relation.columns.iter().zip(targets.iter().map(|&at| &table.columns[at]));
+        if !relation.text
+            && !pairs.all(|(a, b)| share_binary_form(&a.type_shape, &b.type_info.shape()))
+        {
+            return Err(SchemaMismatch::NeedsText);
+        }
+        let keys: Vec<usize> = (0..targets.len()).filter(|&at| relation.columns[at].key).collect();
+        let lookup_index = table.unique_indexes.iter().position(|index| {
+            let is_sent = |name: &str| relation.key_columns().any(|key| key.name == name);
+            // As in native replication, a whole row is found by the identity or the primary key.
+            index.is_immediate
+                && (index.is_identity || relation.identity == Identity::Key)
+                && index
+                    .keys
+                    .as_ref()
+                    .is_some_and(|keys| keys.iter().all(|key| is_sent(&key.column)))
+        });
+        let has_independent_keys = relation.identity == Identity::Key
+            && !relation.text
+            && !table.has_partition_keys()
+            && lookup_index.is_some()
+            && matches!(table.unique_indexes.as_slice(), [index]
+                if relation.key_columns().all(|key| index.has_column(&key.name)));
+        let mut fixed_settings = Vec::new();
+        for (source, &at) in relation.columns.iter().zip(&targets) {
+            fixed_settings.extend(settings_for(&relation, source, &table.columns[at]));
+        }
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        Ok(Self {
+            id,
+            relation,
+            table,
+            targets,
+            keys,
+            lookup_index,
+            fixed_settings,
+            has_independent_keys,
+        })
+    }
+
+    pub fn lookup_index(&self) -> Option<&UniqueIndex> {
+        self.table.unique_indexes.get(self.lookup_index?)
+    }
+
+    pub fn width(&self) -> usize {
+        self.targets.len()
+    }
+
+    /// The target's column for the relation's column at `index`.
+    pub fn column(&self, index: usize) -> &TargetColumn {
+        &self.table.columns[self.targets[index]]
+    }
+
+    /// The target's column for one of the cells that `spread` lays out.
+    pub(super) fn column_of_cell(&self, cell: usize) -> &TargetColumn {
+        self.column(cell.checked_sub(self.width()).map_or(cell, |key| self.keys[key]))
+    }
+
+    /// The relation's columns that the target does not compute itself.
+    pub(super) fn assigned(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.width()).filter(|&index| !self.column(index).is_generated)
+    }
+
+    /// Whether updates and deletes can go as arrays.
+    pub fn takes_sets(&self) -> bool {
+        let fits = |index: usize| {
+            let column = self.column(index);
+            if self.keys.contains(&index) {
+                column.type_info.base.array_oid != 0
+            } else {
+                column.type_info.array_oid != 0 && !column.is_always_identity
+            }
+        };
+        self.has_independent_keys && (0..self.width()).all(fits)
+    }
+
+    /// Lays any row out as an update's: the new cells, then the key by which to find the row.
+    pub fn spread<'a>(&self, operation: Operation, row: Row<'a>, cells: &mut Vec<Cell<'a>>) {
+        let width = self.width();
+        cells.clear();
+        if operation == Operation::Delete {
+            cells.resize(width, Cell::Unchanged);
+        }
+        cells.extend(row.cells());
+        cells.resize(width + self.keys.len(), Cell::Unchanged);
+        for (place, &key) in self.keys.iter().enumerate() {
+            if cells[width + place] == Cell::Unchanged {
+                cells[width + place] = cells[key];
+            }
+        }
+    }
+}
+
+/// The source prints text forms under fixed settings. Most read the same under any others.
+fn settings_for(relation: &Relation, source: &Column, target: &TargetColumn) -> Vec<ValueSetting> {
+    let has = |names: &[&str]| relation.text && target.type_info.contains_any_of(names);
+    let is_converted = source.type_name != target.type_name;
+    let had = |prefix: &str| source.type_shape.split(' ').any(|part| part.starts_with(prefix));
+    let had_zone = had("timestamptz") || had("timetz");
+    let is_compared_as_text = source.key && (target.equality.is_none() || is_converted);
+    let needs = [
+        (ValueSetting::ArrayNulls, has(&["array"])),
+        (ValueSetting::LcMonetary, has(&["money"])),
+        (ValueSetting::XmlOption, has(&["xml"])),
+        (ValueSetting::TimeZone, is_converted && has(&["timestamptz", "timetz"]) && !had_zone),
+        (ValueSetting::IntervalStyle, is_converted && has(&["interval"]) && !had("interval")),
+        (
+            ValueSetting::DateStyle,
+            is_converted
+                && has(&["date", "timestamp", "timestamptz"])
+                && !had("date")
+                && !had("time"),
+        ),
+        (ValueSetting::ExtraFloatDigits, is_compared_as_text),
+    ];
+    needs.into_iter().filter(|(_, is_needed)| *is_needed).map(|(setting, _)| setting).collect()
+}

@@ -1,0 +1,123 @@
+//! NOT VALID constraints, which old rows may break.
+//!
+//! The server checks such a constraint on every row that is written, and for a domain on every value
+//! that is read in. So to write an old row again, the constraint is dropped and then added again,
+//! NOT VALID as it was. Both happen in the transaction that writes the row, so no other session sees
+//! the constraint missing, and a crash leaves nothing to restore.
+
+use serde::Deserialize;
+
+use super::TargetTable;
+use crate::model::error::{Error, Result, sqlstate};
+use crate::model::sql::{self, ident, pretty};
+use crate::pg::Connection;
+use crate::pg::settings::{self, Scope};
+
+#[derive(Deserialize)]
+pub struct NotValid {
+    pub name: String,
+    pub is_of_domain: bool,
+    not_null_column: Option<String>,
+    /// Of a table's CHECK constraint.
+    expression: Option<String>,
+    /// The owner, if this role may not act as it.
+    other_owner: Option<String>,
+    has_other_names: bool,
+    drop: String,
+    restore: String,
+}
+
+impl NotValid {
+    /// Call it inside a transaction. It locks the table, so use the connection that writes to it.
+    pub fn of(table: &TargetTable, target: &mut Connection) -> Result<Vec<Self>> {
+        target.select_deparsed(&format!(
+            include_str!("not_valid.sql"),
+            table = table.oid,
+            is_partitioned = table.is_partitioned,
+            domains = sql::list(table.domains())
+        ))
+    }
+
+    /// As `of`, outside a transaction, while none of pgmi's connections has the table locked.
+    pub fn of_unlocked(table: &TargetTable, target: &mut Connection) -> Result<Vec<Self>> {
+        if !table.may_have_not_valid() {
+            return Ok(Vec::new());
+        }
+        target.execute("BEGIN")?;
+        let constraints = Self::of(table, target)?;
+        target.execute("COMMIT").map(|_| constraints)
+    }
+
+    /// Whether a constraint of these kinds could have raised the error.
+    pub fn may_explain(error: &Error) -> bool {
+        matches!(error.sqlstate(), sqlstate::CHECK_VIOLATION | sqlstate::NOT_NULL_VIOLATION)
+    }
+
+    pub fn raised(&self, error: &Error) -> bool {
+        error.server().is_some_and(|error| match error.sqlstate.as_str() {
+            sqlstate::CHECK_VIOLATION => error.constraint.as_ref() == Some(&self.name),
+            sqlstate::NOT_NULL_VIOLATION => {
+                error.column.is_some() && error.column == self.not_null_column
+            }
+            _ => false,
+        })
+    }
+
+    pub fn can_be_dropped(&self) -> bool {
+        self.other_owner.is_none() && !self.has_other_names
+    }
+
+    /// The stop for old rows that break a constraint which cannot be dropped.
+    pub fn refusal(&self, table: &TargetTable, user: &str) -> Error {
+        let cause = format!(
+            "old rows of {} break the NOT VALID constraint {}, and role {user} cannot drop it and add it again to write them",
+            table.name,
+            pretty(&self.name)
+        );
+        match &self.other_owner {
+            Some(owner) => Error::stop(
+                cause,
+                format!("on the target, run: GRANT {} TO {user};", pretty(owner)),
+            ),
+            None => Error::stop(
+                cause,
+                "give the constraint the same name on every partition, or drop it",
+            ),
+        }
+    }
+
+    pub fn drop(&self, target: &mut Connection) -> Result<()> {
+        target.execute(&self.drop).map(drop)
+    }
+
+    pub fn restore(&self, target: &mut Connection) -> Result<()> {
+        target.execute(&self.restore).map(drop)
+    }
+
+    /// Fails if the table holds rows that this role could not load again once it is emptied.
+    pub fn check_reloadable(table: &TargetTable, target: &mut Connection) -> Result<()> {
+        let constraints = Self::of_unlocked(table, target)?;
+        for constraint in constraints.iter().filter(|constraint| !constraint.can_be_dropped()) {
+            let is_broken = match (&constraint.expression, &constraint.not_null_column) {
+                (Some(expression), _) => format!("NOT ({expression})"),
+                (None, Some(column)) => format!("{} IS NOT DISTINCT FROM NULL", ident(column)),
+                // Reading a row from its text raises the error of any domain in it.
+                (None, None) => {
+                    format!("ROW(t.*)::text::{} IS NOT DISTINCT FROM NULL", table.name.quoted())
+                }
+            };
+            let found = target.execute(&format!(
+                "{}; SELECT FROM {} t WHERE {is_broken} LIMIT 1",
+                settings::user_settings(Scope::Transaction),
+                table.own_rows()
+            ));
+            match found {
+                Ok(0) => {}
+                Err(error) if !Self::may_explain(&error) => return Err(error),
+                Err(error) if !constraint.raised(&error) => {}
+                _ => return Err(constraint.refusal(table, &target.user())),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,357 @@
+//! One connection that writes rows: by COPY, by pipelined statements, or by sets.
+
+use std::sync::Arc;
+
+use pgmi_wire::{Cell, Operation, Row, Rows};
+
+use super::copy_format::{ArrayBuilder, copy_data};
+use super::key_range::KeyRange;
+use super::make_way::UniqueExpressions;
+use super::not_valid::NotValid;
+use super::pipeline::{Key, Pipeline};
+use super::statements::{Kind, Parameter, Statement};
+use super::{RelationMapping, TargetTable};
+use crate::model::error::{Error, ErrorKind, Result, sqlstate};
+use crate::model::interrupt::Task;
+use crate::model::sql::{self, ident};
+use crate::pg::settings::{self, Scope, ValueSetting};
+use crate::pg::{Connection, Reply};
+use crate::store::{Advance, TargetSession};
+
+/// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
+const COPY_BYTES: usize = 64 << 20;
+/// Fewer rows than this go as statements, which need no round trips of their own.
+const MIN_COPIED: usize = 12;
+
+/// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
+const SETTINGS: &str = "SET session_replication_role = replica; SET enable_seqscan = off; \
+                        SET enable_mergejoin = off; SET enable_hashjoin = off";
+
+const JOIN_BY_HASH: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'on', true), \
+    pg_catalog.set_config('enable_nestloop', 'off', true), pg_catalog.set_config('work_mem', '32MB', true)";
+const JOIN_BY_LOOKUP: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'off', true), \
+    pg_catalog.set_config('enable_nestloop', 'on', true)";
+
+/// Its session has the target's own settings, for the checks, defaults and triggers that it runs. So
+/// all SQL on it must be safe under any `search_path`; see `settings::user_search_path`.
+///
+/// After an error, call `roll_back`, or drop the writer.
+pub struct Writer {
+    pipeline: Pipeline,
+    /// The settings for which the target's own value is not pgmi's.
+    differing: Vec<ValueSetting>,
+    fixed: FixedSettings,
+}
+
+/// Which settings have pgmi's value on the connection now.
+#[derive(PartialEq)]
+enum FixedSettings {
+    NeverAny,
+    These(Vec<ValueSetting>),
+    /// A rollback may have undone the last change.
+    Unknown,
+}
+
+impl Writer {
+    pub fn connect(target_session: &TargetSession, encoding: &str) -> Result<Self> {
+        let mut connection = target_session.target.connect_for_rows(encoding)?;
+        Self::act_as_replica(&mut connection)?;
+        target_session.join(&mut connection)?;
+        let own = connection.query(&settings::user_settings(Scope::Session))?;
+        let mut differing = Vec::new();
+        for (place, setting) in ValueSetting::ALL.into_iter().enumerate() {
+            if !setting.is_like_fixed(&own.get::<String>(place)?) {
+                differing.push(setting);
+            }
+        }
+        let pipeline = Pipeline::new(connection, target_session.activity.clone());
+        Ok(Self { pipeline, differing, fixed: FixedSettings::NeverAny })
+    }
+
+    pub fn connect_in_background(target_session: &TargetSession, encoding: &str) -> Task<Self> {
+        let (target_session, encoding) = (target_session.clone(), encoding.to_owned());
+        Task::spawn(&target_session.target.interrupt.clone(), move |own| {
+            Self::connect(&target_session.interrupted_by(&own), &encoding)
+        })
+    }
+
+    /// Turns off foreign keys and ordinary triggers, which have already run on the source.
+    pub fn act_as_replica(connection: &mut Connection) -> Result<()> {
+        let fix = match connection.major_version() {
+            15.. => format!(
+                "on the target, run: GRANT SET ON PARAMETER session_replication_role TO {};",
+                connection.user()
+            ),
+            _ => "on PostgreSQL 14, only a superuser may set it; name one in --target".to_owned(),
+        };
+        connection
+            .execute(SETTINGS)
+            .map(drop)
+            .map_err(|e| e.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix))
+    }
+
+    /// The connection, once all that was queued has run.
+    pub fn connection(&mut self) -> Result<&mut Connection> {
+        self.pipeline.connection()
+    }
+
+    pub fn execute(&mut self, statements: &str) -> Result<u64> {
+        self.connection()?.execute(statements)
+    }
+
+    /// Queues a statement that has no parameters.
+    pub fn queue(&mut self, statement: &'static str) -> Result<()> {
+        self.queue_fixed(statement, &[])
+    }
+
+    /// Stores the progress and commits.
+    pub fn commit(&mut self, advance: &Advance) -> Result<()> {
+        // Deferred triggers run at the commit.
+        self.fix_settings(&[])?;
+        let parameters = advance.parameters();
+        self.queue_fixed(
+            Advance::STATEMENT,
+            &parameters.each_ref().map(|p| p.as_ref().map(String::as_bytes)),
+        )?;
+        if self.finish()?.rows != 1 {
+            return Err(Advance::lost_race());
+        }
+        crate::telemetry::failpoint::crash_point("before-commit");
+        self.execute("COMMIT").map(drop)
+    }
+
+    pub fn roll_back(&mut self) -> Result<()> {
+        self.undo("ROLLBACK")?;
+        // The error may have come from a statement that no longer fits its table.
+        self.pipeline.forget_prepared()
+    }
+
+    /// Runs `work` so that a stop inside it undoes only its own changes, and is the inner error.
+    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
+        self.queue("SAVEPOINT attempt")?;
+        match work(self).and_then(|value| self.finish().map(|_| value)) {
+            Ok(value) => self.queue("RELEASE attempt").map(|()| Ok(value)),
+            Err(error)
+                if error.kind() == ErrorKind::Fatal && error.sqlstate() != sqlstate::DISK_FULL =>
+            {
+                self.undo("ROLLBACK TO attempt; RELEASE attempt")?;
+                Ok(Err(error))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// As `attempt`, but the changes are undone even if it succeeds.
+    pub fn try_and_undo<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Result<T>> {
+        self.execute("SAVEPOINT trial")?;
+        let outcome = self.attempt(work)?;
+        self.undo("ROLLBACK TO trial; RELEASE trial").map(|()| outcome)
+    }
+
+    pub fn insert(&mut self, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
+        let continues_copy =
+            self.pipeline.open_copy().is_some_and(|copy| copy.mapping == mapping.id);
+        // COPY, like PostgreSQL's own apply, leaves rules out.
+        let suits_copy = rows.len() >= MIN_COPIED
+            || rows.copy_tuples().len() > COPY_BYTES
+            || continues_copy
+            || mapping.table.has_rules;
+        if suits_copy && mapping.assigned().next().is_some() {
+            return self.copy(mapping, rows);
+        }
+        let mut cells = Vec::new();
+        for row in rows.iter() {
+            mapping.spread(Operation::Insert, row, &mut cells);
+            self.queue_row(mapping, Kind::Insert, &cells, None)?;
+        }
+        Ok(())
+    }
+
+    /// Queues an update or a delete that must find its row.
+    pub fn change(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        cells: &[Cell],
+    ) -> Result<()> {
+        let kind = if operation == Operation::Delete { Kind::Delete } else { Kind::Update };
+        self.queue_row(mapping, kind, cells, Some(1))
+    }
+
+    /// Queues updates or deletes as one statement. They have distinct keys that do not change, and
+    /// the same unchanged cells.
+    pub fn change_set(
+        &mut self,
+        mapping: &RelationMapping,
+        operation: Operation,
+        rows: &[Row],
+    ) -> Result<()> {
+        let Some(&first) = rows.first() else { return Ok(()) };
+        let kind = if operation == Operation::Delete { Kind::DeleteSet } else { Kind::UpdateSet };
+        let mut cells = Vec::new();
+        mapping.spread(operation, first, &mut cells);
+        let mut statement = Statement::new(mapping, kind, &cells);
+        let mut keys = KeyRange::of(mapping);
+        let mut arrays: Vec<_> = (statement.parameters.iter())
+            .map(|parameter| ArrayBuilder::new(parameter.value_type, rows.len()))
+            .collect();
+        for &row in rows {
+            mapping.spread(operation, row, &mut cells);
+            keys.add(&cells);
+            for (array, parameter) in arrays.iter_mut().zip(&statement.parameters) {
+                array.push(cells[parameter.cell]);
+            }
+        }
+        self.fix_settings(&mapping.fixed_settings)?;
+        let values: Vec<_> = arrays.iter().map(|array| Some(array.0.as_slice())).collect();
+        let expected = Some(rows.len() as u64);
+        let Some(range) = keys.condition_if_dense(rows.len()) else {
+            return self.pipeline.send_once(&statement, &values, true, expected);
+        };
+        statement.sql += &format!(" AND {range}");
+        self.queue(JOIN_BY_HASH)?;
+        self.pipeline.send_once(&statement, &values, true, expected)?;
+        self.queue(JOIN_BY_LOOKUP)
+    }
+
+    /// Runs one statement on one row now.
+    pub fn run(&mut self, mapping: &RelationMapping, kind: Kind, cells: &[Cell]) -> Result<Reply> {
+        self.queue_row(mapping, kind, cells, None)?;
+        self.finish()
+    }
+
+    /// Deletes the other rows that unique indexes have in the way of this one.
+    pub fn make_way(&mut self, mapping: &RelationMapping, cells: &[Cell]) -> Result<()> {
+        let statement =
+            UniqueExpressions::read(&mapping.table, self.connection()?)?.statement(mapping, cells);
+        self.fix_settings(&mapping.fixed_settings)?;
+        let values = values(&statement.parameters, cells);
+        self.pipeline.send_once(&statement, &values, !mapping.relation.text, None)
+    }
+
+    /// Runs `NotValid::drop` or `NotValid::restore`, under the settings that printed the constraint.
+    pub fn alter_constraint(
+        &mut self,
+        constraint: &NotValid,
+        alter: fn(&NotValid, &mut Connection) -> Result<()>,
+    ) -> Result<()> {
+        self.fix_settings(&ValueSetting::ALL)?;
+        alter(constraint, self.connection()?)
+    }
+
+    /// Empties tables, inside a transaction. TRUNCATE refuses a table that another one refers to.
+    pub fn empty(&mut self, tables: &[Arc<TargetTable>], restart_identity: bool) -> Result<()> {
+        let restart = if restart_identity { "RESTART IDENTITY" } else { "" };
+        let truncate =
+            format!("TRUNCATE {} {restart}", sql::list(tables.iter().map(|t| t.own_rows())));
+        self.fix_settings(&[])?;
+        self.finish()?;
+        match self.attempt(|writer| writer.execute(&truncate))? {
+            Err(error) if error.sqlstate() == sqlstate::FEATURE_NOT_SUPPORTED => {
+                let deletes =
+                    tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
+                self.execute(&sql::join(deletes, "; ")).map(drop)
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Waits for all that was sent, and returns the last reply.
+    pub fn finish(&mut self) -> Result<Reply> {
+        self.pipeline.finish()
+    }
+
+    fn undo(&mut self, rollback: &str) -> Result<()> {
+        self.pipeline.abandon()?;
+        if self.fixed != FixedSettings::NeverAny {
+            self.fixed = FixedSettings::Unknown;
+        }
+        self.execute(rollback).map(drop)
+    }
+
+    /// Gives these settings pgmi's values for the statements that follow, and the rest the target's.
+    fn fix_settings(&mut self, wanted: &[ValueSetting]) -> Result<()> {
+        let wanted = self.differing.iter().copied().filter(|setting| wanted.contains(setting));
+        let is_so = match &self.fixed {
+            FixedSettings::NeverAny => wanted.clone().next().is_none(),
+            FixedSettings::These(fixed) => wanted.clone().eq(fixed.iter().copied()),
+            FixedSettings::Unknown => false,
+        };
+        if is_so {
+            return Ok(());
+        }
+        let wanted: Vec<ValueSetting> = wanted.collect();
+        let statement = settings::value_settings(&wanted, Scope::Session);
+        self.fixed = FixedSettings::These(wanted);
+        self.execute(&statement).map(drop)
+    }
+
+    fn copy(&mut self, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
+        let open = self.pipeline.open_copy();
+        if open.is_none_or(|copy| copy.mapping != mapping.id || copy.bytes > COPY_BYTES) {
+            self.start_copy(mapping)?;
+        }
+        self.pipeline.write_copy(&copy_data(mapping, rows))
+    }
+
+    fn start_copy(&mut self, mapping: &RelationMapping) -> Result<()> {
+        self.fix_settings(&mapping.fixed_settings)?;
+        let is_binary = !mapping.relation.text;
+        if is_binary {
+            self.guard_types(mapping)?;
+        }
+        let statement = format!(
+            "COPY {} ({}) FROM STDIN (FORMAT {})",
+            mapping.table.name.quoted(),
+            sql::list(mapping.assigned().map(|index| ident(&mapping.column(index).name))),
+            if is_binary { "binary" } else { "text" }
+        );
+        self.pipeline.start_copy(&statement, mapping.id, is_binary)
+    }
+
+    /// Binary COPY would load garbage into a column whose type was changed since it was looked up.
+    /// The statement's lock keeps the types as they are until the transaction ends.
+    fn guard_types(&mut self, mapping: &RelationMapping) -> Result<()> {
+        let types: String = self.run(mapping, Kind::Guard, &[])?.get(0)?;
+        if types == sql::join(mapping.assigned().map(|index| mapping.column(index).type_oid), " ") {
+            return Ok(());
+        }
+        Err(Error::Restart(format!("the target's table {} changed", mapping.table.name)))
+    }
+
+    fn queue_row(
+        &mut self,
+        mapping: &RelationMapping,
+        kind: Kind,
+        cells: &[Cell],
+        rows: Option<u64>,
+    ) -> Result<()> {
+        self.fix_settings(&mapping.fixed_settings)?;
+        let new_cells = cells.iter().take(if kind == Kind::Update { mapping.width() } else { 0 });
+        let unchanged = new_cells.enumerate().filter(|(_, cell)| **cell == Cell::Unchanged);
+        let key = Key::Row(mapping.id, kind, unchanged.map(|(at, _)| at).collect());
+        let prepared = self.pipeline.prepare(key, || Statement::new(mapping, kind, cells))?;
+        self.pipeline.send(
+            &prepared.name,
+            &values(&prepared.parameters, cells),
+            !mapping.relation.text,
+            rows,
+        )
+    }
+
+    fn queue_fixed(&mut self, sql: &'static str, values: &[Option<&[u8]>]) -> Result<()> {
+        let statement = || Statement { sql: sql.into(), parameters: Vec::new() };
+        let prepared = self.pipeline.prepare(Key::Fixed(sql), statement)?;
+        self.pipeline.send(&prepared.name, values, false, None)
+    }
+}
+
+fn values<'a>(parameters: &[Parameter], cells: &[Cell<'a>]) -> Vec<Option<&'a [u8]>> {
+    let value = |parameter: &Parameter| {
+        if let Cell::Value(value) = cells[parameter.cell] { Some(value) } else { None }
+    };
+    parameters.iter().map(value).collect()
+}

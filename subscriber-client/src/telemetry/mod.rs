@@ -1,0 +1,36 @@
+//! What a person or a monitor sees: logs, progress and metrics.
+
+pub mod failpoint;
+mod http;
+mod metrics;
+mod progress;
+
+use std::io::Write;
+
+pub use http::serve_metrics;
+use indicatif::MultiProgress;
+use log::{Level, LevelFilter};
+pub use metrics::{Metrics, Tally};
+pub use progress::{show_progress, summary};
+
+/// Sends logs to standard error, above the progress bar if there is one.
+pub fn start_logging() -> MultiProgress {
+    let logger = env_logger::Builder::new()
+        .filter_level(LevelFilter::Off)
+        .filter_module("pgmi", LevelFilter::Info)
+        .parse_env("PGMI_LOG")
+        .format(|out, record| {
+            let level = match record.level() {
+                Level::Error => "error: ",
+                Level::Warn => "warning: ",
+                _ => "",
+            };
+            writeln!(out, "{} {level}{}", out.timestamp_seconds(), record.args())
+        })
+        .build();
+    let (terminal, filter) = (MultiProgress::new(), logger.filter());
+    if indicatif_log_bridge::LogWrapper::new(terminal.clone(), logger).try_init().is_ok() {
+        log::set_max_level(filter);
+    }
+    terminal
+}

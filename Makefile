@@ -9,7 +9,7 @@ RELEASE := --locked --release
 BENCH := $(CARGO) run $(RELEASE) --quiet -p pgmi-bench --
 
 .NOTPARALLEL:
-.PHONY: build setup install demo bench lint test test-slow test-versions fuzz package test-package
+.PHONY: build setup install demo bench lint test test-slow test-versions test-release fuzz package test-package
 
 build: setup
 	scripts/build-plugin.sh "$(PG_CONFIG)"
@@ -44,6 +44,11 @@ test-slow:
 test-versions:
 	@scripts/setup.sh test
 	scripts/test-versions.sh $(ARGS)
+
+RELEASE_COMMIT ?= 5877b69
+test-release:
+	@scripts/setup.sh test
+	scripts/test-release.sh $(RELEASE_COMMIT)
 
 FUZZ_SECONDS ?= 1200
 fuzz:

@@ -53,7 +53,7 @@ fn plain_indexes_are_built_after_the_rows_and_the_others_stay() {
         ALTER DATABASE postgres SET default_tablespace = far"#,
     );
     let (before, oid) = (schema(&pair), newest_oid(&pair));
-    pair.run(JOBS).succeeded().says(&["set 4 index(es) of public.t aside"]);
+    pair.run(JOBS).succeeded().says(&["dropped 4 index(es) of public.t for the load"]);
     assert_eq!(schema(&pair), before);
     assert_eq!(indexes_since(&pair, &oid), ["hashed", r#"it's "Ü" $$ %s"#, "ordered", "t_pkey"]);
     assert_eq!(pair.target.count("pgmi.deferred_ddl"), 0);

@@ -39,10 +39,10 @@ fn a_version_1_state_resumes_where_it_stopped() {
 fn a_newer_state_is_refused_by_name() {
     let pair = Pair::streaming("CREATE TABLE t (n int)");
     pair.catch_up();
-    pair.target.sql("UPDATE pgmi.version SET version = 2");
+    pair.target.sql("UPDATE pgmi.version SET version = 3");
     for command in ["run --publication pub", "check --publication pub", "status", "verify", "drop"]
     {
-        pair.pgmi(command).failed(&["schema has version 2", "upgrade pgmi"]);
+        pair.pgmi(command).failed(&["schema has version 3", "upgrade pgmi"]);
     }
     assert_eq!(pair.source.count("pg_replication_slots"), 1);
 }

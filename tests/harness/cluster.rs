@@ -157,6 +157,11 @@ impl Cluster {
         Command::new(self.install.bin_dir.join(name))
     }
 
+    /// Connections that are opened from now on load this build of the plugin.
+    pub fn replace_plugin(&self, plugin: &Path) -> Result<()> {
+        run(Command::new("install").arg(plugin).arg(self.libraries.join("pgmi_output.so")))
+    }
+
     /// Appends to postgresql.conf. It takes effect at the next start or reload.
     pub fn configure(&self, settings: &str) -> Result<()> {
         let mut file =

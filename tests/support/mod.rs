@@ -6,6 +6,7 @@ mod process;
 mod walsender;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -145,7 +146,11 @@ impl Pair {
     }
 
     pub fn command_from(&self, build: &str, arguments: &str) -> Command {
-        let mut command = Command::new(target_dir().join(build).join("pgmi"));
+        self.command_at(&target_dir().join(build).join("pgmi"), arguments)
+    }
+
+    pub fn command_at(&self, program: &Path, arguments: &str) -> Command {
+        let mut command = Command::new(program);
         let path = format!(
             "{}:{}",
             self.source_server.install.bin_dir.display(),

@@ -1,13 +1,15 @@
-//! The source transactions that share one open target transaction. They are kept for a replay.
+//! The source transactions that share one open target transaction. They are kept for a serial retry.
 
 use std::time::{Duration, Instant};
 
 use super::RelationMap;
 use super::batcher::ChangeBatcher;
+use super::early_apply::EarlyApply;
 use super::early_load::SHORT_LOCK_TIMEOUT;
 use super::position::Position;
 use super::transaction::Transaction;
 use crate::model::error::Result;
+use crate::model::options::Ordering;
 use crate::target::Writer;
 use crate::telemetry::Tally;
 
@@ -25,14 +27,18 @@ pub struct CommitGroup {
 }
 
 impl CommitGroup {
-    pub fn begin(writer: &mut Writer, ordered: bool, has_early_load: bool) -> Result<Self> {
+    pub fn begin(
+        writer: &mut Writer,
+        ordering: Ordering,
+        early_apply: &EarlyApply,
+    ) -> Result<Self> {
         writer.queue("BEGIN")?;
-        if has_early_load {
+        if early_apply.is_open() {
             writer.queue(SHORT_LOCK_TIMEOUT)?;
         }
         Ok(Self {
             transactions: Vec::new(),
-            batcher: ChangeBatcher::new(ordered),
+            batcher: ChangeBatcher::new(ordering),
             tally: Tally::default(),
             bytes: 0,
             began: Instant::now(),
@@ -47,7 +53,7 @@ impl CommitGroup {
         writer: &mut Writer,
     ) -> Result<()> {
         let written =
-            self.batcher.add_transaction((&transaction, 0), relations, writer, &mut self.tally);
+            self.batcher.add_transaction(&transaction, 0, relations, writer, &mut self.tally);
         self.bytes += transaction.spool.bytes();
         self.transactions.push(transaction);
         written

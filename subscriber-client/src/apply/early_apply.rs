@@ -1,4 +1,4 @@
-//! Which open transaction is loaded early, and what becomes of that load at its end.
+//! Which open transaction is applied before its commit, and what becomes of that at its end.
 
 use pgmi_wire::{Change, Lsn};
 
@@ -9,27 +9,38 @@ use super::early_load::{EarlyLoad, Loaders};
 use super::position::Position;
 use super::spool::Spool;
 use super::transaction::Transaction;
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, Result};
 use crate::model::sql::literal;
-use crate::store::prepared;
+use crate::store::{TargetSession, prepared};
 use crate::target::Writer;
 use crate::telemetry::Metrics;
 use crate::telemetry::failpoint::crash_point;
 
-/// A transaction that is sent whole is worth a bet from this many rows on.
+/// A transaction that is not streamed is applied early from this many rows on.
 const MIN_ROWS: usize = 8192;
 
-/// At most one bet is open, and no transaction gets a second.
+/// At most one transaction is applied early at a time, and none is begun twice.
 pub struct EarlyApply {
     open: Option<EarlyLoad>,
     loaders: Loaders,
-    /// Open transactions that have had their chance.
+    /// Open transactions for which `should_begin` has been true.
     considered: Vec<Owner>,
     metrics: Metrics,
 }
 
 impl EarlyApply {
-    pub fn new(loaders: Loaders, metrics: &Metrics) -> Self {
+    pub fn new(
+        target_session: &TargetSession,
+        encoding: &str,
+        jobs: usize,
+        metrics: &Metrics,
+    ) -> Self {
+        let loaders = Loaders {
+            target_session: target_session.clone(),
+            encoding: encoding.to_owned(),
+            jobs,
+            idle: Vec::new(),
+        };
         Self { open: None, loaders, considered: Vec::new(), metrics: metrics.clone() }
     }
 
@@ -41,16 +52,17 @@ impl EarlyApply {
         self.open.as_ref().is_some_and(|load| load.owner == owner)
     }
 
-    /// Whether this transaction's one chance has come.
+    /// True once per transaction, when it is large enough to apply before its commit.
     pub fn should_begin(&mut self, owner: Owner, spool: &Spool) -> bool {
-        let has_come = !self.is_open()
-            && (owner.is_some() || spool.rows >= MIN_ROWS)
-            && !self.considered.contains(&owner);
-        self.considered.extend(has_come.then_some(owner));
-        has_come
+        let is_large = owner.is_some() || spool.rows >= MIN_ROWS;
+        if self.is_open() || !is_large || self.considered.contains(&owner) {
+            return false;
+        }
+        self.considered.push(owner);
+        true
     }
 
-    /// Begins to load what the transaction has spooled. All earlier commits must be applied.
+    /// Begins to apply what the transaction has spooled. All earlier commits must be applied.
     pub fn begin(
         &mut self,
         owner: Owner,
@@ -58,7 +70,13 @@ impl EarlyApply {
         relations: &mut RelationMap,
         lsn: Lsn,
     ) -> Result<()> {
-        self.open = Some(EarlyLoad::begin(owner, spool.has_only_inserts, &mut self.loaders));
+        let Some(first) = spool.changes().next().transpose()? else { return Ok(()) };
+        if EarlyLoad::mapping_for(&first, relations, lsn)?.is_none() {
+            return Ok(());
+        }
+        // Only inserts are spread over several connections, which cannot see each other's rows.
+        let connections = if spool.has_only_inserts { self.loaders.jobs } else { 1 };
+        self.open = Some(EarlyLoad::begin(owner, connections, &mut self.loaders));
         spool.changes().try_for_each(|change| self.apply(&change?, relations, lsn))
     }
 
@@ -66,7 +84,7 @@ impl EarlyApply {
         self.open.as_mut().map_or(Ok(()), |load| load.apply(change, relations, lsn))
     }
 
-    /// Rolls the open bet back, if there is one.
+    /// Rolls back what was applied early, if anything was.
     pub fn abort(&mut self) {
         if self.open.take().is_some() {
             self.metrics.early_rollbacks.inc();
@@ -94,7 +112,7 @@ impl EarlyApply {
         self.considered.retain(|&other| other != owner);
     }
 
-    /// Loads the rest of the transaction and commits. Returns false if it was rolled back instead.
+    /// Applies the rest of the transaction and commits. Returns false if it was rolled back instead.
     pub fn commit(
         &mut self,
         transaction: &Transaction,
@@ -102,23 +120,27 @@ impl EarlyApply {
         position: &mut Position,
     ) -> Result<bool> {
         let Some(load) = self.open.take() else { return Ok(false) };
-        let (taken, mut tally) = (load.taken, load.tally);
+        let (taken, mut tally, are_mappings_current) =
+            (load.taken, load.tally, load.are_mappings_current(relations));
         let loaded = load.collect(&transaction.commit).and_then(|mut writers| {
-            let mut batcher = ChangeBatcher::new(relations.options.ordered);
-            if let Some(leader) = writers.first_mut() {
-                batcher.add_transaction((transaction, taken), relations, leader, &mut tally)?;
-                batcher.flush(leader)?;
-                leader.finish()?;
+            if !are_mappings_current {
+                return Err(Error::fatal(
+                    "a table has another target than when its rows were loaded",
+                ));
             }
+            let mut batcher = ChangeBatcher::new(relations.ordering);
+            if let Some(leader) = writers.first_mut() {
+                batcher.add_transaction(transaction, taken, relations, leader, &mut tally)?;
+                batcher.flush(leader)?;
+            }
+            writers.iter_mut().try_for_each(Writer::finish_writing)?;
             Ok(writers)
         });
         let mut writers = match loaded {
             Ok(writers) => writers,
-            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Restart) => {
-                return Err(error);
-            }
+            Err(error) if error.is_interrupted() => return Err(error),
             Err(error) => {
-                log::debug!("replaying from the spool: {error}");
+                log::debug!("applying the transaction again from its spool: {error}");
                 self.metrics.early_rollbacks.inc();
                 return Ok(false);
             }
@@ -132,18 +154,18 @@ impl EarlyApply {
     }
 }
 
-/// Commits the loaders' transactions as one. The others prepare, and the first stores their names
-/// with the progress. A failure ends the session, and the next one settles what was prepared.
+/// Commits the writers' transactions as one. The others prepare, and the first stores their names
+/// with the position. A failure ends the session, and the next one resolves what was prepared.
 fn commit_together(
     writers: &mut [Writer],
     slot: &str,
     commit_leader: impl FnOnce(&mut Writer, &[String]) -> Result<()>,
 ) -> Result<()> {
-    let (leader, followers) = writers.split_first_mut().ok_or(Error::Interrupted)?;
+    let (leader, followers) = writers.split_first_mut().ok_or_else(Error::interrupted)?;
     let names: Vec<String> = followers.iter().map(|_| prepared::new_name(slot)).collect();
     for (follower, name) in followers.iter_mut().zip(&names) {
         let prepare = follower.execute(&format!("PREPARE TRANSACTION {}", literal(name)));
-        prepare.map_err(|error| error.while_doing("--apply-jobs cannot prepare a transaction"))?;
+        prepare.map_err(|error| error.context("--apply-jobs cannot prepare a transaction"))?;
         crash_point("after-prepare");
     }
     commit_leader(leader, &names)?;

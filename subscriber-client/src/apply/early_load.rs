@@ -1,8 +1,8 @@
-//! Early and parallel apply: loads a transaction's changes into open target transactions before
-//! its commit arrives. The spool stays the truth, so losing the bet costs only time.
+//! Writes a transaction's changes into open target transactions before its commit arrives. The spool
+//! keeps every change, so rolling this back costs only time.
 //!
 //! Updates and deletes may go early too. The source's row locks keep every transaction that commits
-//! meanwhile off those rows, so any that does meet them on the target waits, and the bet is lost.
+//! meanwhile off those rows. So if one does meet them on the target, it waits, and this is rolled back.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,20 +16,22 @@ use super::RelationMap;
 use super::batcher::ChangeBatcher;
 use super::buffer::Owner;
 use super::transaction::check_complete;
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, Result};
 use crate::model::interrupt::{Every, Interrupt, TICK, Task};
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::options::Ordering;
 use crate::store::TargetSession;
 use crate::target::{RelationMapping, Writer};
 use crate::telemetry::Tally;
 
 /// No deadlock detector sees a wait between two of our connections, so every wait is cut short.
 pub const SHORT_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '250ms'";
-/// How often a loader looks whether anyone waits for its locks.
-const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+/// How often a loader checks whether anyone waits for its locks.
+const BLOCKING_POLL: Duration = Duration::from_secs(1);
 
 type Load = (Arc<RelationMapping>, Operation, Rows);
 
-/// Connections between bets.
+/// The connections of early apply, kept from one transaction to the next.
 pub struct Loaders {
     pub target_session: TargetSession,
     pub encoding: String,
@@ -49,16 +51,16 @@ pub struct EarlyLoad {
     /// Set at the first change that cannot be loaded early. The rest waits for the commit.
     is_closed: bool,
     xids: FxHashSet<u32>,
+    tables: FxHashSet<(SourceOid, TargetOid)>,
     pub tally: Tally,
 }
 
 impl EarlyLoad {
-    /// Only inserts are spread over several connections, which cannot see each other's rows.
-    pub fn begin(owner: Owner, has_only_inserts: bool, loaders: &mut Loaders) -> Self {
+    pub fn begin(owner: Owner, connections: usize, loaders: &mut Loaders) -> Self {
         let (loads, queue) = crossbeam_channel::bounded(1);
         let has_failed = Arc::new(AtomicBool::new(false));
         let interrupt = loaders.target_session.target.interrupt.clone();
-        let tasks = (0..if has_only_inserts { loaders.jobs } else { 1 }).map(|_| {
+        let tasks = (0..connections).map(|_| {
             let (idle, queue, has_failed) = (loaders.idle.pop(), queue.clone(), has_failed.clone());
             let (target_session, encoding, outer) =
                 (loaders.target_session.clone(), loaders.encoding.clone(), interrupt.clone());
@@ -79,24 +81,25 @@ impl EarlyLoad {
             taken: 0,
             is_closed: false,
             xids: FxHashSet::default(),
+            tables: FxHashSet::default(),
             tally: Tally::default(),
         }
     }
 
-    /// The route by which a change may be loaded early, now that the stream has reached `lsn`.
+    /// The mapping by which a change may be loaded early, now that the stream has reached `lsn`.
     pub fn mapping_for(
         change: &Change,
         relations: &mut RelationMap,
         lsn: Lsn,
     ) -> Result<Option<Arc<RelationMapping>>> {
         let Change::Batch(batch) = change else { return Ok(None) };
-        if !relations.is_settled(batch.relation(), lsn) {
+        if !relations.is_streaming(batch.relation(), lsn) {
             return Ok(None);
         }
         match relations.find(batch.relation(), lsn) {
             Ok(mapping) => Ok(mapping.filter(|mapping| !mapping.table.observes_order())),
-            // The transaction may still roll back, or the user may mend the table in time.
-            Err(error) if error.kind() == ErrorKind::Fatal => {
+            // The transaction may still roll back, or the user may correct the table in time.
+            Err(error) if error.is_of_this_transaction() => {
                 relations.forget();
                 Ok(None)
             }
@@ -124,7 +127,8 @@ impl EarlyLoad {
             self.has_failed.fetch_or(is_parallel, Relaxed);
             return Ok(());
         };
-        let (_, operation, rows) = &load;
+        let (mapping, operation, rows) = &load;
+        self.tables.insert((SourceOid(mapping.relation.oid), mapping.table.oid));
         self.xids.extend(rows.owners());
         self.tally.add_rows(*operation, rows);
         self.taken += 1;
@@ -142,6 +146,11 @@ impl EarlyLoad {
         self.has_failed.load(Relaxed)
     }
 
+    /// False if the table list has since given a loaded table another target.
+    pub fn are_mappings_current(&self, relations: &RelationMap) -> bool {
+        self.tables.iter().all(|&(source, target)| relations.target_of(source) == Some(target))
+    }
+
     pub fn has_loaded(&self, xid: u32) -> bool {
         self.xids.contains(&xid)
     }
@@ -149,7 +158,7 @@ impl EarlyLoad {
     /// Waits for the load, and returns its connections, each in its open transaction.
     pub fn collect(self, commit: &Commit) -> Result<Vec<Writer>> {
         if self.has_failed() || !self.xids.iter().all(|&xid| commit.keeps(xid)) {
-            return Err(Error::Stop("the early load cannot be used".into()));
+            return Err(Error::fatal("the early load cannot be used"));
         }
         drop(self.loads);
         self.tasks.into_iter().map(Task::join).collect()
@@ -165,8 +174,8 @@ fn load(
     writer.connection()?.interrupt_by(own);
     writer.execute(&format!("BEGIN; {SHORT_LOCK_TIMEOUT}"))?;
     // No table whose triggers could see the order is loaded early.
-    let mut batcher = ChangeBatcher::new(false);
-    let mut look = Every::new(BETWEEN_LOOKS);
+    let mut batcher = ChangeBatcher::new(Ordering::WithinTables);
+    let mut poll = Every::new(BLOCKING_POLL);
     loop {
         own.check()?;
         match queue.recv_timeout(TICK) {
@@ -177,11 +186,11 @@ fn load(
             Err(RecvTimeoutError::Disconnected) => break,
             Err(RecvTimeoutError::Timeout) => {}
         }
-        if look.is_due() {
+        if poll.is_due() {
             let blocks = "EXISTS (SELECT FROM pg_catalog.pg_locks WHERE NOT granted \
                           AND pg_catalog.pg_backend_pid() = ANY (pg_catalog.pg_blocking_pids(pid)))";
             if writer.connection()?.holds(blocks)? {
-                return Err(Error::Stop("another session waits for the early load".into()));
+                return Err(Error::fatal("another session waits for the early load"));
             }
         }
     }

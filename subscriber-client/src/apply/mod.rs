@@ -1,8 +1,9 @@
 //! Applying the stream: which transaction goes when, and by which path.
 //!
-//! Committed transactions join a `group`, and are applied optimistically (`merge`). On any failure
-//! they are replayed one at a time (`serial`), which resolves conflicts or names the row. A large
-//! transaction may be loaded before its commit (`load`, chosen and settled by `early_apply`).
+//! Committed transactions join a `commit_group`, whose changes the `batcher` writes with few
+//! statements and no savepoints. If that fails, they are retried one at a time (`serial`), which
+//! resolves conflicts or names the row. A large transaction may be applied before its commit arrives
+//! (`early_apply`).
 
 mod batcher;
 mod buffer;
@@ -11,6 +12,7 @@ mod control_requests;
 mod early_apply;
 mod early_load;
 mod old_rows;
+mod plan;
 mod position;
 mod relation_map;
 mod serial;
@@ -18,6 +20,6 @@ mod spool;
 mod transaction;
 mod worker;
 
-pub use relation_map::{RelationMap, StreamOptions};
+pub use relation_map::RelationMap;
 pub use spool::SpoolDir;
-pub use worker::{ApplyWorker, Setup};
+pub use worker::{ApplyOutcome, ApplyWorker, Setup};

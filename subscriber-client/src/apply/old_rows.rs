@@ -3,8 +3,7 @@
 use pgmi_wire::{Cell, Operation};
 
 use crate::model::error::{Error, Result};
-use crate::model::sql::literal;
-use crate::pg::Server;
+use crate::pg::{Server, bind};
 use crate::target::{Kind, NotValid, RelationMapping, Writer};
 
 /// The constraints that one target transaction has dropped, and must add again before its commit.
@@ -75,17 +74,12 @@ impl DroppedConstraints {
         if self.only_on_target.contains(&constraint.name) {
             return Ok(false);
         }
-        let owner = if constraint.is_of_domain {
-            "contypid <> 0".to_owned()
-        } else {
-            format!(
-                "{0} IN (SELECT conrelid UNION SELECT relid FROM pg_partition_ancestors(conrelid))",
-                mapping.relation.oid
-            )
-        };
-        let is_there = self.source.connect()?.holds(&format!(
-            "EXISTS (SELECT FROM pg_constraint WHERE conname = {} AND NOT convalidated AND {owner})",
-            literal(&constraint.name)
+        let is_there = self.source.connect()?.holds(bind!(
+            "EXISTS (SELECT FROM pg_constraint WHERE conname = $1 AND NOT convalidated AND CASE WHEN $2 THEN contypid <> 0 \
+             ELSE $3 IN (SELECT conrelid UNION SELECT relid FROM pg_partition_ancestors(conrelid)) END)",
+            constraint.name,
+            constraint.is_of_domain,
+            mapping.relation.oid
         ))?;
         if !is_there {
             self.only_on_target.push(constraint.name.clone());

@@ -1,4 +1,4 @@
-//! How far the target is: reached, stored, durable, and only then acknowledged.
+//! How far the target is. A position is received, applied and flushed, and only then acknowledged.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use pgmi_wire::{Commit, Lsn};
 
 use crate::model::error::Result;
 use crate::pg::Connection;
-use crate::source::{PluginStream, PublicationMonitor};
+use crate::source::{ChangeStream, PublicationMonitor};
 use crate::store::{Advance, Subscription};
 use crate::target::Writer;
 use crate::telemetry::failpoint::crash_point;
@@ -16,15 +16,25 @@ const BETWEEN_FLUSHES: Duration = Duration::from_secs(1);
 /// With nothing to apply, the stored time is still renewed this often, so that status shows no lag.
 const BETWEEN_IDLE_STORES: Duration = Duration::from_secs(10);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Urgency {
+    Now,
+    /// At most once a second.
+    Periodic,
+}
+
 pub struct Position {
     slot: String,
     monitor: PublicationMonitor,
     metrics: Metrics,
     /// Every commit before this has been received, and is applied or in the open transaction.
     pub received_lsn: Lsn,
+    /// Committed on the target.
     applied_lsn: Lsn,
+    /// Durable on the target.
     flushed_lsn: Lsn,
     flushed_at: Instant,
+    pub has_applied_changes: bool,
 }
 
 impl Position {
@@ -38,6 +48,7 @@ impl Position {
             applied_lsn: start,
             flushed_lsn: start,
             flushed_at: Instant::now(),
+            has_applied_changes: false,
         }
     }
 
@@ -55,20 +66,21 @@ impl Position {
     ) -> Result<()> {
         self.store(writer, last.end_lsn, Some(last), tally, prepared)?;
         crash_point("after-commit");
+        self.has_applied_changes = true;
         self.metrics.record(tally);
         Ok(())
     }
 
-    /// Stores what was reached, makes it durable and acknowledges it: at once if `is_urgent`, and
-    /// otherwise once a second. No transaction may be open.
+    /// Stores what was received, makes it durable and acknowledges it. No transaction may be open.
     pub fn flush(
         &mut self,
         writer: &mut Writer,
-        stream: &PluginStream,
-        is_urgent: bool,
+        stream: &dyn ChangeStream,
+        urgency: Urgency,
     ) -> Result<()> {
         let (waited, is_behind) = (self.flushed_at.elapsed(), self.flushed_lsn < self.received_lsn);
-        if !(is_behind && (is_urgent || waited >= BETWEEN_FLUSHES) || waited >= BETWEEN_IDLE_STORES)
+        if !(is_behind && (urgency == Urgency::Now || waited >= BETWEEN_FLUSHES)
+            || waited >= BETWEEN_IDLE_STORES)
         {
             return Ok(());
         }
@@ -82,7 +94,7 @@ impl Position {
     pub fn acknowledge_applied(
         &mut self,
         target: &mut Connection,
-        stream: &PluginStream,
+        stream: &dyn ChangeStream,
     ) -> Result<()> {
         Subscription::make_durable(target, &self.slot, self.applied_lsn)?;
         (self.flushed_lsn, self.flushed_at) = (self.applied_lsn, Instant::now());
@@ -103,7 +115,7 @@ impl Position {
             slot: &self.slot,
             from: self.applied_lsn,
             to,
-            applied: last.map_or(Lsn(0), |commit| commit.end_lsn),
+            last_change_lsn: last.map(|commit| commit.end_lsn),
             source_time: self.monitor.record_position(to, last.map(|commit| commit.time)),
             prepared,
             tally,

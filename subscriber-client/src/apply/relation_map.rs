@@ -1,98 +1,142 @@
 //! Finds the target table for each relation of the stream, and decides whether a change applies.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pgmi_wire::{Column, Lsn, Relation};
+use pgmi_wire::{Lsn, Relation};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::error::{Error, Result};
-use crate::model::sql::{TableName, literal};
+use crate::model::error::Result;
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::options::{Ordering, StreamOption};
+use crate::model::sql::TableName;
+use crate::model::table::{TableRecord, TargetNames};
 use crate::pg::{Connection, Server};
-use crate::store::tables::{State, TableState};
-use crate::target::{Catalog, RelationMapping, SchemaMismatch, TargetTable};
+use crate::schema::mismatch;
+use crate::target::{Catalog, RelationMapping, SchemaMismatch, TargetTable, read_names};
 
-/// What sessions learn, and the next ones ask the plugin for.
-#[derive(Default)]
-pub struct StreamOptions {
-    pub ordered: bool,
-    pub text_relations: BTreeSet<TableName>,
-    /// Source tables that the stream showed and the state did not know.
-    unknown_tables: FxHashSet<u32>,
+/// What must happen before a relation's changes can be applied.
+pub enum Obstacle {
+    /// It is not in the table list, which may be out of date.
+    UnknownTable,
+    NeedsOption(StreamOption),
 }
 
-pub struct RelationMap<'a> {
+pub struct RelationMap {
     /// The session's connection for names and state.
-    pub control: &'a mut Connection,
-    pub options: &'a mut StreamOptions,
-    catalog: Catalog,
+    pub control: Connection,
+    pub catalog: Catalog,
     pub source: Server,
+    /// As the running stream has it.
+    pub ordering: Ordering,
     no_copy: bool,
-    tables: Vec<TableState>,
-    by_oid: FxHashMap<u32, usize>,
-    by_name: FxHashMap<TableName, usize>,
-    /// By the address of the relation, which the route keeps alive.
-    relations: FxHashMap<usize, Arc<RelationMapping>>,
-    ignored: FxHashSet<u32>,
+    records: FxHashMap<SourceOid, TableRecord>,
+    names: TargetNames,
+    /// By the address of the relation, which the mapping keeps alive.
+    mappings: FxHashMap<usize, Arc<RelationMapping>>,
+    /// The table that was last reported as unknown.
+    reported: Option<SourceOid>,
+    /// Tables that a fresh table list did not have either. They have left the publications.
+    unlisted: FxHashSet<SourceOid>,
+    warned: FxHashSet<SourceOid>,
 }
 
-impl<'a> RelationMap<'a> {
+impl RelationMap {
     pub fn new(
-        control: &'a mut Connection,
-        options: &'a mut StreamOptions,
+        control: Connection,
         catalog: Catalog,
         source: &Server,
-        tables: Vec<TableState>,
+        ordering: Ordering,
         no_copy: bool,
     ) -> Self {
-        let places = || tables.iter().enumerate();
         Self {
             control,
-            options,
             catalog,
             source: source.clone(),
+            ordering,
             no_copy,
-            by_oid: places().map(|(at, table)| (table.source.oid, at)).collect(),
-            by_name: places().map(|(at, table)| (table.name.clone(), at)).collect(),
-            tables,
-            relations: FxHashMap::default(),
-            ignored: FxHashSet::default(),
+            records: FxHashMap::default(),
+            names: TargetNames::default(),
+            mappings: FxHashMap::default(),
+            reported: None,
+            unlisted: FxHashSet::default(),
+            warned: FxHashSet::default(),
         }
+    }
+
+    /// Takes a new table list. Only the mappings of tables whose target has changed are dropped.
+    pub fn set_tables(&mut self, records: &[TableRecord], names: &TargetNames) {
+        self.records = records.iter().map(|record| (record.oid(), record.clone())).collect();
+        self.names = names.clone();
+        self.unlisted.extend(self.reported.take());
+        self.catalog.keep_if_named(names);
+        self.mappings.retain(|_, mapping| {
+            let target =
+                self.records.get(&SourceOid(mapping.relation.oid)).and_then(|record| record.target);
+            target
+                .and_then(|oid| self.catalog.get(oid))
+                .is_some_and(|table| Arc::ptr_eq(table, &mapping.table))
+        });
     }
 
     /// Has the target's tables looked up again.
     pub fn forget(&mut self) {
-        self.catalog.forget();
-        self.relations.clear();
+        self.catalog.forget_all();
+        self.mappings.clear();
     }
 
-    /// The route for a change that commits at `lsn`, or `None` if the change does not apply.
+    pub fn target_of(&self, table: SourceOid) -> Option<TargetOid> {
+        self.records.get(&table)?.target
+    }
+
+    /// Whether the table is known, and its changes apply from `lsn` on.
+    pub fn is_streaming(&self, relation: &Relation, lsn: Lsn) -> bool {
+        self.records
+            .get(&SourceOid(relation.oid))
+            .is_some_and(|record| record.state.applies_at(lsn))
+    }
+
+    /// Call this before `find`. A table that does not match is no obstacle here, because its rows may
+    /// have been rolled back. That is reported when a row needs it.
+    pub fn obstacle(&mut self, relation: &Arc<Relation>, lsn: Lsn) -> Result<Option<Obstacle>> {
+        if self.mappings.contains_key(&address(relation)) {
+            return Ok(None);
+        }
+        let oid = SourceOid(relation.oid);
+        if !self.records.contains_key(&oid) && !self.unlisted.contains(&oid) {
+            self.reported = Some(oid);
+            return Ok(Some(Obstacle::UnknownTable));
+        }
+        let table = match self.find_table(relation, lsn) {
+            Ok(Some(table)) => table,
+            Err(error) if !error.is_of_this_transaction() => return Err(error),
+            _ => return Ok(None),
+        };
+        if table.observes_order() && self.ordering != Ordering::AcrossTables {
+            return Ok(Some(Obstacle::NeedsOption(StreamOption::Ordered(table.name.clone()))));
+        }
+        if let Err(SchemaMismatch::NeedsText) = self.map(relation, table) {
+            return Ok(Some(Obstacle::NeedsOption(StreamOption::Text(TableName::of(relation)))));
+        }
+        Ok(None)
+    }
+
+    /// The mapping for a change that commits at `lsn`, or `None` if the change does not apply.
     pub fn find(
         &mut self,
         relation: &Arc<Relation>,
         lsn: Lsn,
     ) -> Result<Option<Arc<RelationMapping>>> {
-        if !self.applies(relation, lsn)? {
-            return Ok(None);
-        }
-        let address = Arc::as_ptr(relation) as usize;
-        if let Some(mapping) = self.relations.get(&address) {
+        if self.is_streaming(relation, lsn)
+            && let Some(mapping) = self.mappings.get(&address(relation))
+        {
             return Ok(Some(mapping.clone()));
         }
-        let table = self.table(relation)?;
-        match RelationMapping::new(relation.clone(), table.clone()) {
-            Ok(mapping) => {
-                Ok(Some(self.relations.entry(address).or_insert(Arc::new(mapping)).clone()))
-            }
-            Err(SchemaMismatch::NeedsText) => {
-                self.options.text_relations.insert(TableName::of(relation));
-                Err(Error::Restart(format!(
-                    "{} has other types on the target, so it goes as text",
-                    table.name
-                )))
-            }
+        let Some(table) = self.find_table(relation, lsn)? else { return Ok(None) };
+        match self.map(relation, table.clone()) {
+            Ok(mapping) => Ok(Some(mapping)),
+            Err(SchemaMismatch::NeedsText) => Err(table.changed()),
             Err(SchemaMismatch::MissingColumn(column)) => {
-                Err(self.missing_column(relation, &table, &column))
+                Err(mismatch::missing_column_in_stream(relation, &table, &column, &self.source))
             }
         }
     }
@@ -103,87 +147,77 @@ impl<'a> RelationMap<'a> {
         relation: &Relation,
         lsn: Lsn,
     ) -> Result<Option<Arc<TargetTable>>> {
-        self.applies(relation, lsn)?.then(|| self.table(relation)).transpose()
+        let Some(record) = self.records.get(&SourceOid(relation.oid)) else {
+            return self.find_unlisted(relation, lsn);
+        };
+        if !record.state.applies_at(lsn) {
+            return Ok(None);
+        }
+        let table = record
+            .target
+            .map(|oid| self.catalog.find(&mut self.control, oid))
+            .transpose()?
+            .flatten();
+        match table {
+            // Which table the rows belong in is for `reconcile` to say.
+            Some(table) if self.names.name_of(table.oid) != Some(&table.name) => {
+                Err(table.changed())
+            }
+            Some(table) => Ok(Some(table)),
+            // The table was dropped on both sides.
+            None if !record.is_published && record.target.is_some() => Ok(None),
+            None => {
+                let mut present = relation.clone();
+                (present.schema, present.name) =
+                    (record.name.schema.clone(), record.name.name.clone());
+                Err(mismatch::missing_table(&present, &mut self.control))
+            }
+        }
     }
 
-    /// Whether the table's changes apply from `lsn` on, with nothing to be found out first.
-    pub fn is_settled(&self, relation: &Relation, lsn: Lsn) -> bool {
-        self.by_oid.get(&relation.oid).map_or(self.no_copy, |&at| is_live(&self.tables[at], lsn))
-    }
-
-    fn applies(&mut self, relation: &Relation, lsn: Lsn) -> Result<bool> {
-        if let Some(&at) = self.by_oid.get(&relation.oid) {
-            return Ok(is_live(&self.tables[at], lsn));
+    /// For a table that came and went between two readings of the table list.
+    fn find_unlisted(&mut self, relation: &Relation, lsn: Lsn) -> Result<Option<Arc<TargetTable>>> {
+        let (oid, name) = (SourceOid(relation.oid), TableName::of(relation));
+        let named = read_names(&mut self.control, [&name].into_iter(), &[])?.named(&name);
+        let is_owner = |record: &&TableRecord| {
+            record.is_published && record.target.is_some() && record.target == named
+        };
+        let target: Option<TargetOid> = match self.records.values().find(is_owner) {
+            // A later table has replaced it, and takes over its rows unless a copy has.
+            Some(owner) => named.filter(|_| owner.oid() > oid && owner.state.applies_at(lsn)),
+            None if self.no_copy && named.is_none() => {
+                return Err(mismatch::missing_table(relation, &mut self.control));
+            }
+            None => named.filter(|_| self.no_copy),
+        };
+        if let Some(target) = target {
+            return self.catalog.find(&mut self.control, target);
         }
-        let name = TableName::of(relation);
-        let same_name = self.by_name.get(&name).map(|&at| is_live(&self.tables[at], lsn));
-        if same_name == Some(false) {
-            return Ok(false);
-        }
-        if self.no_copy {
-            return Ok(true);
-        }
-        if self.options.unknown_tables.insert(relation.oid) {
-            return Err(Error::Restart(format!("table {name} is new in the stream")));
-        }
-        if same_name.is_some() {
-            return Ok(true);
-        }
-        // Were it published again, its copy would hold these changes.
-        if self.ignored.insert(relation.oid) {
+        // Safe to skip: a table that is published again gets a full copy.
+        if self.warned.insert(oid) {
             log::warn!(
                 "{name} left the publication before it was copied, so its changes are passed over"
             );
         }
-        Ok(false)
+        Ok(None)
     }
 
-    /// A renamed table is looked for under its name at the time of the change, then its present one.
-    fn table(&mut self, relation: &Relation) -> Result<Arc<TargetTable>> {
-        let present = self.by_oid.get(&relation.oid).map(|&at| self.tables[at].name.clone());
-        for name in [Some(TableName::of(relation)), present].into_iter().flatten() {
-            let Some(table) = self.catalog.find(self.control, &name)? else { continue };
-            if table.observes_order() && !std::mem::replace(&mut self.options.ordered, true) {
-                return Err(Error::Restart(format!(
-                    "{name} has a replica trigger or rule, so order is kept"
-                )));
-            }
-            return Ok(table);
+    fn map(
+        &mut self,
+        relation: &Arc<Relation>,
+        table: Arc<TargetTable>,
+    ) -> std::result::Result<Arc<RelationMapping>, SchemaMismatch> {
+        if let Some(mapping) = self.mappings.get(&address(relation))
+            && Arc::ptr_eq(&mapping.table, &table)
+        {
+            return Ok(mapping.clone());
         }
-        Err(SchemaMismatch::missing_table(relation, self.control))
-    }
-
-    /// Asks the source how its existing rows got the new column, since the stream does not show that.
-    fn missing_column(&self, relation: &Relation, table: &TargetTable, column: &Column) -> Error {
-        #[derive(serde::Deserialize, Default)]
-        struct Existing {
-            value: Option<String>,
-            is_computed: bool,
-        }
-        let query = format!(
-            "SELECT (attmissingval::text::text[])[1] AS value, \
-             (atthasdef OR attidentity <> '') AND NOT atthasmissing AS is_computed \
-             FROM pg_attribute WHERE attrelid = {} AND attname = {}",
-            relation.oid,
-            literal(&column.name)
-        );
-        let found =
-            self.source.connect().and_then(|mut source| source.select_one::<Existing>(&query));
-        let existing = found.ok().flatten().unwrap_or_default();
-        let default = existing.value.map(|value| format!(" DEFAULT {}", literal(value)));
-        let error =
-            SchemaMismatch::missing_column(relation, table, column, &default.unwrap_or_default());
-        if !existing.is_computed {
-            return error;
-        }
-        Error::Stop(format!(
-            "{error}\n  The source computed the column for its existing rows, and the stream does not carry \
-             those values, so only a new copy can help with them: then run {}",
-            table.name.resync_command()
-        ))
+        let mapping = Arc::new(RelationMapping::new(relation.clone(), table)?);
+        self.mappings.insert(address(relation), mapping.clone());
+        Ok(mapping)
     }
 }
 
-fn is_live(table: &TableState, lsn: Lsn) -> bool {
-    table.state == State::Ready && table.copy_lsn.is_none_or(|copied| lsn >= copied)
+fn address(relation: &Arc<Relation>) -> usize {
+    Arc::as_ptr(relation) as usize
 }

@@ -1,4 +1,4 @@
-//! The slow path, for one transaction that failed on the fast one. Rows still go in batches, each
+//! Applies one transaction whose commit group has failed. Rows still go in batches, each
 //! under a savepoint; a batch that fails is split until the row at fault stands alone.
 
 use std::sync::Arc;
@@ -10,9 +10,10 @@ use super::batcher::ChangeBatcher;
 use super::old_rows::DroppedConstraints;
 use super::position::Position;
 use super::transaction::{Step, Transaction};
-use crate::model::error::{Error, Result, sqlstate};
-use crate::model::options::OnConflict;
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::options::{OnConflict, Ordering};
 use crate::model::sql::{self, pretty};
+use crate::schema::mismatch;
 use crate::target::{Kind, RelationMapping, Writer};
 use crate::telemetry::Tally;
 
@@ -32,10 +33,10 @@ pub fn apply(
     let lsn = transaction.commit.lsn;
     let (mut tally, mut reports) = (Tally { transactions: 1, ..Tally::default() }, Vec::new());
     let mut dropped = DroppedConstraints::new(&relations.source);
-    transaction.for_each_step(0, relations, |step, relations| {
+    let ordering = relations.ordering;
+    transaction.for_each_step(0, relations, |step| {
         let (tally, reports, dropped) = (&mut tally, &mut reports, &mut dropped);
-        let ordered = relations.options.ordered;
-        SerialApply { writer, dropped, ordered, policy, lsn, tally, reports }.apply(step)
+        SerialApply { writer, dropped, ordering, policy, lsn, tally, reports }.apply(step)
     })?;
     dropped.end_transaction(writer)?;
     position.commit(writer, &transaction.commit, &tally, &[])?;
@@ -50,7 +51,7 @@ pub fn apply(
 struct SerialApply<'a> {
     writer: &'a mut Writer,
     dropped: &'a mut DroppedConstraints,
-    ordered: bool,
+    ordering: Ordering,
     policy: OnConflict,
     lsn: Lsn,
     tally: &'a mut Tally,
@@ -59,7 +60,10 @@ struct SerialApply<'a> {
 }
 
 fn is_conflict(error: &Error) -> bool {
-    matches!(error.sqlstate(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION)
+    matches!(
+        error.sqlstate(),
+        Some(SqlState::UNIQUE_VIOLATION) | Some(SqlState::EXCLUSION_VIOLATION)
+    )
 }
 
 impl SerialApply<'_> {
@@ -69,10 +73,10 @@ impl SerialApply<'_> {
                 self.tally.add_rows(operation, &rows);
                 self.apply_rows(&mapping, operation, &rows)
             }
-            Step::Truncate { tables, restart_identity } => {
+            Step::Truncate { tables, identity } => {
                 let names = sql::list(tables.iter().map(|table| &table.name));
-                let emptied = self.writer.empty(&tables, restart_identity);
-                emptied.map_err(|error| error.while_doing(format!("TRUNCATE of {names} failed")))
+                let emptied = self.writer.empty(&tables, identity);
+                emptied.map_err(|error| error.context(format!("TRUNCATE of {names} failed")))
             }
         }
     }
@@ -83,7 +87,7 @@ impl SerialApply<'_> {
         operation: Operation,
         rows: &Rows,
     ) -> Result<()> {
-        let mut batcher = ChangeBatcher::new(self.ordered);
+        let mut batcher = ChangeBatcher::new(self.ordering);
         let together = |writer: &mut Writer| {
             batcher.add_rows(mapping, operation, rows, writer)?;
             batcher.flush(writer)
@@ -138,7 +142,7 @@ impl SerialApply<'_> {
             _ => self.on_conflict(mapping, operation, cells)?,
         };
         failure.or_else(|error| {
-            let fix = mapping.fix_for(&error, cells).unwrap_or_else(|| {
+            let fix = mismatch::hint_for_row(mapping, &error, cells).unwrap_or_else(|| {
                 let policy = if is_conflict(&error) && self.policy == OnConflict::Stop {
                     ", or add --on-conflict skip or overwrite"
                 } else {
@@ -147,7 +151,7 @@ impl SerialApply<'_> {
                 let lsn = self.lsn;
                 format!("correct the target and run again{policy}, or pass over the transaction: pgmi skip --lsn {lsn}")
             });
-            Err(Error::stop(format!("{} failed: {error}", self.describe(mapping, operation, cells)?), fix))
+            Err(error.context(format!("{} failed", self.describe(mapping, operation, cells)?)).with_hint(fix))
         })
     }
 
@@ -213,7 +217,7 @@ impl SerialApply<'_> {
         operation: Operation,
         cells: &[Cell],
     ) -> Result<()> {
-        let Some(widen) = mapping.widen_keys() else { return Ok(()) };
+        let Some(widen) = mismatch::widen_keys(mapping) else { return Ok(()) };
         let found = self.writer.attempt(|writer| writer.run(mapping, Kind::FindRounded, cells))?;
         if !found.is_ok_and(|reply| reply.rows > 0) {
             return Ok(());

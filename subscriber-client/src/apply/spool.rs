@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pgmi_wire::internal::write_frames;
-use pgmi_wire::{Change, Decoder, Message};
+use pgmi_wire::{Change, Decoder, Message, Relation};
+use rustc_hash::FxHashMap;
 
 use crate::model::error::{Error, Result};
 
@@ -34,7 +35,7 @@ impl SpoolDir {
         let usual = || std::env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from);
         let path = chosen.map_or_else(usual, Path::to_owned);
         let dir = Self { path: path.into(), in_memory: Arc::default() };
-        dir.create_file().map_err(|error| dir.failure(&error))?;
+        dir.create_file().map_err(|error| dir.failure(error))?;
         Ok(dir)
     }
 
@@ -44,12 +45,13 @@ impl SpoolDir {
         Ok(file)
     }
 
-    fn failure(&self, error: &io::Error) -> Error {
-        Error::stop(
-            format!("cannot use the spool in {}: {error}", self.path.display()),
-            "give --spool-dir a writable directory with room for the largest transaction, \
+    fn failure(&self, error: io::Error) -> Error {
+        Error::fatal(error)
+            .context(format!("cannot use the spool in {}", self.path.display()))
+            .with_hint(
+                "give --spool-dir a writable directory with room for the largest transaction, \
              compressed, then run again; nothing is lost",
-        )
+            )
     }
 }
 
@@ -57,8 +59,10 @@ pub struct Spool {
     dir: SpoolDir,
     file: Option<File>,
     file_bytes: u64,
-    /// Knows the relations that the changes in the file name.
+    /// Reads the file.
     decoder: Decoder,
+    /// The relations that the changes in the file name, by their addresses.
+    spilled_relations: FxHashMap<usize, Arc<Relation>>,
     /// The changes that follow those in the file.
     recent: Vec<Change>,
     recent_bytes: usize,
@@ -73,6 +77,7 @@ impl Spool {
             file: None,
             file_bytes: 0,
             decoder: Decoder::new(),
+            spilled_relations: FxHashMap::default(),
             recent: Vec::new(),
             recent_bytes: 0,
             rows: 0,
@@ -102,13 +107,16 @@ impl Spool {
         self.recent_bytes += bytes;
         let in_memory = self.dir.in_memory.fetch_add(bytes, Relaxed) + bytes;
         if self.recent_bytes > OWN_MEMORY && (in_memory > SHARED_MEMORY || self.file.is_some()) {
-            self.spill(stream).map_err(|error| self.dir.failure(&error))?;
+            self.spill(stream).map_err(|error| self.dir.failure(error))?;
         }
         Ok(())
     }
 
     fn spill(&mut self, stream: &Decoder) -> io::Result<()> {
         self.decoder = stream.fork();
+        for relation in self.recent.iter().flat_map(relations_of) {
+            self.spilled_relations.insert(Arc::as_ptr(relation) as usize, relation.clone());
+        }
         let file = match &mut self.file {
             Some(file) => file,
             none => none.insert(self.dir.create_file()?),
@@ -125,6 +133,11 @@ impl Spool {
         }
         self.dir.in_memory.fetch_sub(std::mem::take(&mut self.recent_bytes), Relaxed);
         written.and_then(|()| out.flush())
+    }
+
+    /// The relations that its changes name, some more than once.
+    pub fn relations(&self) -> impl Iterator<Item = &Arc<Relation>> {
+        self.spilled_relations.values().chain(self.recent.iter().flat_map(relations_of))
     }
 
     /// The changes in order.
@@ -157,13 +170,11 @@ impl Spool {
     ) -> Result<()> {
         // The source still has the transaction, so a new session fetches it again.
         let damaged = |error: pgmi_wire::Error| {
-            Error::Unavailable(format!(
-                "the spool in {} is damaged: {error}",
-                self.dir.path.display()
-            ))
+            Error::transient(error)
+                .context(format!("the spool in {} is damaged", self.dir.path.display()))
         };
         let mut bytes = vec![0; length as usize];
-        file.read_exact_at(&mut bytes, offset).map_err(|error| self.dir.failure(&error))?;
+        file.read_exact_at(&mut bytes, offset).map_err(|error| self.dir.failure(error))?;
         decoder.push(&bytes);
         while let Some(message) = decoder.next_message().map_err(damaged)? {
             if let Message::Change(change) = message {
@@ -171,6 +182,14 @@ impl Spool {
             }
         }
         if length == 0 { decoder.finish().map_err(damaged) } else { Ok(()) }
+    }
+}
+
+fn relations_of(change: &Change) -> &[Arc<Relation>] {
+    match change {
+        Change::Batch(batch) => std::slice::from_ref(batch.relation()),
+        Change::Truncate(truncate) => &truncate.relations,
+        _ => &[],
     }
 }
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use pgmi_wire::{Change, Commit, Identity, Operation, Rows};
 
 use super::RelationMap;
+use super::relation_map::Obstacle;
 use super::spool::Spool;
 use crate::model::error::{Error, Result};
-use crate::target::{RelationMapping, TargetTable};
+use crate::target::{IdentityColumns, RelationMapping, TargetTable};
 
 pub struct Transaction {
     pub commit: Commit,
@@ -16,10 +17,17 @@ pub struct Transaction {
 
 pub enum Step {
     Rows(Arc<RelationMapping>, Operation, Rows),
-    Truncate { tables: Vec<Arc<TargetTable>>, restart_identity: bool },
+    Truncate { tables: Vec<Arc<TargetTable>>, identity: IdentityColumns },
 }
 
 impl Transaction {
+    /// The first thing that keeps it from being applied as the stream now is.
+    pub fn obstacle(&self, relations: &mut RelationMap) -> Result<Option<Obstacle>> {
+        let mut obstacles =
+            self.spool.relations().map(|relation| relations.obstacle(relation, self.commit.lsn));
+        obstacles.find_map(Result::transpose).transpose()
+    }
+
     /// What a change asks of the target. `None` if it rolled back, or a copy already holds it.
     fn step(&self, change: &Change, relations: &mut RelationMap) -> Result<Option<Step>> {
         let commit = &self.commit;
@@ -41,8 +49,12 @@ impl Transaction {
                 for relation in &truncate.relations {
                     tables.extend(relations.find_table(relation, commit.lsn)?);
                 }
-                let restart_identity = truncate.restart_identity;
-                Ok((!tables.is_empty()).then_some(Step::Truncate { tables, restart_identity }))
+                let identity = if truncate.restart_identity {
+                    IdentityColumns::Restart
+                } else {
+                    IdentityColumns::Continue
+                };
+                Ok((!tables.is_empty()).then_some(Step::Truncate { tables, identity }))
             }
             _ => Ok(None),
         }
@@ -53,14 +65,14 @@ impl Transaction {
         &self,
         skip: usize,
         relations: &mut RelationMap,
-        mut apply: impl FnMut(Step, &mut RelationMap) -> Result<()>,
+        mut apply: impl FnMut(Step) -> Result<()>,
     ) -> Result<()> {
         for (index, change) in self.spool.changes().enumerate() {
             let change = change?;
             if index >= skip
                 && let Some(step) = self.step(&change, relations)?
             {
-                apply(step, relations)?;
+                apply(step)?;
             }
         }
         Ok(())

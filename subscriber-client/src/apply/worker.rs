@@ -1,6 +1,10 @@
-//! The apply loop: takes what arrives, and sends each transaction down one of the paths.
+//! The apply loop: takes what the stream brings, and sends each transaction down one of the paths.
+//!
+//! `run` returns with an outcome whenever the supervisor has something to decide. The worker keeps
+//! the stream and all that it has buffered, and the next call goes on from there.
 
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use pgmi_wire::{Change, Lsn};
 
@@ -8,251 +12,383 @@ use super::buffer::{Owner, StreamEvent, TransactionBuffer};
 use super::commit_group::CommitGroup;
 use super::control_requests::ControlRequests;
 use super::early_apply::EarlyApply;
-use super::early_load::{EarlyLoad, Loaders};
-use super::position::Position;
+use super::position::{Position, Urgency};
+use super::relation_map::Obstacle;
 use super::spool::SpoolDir;
 use super::transaction::Transaction;
 use super::{RelationMap, serial};
-use crate::model::error::{Error, ErrorKind, Result, sqlstate};
+use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
-use crate::model::options::{OnConflict, RunOptions};
-use crate::source::{Event, PluginStream, PublicationMonitor};
+use crate::model::options::{OnConflict, RunOptions, StreamOption};
+use crate::source::{ChangeStream, Event, PublicationMonitor};
 use crate::store::TargetSession;
 use crate::target::Writer;
 use crate::telemetry::failpoint::crash_point;
 use crate::telemetry::{Metrics, Tally};
 
+/// How long `run` goes on before it yields: between groups, and at the latest.
+const TIME_SLICE: Duration = Duration::from_millis(200);
+const MAX_TIME_SLICE: Duration = Duration::from_secs(1);
+
+/// Why `run` returned. With each, no commit group is open on the target.
+pub enum ApplyOutcome {
+    /// Every commit before `end_lsn` is durable on the target.
+    ReachedEnd,
+    /// Its time slice is over.
+    Yielded,
+    /// The next transaction changes a table that is not in the table list.
+    UnknownTable,
+    /// The next transaction can be applied only from a stream that has this option.
+    NeedsOption(StreamOption),
+    /// The next transaction failed on its own and was rolled back. Another call tries it again.
+    Failed(Error),
+}
+
+/// Leaves the apply loop.
+enum Exit {
+    Outcome(ApplyOutcome),
+    Error(Error),
+}
+
+impl From<Error> for Exit {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+impl From<Obstacle> for Exit {
+    fn from(obstacle: Obstacle) -> Self {
+        Self::Outcome(match obstacle {
+            Obstacle::UnknownTable => ApplyOutcome::UnknownTable,
+            Obstacle::NeedsOption(option) => ApplyOutcome::NeedsOption(option),
+        })
+    }
+}
+
+type Flow<T = ()> = std::result::Result<T, Exit>;
+
 pub struct Setup<'a> {
-    pub settings: &'a RunOptions,
+    pub options: &'a RunOptions,
     pub target_session: &'a TargetSession,
     pub encoding: &'a str,
     pub spool_dir: &'a SpoolDir,
     pub monitor: &'a PublicationMonitor,
     pub metrics: &'a Metrics,
-    pub start: Lsn,
-    /// Apply every commit before this, then return.
+    pub start_lsn: Lsn,
+    /// Apply every commit before this, and no other.
     pub end_lsn: Option<Lsn>,
 }
 
-pub struct ApplyWorker<'a> {
-    stream: PluginStream,
+pub struct ApplyWorker {
+    stream: Box<dyn ChangeStream>,
     buffer: TransactionBuffer,
-    relations: RelationMap<'a>,
+    pub relations: RelationMap,
     writer: Writer,
     position: Position,
     requests: ControlRequests,
-    group: Option<CommitGroup>,
     early_apply: EarlyApply,
+    /// Committed transactions, in their order: those to retry serially, the open group, the next one.
+    to_retry: VecDeque<Transaction>,
+    group: Option<CommitGroup>,
+    next: Option<Transaction>,
     interrupt: Interrupt,
     policy: OnConflict,
     end_lsn: Option<Lsn>,
+    /// While it is set, `run` does not end, and a pause may ask for commits past `end_lsn`.
+    pub awaits_comparison: bool,
     metrics: Metrics,
 }
 
-impl<'a> ApplyWorker<'a> {
+impl ApplyWorker {
     pub fn new(
         setup: &Setup,
-        stream: PluginStream,
-        relations: RelationMap<'a>,
+        stream: Box<dyn ChangeStream>,
+        mut relations: RelationMap,
         writer: Writer,
     ) -> Result<Self> {
-        let target_session = setup.target_session;
-        let loaders = Loaders {
-            target_session: target_session.clone(),
-            encoding: setup.encoding.to_owned(),
-            jobs: setup.settings.apply_jobs,
-            idle: Vec::new(),
-        };
+        let session = setup.target_session;
         Ok(Self {
             stream,
             buffer: TransactionBuffer::new(setup.spool_dir.clone()),
-            requests: ControlRequests::read(target_session, relations.control)?,
+            requests: ControlRequests::read(session, &mut relations)?,
             relations,
             writer,
-            position: Position::new(
-                &target_session.slot,
-                setup.start,
-                setup.monitor,
+            position: Position::new(&session.slot, setup.start_lsn, setup.monitor, setup.metrics),
+            early_apply: EarlyApply::new(
+                session,
+                setup.encoding,
+                setup.options.apply_jobs,
                 setup.metrics,
             ),
+            to_retry: VecDeque::new(),
             group: None,
-            early_apply: EarlyApply::new(loaders, setup.metrics),
-            interrupt: target_session.target.interrupt.clone(),
-            policy: setup.settings.subscription.on_conflict,
+            next: None,
+            interrupt: session.target.interrupt.clone(),
+            policy: setup.options.subscription.on_conflict,
             end_lsn: setup.end_lsn,
+            awaits_comparison: false,
             metrics: setup.metrics.clone(),
         })
     }
 
-    /// Returns once the goal is durable on the target.
-    pub fn run(mut self) -> Result<()> {
-        let outcome = self.apply_stream();
-        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
-            // Lets the source free what was applied. If this fails, the next run does it.
-            let control = self.relations.control.limit_to(Duration::from_secs(1));
-            let _ = self.position.acknowledge_applied(control, &self.stream);
+    pub fn run(&mut self) -> Result<ApplyOutcome> {
+        let exit = match self.apply_stream() {
+            Ok(()) => Exit::Outcome(ApplyOutcome::ReachedEnd),
+            // If the group fails, that comes first. The other outcome recurs once it is dealt with.
+            Err(Exit::Outcome(outcome)) => {
+                self.commit_group().err().unwrap_or(Exit::Outcome(outcome))
+            }
+            Err(exit) => exit,
+        };
+        match exit {
+            Exit::Outcome(outcome) => Ok(outcome),
+            Exit::Error(error) => Err(error),
         }
-        outcome
     }
 
-    fn apply_stream(&mut self) -> Result<()> {
-        while self.end_lsn.is_none_or(|end_lsn| self.position.received_lsn < end_lsn) {
+    pub fn has_applied_changes(&self) -> bool {
+        self.position.has_applied_changes
+    }
+
+    /// Call this before DDL on the target, which would otherwise wait for an early apply's locks.
+    pub fn prepare_for_ddl(&mut self) {
+        self.early_apply.abort();
+        self.relations.forget();
+    }
+
+    /// After a signal: lets the source free what was applied. If this fails, the next run does it.
+    pub fn acknowledge_applied(&mut self) {
+        let control = self.relations.control.limit_to(Duration::from_secs(1));
+        let _ = self.position.acknowledge_applied(control, self.stream.as_ref());
+    }
+
+    fn apply_stream(&mut self) -> Flow {
+        let began = Instant::now();
+        self.retry_serially()?;
+        loop {
+            self.apply_buffered()?;
+            if !self.awaits_comparison
+                && self.end_lsn.is_some_and(|end| self.position.received_lsn >= end)
+            {
+                return self.flush(Urgency::Now);
+            }
             self.housekeeping()?;
-            // Merging never waits: it takes only what has already arrived.
-            let timeout = if self.group.is_some() { Duration::ZERO } else { TICK };
-            match self.stream.next(timeout) {
-                Ok(Some(Event::Frames(frames))) => self.on_frames(&frames)?,
-                Ok(Some(Event::Position { lsn, wants_reply })) => {
-                    self.position.advance_received(lsn);
-                    if wants_reply {
-                        self.flush(true)?;
-                    }
-                }
-                Ok(None) => self.commit_group()?,
-                Err(error) => return self.commit_group().and(Err(error)),
+            if began.elapsed() >= if self.group.is_some() { MAX_TIME_SLICE } else { TIME_SLICE } {
+                return Err(Exit::Outcome(ApplyOutcome::Yielded));
+            }
+            if self.next.is_some() {
+                self.interrupt.sleep(TICK)?;
+            } else {
+                self.receive()?;
             }
         }
-        self.flush(true)
     }
 
-    /// What has to happen now and then, whatever arrives.
-    fn housekeeping(&mut self) -> Result<()> {
-        self.interrupt.check()?;
-        if self.requests.refresh(self.relations.control)? {
-            self.commit_group()?;
-            self.early_apply.abort();
-            self.relations.forget();
-        }
-        self.stream.set_eager(self.end_lsn.is_some() || self.requests.pause.is_some());
-        self.early_apply.abort_if_failed();
-        if self.group.as_ref().is_some_and(CommitGroup::is_overdue) {
-            self.commit_group()?;
-        }
-        if self.group.is_none() { self.flush(self.requests.pause.is_some()) } else { Ok(()) }
-    }
-
-    fn flush(&mut self, is_urgent: bool) -> Result<()> {
-        self.commit_group()?;
-        self.position.flush(&mut self.writer, &self.stream, is_urgent)
-    }
-
-    fn on_frames(&mut self, frames: &[u8]) -> Result<()> {
-        crash_point("after-receive");
-        self.buffer.push(frames);
-        while let Some(event) = self.buffer.next()? {
-            match event {
-                StreamEvent::Change(owner, change) => self.on_change(owner, &change)?,
-                StreamEvent::Abort { xid, subxid } => self.early_apply.on_abort(xid, subxid),
-                StreamEvent::Commit(transaction) => {
-                    let lsn = transaction.commit.lsn;
-                    self.position.advance_received(lsn);
-                    if self.end_lsn.is_some_and(|end_lsn| lsn >= end_lsn)
-                        && !transaction.spool.is_empty()
-                    {
-                        return Ok(());
-                    }
-                    let owner = transaction.commit.streamed_xid;
-                    self.on_commit(transaction)?;
-                    self.early_apply.forget(owner);
+    fn receive(&mut self) -> Flow {
+        // A group never waits for more transactions: it takes only what has already arrived.
+        let timeout = if self.group.is_some() { Duration::ZERO } else { TICK };
+        match self.stream.next(timeout) {
+            Ok(Some(Event::Frames(frames))) => {
+                crash_point("after-receive");
+                self.buffer.push(&frames);
+            }
+            Ok(Some(Event::Position { lsn, wants_reply })) => {
+                self.position.advance_received(lsn);
+                if wants_reply {
+                    self.flush(Urgency::Now)?;
                 }
+            }
+            Ok(None) => self.commit_group()?,
+            Err(error) => {
+                return match self.commit_group() {
+                    Err(Exit::Outcome(ApplyOutcome::Failed(failure))) => Err(failure.into()),
+                    committed => committed.and(Err(error.into())),
+                };
             }
         }
         Ok(())
     }
 
-    fn on_change(&mut self, owner: Owner, change: &Change) -> Result<()> {
+    /// What has to happen now and then, whatever arrives.
+    fn housekeeping(&mut self) -> Flow {
+        self.interrupt.check()?;
+        if self.requests.refresh(&mut self.relations)? {
+            self.commit_group()?;
+            self.early_apply.abort();
+            self.relations.forget();
+        }
+        let is_paused = self.requests.pause.is_some();
+        self.stream.set_eager(self.end_lsn.is_some() || is_paused);
+        self.early_apply.abort_if_failed();
+        if self.group.as_ref().is_some_and(CommitGroup::is_overdue) {
+            self.commit_group()?;
+        }
+        if self.group.is_some() {
+            return Ok(());
+        }
+        self.flush(if is_paused { Urgency::Now } else { Urgency::Periodic })
+    }
+
+    fn flush(&mut self, urgency: Urgency) -> Flow {
+        self.commit_group()?;
+        Ok(self.position.flush(&mut self.writer, self.stream.as_ref(), urgency)?)
+    }
+
+    /// Applies what has been received, up to a commit that may not be applied yet.
+    fn apply_buffered(&mut self) -> Flow {
+        loop {
+            self.apply_next()?;
+            if self.next.is_some() {
+                return self.commit_group();
+            }
+            match self.buffer.next()? {
+                Some(StreamEvent::Change(owner, change)) => self.on_change(owner, &change)?,
+                Some(StreamEvent::Abort { xid, subxid }) => self.early_apply.on_abort(xid, subxid),
+                Some(StreamEvent::Commit(transaction)) => {
+                    self.position.advance_received(transaction.commit.lsn);
+                    self.next = Some(transaction);
+                }
+                None => return Ok(()),
+            }
+        }
+    }
+
+    /// The change is already spooled, so this only concerns applying it before its commit.
+    fn on_change(&mut self, owner: Owner, change: &Change) -> Flow {
         if let Change::Batch(batch) = change {
             self.metrics.received_rows.inc_by(batch.rows() as u64);
         }
         let lsn = self.position.received_lsn;
         if self.early_apply.is_on(owner) {
             self.commit_group()?;
-            return self.early_apply.apply(change, &mut self.relations, lsn);
+            return Ok(self.early_apply.apply(change, &mut self.relations, lsn)?);
         }
-        if !self
+        let is_large = self
             .buffer
             .spool(owner)
-            .is_some_and(|spool| self.early_apply.should_begin(owner, spool))
-            || EarlyLoad::mapping_for(change, &mut self.relations, lsn)?.is_none()
-        {
+            .is_some_and(|spool| self.early_apply.should_begin(owner, spool));
+        let Change::Batch(batch) = change else { return Ok(()) };
+        if !is_large || !self.relations.is_streaming(batch.relation(), lsn) {
             return Ok(());
+        }
+        // Finding this out now spares receiving the whole transaction twice.
+        if let Some(obstacle) = self.relations.obstacle(batch.relation(), lsn)? {
+            return Err(obstacle.into());
         }
         self.commit_group()?;
         let Some(spool) = self.buffer.spool(owner) else { return Ok(()) };
-        self.early_apply.begin(owner, spool, &mut self.relations, lsn)
+        Ok(self.early_apply.begin(owner, spool, &mut self.relations, lsn)?)
     }
 
-    fn on_commit(&mut self, transaction: Transaction) -> Result<()> {
-        let commit = &transaction.commit;
-        if transaction.spool.is_empty() {
-            self.position.advance_received(commit.end_lsn);
+    fn may_apply(&self, commit_lsn: Lsn) -> bool {
+        let is_before_end = self.end_lsn.is_none_or(|end| commit_lsn < end);
+        match self.requests.pause {
+            Some(pause) => pause.allows(commit_lsn) && (is_before_end || self.awaits_comparison),
+            None => is_before_end,
+        }
+    }
+
+    /// Leaves `next` in place if it has to wait, and whenever it exits before the transaction is taken.
+    fn apply_next(&mut self) -> Flow {
+        let Some(transaction) = &self.next else { return Ok(()) };
+        let (commit_lsn, owner) = (transaction.commit.lsn, transaction.commit.streamed_xid);
+        let (is_empty, is_skipped) =
+            (transaction.spool.is_empty(), self.requests.skip == Some(commit_lsn));
+        if !is_empty && !self.may_apply(commit_lsn) {
             return Ok(());
         }
-        while self.requests.pause.is_some_and(|pause| commit.lsn >= pause) {
-            self.commit_group()?;
-            self.housekeeping()?;
-            self.interrupt.sleep(TICK)?;
+        if !is_skipped && let Some(obstacle) = transaction.obstacle(&mut self.relations)? {
+            return Err(obstacle.into());
         }
-        if self.requests.skip == Some(commit.lsn) {
+        if is_skipped || self.early_apply.is_on(owner) {
             self.commit_group()?;
-            self.early_apply.abort();
-            self.writer.queue("BEGIN")?;
-            self.position.commit(&mut self.writer, commit, &Tally::default(), &[])?;
-            log::warn!("skipped the transaction at commit LSN {}, as asked", commit.lsn);
+        }
+        let Some(transaction) = self.next.take() else { return Ok(()) };
+        self.early_apply.forget(owner);
+        if is_empty {
+            self.position.advance_received(transaction.commit.end_lsn);
             return Ok(());
         }
-        if self.early_apply.is_on(commit.streamed_xid) {
-            self.commit_group()?;
-            if self.early_apply.commit(&transaction, &mut self.relations, &mut self.position)? {
-                return Ok(());
-            }
+        if is_skipped {
+            return Ok(self.skip(&transaction)?);
+        }
+        if self.early_apply.is_on(owner)
+            && self.early_apply.commit(&transaction, &mut self.relations, &mut self.position)?
+        {
+            return Ok(());
         }
         self.add_to_group(transaction)
     }
 
-    fn add_to_group(&mut self, transaction: Transaction) -> Result<()> {
-        let ordered = self.relations.options.ordered;
+    fn skip(&mut self, transaction: &Transaction) -> Result<()> {
+        self.early_apply.abort();
+        self.writer.queue("BEGIN")?;
+        self.position.commit(&mut self.writer, &transaction.commit, &Tally::default(), &[])?;
+        log::warn!("skipped the transaction at commit LSN {}, as asked", transaction.commit.lsn);
+        Ok(())
+    }
+
+    fn add_to_group(&mut self, transaction: Transaction) -> Flow {
         let group = match &mut self.group {
             Some(group) => group,
             none => none.insert(CommitGroup::begin(
                 &mut self.writer,
-                ordered,
-                self.early_apply.is_open(),
+                self.relations.ordering,
+                &self.early_apply,
             )?),
         };
         self.position.advance_received(transaction.commit.end_lsn);
         match group.add(transaction, &mut self.relations, &mut self.writer) {
-            Err(error) => self.retry_serially(error),
+            Err(error) => self.abort_group(error),
             Ok(()) if group.is_full() => self.commit_group(),
             Ok(()) => Ok(()),
         }
     }
 
-    fn commit_group(&mut self) -> Result<()> {
+    fn commit_group(&mut self) -> Flow {
         let Some(group) = &mut self.group else { return Ok(()) };
-        let committed = group.commit(&mut self.writer, &mut self.position);
-        committed.map(|()| self.group = None).or_else(|error| self.retry_serially(error))
+        match group.commit(&mut self.writer, &mut self.position) {
+            Ok(()) => self.group = None,
+            Err(error) => self.abort_group(error)?,
+        }
+        Ok(())
     }
 
     /// Rolls the group back, and applies its transactions one at a time.
-    fn retry_serially(&mut self, error: Error) -> Result<()> {
-        let may_be_our_lock = error.sqlstate() == sqlstate::LOCK_NOT_AVAILABLE;
-        if error.kind() != ErrorKind::Fatal && !may_be_our_lock {
-            return Err(error);
+    fn abort_group(&mut self, error: Error) -> Flow {
+        let may_be_our_lock = error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE);
+        if !error.is_of_this_transaction() && !may_be_our_lock {
+            return Err(error.into());
         }
-        log::debug!("replaying one transaction at a time: {error}");
+        log::debug!("retrying one transaction at a time: {error}");
         self.metrics.replays.inc();
         self.writer.roll_back()?;
         self.early_apply.abort();
         self.relations.forget();
-        for transaction in self.group.take().into_iter().flat_map(|group| group.transactions) {
-            let lsn = transaction.commit.lsn;
+        self.to_retry.extend(self.group.take().into_iter().flat_map(|group| group.transactions));
+        self.retry_serially()
+    }
+
+    /// `received_lsn` is past these transactions, so nothing may be flushed until all are applied.
+    fn retry_serially(&mut self) -> Flow {
+        while let Some(transaction) = self.to_retry.front() {
+            if let Some(obstacle) = transaction.obstacle(&mut self.relations)? {
+                return Err(obstacle.into());
+            }
             let (relations, writer) = (&mut self.relations, &mut self.writer);
-            let applied =
-                serial::apply(&transaction, self.policy, relations, writer, &mut self.position);
-            applied.map_err(|error| {
-                error.while_doing(format!("cannot apply the transaction at commit LSN {lsn}"))
-            })?;
+            if let Err(error) =
+                serial::apply(transaction, self.policy, relations, writer, &mut self.position)
+            {
+                let error = error.context(format!(
+                    "cannot apply the transaction at commit LSN {}",
+                    transaction.commit.lsn
+                ));
+                if error.is_of_this_transaction() && self.writer.roll_back().is_ok() {
+                    return Err(Exit::Outcome(ApplyOutcome::Failed(error)));
+                }
+                return Err(error.into());
+            }
+            self.to_retry.pop_front();
         }
         Ok(())
     }

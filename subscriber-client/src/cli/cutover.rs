@@ -3,10 +3,10 @@
 use serde::Deserialize;
 
 use super::{leftovers, say, verify};
-use crate::model::error::{Result, sqlstate};
+use crate::model::error::{Result, SqlState};
 use crate::model::sql::{self, literal};
-use crate::pg::Connection;
 use crate::pg::settings::{self, Scope};
+use crate::pg::{Connection, Json, bind};
 use crate::store::deferred::{self, Stage};
 use crate::supervisor::stand_in::Client;
 
@@ -25,15 +25,15 @@ pub fn cutover(client: &mut Client) -> Result<bool> {
     let mut behind = copy_sequences(&mut source, &mut target)?;
     behind.extend(refresh_views(&mut source, &mut target)?);
     let is_equal = verify::verify(client)?;
-    let published = client.list(&mut source)?;
+    let published = client.published(&mut source)?;
     behind.extend(
         leftovers::find(&mut source, &published)?.into_iter().map(|leftover| leftover.what),
     );
     behind.iter().for_each(|what| say(format!("stayed behind: {what}")));
 
     client.drain(&mut source)?;
-    let last_change = client.state()?.applied_lsn;
-    let failure = if last_change > drained {
+    let last_change = client.state()?.last_change_lsn;
+    let failure = if let Some(last_change) = last_change.filter(|&lsn| lsn > drained) {
         format!(
             "a published table changed on the source at {last_change}, after the drain point; \
              stop all writes there, then run pgmi cutover again"
@@ -41,7 +41,7 @@ pub fn cutover(client: &mut Client) -> Result<bool> {
     } else if !is_equal {
         "the tables differ".to_owned()
     } else if !has_keys {
-        "a foreign key could not be created; mend the rows, or delete its row in pgmi.deferred_ddl"
+        "a foreign key could not be created; correct the rows, or delete its row in pgmi.deferred_ddl"
             .to_owned()
     } else {
         say(
@@ -86,19 +86,19 @@ fn copy_sequences(source: &mut Connection, target: &mut Connection) -> Result<Ve
         });
         let values: Vec<serde_json::Value> = (source.select(&sql::join(reads, " UNION ALL ")))
             .map_err(|error| {
-                error.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix(source, "SELECT"))
+                error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix(source, "SELECT"))
             })?;
         // A column's own sequence may have another name on the target.
-        let unset = target.column::<String>(&format!(
-            "SELECT name FROM jsonb_to_recordset({}) \
+        let unset = target.column::<String>(bind!(
+            "SELECT name FROM jsonb_to_recordset($1) \
              AS t (name text, owner_table text, owner_column text, last_value int8, is_called bool) \
              WHERE setval(coalesce((SELECT to_regclass(pg_get_serial_sequence(owner_table, owner_column)) \
                  FROM pg_attribute WHERE attrelid = to_regclass(owner_table) AND attname = owner_column), \
                  to_regclass(name)), last_value, is_called) IS NULL",
-            sql::json(&values)
+            Json(&values)
         ));
         missing.extend(unset.map_err(|error| {
-            error.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix(target, "UPDATE"))
+            error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix(target, "UPDATE"))
         })?);
     }
     say(format!("copied {} sequence(s)", sequences.len() - missing.len()));
@@ -116,7 +116,7 @@ fn refresh_views(source: &mut Connection, target: &mut Connection) -> Result<Vec
     )?;
     let mut missing = Vec::new();
     for view in views {
-        if target.holds(&format!("to_regclass({}) IS NULL", literal(&view)))? {
+        if target.holds(bind!("to_regclass($1) IS NULL", view))? {
             missing.push(format!("materialized view {view}, which the target lacks"));
             continue;
         }
@@ -125,7 +125,7 @@ fn refresh_views(source: &mut Connection, target: &mut Connection) -> Result<Vec
             "BEGIN; {}; SET LOCAL row_security TO DEFAULT; REFRESH MATERIALIZED VIEW {view}; COMMIT",
             settings::user_settings(Scope::Transaction)
         ));
-        refreshed.map_err(|error| error.while_doing(format!("cannot refresh {view}")))?;
+        refreshed.map_err(|error| error.context(format!("cannot refresh {view}")))?;
         say(format!("refreshed materialized view {view}"));
     }
     Ok(missing)

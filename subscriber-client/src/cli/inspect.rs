@@ -14,7 +14,7 @@ const READ_BYTES: usize = 64 << 10;
 pub fn inspect(file: Option<&Path>) -> Result<bool> {
     let file = file.filter(|path| *path != Path::new("-"));
     let unreadable = |error: io::Error| {
-        Error::Stop(format!(
+        Error::fatal(format!(
             "cannot read {}: {error}",
             file.unwrap_or(Path::new("standard input")).display()
         ))

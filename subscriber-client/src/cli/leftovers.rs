@@ -3,8 +3,9 @@
 use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 
 use crate::model::error::Result;
+use crate::model::oid::SourceOid;
 use crate::model::sql;
-use crate::pg::Connection;
+use crate::pg::{Connection, bind};
 use crate::source::PublishedTables;
 
 const MAX_NAMED: usize = 20;
@@ -15,24 +16,21 @@ pub struct Leftover {
 }
 
 pub fn find(source: &mut Connection, published: &PublishedTables) -> Result<Vec<Leftover>> {
-    let published = sql::list(published.tables.iter().flat_map(|table| table.fingerprint.oids()));
+    let published: Vec<SourceOid> =
+        published.tables.iter().flat_map(|table| table.fingerprint.oids()).collect();
     let mut leftovers = Vec::new();
-    for (kind, condition, fix) in [
-        (
-            "unlogged",
-            "relpersistence = 'u'".to_owned(),
-            "ALTER TABLE ... SET LOGGED, or move them with pg_dump",
-        ),
-        (
-            "unpublished",
-            format!("relpersistence = 'p' AND oid <> ALL (ARRAY[{published}]::oid[])"),
-            "if they should move, run ALTER PUBLICATION ... ADD TABLE",
-        ),
+    for (kind, persistence, fix) in [
+        ("unlogged", "u", "ALTER TABLE ... SET LOGGED, or move them with pg_dump"),
+        ("unpublished", "p", "if they should move, run ALTER PUBLICATION ... ADD TABLE"),
     ] {
-        let names: Vec<String> = source.column(&format!(
-            "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'r' AND oid >= 16384 AND {condition} \
-             AND NOT (relnamespace::regnamespace::text = '{STATE_SCHEMA}' AND relname = ANY ({})) ORDER BY 1",
-            sql::text_array(STATE_TABLES)
+        let names: Vec<String> = source.column(bind!(
+            "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'r' AND oid >= 16384 AND relpersistence = $1 \
+             AND (relpersistence = 'u' OR oid NOT IN (SELECT unnest($2::oid[]))) \
+             AND NOT (relnamespace::regnamespace::text = $3 AND relname = ANY ($4)) ORDER BY 1",
+            persistence,
+            published,
+            STATE_SCHEMA,
+            STATE_TABLES.as_slice()
         ))?;
         let more =
             names.len().checked_sub(MAX_NAMED + 1).map(|more| format!("and {} more", more + 1));

@@ -1,49 +1,71 @@
 //! `pgmi resync` and `pgmi skip`.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::parse_qualified_names;
+use rustc_hash::FxHashMap;
 
 use super::say;
 use crate::model::error::{Error, Result};
+use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName};
+use crate::model::table::TableRecord;
 use crate::pg::Endpoints;
 use crate::store::{Subscription, SubscriptionLock, tables};
 use crate::supervisor::stand_in::Client;
-use crate::target::{Catalog, NotValid};
+use crate::tablesync::check_may_empty;
+use crate::target::{Catalog, TargetTable};
 
 pub fn resync(client: &mut Client, arguments: &[String], all: bool) -> Result<bool> {
     let (slot, mut source) = (client.endpoints.slot.clone(), client.endpoints.source.connect()?);
-    let published = client.list(&mut source)?;
-    let known = client.tables()?;
-    let followed: Vec<TableName> = (known.into_iter().map(|table| table.name))
-        .filter(|name| published.tables.iter().any(|listed| listed.name == *name))
+    let (published, records) = (client.published(&mut source)?, client.tables()?);
+    let target = &mut client.target;
+    let starts_over = all && !SubscriptionLock::is_held_by_anyone(target, &slot)?;
+    // A table that was replaced, or is on a new source, is known only by its name.
+    let by_oid: FxHashMap<SourceOid, &TableRecord> =
+        records.iter().map(|record| (record.oid(), record)).collect();
+    let listed = published.by_oid();
+    let mut by_name: Vec<&TableRecord> = records
+        .iter()
+        .filter(|record| starts_over || !listed.contains_key(&record.oid()))
         .collect();
-    let names = match all {
-        true => followed,
-        false => arguments
-            .iter()
-            .map(|argument| find_table(argument, &followed))
-            .collect::<Result<_>>()?,
-    };
-    if let Some(name) = tables::shared(&mut client.target, &slot, &names)?.first() {
-        return Err(Error::Stop(format!(
-            "{name} cannot be emptied for a new copy: another subscription also fills it"
-        )));
+    by_name.sort_by_key(|record| record.is_published);
+    let by_name: FxHashMap<&TableName, &TableRecord> =
+        by_name.into_iter().map(|record| (&record.name, record)).collect();
+    let mut followed: BTreeMap<TableName, &TableRecord> = BTreeMap::new();
+    for table in &published.tables {
+        let record = by_oid.get(&table.oid()).filter(|_| !starts_over).or(by_name.get(&table.name));
+        followed.extend(record.map(|&record| (table.name.clone(), record)));
+    }
+    if !all {
+        let names: Vec<TableName> = followed.keys().cloned().collect();
+        let wanted: Vec<TableName> =
+            arguments.iter().map(|argument| find_table(argument, &names)).collect::<Result<_>>()?;
+        followed.retain(|name, _| wanted.contains(name));
     }
     let mut catalog = Catalog::new(source.major_version());
-    catalog.load(&mut client.target, &names)?;
-    for table in names.iter().filter_map(|name| catalog.get(name)) {
-        NotValid::check_reloadable(table, &mut client.target)?;
-    }
-    let starts_over = all && !SubscriptionLock::is_held_by_anyone(&mut client.target, &slot)?;
-    client.target.execute("BEGIN")?;
-    tables::mark_stale(&mut client.target, &slot, &names)?;
+    let named = catalog.find_named(target, followed.keys())?;
+    catalog.load(target, followed.values().filter_map(|record| record.target))?;
+    let target_of = |(name, record): (&TableName, &&TableRecord)| {
+        record.target.and_then(|oid| catalog.get(oid)).or(named.get(name)).cloned()
+    };
+    let targets: Vec<Arc<TargetTable>> = followed.iter().filter_map(target_of).collect();
+    check_may_empty(&targets, &slot, target)?;
+
+    let mut target = target.begin()?;
+    tables::mark_stale(
+        &mut target,
+        &slot,
+        &followed.values().map(|record| record.oid()).collect::<Vec<SourceOid>>(),
+    )?;
     if starts_over {
-        Subscription::set(&mut client.target, &slot, "system_id = NULL, skip_lsn = NULL")?;
+        Subscription::start_over(&mut target, &slot)?;
     }
-    client.target.execute("COMMIT")?;
+    target.commit()?;
     client.drain(&mut source)?;
-    names.iter().for_each(|name| say(format!("copied {name} again")));
+    followed.keys().for_each(|name| say(format!("copied {name} again")));
     Ok(true)
 }
 
@@ -73,14 +95,14 @@ fn find_table(argument: &str, followed: &[TableName]) -> Result<TableName> {
 
 pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
-    let position = Subscription::require(&mut target, &endpoints.slot)?.lsn;
+    let position = Subscription::require(&mut target, &endpoints.slot)?.applied_lsn;
     if lsn < position {
         return Err(Error::stop(
             format!("the target is already past {lsn}, at {position}"),
             "give the commit LSN from the last error, which pgmi status shows",
         ));
     }
-    Subscription::set(&mut target, &endpoints.slot, &format!("skip_lsn = '{lsn}'"))?;
+    Subscription::request_skip(&mut target, &endpoints.slot, lsn)?;
     say(format!(
         "pgmi run will pass over the transaction at commit LSN {lsn}; none of its changes will reach the target"
     ));

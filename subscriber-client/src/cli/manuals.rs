@@ -15,6 +15,6 @@ pub fn write(dir: &Path) -> Result<bool> {
     std::fs::create_dir_all(dir)
         .and_then(|()| clap_mangen::generate_to(Cli::command(), dir))
         .and_then(|()| [Shell::Bash, Shell::Zsh, Shell::Fish].into_iter().try_for_each(completions))
-        .map_err(|error| Error::Stop(format!("cannot write to {}: {error}", dir.display())))?;
+        .map_err(|error| Error::fatal(format!("cannot write to {}: {error}", dir.display())))?;
     Ok(true)
 }

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::{say, signals};
 use crate::cli::arguments::DropArguments;
-use crate::model::error::{Error, ErrorKind, Result, Side, sqlstate};
+use crate::model::error::{Error, Result, Side, SqlState};
 use crate::pg::{Connection, Server};
 use crate::source::{Identity, ReplicationConnection, SourceInfo, slot};
 use crate::store::deferred::{self, Stage};
-use crate::store::{Holder, Subscription, SubscriptionLock, prepared, schema};
+use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, schema};
 
 const SLOT_RELEASE: Duration = Duration::from_secs(5);
 const SLOT_POLL: Duration = Duration::from_millis(50);
@@ -37,7 +37,11 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
         );
     } else {
         let source = server(Side::Source, &arguments.source)?;
-        drop_slot(&source, name, saved.as_ref().and_then(|saved| saved.system_id.as_deref()))?;
+        let followed = match saved.as_ref().map(|saved| &saved.origin) {
+            Some(Origin::Follows(followed)) => Some(followed.system_id.as_str()),
+            _ => None,
+        };
+        drop_slot(&source, name, followed)?;
     }
     match saved {
         Some(saved) => remove_state(&mut target, &saved)?,
@@ -48,14 +52,14 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
 
 /// For an error from connecting to this side.
 fn if_gone(error: Error, side: Side) -> Error {
-    if error.kind() == ErrorKind::Interrupted {
+    if error.is_interrupted() {
         return error;
     }
     let rest = match side {
         Side::Source => "remove the target's state with: pgmi drop --target-only",
         Side::Target => "free the source's slot with: pgmi drop --source-only",
     };
-    Error::stop(error, format!("nothing was removed; if the {side} is gone for good, {rest}"))
+    error.with_hint(format!("nothing was removed; if the {side} is gone for good, {rest}"))
 }
 
 /// `followed` is the system identifier that the target has recorded.
@@ -76,9 +80,9 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
     found.check_ours(name)?;
     let began = Instant::now();
     while let Err(error) = slot::drop_slot(&mut replication, name) {
-        if error.sqlstate() != sqlstate::OBJECT_IN_USE || began.elapsed() > SLOT_RELEASE {
+        if error.sqlstate() != Some(SqlState::OBJECT_IN_USE) || began.elapsed() > SLOT_RELEASE {
             return Err(
-                error.fix_for(sqlstate::OBJECT_IN_USE, "stop the client that reads the slot")
+                error.hint_for(SqlState::OBJECT_IN_USE, "stop the client that reads the slot")
             );
         }
         source.interrupt.sleep(SLOT_POLL)?;
@@ -91,9 +95,9 @@ fn remove_state(target: &mut Connection, saved: &Subscription) -> Result<()> {
     let name = &saved.slot;
     prepared::settle(target, name, &saved.prepared)?;
     for source_oid in deferred::lacking_indexes(target, name)? {
-        deferred::rebuild_indexes(target, name, source_oid).map_err(|error| {
-            error.fix_for(
-                sqlstate::UNIQUE_VIOLATION,
+        deferred::run(target, name, Stage::DroppedIndex(source_oid)).map_err(|error| {
+            error.hint_for(
+                SqlState::UNIQUE_VIOLATION,
                 "empty that table, whose copy was not finished, and run pgmi drop again",
             )
         })?;

@@ -13,7 +13,7 @@ use crate::supervisor::{Role, Supervisor};
 use crate::telemetry::{Metrics, serve_metrics, show_progress, summary};
 
 pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> Result<bool> {
-    let settings = RunOptions {
+    let options = RunOptions {
         subscription: SubscriptionOptions {
             publications: arguments.scope.publication.clone(),
             no_copy: arguments.scope.no_copy,
@@ -34,16 +34,16 @@ pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> R
         serve_metrics(address, &endpoints.slot, &metrics)?;
     }
     let progress = show_progress(&metrics, terminal);
-    let outcome = Supervisor::new(Role::Client, endpoints, settings, &metrics, None)?.run();
+    let outcome = Supervisor::new(Role::Client, endpoints, options, &metrics, None)?.run();
     drop(progress);
-    if let Ok(()) | Err(Error::Interrupted) = outcome {
+    if outcome.as_ref().err().is_none_or(Error::is_interrupted) {
         say(summary(&metrics, began.elapsed()));
     }
     match outcome {
-        Err(Error::Interrupted) if arguments.until.is_some() => Err(Error::Stop(
-            "interrupted before --until was reached; the same command goes on from here".into(),
+        Err(error) if error.is_interrupted() && arguments.until.is_some() => Err(Error::fatal(
+            "interrupted before --until was reached; the same command goes on from here",
         )),
-        Err(Error::Interrupted) => {
+        Err(error) if error.is_interrupted() => {
             log::info!("stopped; the same command goes on from here");
             Ok(true)
         }

@@ -14,7 +14,7 @@ pub fn interrupt() -> Result<Interrupt> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_shutdown(signal, 1, flag.clone())
             .and_then(|_| signal_hook::flag::register(signal, flag.clone()))
-            .map_err(|error| Error::Stop(format!("cannot handle signals: {error}")))?;
+            .map_err(|error| Error::fatal(format!("cannot handle signals: {error}")))?;
     }
     // A spool that outgrows the limit on file size is then an error like any full disk.
     let _ = signal_hook::flag::register(SIGXFSZ, Arc::default());

@@ -6,11 +6,14 @@ use serde::Serialize;
 
 use super::say;
 use crate::model::error::{Error, Result};
+use crate::model::oid::TargetOid;
 use crate::model::sql;
-use crate::pg::Endpoints;
+use crate::model::table::{Contents, TableRecord, TableState, TargetNames};
+use crate::pg::{Connection, Endpoints, bind};
 use crate::source::SourceInfo;
-use crate::store::tables::{self, State, TableState};
-use crate::store::{Subscription, SubscriptionLock};
+use crate::store::{Subscription, SubscriptionLock, tables};
+use crate::supervisor::may_differ;
+use crate::target::read_names;
 
 /// The JSON of `--json`. Fields may be added, and none may go.
 #[derive(Serialize)]
@@ -42,20 +45,59 @@ struct Table {
 }
 
 impl Table {
-    fn of(table: TableState) -> Self {
-        let state = match table.state {
-            _ if !table.is_published() => "unpublished",
-            State::New | State::Stale => "waiting",
-            State::Copying => "copying",
-            State::Ready => "streaming",
+    fn of(record: &TableRecord, names: &TargetNames) -> Self {
+        let state = match record.state {
+            _ if !record.is_published => "unpublished",
+            TableState::New | TableState::Stale { .. } => "waiting",
+            TableState::Copying { .. } => "copying",
+            TableState::Streaming { .. } => "streaming",
         };
-        Self {
-            schema: table.name.schema,
-            name: table.name.name,
-            state,
-            copy_lsn: table.copy_lsn,
-            note: table.note,
+        let name = &record.name;
+        let mut notes = Vec::new();
+        match record.target.filter(|_| record.is_published).map(|target| names.name_of(target)) {
+            Some(None) => notes.push("its target table was dropped".to_owned()),
+            Some(Some(other)) if other != name => {
+                notes.push(format!("its rows go to the target's {other}"))
+            }
+            _ => {}
         }
+        match &record.state {
+            TableState::Streaming { contents: Contents::MayDiffer(note), .. } => {
+                notes.push(note.clone())
+            }
+            TableState::Streaming { contents: Contents::ToCompare(suspicion), .. }
+                if record.is_published =>
+            {
+                notes.push(format!(
+                    "is not yet compared with the source, and {}",
+                    may_differ(name, suspicion)
+                ));
+            }
+            _ => {}
+        }
+        let note = if notes.is_empty() { None } else { Some(notes.join("; ")) };
+        Self {
+            schema: name.schema.clone(),
+            name: name.name.clone(),
+            state,
+            copy_lsn: record.state.copy_lsn(),
+            note,
+        }
+    }
+
+    /// One for each name. A table that has left is not shown if another has its name.
+    fn all(target: &mut Connection, slot: &str) -> Result<Vec<Self>> {
+        let mut records = tables::load(target, slot)?;
+        records.dedup_by(|next, kept| {
+            let is_same = next.name == kept.name;
+            if is_same && next.is_published {
+                std::mem::swap(next, kept);
+            }
+            is_same
+        });
+        let targets: Vec<TargetOid> = records.iter().filter_map(|record| record.target).collect();
+        let names = read_names(target, std::iter::empty(), &targets)?;
+        Ok(records.iter().map(|record| Self::of(record, &names)).collect())
     }
 }
 
@@ -65,11 +107,11 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
     let saved = Subscription::require(&mut target, &endpoints.slot)?;
     let mut status = Status {
         running: SubscriptionLock::is_held_by_anyone(&mut target, &endpoints.slot)?,
-        tables: tables::load(&mut target, &endpoints.slot)?.into_iter().map(Table::of).collect(),
+        tables: Table::all(&mut target, &endpoints.slot)?,
         slot: saved.slot,
-        publications: saved.settings.publications,
+        publications: saved.options.publications,
         streaming: false,
-        lsn: saved.lsn,
+        lsn: saved.applied_lsn,
         source_lsn: None,
         lag_bytes: None,
         lag_seconds: None,
@@ -96,11 +138,9 @@ impl Status {
         let info = SourceInfo::read(&mut source, &endpoints.slot)?;
         let lag = info.wal_end.0.saturating_sub(self.lsn.0);
         (self.source_lsn, self.lag_bytes) = (Some(info.wal_end), Some(lag));
-        let age = format!(
-            "SELECT round(extract(epoch FROM now() - {}::timestamptz), 3)",
-            sql::nullable(complete_at)
-        );
-        let age = source.query(&age)?.get::<f64>(0).ok().map(|seconds| seconds.max(0.0));
+        let age =
+            bind!("SELECT round(extract(epoch FROM now() - $1::timestamptz), 3)", complete_at);
+        let age = source.query(age)?.get::<f64>(0).ok().map(|seconds| seconds.max(0.0));
         self.lag_seconds = if lag == 0 { Some(0.0) } else { age };
         let lost = || {
             Error::stop(

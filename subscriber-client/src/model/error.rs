@@ -1,4 +1,4 @@
-//! Errors, and the one place that decides what each means.
+//! Errors. Each keeps its kind, its SQLSTATE, its fix and its cause as context is added to it.
 
 use std::fmt;
 
@@ -16,37 +16,78 @@ impl fmt::Display for Side {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Server(Box<ServerError>),
-    /// A connection was refused or lost, or something else that time may cure.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The session must start again with what it has learned.
-    #[error("{0}")]
-    Restart(String),
-    /// Only the user can cure this. The text says how.
-    #[error("{0}")]
-    Stop(String),
-    #[error("interrupted")]
-    Interrupted,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ErrorKind {
-    Transient,
-    Restart,
+    /// A person has to act.
     Fatal,
+    /// A connection was refused or lost, or something else happened that time may cure.
+    Transient,
+    /// DDL ran between reading a catalog and using what was read.
+    ConcurrentDdl,
+    /// A signal arrived, or the thread's work is no longer needed.
     Interrupted,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SqlState([u8; 5]);
+
+impl SqlState {
+    pub const PROTOCOL_VIOLATION: Self = Self(*b"08P01");
+    pub const FEATURE_NOT_SUPPORTED: Self = Self(*b"0A000");
+    pub const INVALID_PARAMETER_VALUE: Self = Self(*b"22023");
+    pub const NOT_NULL_VIOLATION: Self = Self(*b"23502");
+    pub const UNIQUE_VIOLATION: Self = Self(*b"23505");
+    pub const CHECK_VIOLATION: Self = Self(*b"23514");
+    pub const EXCLUSION_VIOLATION: Self = Self(*b"23P01");
+    pub const INVALID_AUTHORIZATION: Self = Self(*b"28000");
+    pub const INVALID_CATALOG_NAME: Self = Self(*b"3D000");
+    pub const SERIALIZATION_FAILURE: Self = Self(*b"40001");
+    pub const DEADLOCK_DETECTED: Self = Self(*b"40P01");
+    pub const INSUFFICIENT_PRIVILEGE: Self = Self(*b"42501");
+    pub const UNDEFINED_COLUMN: Self = Self(*b"42703");
+    pub const UNDEFINED_OBJECT: Self = Self(*b"42704");
+    pub const UNDEFINED_FUNCTION: Self = Self(*b"42883");
+    pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
+    pub const DISK_FULL: Self = Self(*b"53100");
+    pub const LIMIT_EXCEEDED: Self = Self(*b"53400");
+    pub const NOT_IN_STATE: Self = Self(*b"55000");
+    pub const OBJECT_IN_USE: Self = Self(*b"55006");
+    pub const LOCK_NOT_AVAILABLE: Self = Self(*b"55P03");
+    pub const QUERY_CANCELED: Self = Self(*b"57014");
+    pub const UNDEFINED_FILE: Self = Self(*b"58P01");
+
+    pub fn parse(code: &str) -> Option<Self> {
+        let code: [u8; 5] = code.as_bytes().try_into().ok()?;
+        code.iter()
+            .all(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())
+            .then_some(Self(code))
+    }
+
+    /// A class is the first two characters of its codes.
+    pub fn is_in_class(self, class: &str) -> bool {
+        self.0.starts_with(class.as_bytes())
+    }
+}
+
+impl fmt::Display for SqlState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.0.escape_ascii())
+    }
+}
+
+impl fmt::Debug for SqlState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// An ErrorResponse.
 #[derive(Debug)]
 pub struct ServerError {
     pub side: Side,
     pub ends_session: bool,
-    pub sqlstate: String,
-    /// How many statements of the same string had succeeded.
+    pub sqlstate: SqlState,
+    /// How many statements of the same round trip had succeeded.
     pub statement: usize,
     pub constraint: Option<String>,
     pub column: Option<String>,
@@ -55,101 +96,222 @@ pub struct ServerError {
     pub notes: Vec<String>,
 }
 
-pub mod sqlstate {
-    pub const PROTOCOL_VIOLATION: &str = "08P01";
-    pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
-    pub const INVALID_PARAMETER_VALUE: &str = "22023";
-    pub const NOT_NULL_VIOLATION: &str = "23502";
-    pub const UNIQUE_VIOLATION: &str = "23505";
-    pub const CHECK_VIOLATION: &str = "23514";
-    pub const EXCLUSION_VIOLATION: &str = "23P01";
-    pub const INVALID_AUTHORIZATION: &str = "28000";
-    pub const INVALID_CATALOG_NAME: &str = "3D000";
-    pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
-    pub const UNDEFINED_COLUMN: &str = "42703";
-    pub const UNDEFINED_OBJECT: &str = "42704";
-    pub const UNDEFINED_FUNCTION: &str = "42883";
-    pub const UNDEFINED_TABLE: &str = "42P01";
-    pub const DISK_FULL: &str = "53100";
-    pub const LIMIT_EXCEEDED: &str = "53400";
-    pub const NOT_IN_STATE: &str = "55000";
-    pub const OBJECT_IN_USE: &str = "55006";
-    pub const LOCK_NOT_AVAILABLE: &str = "55P03";
-    pub const UNDEFINED_FILE: &str = "58P01";
+impl ServerError {
+    fn kind(&self) -> ErrorKind {
+        let is_transient = match self.sqlstate {
+            SqlState::DISK_FULL => false,
+            // The slot, while the walsender of a lost connection still holds it.
+            SqlState::OBJECT_IN_USE => self.side == Side::Source,
+            SqlState::SERIALIZATION_FAILURE
+            | SqlState::DEADLOCK_DETECTED
+            | SqlState::LOCK_NOT_AVAILABLE
+            | SqlState::QUERY_CANCELED => true,
+            _ => self.ends_session,
+        };
+        if is_transient { ErrorKind::Transient } else { ErrorKind::Fatal }
+    }
 }
 
 impl fmt::Display for ServerError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the {} says: {} (SQLSTATE {})", self.side, self.message, self.sqlstate)?;
-        self.notes.iter().try_for_each(|note| write!(f, "\n  {note}"))?;
-        if self.sqlstate == sqlstate::DISK_FULL {
-            let side = self.side;
-            write!(f, "\n  fix: free disk space on the {side}, then run again; nothing is lost")?;
-        }
-        Ok(())
+        self.notes.iter().try_for_each(|note| write!(f, "\n  {note}"))
     }
 }
 
-impl ServerError {
-    fn is_transient(&self) -> bool {
-        match self.sqlstate.as_str() {
-            sqlstate::DISK_FULL => false,
-            // The slot, while the walsender of a lost connection still holds it.
-            sqlstate::OBJECT_IN_USE => self.side == Side::Source,
-            // A serialization failure, a deadlock, a lock timeout, or an administrator's cancel.
-            "40001" | "40P01" | sqlstate::LOCK_NOT_AVAILABLE | "57014" => true,
-            _ => self.ends_session,
-        }
-    }
+impl std::error::Error for ServerError {}
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    kind: ErrorKind,
+    /// What was being done, innermost first.
+    context: Vec<String>,
+    cause: Cause,
+    /// What the user can do about it.
+    hint: Option<String>,
 }
 
 impl Error {
-    /// A stop, with its cause and what to do about it.
-    pub fn stop(cause: impl fmt::Display, fix: impl fmt::Display) -> Self {
-        Self::Stop(format!("{cause}\n  fix: {fix}"))
+    /// `cause` is a message or another library's error.
+    pub fn new(kind: ErrorKind, cause: impl Into<Cause>) -> Self {
+        Self(Box::new(Details { kind, context: Vec::new(), cause: cause.into(), hint: None }))
+    }
+
+    pub fn fatal(cause: impl Into<Cause>) -> Self {
+        Self::new(ErrorKind::Fatal, cause)
+    }
+
+    /// A fatal error, with what to do about it.
+    pub fn stop(cause: impl Into<String>, hint: impl fmt::Display) -> Self {
+        Self::fatal(cause.into()).with_hint(hint)
+    }
+
+    pub fn transient(cause: impl Into<Cause>) -> Self {
+        Self::new(ErrorKind::Transient, cause)
+    }
+
+    pub fn concurrent_ddl(cause: String) -> Self {
+        Self::new(ErrorKind::ConcurrentDdl, cause)
+    }
+
+    pub fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, "interrupted")
     }
 
     /// A server answered in a way that no PostgreSQL does.
-    pub fn unexpected(what: impl fmt::Display) -> Self {
-        Self::Stop(format!("unexpected reply from the server: {what}"))
+    pub fn unexpected(what: impl Into<Cause>) -> Self {
+        Self::fatal(what).context("unexpected reply from the server")
     }
 
     pub fn kind(&self) -> ErrorKind {
-        match self {
-            Self::Server(error) if error.is_transient() => ErrorKind::Transient,
-            Self::Unavailable(_) => ErrorKind::Transient,
-            Self::Restart(_) => ErrorKind::Restart,
-            Self::Server(_) | Self::Stop(_) => ErrorKind::Fatal,
-            Self::Interrupted => ErrorKind::Interrupted,
-        }
+        self.0.kind
     }
 
-    pub fn sqlstate(&self) -> &str {
-        if let Self::Server(error) = self { &error.sqlstate } else { "" }
+    pub fn is_fatal(&self) -> bool {
+        self.kind() == ErrorKind::Fatal
+    }
+
+    /// Whether the work at hand caused it, so that the connection is still good after a rollback.
+    pub fn is_of_this_transaction(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Fatal | ErrorKind::ConcurrentDdl)
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.kind() == ErrorKind::Interrupted
     }
 
     pub fn server(&self) -> Option<&ServerError> {
-        if let Self::Server(error) = self { Some(error) } else { None }
+        self.0.cause.downcast_ref()
     }
 
-    /// Says what was being done, if this error is a stop.
-    pub fn while_doing(self, what: impl fmt::Display) -> Self {
-        if self.kind() == ErrorKind::Fatal { Self::Stop(format!("{what}: {self}")) } else { self }
+    pub fn sqlstate(&self) -> Option<SqlState> {
+        self.server().map(|error| error.sqlstate)
     }
 
-    /// Adds the fix, if this error has the given SQLSTATE.
-    pub fn fix_for(self, sqlstate: &str, fix: impl fmt::Display) -> Self {
-        if self.sqlstate() == sqlstate { Self::stop(self, fix) } else { self }
+    pub fn is_any_of(&self, sqlstates: &[SqlState]) -> bool {
+        self.sqlstate().is_some_and(|own| sqlstates.contains(&own))
+    }
+
+    /// For a caller who knows better than the SQLSTATE whether trying again can help.
+    pub fn into_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Says what was being done.
+    pub fn context(mut self, what: impl fmt::Display) -> Self {
+        if !self.is_interrupted() {
+            self.0.context.push(what.to_string());
+        }
+        self
+    }
+
+    /// An earlier hint is kept, since it was given closer to the cause.
+    pub fn with_hint(mut self, hint: impl fmt::Display) -> Self {
+        self.0.hint.get_or_insert_with(|| hint.to_string());
+        self
+    }
+
+    /// Adds a line to the hint.
+    pub fn extend_hint(mut self, line: impl fmt::Display) -> Self {
+        self.0.hint = Some(format!("{}\n  {line}", self.0.hint.unwrap_or_default()));
+        self
+    }
+
+    /// Adds the hint if this error has the given SQLSTATE.
+    pub fn hint_for(self, sqlstate: SqlState, hint: impl fmt::Display) -> Self {
+        if self.sqlstate() == Some(sqlstate) { self.with_hint(hint) } else { self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.context.iter().rev().try_for_each(|what| write!(f, "{what}: "))?;
+        write!(f, "{}", self.0.cause)?;
+        self.0.hint.iter().try_for_each(|hint| write!(f, "\n  fix: {hint}"))
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.cause.as_ref())
+    }
+}
+
+impl From<ServerError> for Error {
+    fn from(error: ServerError) -> Self {
+        let hint =
+            format!("free disk space on the {}, then run again; nothing is lost", error.side);
+        Self::new(error.kind(), error).hint_for(SqlState::DISK_FULL, hint)
     }
 }
 
 impl From<pgmi_wire::Error> for Error {
     fn from(error: pgmi_wire::Error) -> Self {
-        Self::Stop(error.to_string())
+        Self::fatal(error)
     }
 }
 
-/// Waits for a thread. Its panic has already been printed.
+/// The result of a thread. Its panic has already been printed.
 pub fn joined<T>(outcome: std::thread::Result<Result<T>>) -> Result<T> {
-    outcome.unwrap_or_else(|_| Err(Error::Stop("a thread failed; please report this".into())))
+    outcome.unwrap_or_else(|_| Err(Error::fatal("a thread failed; please report this")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+
+    use super::*;
+
+    fn from_server(side: Side, code: &str, ends_session: bool) -> Error {
+        Error::from(ServerError {
+            side,
+            ends_session,
+            sqlstate: SqlState::parse(code).unwrap(),
+            statement: 0,
+            constraint: None,
+            column: None,
+            message: "lost connection, too many, deadlock".into(),
+            notes: vec!["a detail".into()],
+        })
+    }
+
+    #[test]
+    fn the_sqlstate_decides_the_kind_and_the_words_do_not() {
+        use ErrorKind::{Fatal, Transient};
+        for (side, code, ends_session, kind) in [
+            (Side::Target, "23505", false, Fatal),
+            (Side::Target, "42501", false, Fatal),
+            (Side::Target, "40P01", false, Transient),
+            (Side::Target, "57P01", true, Transient),
+            (Side::Target, "53100", true, Fatal),
+            (Side::Source, "55006", false, Transient),
+            (Side::Target, "55006", false, Fatal),
+        ] {
+            assert_eq!(from_server(side, code, ends_session).kind(), kind, "{code}");
+        }
+    }
+
+    #[test]
+    fn context_keeps_the_kind_the_sqlstate_the_first_hint_and_the_cause() {
+        let error = from_server(Side::Target, "40P01", false)
+            .with_hint("inner fix")
+            .context("inner")
+            .with_hint("outer fix")
+            .context("outer");
+        assert_eq!(
+            (error.kind(), error.sqlstate()),
+            (ErrorKind::Transient, Some(SqlState::DEADLOCK_DETECTED))
+        );
+        assert!(error.source().unwrap().is::<ServerError>());
+        assert_eq!(
+            error.to_string(),
+            "outer: inner: the target says: lost connection, too many, deadlock (SQLSTATE 40P01)\n  a detail\n  fix: inner fix"
+        );
+    }
 }

@@ -1,28 +1,78 @@
-//! What the target records of a source table, to tell later whether the stream still covers it.
+//! What the target records of a source table, to tell later whether the stream has missed rows.
+//!
+//! The stream omits rows while a table is unpublished, unlogged or detached, and the values that an
+//! ALTER TABLE computes. Each of those leaves a fact here that no later statement can erase.
 
 use serde::{Deserialize, Serialize};
 
+use super::oid::SourceOid;
+use super::sql::TableName;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub oid: SourceOid,
+    pub memberships: Vec<Membership>,
+    /// The first letters of the published actions.
+    pub actions: String,
+    pub row_filter: RowFilter,
+    pub column_list: Option<Vec<i16>>,
+    /// Those at every level, for a table that is published through its root.
+    pub partitions: Vec<Partition>,
+    pub storage: Storage,
+}
+
+/// One way in which a publication covers the table.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    /// The kind and the OID of the catalog row. Adding the table again makes a new row.
+    pub row: String,
+    /// If that row names an ancestor, the `xmin` of each row of `pg_inherits` on the way up to it.
+    /// `None` in a state of version 1, which did not record them.
+    pub attachments: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RowFilter {
+    None,
+    /// Of the stored expression, since printing that would wait for the table's lock.
+    Digest(String),
+    /// There is one, from a state of version 1.
+    Unrecorded,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
-    pub oid: u32,
-    /// The transaction that attached it.
-    attached: String,
-    began_empty: bool,
+    pub oid: SourceOid,
+    /// The `xmin` of its row of `pg_inherits`.
+    pub attached: String,
+    /// It was created as a partition and never rewritten, so the stream has had all its rows.
+    pub began_empty: bool,
+    /// These two are `None` in a state of version 1.
+    pub name: Option<TableName>,
+    pub filenode: Option<u32>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Fingerprint {
-    pub oid: u32,
-    /// The catalog rows that publish the table. Empty once it has left the publications.
-    pub memberships: Vec<String>,
-    /// The first letters of the published actions.
-    pub actions: String,
-    pub filter: Option<String>,
-    pub column_list: Option<Vec<i16>>,
-    pub partitions: Vec<Partition>,
+pub struct Storage {
     pub filenode: u32,
-    pub last_column: i16,
+    pub toast_table: Option<u32>,
+    pub tablespace: u32,
+    /// An index has the very next filenode. TRUNCATE numbers them so, and a rewrite never does,
+    /// because it first takes two OIDs for the types of its transient table.
+    pub is_from_truncate: bool,
+}
+
+impl Storage {
+    /// Whether SET UNLOGGED or an ALTER TABLE that computes values may have run since `earlier`.
+    fn may_hide_changes_since(&self, earlier: &Self) -> bool {
+        // Both give the table a new TOAST table. VACUUM FULL, CLUSTER and TRUNCATE keep it.
+        let kept_toast_table =
+            self.toast_table.is_some() && self.toast_table == earlier.toast_table;
+        // A TRUNCATE removes whatever the stream had missed before it.
+        let was_truncated = self.is_from_truncate && self.tablespace == earlier.tablespace;
+        self.filenode != earlier.filenode && !kept_toast_table && !was_truncated
+    }
 }
 
 impl Fingerprint {
@@ -30,30 +80,68 @@ impl Fingerprint {
         self.actions == "iudt"
     }
 
-    /// Whether the table is published in the same way, whatever became of its storage and columns.
-    pub fn has_terms_of(&self, other: &Self) -> bool {
-        Self { filenode: other.filenode, last_column: other.last_column, ..self.clone() } == *other
-    }
-
     /// The table and its partitions.
-    pub fn oids(&self) -> impl Iterator<Item = u32> {
+    pub fn oids(&self) -> impl Iterator<Item = SourceOid> {
         self.partitions.iter().map(|partition| partition.oid).chain([self.oid])
     }
 
-    /// Whether one catalog row has published the table all along since `earlier`.
-    pub fn continues(&self, earlier: &Self) -> bool {
-        self.memberships.iter().any(|membership| earlier.memberships.contains(membership))
+    /// Whether one membership has published the table all along since `earlier`.
+    pub fn stayed_published_since(&self, earlier: &Self) -> bool {
+        let continues = |now: &Membership, then: &Membership| {
+            now.row == then.row
+                && (then.attachments.is_none() || now.attachments == then.attachments)
+        };
+        self.memberships
+            .iter()
+            .any(|now| earlier.memberships.iter().any(|then| continues(now, then)))
     }
 
-    /// Whether rows came or went with a partition, which the stream does not show.
-    pub fn moved_partitions(&self, earlier: &Self) -> bool {
-        let is_in = |partition: &Partition, other: &Self| {
-            other
-                .partitions
-                .iter()
-                .any(|p| p.oid == partition.oid && p.attached == partition.attached)
+    /// Whether the same rows and columns are published as at `earlier`.
+    pub fn selects_as(&self, earlier: &Self) -> bool {
+        let rows =
+            |table: &Self| table.memberships.iter().map(|m| m.row.clone()).collect::<Vec<_>>();
+        // A filter changes only with the catalog row that holds it.
+        let has_same_filter = match earlier.row_filter {
+            RowFilter::Unrecorded => {
+                self.row_filter != RowFilter::None && rows(self) == rows(earlier)
+            }
+            _ => self.row_filter == earlier.row_filter,
         };
-        self.partitions.iter().any(|new| !new.began_empty && !is_in(new, earlier))
-            || earlier.partitions.iter().any(|old| !is_in(old, self))
+        has_same_filter && self.column_list == earlier.column_list
+    }
+
+    pub fn may_be_rewritten_since(&self, earlier: &Self) -> bool {
+        self.storage.may_hide_changes_since(&earlier.storage)
+    }
+
+    /// Whether a partition may have brought, taken or lost rows. Under its root, even a TRUNCATE of
+    /// it is not in the stream.
+    pub fn partitions_may_differ_since(&self, earlier: &Self) -> bool {
+        let mut before: rustc_hash::FxHashMap<SourceOid, &Partition> =
+            earlier.partitions.iter().map(|partition| (partition.oid, partition)).collect();
+        let differs = |now: &Partition| match before.remove(&now.oid) {
+            Some(then) => {
+                now.attached != then.attached
+                    || then.filenode.is_some() && now.filenode != then.filenode
+            }
+            None => !now.began_empty,
+        };
+        self.partitions.iter().any(differs) || !before.is_empty()
+    }
+
+    /// Whether the table is published as at `earlier`, and has been throughout.
+    pub fn has_terms_of(&self, earlier: &Self) -> bool {
+        self.oid == earlier.oid
+            && self.actions == earlier.actions
+            && self.selects_as(earlier)
+            && self.stayed_published_since(earlier)
+            && self.oids().eq(earlier.oids())
+    }
+
+    /// As `has_terms_of`, and no partition or file has changed either.
+    pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
+        self.has_terms_of(earlier)
+            && self.storage.filenode == earlier.storage.filenode
+            && !self.partitions_may_differ_since(earlier)
     }
 }

@@ -33,7 +33,7 @@ impl Interrupt {
 
     pub fn check(&self) -> Result<()> {
         if self.own.load(Relaxed) {
-            return Err(Error::Interrupted);
+            return Err(Error::interrupted());
         }
         self.parent.as_deref().map_or(Ok(()), Self::check)
     }
@@ -69,7 +69,7 @@ impl<T: Send + 'static> Task<T> {
     }
 
     pub fn join(mut self) -> Result<T> {
-        self.thread.take().map_or(Err(Error::Interrupted), |thread| joined(thread.join()))
+        self.thread.take().map_or(Err(Error::interrupted()), |thread| joined(thread.join()))
     }
 }
 

@@ -3,5 +3,7 @@
 pub mod error;
 pub mod fingerprint;
 pub mod interrupt;
+pub mod oid;
 pub mod options;
 pub mod sql;
+pub mod table;

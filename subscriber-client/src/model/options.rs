@@ -1,11 +1,15 @@
 //! What a subscription was asked to do.
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 use serde::{Deserialize, Serialize};
+
+use super::sql::TableName;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -52,3 +56,49 @@ pub struct RunOptions {
 
 /// How long a command that is meant to end keeps trying to reach a server.
 pub const DEFAULT_RETRY: Duration = Duration::from_secs(30);
+
+/// In what order changes are applied.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Ordering {
+    /// Enough for any table's rows to end up right.
+    #[default]
+    WithinTables,
+    /// The source's order, which only replica triggers and rules can see.
+    AcrossTables,
+}
+
+/// What the target's tables need the plugin to do. Changing them takes a new stream.
+#[derive(Debug, Default)]
+pub struct StreamOptions {
+    pub ordering: Ordering,
+    pub text_relations: BTreeSet<TableName>,
+}
+
+/// One such need, with the table that has it.
+#[derive(Debug)]
+pub enum StreamOption {
+    Ordered(TableName),
+    Text(TableName),
+}
+
+impl StreamOptions {
+    pub fn add(&mut self, option: StreamOption) {
+        match option {
+            StreamOption::Ordered(_) => self.ordering = Ordering::AcrossTables,
+            StreamOption::Text(table) => drop(self.text_relations.insert(table)),
+        }
+    }
+}
+
+impl fmt::Display for StreamOption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ordered(table) => {
+                write!(f, "{table} has a replica trigger or rule, so order is kept")
+            }
+            Self::Text(table) => {
+                write!(f, "{table} has other types on the target, so it goes as text")
+            }
+        }
+    }
+}

@@ -32,10 +32,6 @@ pub fn printed(column: &str) -> String {
     )
 }
 
-pub fn json(value: &impl Serialize) -> String {
-    format!("{}::jsonb", nullable(serde_json::to_string(value).ok()))
-}
-
 const RESERVED: &str = "all analyse analyze and any array as asc asymmetric authorization binary \
     both case cast check collate collation column concurrently constraint create cross \
     current_catalog current_date current_role current_schema current_time current_timestamp \

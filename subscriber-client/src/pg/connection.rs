@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 
-use super::Server;
 use super::raw::{Raw, RawResult, Status, field};
 use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
-use crate::model::error::{Error, Result, ServerError, Side, sqlstate};
+use super::{Query, Server, bind};
+use crate::model::error::{Error, Result, ServerError, Side, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::sql;
 
@@ -32,16 +32,11 @@ impl Reply {
         parsed.ok_or_else(|| Error::unexpected(format!("{:?}", self.first_row)))
     }
 
-    /// The rows of a query that went through `as_json`.
+    /// The rows of a query that returns them as JSON.
     pub fn json<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         serde_json::from_str(self.first_row.first().map_or("", String::as_str))
             .map_err(Error::unexpected)
     }
-}
-
-/// Makes a query return all its rows as one JSON value.
-pub fn as_json(query: &str) -> String {
-    format!("SELECT coalesce(pg_catalog.json_agg(q), '[]') FROM ({query}) AS q")
 }
 
 #[derive(PartialEq)]
@@ -73,7 +68,7 @@ impl Connection {
         self.deadline = Some(Instant::now() + timeout);
     }
 
-    /// For last words after an error or a signal: only this timeout ends a wait from now on.
+    /// For cleaning up after an error or a signal: from now on, only this timeout ends a wait.
     pub fn limit_to(&mut self, timeout: Duration) -> &mut Self {
         self.interrupt_by(&Interrupt::default());
         self.give_up_after(timeout);
@@ -104,43 +99,72 @@ impl Connection {
         self.raw.parameter(c"server_encoding")
     }
 
-    /// Runs statements, and returns a reply for each. It stops early at one that starts a COPY.
-    pub fn run(&mut self, statements: &str) -> Result<Vec<Reply>> {
-        let statements = self.encode(statements)?;
-        self.attempt(|raw| raw.send_query(&statements))?;
+    /// Returns a reply for each statement. It stops early at one that starts a COPY.
+    pub fn run<'a>(&mut self, query: impl Into<Query<'a>>) -> Result<Vec<Reply>> {
+        let query = query.into();
+        if query.parameters.is_empty() {
+            let statements = self.encode(&query.text)?;
+            self.attempt(|raw| raw.send_query(&statements))?;
+        } else {
+            self.send(&query)?;
+        }
         self.replies()
     }
 
-    /// Runs statements, and returns the last one's reply.
-    pub fn query(&mut self, statements: &str) -> Result<Reply> {
-        Ok(self.run(statements)?.pop().unwrap_or_default())
+    /// Runs single statements in one round trip and, unless they say otherwise, one transaction.
+    pub fn run_all<'a>(
+        &mut self,
+        queries: impl IntoIterator<Item = Query<'a>>,
+    ) -> Result<Vec<Reply>> {
+        self.enter_pipeline()?;
+        queries.into_iter().try_for_each(|query| self.send(&query))?;
+        self.sync()
     }
 
-    /// Runs statements, and returns the last one's row count.
-    pub fn execute(&mut self, statements: &str) -> Result<u64> {
-        Ok(self.query(statements)?.rows)
+    /// Returns the last statement's reply.
+    pub fn query<'a>(&mut self, query: impl Into<Query<'a>>) -> Result<Reply> {
+        Ok(self.run(query)?.pop().unwrap_or_default())
     }
 
-    pub fn select<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
-        self.query(&as_json(query))?.json()
+    /// Returns the last statement's row count.
+    pub fn execute<'a>(&mut self, query: impl Into<Query<'a>>) -> Result<u64> {
+        Ok(self.query(query)?.rows)
     }
 
-    pub fn select_one<T: DeserializeOwned>(&mut self, query: &str) -> Result<Option<T>> {
+    pub fn select<'a, T: DeserializeOwned>(
+        &mut self,
+        query: impl Into<Query<'a>>,
+    ) -> Result<Vec<T>> {
+        self.query(query.into().rows_as_json())?.json()
+    }
+
+    pub fn select_one<'a, T: DeserializeOwned>(
+        &mut self,
+        query: impl Into<Query<'a>>,
+    ) -> Result<Option<T>> {
         Ok(self.select(query)?.into_iter().next())
     }
 
     /// As `select`, for a query that prints expressions or names which will run under the user's
     /// `search_path`. Call it inside a transaction. The session's settings do not matter.
-    pub fn select_deparsed<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
+    pub fn select_deparsed<'a, T: DeserializeOwned>(
+        &mut self,
+        query: impl Into<Query<'a>>,
+    ) -> Result<Vec<T>> {
         let encoding = if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
         // The query is parsed under the empty path, and the condition runs before its first row.
-        let replies = self.run(&format!(
-            "SAVEPOINT deparse; SET LOCAL search_path = ''; SET LOCAL client_encoding = '{encoding}'; \
-             {}; {} WHERE (SELECT {}) IS NOT NULL; ROLLBACK TO deparse; RELEASE deparse",
-            settings::value_settings(&ValueSetting::ALL, Scope::Transaction),
-            as_json(query),
-            settings::user_search_path(Scope::Transaction),
-        ))?;
+        let mut query = query.into().rows_as_json();
+        let user_path = settings::user_search_path(Scope::Transaction);
+        query.text.to_mut().push_str(&format!(" WHERE (SELECT {user_path}) IS NOT NULL"));
+        let replies = self.run_all([
+            "SAVEPOINT deparse".into(),
+            "SET LOCAL search_path = ''".into(),
+            bind!("SELECT set_config('client_encoding', $1, true)", encoding),
+            bind!(settings::value_settings(&ValueSetting::ALL, Scope::Transaction)),
+            query,
+            "ROLLBACK TO deparse".into(),
+            "RELEASE deparse".into(),
+        ])?;
         let [.., rows, _rollback, _release] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
         };
@@ -148,27 +172,47 @@ impl Connection {
     }
 
     /// The one column of a query.
-    pub fn column<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
-        let query =
-            format!("SELECT coalesce(pg_catalog.json_agg(v), '[]') FROM ({query}) AS q (v)");
-        self.query(&query)?.json()
+    pub fn column<'a, T: DeserializeOwned>(
+        &mut self,
+        query: impl Into<Query<'a>>,
+    ) -> Result<Vec<T>> {
+        self.query(query.into().column_as_json())?.json()
     }
 
-    pub fn holds(&mut self, condition: &str) -> Result<bool> {
-        Ok(self.execute(&format!("SELECT WHERE {condition}"))? == 1)
+    pub fn holds<'a>(&mut self, condition: impl Into<Query<'a>>) -> Result<bool> {
+        let Query { text, parameters } = condition.into();
+        Ok(self.execute(Query { text: format!("SELECT WHERE {text}").into(), parameters })? == 1)
     }
 
     /// Ends the backends whose process ids a query selects, and waits this long for each to go.
     /// One of another role cannot be ended, and is left.
-    pub fn end_backends(&mut self, query: &str, wait: Duration) -> Result<()> {
+    pub fn end_backends(
+        &mut self,
+        Query { text, parameters }: Query,
+        wait: Duration,
+    ) -> Result<()> {
         let wait = wait.as_millis();
-        let end = format!(
-            "SELECT pg_catalog.pg_terminate_backend(pid, {wait}) FROM ({query}) AS q (pid)"
-        );
-        match self.execute(&end) {
-            Err(error) if error.sqlstate() != sqlstate::INSUFFICIENT_PRIVILEGE => Err(error),
+        let text =
+            format!("SELECT pg_catalog.pg_terminate_backend(pid, {wait}) FROM ({text}) AS q (pid)");
+        match self.execute(Query { text: text.into(), parameters }) {
+            Err(error) if error.sqlstate() != Some(SqlState::INSUFFICIENT_PRIVILEGE) => Err(error),
             _ => Ok(()),
         }
+    }
+
+    fn send(&mut self, query: &Query) -> Result<()> {
+        let statement = self.encode(&query.text)?;
+        // Unlike a literal, a parameter cannot be escaped into a connection's other encoding.
+        if self.needs_ascii && !query.parameters.iter().flatten().all(|value| value.is_ascii()) {
+            return Err(Error::fatal(
+                "a parameter is not in the connection's encoding; please report this",
+            ));
+        }
+        let values =
+            query.parameters.iter().map(|value| value.as_deref().map(CString::new).transpose());
+        let values: Vec<Option<CString>> =
+            values.collect::<std::result::Result<_, _>>().map_err(Error::fatal)?;
+        self.attempt(|raw| raw.send_query_with(&statement, &values))
     }
 
     /// Queues a prepare in the pipeline.
@@ -232,7 +276,7 @@ impl Connection {
     pub fn wait_for(&mut self, to_write: bool, timeout: Duration) -> Result<bool> {
         self.server.interrupt.check()?;
         if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
-            return Err(Error::Unavailable(format!("the {} did not answer", self.server.side)));
+            return Err(Error::transient(format!("the {} did not answer", self.server.side)));
         }
         let socket = self.raw.socket().ok_or_else(|| self.lost())?;
         let wanted = PollFlags::IN | if to_write { PollFlags::OUT } else { PollFlags::empty() };
@@ -240,7 +284,7 @@ impl Connection {
         let ready = match poll(&mut sockets, Timespec::try_from(timeout).ok().as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => sockets[0].revents(),
             Err(error) => {
-                return Err(Error::Unavailable(format!("cannot wait on a socket: {error}")));
+                return Err(Error::transient(error).context("cannot wait on a socket"));
             }
         };
         if !(ready - PollFlags::OUT).is_empty() {
@@ -261,9 +305,9 @@ impl Connection {
                 Ok(None) if self.in_pipeline && std::mem::take(&mut had_result) => continue,
                 Ok(None) if self.in_pipeline => return Err(self.lost()),
                 Ok(None) => break,
-                // The server's last words say more than the lost connection that follows them.
+                // The server's FATAL error says more than the lost connection that follows it.
                 Err(error) => {
-                    let is_final = |e: &Error| matches!(e, Error::Server(e) if e.ends_session);
+                    let is_final = |e: &Error| e.server().is_some_and(|e| e.ends_session);
                     return Err(failure.filter(is_final).unwrap_or(error));
                 }
             };
@@ -324,18 +368,21 @@ impl Connection {
     fn encode(&self, statement: &str) -> Result<CString> {
         let must_escape = self.needs_ascii && !statement.is_ascii();
         let statement = if must_escape { sql::to_ascii(statement) } else { statement.to_owned() };
-        CString::new(statement).map_err(|_| Error::Stop("a name holds a NUL character".into()))
+        CString::new(statement).map_err(|_| Error::fatal("a name holds a NUL character"))
     }
 
     fn lost(&self) -> Error {
         let (side, why) = (self.server.side, self.raw.error_message());
-        Error::Unavailable(format!("lost the connection to the {side}: {why}"))
+        Error::transient(format!("lost the connection to the {side}: {why}"))
     }
 
     fn failure(&self, result: &RawResult, statement: usize) -> Error {
-        let Some(sqlstate) = result.field(field::SQLSTATE) else { return self.lost() };
+        let Some(sqlstate) = result.field(field::SQLSTATE).and_then(|code| SqlState::parse(&code))
+        else {
+            return self.lost();
+        };
         let notes = [field::DETAIL, field::HINT, field::CONTEXT];
-        Error::Server(Box::new(ServerError {
+        Error::from(ServerError {
             side: self.server.side,
             ends_session: result.field(field::SEVERITY).is_some_and(|level| level != "ERROR"),
             sqlstate,
@@ -344,6 +391,6 @@ impl Connection {
             column: result.field(field::COLUMN),
             message: result.field(field::MESSAGE).unwrap_or_default(),
             notes: notes.into_iter().filter_map(|code| result.field(code)).collect(),
-        }))
+        })
     }
 }

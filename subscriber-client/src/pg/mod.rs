@@ -3,15 +3,20 @@
 mod connection;
 mod conninfo;
 mod endpoints;
+mod query;
 #[allow(unsafe_code)]
 mod raw;
 mod refusal;
 mod server;
 pub mod settings;
 mod stall;
+mod transaction;
 pub mod types;
 
-pub use connection::{Connection, CopyRead, Reply, as_json};
+pub use connection::{Connection, CopyRead, Reply};
 pub use conninfo::Conninfo;
 pub use endpoints::Endpoints;
+pub(crate) use query::bind;
+pub use query::{Json, Query, ToSql};
 pub use server::Server;
+pub use transaction::Transaction;

@@ -178,6 +178,26 @@ impl Raw {
         unsafe { PQsendQuery(self.0.as_ptr(), sql.as_ptr()) == 1 }
     }
 
+    /// Sends one statement with its parameters in text form.
+    pub fn send_query_with(&mut self, sql: &CStr, values: &[Option<CString>]) -> bool {
+        let pointers: Vec<*const c_char> =
+            values.iter().map(|value| value.as_deref().map_or(null(), CStr::as_ptr)).collect();
+        let (connection, count) = (self.0.as_ptr(), values.len() as c_int);
+        // SAFETY: `pointers` has `count` entries, each null or a C string, and libpq copies them.
+        unsafe {
+            PQsendQueryParams(
+                connection,
+                sql.as_ptr(),
+                count,
+                null(),
+                pointers.as_ptr(),
+                null(),
+                null(),
+                0,
+            ) == 1
+        }
+    }
+
     pub fn send_prepare(&mut self, name: &CStr, sql: &CStr, types: &[u32]) -> bool {
         let count = types.len() as c_int;
         // SAFETY: `types` has `count` entries, and libpq copies all arguments.

@@ -12,6 +12,7 @@ use std::time::Duration;
 use dns_lookup::LookupErrorKind;
 
 use super::raw::Raw;
+use crate::model::error::SqlState;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The protocol's SSLRequest, to which a server replies with one byte before any login.
@@ -24,7 +25,7 @@ pub enum Cause {
     /// The host's name does not resolve.
     UnknownHost,
     /// A server refused with this SQLSTATE.
-    Refused(String),
+    Refused(SqlState),
     /// The server wants a password, and there is none.
     NoPassword,
     /// libpq gave up on its own, as it does over a certificate or a bad option.
@@ -38,7 +39,7 @@ impl Cause {
             Self::NoAnswer => true,
             Self::UnknownHost | Self::ClientSide => was_reached,
             // Insufficient resources, and operator intervention such as a start or a shutdown.
-            Self::Refused(sqlstate) => sqlstate.starts_with("53") || sqlstate.starts_with("57"),
+            Self::Refused(sqlstate) => sqlstate.is_in_class("53") || sqlstate.is_in_class("57"),
             Self::NoPassword => false,
         }
     }
@@ -66,7 +67,7 @@ pub fn diagnose(mut failed: Raw) -> Result<Raw, Refusal> {
     // A server that is of the wrong kind now may be promoted.
     let wants_a_kind = !matches!(failed.option("target_session_attrs").as_str(), "" | "any");
     Err(refusal(match refused_with(&report) {
-        Some(sqlstate) => Cause::Refused(sqlstate.to_owned()),
+        Some(sqlstate) => Cause::Refused(sqlstate),
         None if failed.needs_password() => Cause::NoPassword,
         None if names_several || wants_a_kind => Cause::NoAnswer,
         None => probe(&host, &port).err().unwrap_or(Cause::ClientSide),
@@ -75,16 +76,11 @@ pub fn diagnose(mut failed: Raw) -> Result<Raw, Refusal> {
 
 /// The SQLSTATE that decides, if every attempt in libpq's report ended with one. The report has a
 /// line for each attempt, and indents the lines that continue one.
-fn refused_with(report: &str) -> Option<&str> {
-    let is_code = |code: &&str| {
-        code.len() == 5
-            && code.bytes().all(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())
-    };
+fn refused_with(report: &str) -> Option<SqlState> {
     let attempts = report.lines().filter(|line| !line.starts_with(char::is_whitespace));
-    let codes: Option<Vec<&str>> = attempts
-        .map(|line| line.rsplit_once(":  ").map(|(_, code)| code).filter(is_code))
-        .collect();
-    codes?.into_iter().max_by_key(|&code| Cause::Refused(code.to_owned()).is_transient(false))
+    let codes: Option<Vec<SqlState>> =
+        attempts.map(|line| SqlState::parse(line.rsplit_once(":  ")?.1)).collect();
+    codes?.into_iter().max_by_key(|&code| Cause::Refused(code).is_transient(false))
 }
 
 /// Succeeds if a PostgreSQL server answers there. It sends no name and no password.
@@ -146,13 +142,13 @@ mod tests {
             (format!("{at} FATAL:  words\n"), None),
             (String::new(), None),
         ] {
-            assert_eq!(refused_with(&report), expected, "{report}");
+            assert_eq!(refused_with(&report), expected.and_then(SqlState::parse), "{report}");
         }
     }
 
     #[test]
     fn only_causes_that_time_can_cure_are_transient() {
-        let refused = |code: &str| Cause::Refused(code.to_owned());
+        let refused = |code: &str| Cause::Refused(SqlState::parse(code).unwrap());
         for (cause, at_first, once_reached) in [
             (Cause::NoAnswer, true, true),
             (Cause::UnknownHost, false, true),

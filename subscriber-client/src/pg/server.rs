@@ -9,7 +9,7 @@ use crossbeam_channel::RecvTimeoutError;
 use super::raw::Raw;
 use super::refusal::{self, Cause, Refusal};
 use super::{Connection, Conninfo, settings};
-use crate::model::error::{Error, Result, Side, sqlstate};
+use crate::model::error::{Error, Result, Side, SqlState};
 use crate::model::interrupt::{Interrupt, TICK, Task};
 use crate::model::sql;
 
@@ -66,7 +66,7 @@ impl Server {
         let raw = self.open_raw(overrides)?;
         let (side, major) = (self.side, raw.major_version());
         if major < OLDEST_MAJOR {
-            return Err(Error::Stop(format!(
+            return Err(Error::fatal(format!(
                 "the {side} runs PostgreSQL {major}; pgmi needs 14 or later"
             )));
         }
@@ -119,7 +119,7 @@ impl Server {
                 Ok(Err(refusal)) => return Err(self.explain(&refusal)),
                 Err(RecvTimeoutError::Timeout) => self.interrupt.check()?,
                 Err(RecvTimeoutError::Disconnected) => {
-                    return Err(Error::Unavailable("libpq is out of memory".into()));
+                    return Err(Error::transient("libpq is out of memory"));
                 }
             }
         }
@@ -129,25 +129,25 @@ impl Server {
         let (side, message) = (self.side, &refusal.message);
         let cause = format!("cannot connect to the {side}: {message}");
         if refusal.cause.is_transient(self.was_reached.load(Relaxed)) {
-            return Error::Unavailable(cause);
+            return Error::transient(cause);
         }
         // Several faults share a SQLSTATE, so the words choose the advice. It is a stop either way.
         let says = |words: &str| message.contains(words);
-        let code = if let Cause::Refused(code) = &refusal.cause { code.as_str() } else { "" };
+        let code = if let Cause::Refused(code) = refusal.cause { Some(code) } else { None };
         let fix = match code {
-            sqlstate::PROTOCOL_VIOLATION if says("unsupported startup parameter") => {
+            Some(SqlState::PROTOCOL_VIOLATION) if says("unsupported startup parameter") => {
                 return pooler_in_path(side);
             }
-            sqlstate::INSUFFICIENT_PRIVILEGE if says("WAL sender") || says("walsender") => {
+            Some(SqlState::INSUFFICIENT_PRIVILEGE) if says("WAL sender") || says("walsender") => {
                 format!(
                     "on the source, run: ALTER ROLE {} REPLICATION;",
                     sql::pretty(&refusal.user)
                 )
             }
-            sqlstate::INVALID_CATALOG_NAME if side == Side::Target => {
+            Some(SqlState::INVALID_CATALOG_NAME) if side == Side::Target => {
                 "create the empty database with createdb, or correct --target".to_owned()
             }
-            sqlstate::INVALID_AUTHORIZATION if says("pg_hba.conf") => {
+            Some(SqlState::INVALID_AUTHORIZATION) if says("pg_hba.conf") => {
                 format!("allow this role and host in the {side}'s pg_hba.conf, and reload")
             }
             _ => format!("correct --{side}; pgmi connects wherever psql does with it"),

@@ -124,3 +124,7 @@ pub fn value_settings(fixed: &[ValueSetting], scope: Scope) -> String {
 pub fn user_settings(scope: Scope) -> String {
     format!("{}, {}", value_settings(&[], scope), user_search_path(scope))
 }
+
+/// For the rest of a transaction that reads the catalogs of many tables. Their statistics are often
+/// out of date, and a scan of a catalog for each table would be quadratic.
+pub const INDEX_SCANS_ONLY: &str = "SELECT set_config('enable_seqscan', 'off', true)";

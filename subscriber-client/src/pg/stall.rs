@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 
 use super::raw::Raw;
-use super::{Connection, Server};
+use super::{Connection, Server, bind};
 use crate::model::error::{Error, Result};
 use crate::model::sql;
 
@@ -44,7 +44,7 @@ impl Stall {
         let is_dead = self.probe(silent, server).unwrap_or(false);
         self.next_probe = Instant::now() + BETWEEN_PROBES;
         if is_dead {
-            return Err(Error::Unavailable(format!("the link to the {} timed out", server.side)));
+            return Err(Error::transient(format!("the link to the {} timed out", server.side)));
         }
         Ok(())
     }
@@ -57,11 +57,11 @@ impl Stall {
         probe.give_up_after(PROBE_TIMEOUT);
         probe.execute("SET search_path = ''")?;
         let pid = silent.backend_pid();
-        let backend: Option<Backend> = probe.select_one(&format!(
+        let backend: Option<Backend> = probe.select_one(bind!(
             "SELECT coalesce(wait_event IN ('ClientRead', 'ClientWrite'), false) AS waits_for_client, \
              bytes_processed AS copied_bytes, pg_catalog.pg_blocking_pids(pid) AS blockers \
              FROM pg_catalog.pg_stat_activity LEFT JOIN pg_catalog.pg_stat_progress_copy USING (pid) \
-             WHERE pid = {pid}"
+             WHERE pid = $1", pid
         ))?;
         let has_changed = backend != self.last_seen;
         if let Some(Backend { blockers, .. }) = &backend
@@ -79,7 +79,7 @@ impl Stall {
         let is_dead = is_cut_off && self.unchanged_probes >= PROBES_TO_GIVE_UP;
         if is_dead && backend.is_some() {
             // It would keep its locks until its own keepalives notice.
-            probe.execute(&format!("SELECT pg_catalog.pg_terminate_backend({pid})"))?;
+            probe.execute(bind!("SELECT pg_catalog.pg_terminate_backend($1)", pid))?;
         }
         self.last_seen = backend;
         Ok(is_dead)

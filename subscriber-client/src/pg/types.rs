@@ -4,6 +4,7 @@ use pgmi_wire::internal::TEXT_ONLY_TYPES;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
+use super::Query;
 use crate::model::sql;
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -54,9 +55,10 @@ pub fn by_oid(types: Vec<Type>) -> Types {
 }
 
 /// Selects a `Type` for each OID that the subquery `oids` gives.
-pub fn query(oids: &str) -> String {
+pub fn query(Query { text: oids, parameters }: Query) -> Query<'static> {
     let text_only = sql::text_array(TEXT_ONLY_TYPES);
-    format!(include_str!("types.sql"), oids = oids, text_only = text_only)
+    let text = format!(include_str!("types.sql"), oids = oids, text_only = text_only);
+    Query { text: text.into(), parameters }.rows_as_json()
 }
 
 /// Binary COPY checks no types, so this decides whether it may be used.

@@ -6,9 +6,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
 use super::dump::{Dump, Entry};
-use crate::model::error::{Result, sqlstate};
+use crate::model::error::{Result, SqlState};
+use crate::model::oid::SourceOid;
 use crate::model::sql;
-use crate::pg::{Connection, Server};
+use crate::pg::{Connection, Server, bind};
 use crate::source::{PLUGIN, PublishedTables, Snapshot};
 use crate::store::TargetSession;
 use crate::store::deferred::{self, Stage};
@@ -26,21 +27,25 @@ const AFTER_COPIES: [&str; 9] = [
     "DEFAULT ACL ",
 ];
 
+const PG_CLASS: u32 = 1259;
+
 #[derive(Deserialize)]
 struct Object {
     catalog: u32,
     oid: u32,
     identity: Option<String>,
     /// The table of an index or a constraint.
-    table: Option<u32>,
+    table: Option<SourceOid>,
+    /// If that is a partition, the tables above it.
+    ancestors: Vec<u32>,
 }
 
 /// Names each user object in these catalogs in a way that holds across servers. A table has one
 /// primary key, whatever it is called.
 fn objects(connection: &mut Connection, catalogs: &BTreeSet<u32>) -> Result<Vec<Object>> {
-    let names: Vec<String> = connection.column(&format!(
-        "SELECT oid::regclass FROM pg_class WHERE oid = ANY (ARRAY[{}]::oid[])",
-        sql::list(catalogs)
+    let names: Vec<String> = connection.column(bind!(
+        "SELECT oid::regclass FROM pg_class WHERE oid = ANY ($1)",
+        catalogs.iter().collect::<Vec<_>>()
     ))?;
     let rows =
         names.iter().map(|name| format!("SELECT tableoid, oid FROM {name} WHERE oid >= 2200"));
@@ -48,6 +53,8 @@ fn objects(connection: &mut Connection, catalogs: &BTreeSet<u32>) -> Result<Vec<
         sql::join(rows.chain(["SELECT 0::oid, 0::oid WHERE false".to_owned()]), " UNION ALL ");
     connection.select(&format!(
         "SELECT o.catalog::int8, o.oid::int8, coalesce(i.indrelid, c.conrelid)::int8 AS table, \
+         ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(coalesce(i.indrelid, c.conrelid)) \
+               WHERE relid <> coalesce(i.indrelid, c.conrelid)) AS ancestors, \
          CASE WHEN c.contype = 'p' THEN 'primary key of ' || c.conrelid::regclass \
               ELSE (pg_identify_object(o.catalog, o.oid, 0)).identity END AS identity \
          FROM ({rows}) AS o (catalog, oid) \
@@ -68,10 +75,20 @@ fn plan(
         source.iter().map(|o| ((o.catalog, o.oid), o)).collect();
     let present: FxHashSet<_> =
         target.iter().map(|object| (object.catalog, &object.identity)).collect();
-    let copied_with: FxHashMap<u32, u32> =
+    let copied_with: FxHashMap<SourceOid, SourceOid> =
         (published.tables.iter().map(|table| &table.fingerprint))
             .flat_map(|t| t.oids().map(|oid| (oid, t.oid)))
             .collect();
+    let is_present = |object: &Object| present.contains(&(object.catalog, &object.identity));
+    // Attaching a partition creates its parent's indexes on it, unless it has them already.
+    let joins_existing_table = |object: &Object| {
+        object
+            .ancestors
+            .iter()
+            .filter_map(|&table| source.get(&(PG_CLASS, table)))
+            .any(|table| is_present(table))
+    };
+    let mut has_new_partitions = false;
     let mut stages: FxHashMap<u32, Option<Stage>> = FxHashMap::default();
     let mut planned = Vec::new();
     for entry in entries {
@@ -81,7 +98,7 @@ fn plan(
             _ if is("DATABASE ") || is(&format!("EXTENSION - {PLUGIN} ")) => false,
             // It has no name to look for, and its table may come from the unfinished attempt.
             _ if is_unfinished && is("ROW SECURITY ") => true,
-            Some(object) => !present.contains(&(object.catalog, &object.identity)),
+            Some(object) => !is_present(object),
             // Every database has the public schema, but not with the source's grants.
             None => {
                 is("ACL - SCHEMA public ")
@@ -95,6 +112,9 @@ fn plan(
             Some(Stage::CaughtUp)
         } else if AFTER_COPIES.into_iter().any(is) {
             Some(Stage::AllCopied)
+        } else if object.is_some_and(|object| joins_existing_table(object)) {
+            has_new_partitions = true;
+            None
         } else if is("INDEX ") || is("CONSTRAINT ") {
             let table = object.and_then(|object| copied_with.get(&object.table?));
             Some(table.map_or(Stage::AllCopied, |&oid| Stage::TableCopied(oid)))
@@ -113,9 +133,12 @@ fn plan(
             .filter_map(|id| stages.get(id).copied())
             .fold(own, after_both);
         stages.insert(entry.id, stage);
-        planned.push((entry.id, stage));
+        planned.push((entry, stage));
     }
-    planned
+    if has_new_partitions {
+        planned.sort_by_key(|(entry, _)| entry.description.starts_with("TABLE ATTACH "));
+    }
+    planned.into_iter().map(|(entry, stage)| (entry.id, stage)).collect()
 }
 
 pub fn copy_schema(
@@ -157,14 +180,20 @@ pub fn copy_schema(
         }
     }
     log::info!("creating the {} schema objects that the target lacks", planned.len());
-    target.execute("BEGIN")?;
-    deferred::replace(&mut target, &target_session.slot, &later)?;
-    let created = deferred::run_script(&mut target, &now).and_then(|()| target.execute("COMMIT"));
-    created.map(drop).map_err(|error| {
+    let mut target = target.begin()?;
+    deferred::clear_schema(&mut target, &target_session.slot)?;
+    for (stage, script) in &later {
+        deferred::add(&mut target, &target_session.slot, *stage, script)?;
+    }
+    deferred::run_script(&mut target, &now).and_then(|()| target.commit()).map_err(|error| {
+        const LACKS_SOMETHING: [SqlState; 4] = [
+            SqlState::UNDEFINED_OBJECT,
+            SqlState::INSUFFICIENT_PRIVILEGE,
+            SqlState::FEATURE_NOT_SUPPORTED,
+            SqlState::UNDEFINED_FILE,
+        ];
         let fix = "pgmi check --copy-schema names the roles, extensions and privileges that the target lacks";
-        let error = [sqlstate::UNDEFINED_OBJECT, sqlstate::INSUFFICIENT_PRIVILEGE, sqlstate::FEATURE_NOT_SUPPORTED, sqlstate::UNDEFINED_FILE]
-            .into_iter()
-            .fold(error, |error, sqlstate| error.fix_for(sqlstate, fix));
-        error.while_doing("cannot create the schema")
+        let error = error.context("cannot create the schema");
+        if error.is_any_of(&LACKS_SOMETHING) { error.with_hint(fix) } else { error }
     })
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use pgmi_wire::internal::STATE_SCHEMA;
 
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, Result};
 use crate::model::interrupt::Interrupt;
 use crate::model::sql;
 use crate::pg::{Connection, Server};
@@ -76,7 +76,7 @@ pub struct Dump {
 }
 
 fn io_failure(error: std::io::Error) -> Error {
-    Error::Stop(format!("cannot copy the schema: {error}"))
+    Error::fatal(error).context("cannot copy the schema")
 }
 
 impl Dump {
@@ -91,7 +91,7 @@ impl Dump {
         let mut attempts = 0;
         loop {
             let failure = match Self::dump_once(source, catalog.major_version(), snapshot) {
-                Err(error) if error.kind() == ErrorKind::Fatal => error,
+                Err(error) if error.is_fatal() => error,
                 outcome => return outcome,
             };
             attempts += 1;
@@ -104,13 +104,11 @@ impl Dump {
                     sql::list(unreadable),
                     catalog.user()
                 );
-                return Err(Error::stop(failure, fix));
+                return Err(failure.with_hint(fix));
             }
             if attempts == MAX_ATTEMPTS {
-                return Err(Error::stop(
-                    failure,
-                    "make pg_dump --schema-only work with --source, then run again",
-                ));
+                return Err(failure
+                    .with_hint("make pg_dump --schema-only work with --source, then run again"));
             }
             source.interrupt.sleep(RETRY_DELAY)?;
         }
@@ -205,5 +203,5 @@ fn run(command: &mut Command, interrupt: &Interrupt) -> Result<File> {
     if status.success() {
         return Ok(output);
     }
-    Err(Error::Stop(read(&mut errors)?.trim().to_owned()))
+    Err(Error::fatal(read(&mut errors)?.trim().to_owned()))
 }

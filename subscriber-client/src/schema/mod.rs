@@ -2,7 +2,8 @@
 
 mod copy;
 mod dump;
-mod mismatch;
+pub mod mismatch;
+pub mod renames;
 pub mod warnings;
 
 pub use copy::copy_schema;

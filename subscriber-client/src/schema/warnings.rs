@@ -1,13 +1,18 @@
 //! Tables for which pgmi cannot promise that each row arrives once and unaltered. `check` and `run`
 //! print the same warnings.
 
-use std::sync::Arc;
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::sql::{self, pretty};
+use crate::pg::{Connection, bind};
+use crate::source::{SourceInfo, SourceTable, keys_unique_per_partition, slot};
+use crate::target::{MemberKind, TargetTable};
 
-use crate::model::error::{Error, Result};
-use crate::model::sql::{self, literal, pretty};
-use crate::pg::Connection;
-use crate::source::{PublishedTables, SourceInfo, SourceTable, keys_unique_per_partition, slot};
-use crate::target::{Catalog, MemberKind, TargetTable};
+/// A source table, and the target table that its rows go to.
+#[derive(Clone, Copy)]
+pub struct TablePair<'a> {
+    pub source: &'a SourceTable,
+    pub target: &'a TargetTable,
+}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Warning {
@@ -16,19 +21,18 @@ pub struct Warning {
 }
 
 pub fn find(
-    published: &PublishedTables,
-    catalog: &Catalog,
+    pairs: &[TablePair],
     source: &mut Connection,
     target: &mut Connection,
 ) -> Result<Vec<Warning>> {
     let mut warnings = Vec::new();
-    for table in &published.tables {
-        let Some(copy) = catalog.get(&table.name) else { continue };
+    for &TablePair { source: table, target: copy } in pairs {
         warnings.extend(unlogged(copy));
         warnings.extend(foreign_partitions(copy));
         warnings.extend(generated_columns(table, copy, source, target)?);
     }
-    for (name, partitions) in keys_unique_per_partition(published, source)? {
+    let tables: Vec<&SourceTable> = pairs.iter().map(|pair| pair.source).collect();
+    for (name, partitions) in keys_unique_per_partition(&tables, source)? {
         let alters =
             partitions.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
         warnings.push(Warning {
@@ -61,10 +65,10 @@ fn unlogged(table: &TargetTable) -> Option<Warning> {
 }
 
 /// Fails if a published table has foreign partitions, whose transactions cannot be prepared.
-pub fn check_apply_jobs(jobs: usize, published: &PublishedTables, catalog: &Catalog) -> Result<()> {
+pub fn check_apply_jobs(jobs: usize, pairs: &[TablePair]) -> Result<()> {
     let has_foreign =
-        |table: &&Arc<TargetTable>| table.members_of_kind(MemberKind::Foreign).next().is_some();
-    match published.names().filter_map(|name| catalog.get(name)).find(has_foreign) {
+        |table: &&TargetTable| table.members_of_kind(MemberKind::Foreign).next().is_some();
+    match pairs.iter().map(|pair| pair.target).find(has_foreign) {
         Some(table) if jobs > 1 => Err(Error::stop(
             format!(
                 "--apply-jobs {jobs} cannot work: {} has foreign partitions, and a transaction that writes to one cannot be prepared",
@@ -103,11 +107,14 @@ fn generated_columns(
         let (Some(first), Some(twin)) = (computing.first(), copy.column(&column.name)) else {
             continue;
         };
-        if column.is_generated()
-            && generation(source, &table.name.quoted(), &column.name)?
-                == generation(target, first, &column.name)?
-        {
-            continue;
+        if column.is_generated() {
+            let expressions = [
+                generation(source, &table.name.quoted(), &column.name)?,
+                generation(target, first, &column.name)?,
+            ];
+            if expressions.contains(&None) || expressions[0] == expressions[1] {
+                continue;
+            }
         }
         let shown = pretty(&column.name);
         let statements = if twin.is_virtual {
@@ -142,13 +149,19 @@ fn generated_columns(
     Ok(warnings)
 }
 
-fn generation(server: &mut Connection, table: &str, column: &str) -> Result<Vec<String>> {
-    server.column(&format!(
+/// Printing the expression locks the table. `None` if that would wait.
+fn generation(server: &mut Connection, table: &str, column: &str) -> Result<Option<String>> {
+    let expression = bind!(
         "SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum \
-         WHERE adrelid = to_regclass({}) AND attname = {}",
-        literal(table),
-        literal(column)
-    ))
+         WHERE adrelid = to_regclass($1) AND attname = $2",
+        table,
+        column
+    );
+    match server.run_all(["SELECT set_config('lock_timeout', '100ms', true)".into(), expression]) {
+        Ok(mut replies) => Ok(replies.pop().and_then(|reply| reply.get(0).ok())),
+        Err(error) if error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE) => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 /// For a new subscription with `--no-copy`, which takes an existing slot as it finds it.

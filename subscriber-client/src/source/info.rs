@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use super::PLUGIN;
 use crate::model::error::{Error, Result};
-use crate::model::sql::{self, literal};
-use crate::pg::{Connection, Reply, as_json};
+use crate::model::sql;
+use crate::pg::{Connection, Query, Reply, bind};
 
 /// The end of the source's WAL, on a primary or a standby.
 pub(super) const WAL_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
@@ -61,32 +61,24 @@ pub(super) const THIS_DATABASE: &str = "concat(pg_postmaster_start_time(), curre
 
 impl SourceInfo {
     pub fn read(source: &mut Connection, slot: &str) -> Result<Self> {
-        Ok(Self::read_after(source, slot, "")?.0)
+        Self::parse(&source.query(Self::query(slot))?)
     }
 
-    /// In the same round trip, gives the position that `mark` would if `marks`, and runs `more`,
-    /// whose replies come last.
-    pub fn read_with(
-        source: &mut Connection,
-        slot: &str,
-        marks: bool,
-        more: &str,
-    ) -> Result<(Self, Option<Lsn>, Vec<Reply>)> {
-        let before = format!("{}{more};", if marks { mark_statements() } else { String::new() });
-        let (info, replies) = Self::read_after(source, slot, &before)?;
-        Ok((info, marks.then(|| marked(&replies)).transpose()?, replies))
+    pub fn parse(reply: &Reply) -> Result<Self> {
+        reply.json()?.pop().ok_or_else(|| Error::unexpected("no row"))
     }
 
-    fn read_after(source: &mut Connection, slot: &str, before: &str) -> Result<(Self, Vec<Reply>)> {
+    /// For a caller who sends it along with other statements.
+    pub fn query(slot: &str) -> Query<'static> {
         // Going through JSON reads the columns that only newer versions have.
-        let query = as_json(&format!(
+        let query = format!(
             "SELECT (SELECT json_build_object('plugin', plugin, 'database', database, \
                  'is_in_this_database', coalesce(database = current_database(), false), \
                  'active_pid', active_pid, 'confirmed', confirmed_flush_lsn, 'restart', restart_lsn, \
                  'is_invalid', coalesce(wal_status = 'lost' OR (to_json(s)->>'conflicting')::bool \
                      OR to_json(s)->>'invalidation_reason' IS NOT NULL, false), \
                  'failover', coalesce((to_json(s)->>'failover')::bool, false)) \
-               FROM pg_replication_slots s WHERE slot_name = {}) AS slot, \
+               FROM pg_replication_slots s WHERE slot_name = $1) AS slot, \
              pg_is_in_recovery() AS is_standby, current_setting('wal_level') AS wal_level, \
              {WAL_END} AS wal_end, {THIS_DATABASE} AS database, \
              (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8 \
@@ -94,17 +86,14 @@ impl SourceInfo {
              (SELECT nspname FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace \
                JOIN pg_proc p ON pronamespace = n.oid AND proname = 'pgmi_export' \
                WHERE extname = '{PLUGIN}' AND has_schema_privilege(n.oid, 'USAGE') \
-                 AND has_function_privilege(p.oid, 'EXECUTE') LIMIT 1) AS export_schema",
-            literal(slot)
-        ));
-        let mut replies = source.run(&format!("{before}{query}"))?;
-        let info = replies.pop().unwrap_or_default().json()?.pop();
-        Ok((info.ok_or_else(|| Error::unexpected("no row"))?, replies))
+                 AND has_function_privilege(p.oid, 'EXECUTE') LIMIT 1) AS export_schema"
+        );
+        bind!(query, slot).rows_as_json()
     }
 
     /// Replicating a database into itself would repeat its rows without end.
     pub fn check_is_not(&self, target: &mut Connection) -> Result<()> {
-        if target.holds(&format!("{THIS_DATABASE} = {}", literal(&self.database)))? {
+        if target.holds(bind!(format!("{THIS_DATABASE} = $1"), self.database))? {
             return Err(Error::stop(
                 "--source and --target are the same database",
                 "correct one of them",
@@ -126,19 +115,25 @@ impl SourceInfo {
 
 /// Committing a message flushes every earlier commit, even an asynchronous one, and gives the
 /// stream something to show when it passes.
-fn mark_statements() -> String {
-    format!(
-        "BEGIN; SET LOCAL synchronous_commit = local; \
-         SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
-         ELSE pg_logical_emit_message(true, '{MARKER_PREFIX}', ''::text) END; COMMIT;"
-    )
+pub fn mark_queries() -> [Query<'static>; 4] {
+    [
+        "BEGIN".into(),
+        "SET LOCAL synchronous_commit = local".into(),
+        bind!(
+            "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
+             ELSE pg_logical_emit_message(true, $1, ''::text) END",
+            MARKER_PREFIX
+        ),
+        "COMMIT".into(),
+    ]
 }
 
-fn marked(replies: &[Reply]) -> Result<Lsn> {
+/// From replies that start with those to `mark_queries`.
+pub fn marked(replies: &[Reply]) -> Result<Lsn> {
     replies.get(2).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
 }
 
 /// A position past every transaction that has committed so far.
 pub fn mark(source: &mut Connection) -> Result<Lsn> {
-    marked(&source.run(&mark_statements())?)
+    marked(&source.run_all(mark_queries())?)
 }

@@ -1,5 +1,7 @@
 //! The source: what it publishes, its slot, and the stream that comes from it.
 
+mod change_stream;
+mod description;
 mod identity;
 mod info;
 mod partition_keys;
@@ -11,12 +13,14 @@ mod row_filter;
 pub mod slot;
 mod snapshot;
 
+pub use change_stream::{ChangeStream, Event};
+pub use description::SourceTable;
 pub use identity::Identity;
-pub use info::{SourceInfo, mark};
+pub use info::{SourceInfo, mark, mark_queries, marked};
 pub use partition_keys::keys_unique_per_partition;
-pub use plugin_stream::{Event, PluginStream, StreamRequest};
-pub use publication_monitor::{PublicationMonitor, watch_source};
-pub use published_tables::{PublishedTables, SourceTable};
+pub use plugin_stream::{PluginStream, StreamRequest};
+pub use publication_monitor::PublicationMonitor;
+pub use published_tables::PublishedTables;
 pub use replication::ReplicationConnection;
 pub use row_filter::RowFilters;
 pub use snapshot::Snapshot;

@@ -1,24 +1,25 @@
 //! Tables under `publish_via_partition_root` whose replica identity is unique only within a partition.
 
+use super::SourceTable;
 use crate::model::error::Result;
-use crate::model::sql::{self, TableName};
-use crate::pg::Connection;
-use crate::source::PublishedTables;
+use crate::model::oid::SourceOid;
+use crate::model::sql::TableName;
+use crate::pg::{Connection, bind};
 
 /// Each such table that publishes updates or deletes, with the partitions at fault.
 pub fn keys_unique_per_partition(
-    published: &PublishedTables,
+    tables: &[&SourceTable],
     source: &mut Connection,
 ) -> Result<Vec<(TableName, Vec<String>)>> {
-    let roots = (published.tables.iter())
+    let roots = (tables.iter())
         .filter(|table| table.is_partitioned && table.fingerprint.actions.contains(['u', 'd']));
     if roots.clone().next().is_none() {
         return Ok(Vec::new());
     }
     // An expression in a partition key counts as a column that no index has.
-    let found: Vec<(u32, Vec<String>)> = source.column(&format!(
+    let found: Vec<(SourceOid, Vec<String>)> = source.column(bind!(
         "WITH RECURSIVE tree (root, oid, partition_key) AS ( \
-            SELECT oid, oid, ARRAY[]::name[] FROM unnest(ARRAY[{}]::oid[]) AS oid \
+            SELECT oid, oid, ARRAY[]::name[] FROM unnest($1::oid[]) AS oid \
             UNION ALL \
             SELECT root, inhrelid, partition_key || ARRAY( \
                 SELECT coalesce((SELECT attname FROM pg_attribute WHERE attrelid = partrelid AND attnum = number), '') \
@@ -30,7 +31,7 @@ pub fn keys_unique_per_partition(
          WHERE relkind = 'r' AND NOT partition_key <@ ARRAY( \
             SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (indkey[:indnkeyatts - 1])) \
          GROUP BY root",
-        sql::list(roots.clone().map(|table| table.fingerprint.oid))
+        roots.clone().map(|table| table.fingerprint.oid).collect::<Vec<_>>()
     ))?;
     let named = found.into_iter().filter_map(|(oid, partitions)| {
         Some((roots.clone().find(|table| table.fingerprint.oid == oid)?.name.clone(), partitions))

@@ -9,10 +9,11 @@ use crossbeam_channel::{RecvTimeoutError, SendTimeoutError, Sender};
 use pgmi_wire::internal::Compression;
 use pgmi_wire::{FORMAT_VERSION, Lsn};
 
-use super::{PublicationMonitor, ReplicationConnection, slot};
+use super::{ChangeStream, Event, PublicationMonitor, ReplicationConnection, slot};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::{Interrupt, Task};
-use crate::model::sql::{self, TableName, ident, literal};
+use crate::model::options::{Ordering, StreamOptions};
+use crate::model::sql::{self, ident, literal};
 use crate::pg::{Connection, CopyRead};
 use crate::telemetry::Metrics;
 
@@ -30,23 +31,13 @@ const END_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = crate::model::interrupt::TICK;
 
-pub enum Event {
-    Frames(Vec<u8>),
-    /// Every commit before this position has been sent.
-    Position {
-        lsn: Lsn,
-        wants_reply: bool,
-    },
-}
-
 pub struct StreamRequest<'a> {
     pub slot: &'a str,
     pub start: Lsn,
     pub publications: &'a [String],
     pub compression: Compression,
-    pub ordered: bool,
+    pub options: &'a StreamOptions,
     pub read_ahead: bool,
-    pub text_relations: Vec<&'a TableName>,
     /// How long the source may be silent before the link counts as dead.
     pub timeout: Duration,
 }
@@ -60,11 +51,11 @@ fn now_micros() -> i64 {
 
 #[derive(Default)]
 struct Feedback {
-    durable: AtomicU64,
+    flushed_lsn: AtomicU64,
     is_eager: AtomicBool,
 }
 
-/// Dropping it sends the last acknowledgement and ends the stream.
+/// The stream of a slot that uses `pgmi_output`.
 pub struct PluginStream {
     events: crossbeam_channel::Receiver<Event>,
     feedback: Arc<Feedback>,
@@ -72,36 +63,36 @@ pub struct PluginStream {
 }
 
 impl PluginStream {
-    /// `options.start` must be durable on the target, since it is acknowledged at once.
+    /// `request.start` must be durable on the target, since it is acknowledged at once.
     pub fn start(
         ReplicationConnection { mut connection, .. }: ReplicationConnection,
-        options: &StreamRequest,
+        request: &StreamRequest,
         monitor: &PublicationMonitor,
         metrics: &Metrics,
     ) -> Result<Self> {
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {} (publication_names {}, format_version '{FORMAT_VERSION}', \
              compression '{}', streaming 'on', ordered '{}', text_relations {}{})",
-            ident(options.slot),
-            options.start,
-            literal(sql::list(options.publications.iter().map(|name| ident(name)))),
-            options.compression.name(),
-            options.ordered,
-            literal(sql::list(options.text_relations.iter().map(|name| name.quoted()))),
+            ident(request.slot),
+            request.start,
+            literal(sql::list(request.publications.iter().map(|name| ident(name)))),
+            request.compression.name(),
+            request.options.ordering == Ordering::AcrossTables,
+            literal(sql::list(request.options.text_relations.iter().map(|name| name.quoted()))),
             // An older plugin refuses the option, even at its default.
-            if options.read_ahead { "" } else { ", read_ahead 'off'" },
+            if request.read_ahead { "" } else { ", read_ahead 'off'" },
         );
         connection.execute(&command).map_err(|error| slot::explain(error, &mut connection))?;
         let (sender, events) = crossbeam_channel::bounded(QUEUED_CHUNKS);
         let feedback =
-            Arc::new(Feedback { durable: options.start.0.into(), is_eager: false.into() });
+            Arc::new(Feedback { flushed_lsn: request.start.0.into(), is_eager: false.into() });
         let mut link = Link {
             connection,
             events: sender,
             feedback: feedback.clone(),
             monitor: monitor.clone(),
             metrics: metrics.clone(),
-            timeout: options.timeout,
+            timeout: request.timeout,
             last_status: None,
             reported: (Lsn(0), false),
         };
@@ -109,32 +100,32 @@ impl PluginStream {
         let task = Task::spawn(&Interrupt::default(), move |interrupt| {
             link.connection.interrupt_by(&interrupt);
             let outcome = link.receive(&interrupt);
-            if matches!(outcome, Err(Error::Interrupted | Error::Restart(_))) {
+            if outcome.as_ref().is_err_and(Error::is_interrupted) {
                 let _ = link.end_stream();
             }
             outcome
         });
         Ok(Self { events, feedback, task: Some(task) })
     }
+}
 
-    /// The next event, or `None` after `timeout`. The stream's error comes after its last event.
-    pub fn next(&mut self, timeout: Duration) -> Result<Option<Event>> {
+impl ChangeStream for PluginStream {
+    fn next(&mut self, timeout: Duration) -> Result<Option<Event>> {
         match self.events.recv_timeout(timeout) {
             Ok(event) => Ok(Some(event)),
             Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => {
                 self.task.take().map_or(Ok(()), Task::join)?;
-                Err(Error::Unavailable("the source ended the stream".into()))
+                Err(Error::transient("the source ended the stream"))
             }
         }
     }
 
-    /// Lets the source forget all before `lsn`, which must be durable on the target.
-    pub fn acknowledge(&self, lsn: Lsn) {
-        self.feedback.durable.fetch_max(lsn.0, SeqCst);
+    fn acknowledge(&self, lsn: Lsn) {
+        self.feedback.flushed_lsn.fetch_max(lsn.0, SeqCst);
     }
 
-    pub fn set_eager(&self, is_eager: bool) {
+    fn set_eager(&self, is_eager: bool) {
         self.feedback.is_eager.store(is_eager, SeqCst);
     }
 }
@@ -179,7 +170,7 @@ impl Link {
                     .connection
                     .replies()
                     .map(drop)
-                    .map_err(|e| e.while_doing("cannot read the slot"));
+                    .map_err(|e| e.context("cannot read the slot"));
             }
             self.send_status_if_due(true)?;
             if read == CopyRead::Nothing {
@@ -196,7 +187,7 @@ impl Link {
                     last_heard = Instant::now();
                 } else if last_heard.elapsed() > self.timeout {
                     let seconds = self.timeout.as_secs();
-                    return Err(Error::Unavailable(format!(
+                    return Err(Error::transient(format!(
                         "the link to the source timed out: nothing came for {seconds} s"
                     )));
                 }
@@ -224,7 +215,7 @@ impl Link {
             match self.events.send_timeout(event, IDLE_POLL) {
                 Ok(()) => return Ok(()),
                 Err(SendTimeoutError::Timeout(unsent)) => event = unsent,
-                Err(SendTimeoutError::Disconnected(_)) => return Err(Error::Interrupted),
+                Err(SendTimeoutError::Disconnected(_)) => return Err(Error::interrupted()),
             }
             interrupt.check()?;
             self.send_status_if_due(false)?;
@@ -236,7 +227,7 @@ impl Link {
         let is_eager = is_reading && self.feedback.is_eager.load(SeqCst);
         let interval =
             if is_eager { EAGER_INTERVAL } else { STATUS_INTERVAL.min(self.timeout / 20) };
-        let durable = self.feedback.durable.load(SeqCst);
+        let durable = self.feedback.flushed_lsn.load(SeqCst);
         if self.last_status.is_none_or(|(at, sent)| at.elapsed() >= interval || sent != durable) {
             self.send_status(is_reading)?;
         }
@@ -244,7 +235,7 @@ impl Link {
     }
 
     fn send_status(&mut self, wants_reply: bool) -> Result<()> {
-        let durable = self.feedback.durable.load(SeqCst);
+        let durable = self.feedback.flushed_lsn.load(SeqCst);
         let mut message = vec![b'r'];
         // Written, flushed and applied: only what is durable counts as any of them.
         message.extend([durable.to_be_bytes(); 3].as_flattened());

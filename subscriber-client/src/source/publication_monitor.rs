@@ -1,8 +1,8 @@
-//! Watches the source over an ordinary connection while the stream runs.
+//! Polls the source over an ordinary connection while the stream runs.
 //!
-//! It notices changes to the publications, which the stream does not carry. It also notices a
-//! shutdown while the target is blocked and the stream is not being read; hanging up then lets the
-//! source stop.
+//! It notices changes to the published tables, which the stream does not carry, and measures the lag.
+//! It also notices a shutdown while the target is blocked and the stream is not being read. Closing
+//! the stream then lets the source stop.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -18,95 +18,123 @@ use crate::telemetry::Metrics;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
+/// Clones share one state.
+#[derive(Clone)]
+pub struct PublicationMonitor {
+    source: Arc<Mutex<Connection>>,
+    seen: Arc<Mutex<Seen>>,
+}
+
 struct Seen {
+    tables: Arc<PublishedTables>,
+    applied_lsn: Lsn,
     /// The end of the source's WAL, and the source's clock then.
     wal_end: Option<(Lsn, i64)>,
     /// The source's clock at a moment up to which the target has everything.
     complete_at: Option<i64>,
-    trouble: Option<Error>,
+    failure: Option<Error>,
 }
 
-/// What the watcher has seen, for the other threads.
-#[derive(Clone, Default)]
-pub struct PublicationMonitor(Arc<Mutex<Seen>>);
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 impl PublicationMonitor {
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// It polls until the task is dropped.
+    pub fn start(
+        source: Connection,
+        tables: Arc<PublishedTables>,
+        applied_lsn: Lsn,
+        metrics: &Metrics,
+        interrupt: &Interrupt,
+    ) -> (Self, Task<()>) {
+        let seen = Seen { tables, applied_lsn, wal_end: None, complete_at: None, failure: None };
+        let monitor =
+            Self { source: Arc::new(Mutex::new(source)), seen: Arc::new(Mutex::new(seen)) };
+        let (shared, metrics) = (monitor.clone(), metrics.clone());
+        let task = Task::spawn(interrupt, move |interrupt| {
+            lock(&shared.source).interrupt_by(&interrupt);
+            let failure = shared.poll(&metrics, &interrupt).err();
+            lock(&shared.seen).failure = failure;
+            Ok(())
+        });
+        (monitor, task)
     }
 
-    /// Fails if the stream must end.
+    /// Fails if the polling has, since the stream must then end.
     pub fn check(&self) -> Result<()> {
-        self.seen().trouble.take().map_or(Ok(()), Err)
+        lock(&self.seen).failure.take().map_or(Ok(()), Err)
     }
 
-    /// Notes that the target has reached `position`, with the time of the last commit before it.
-    /// Returns the source's clock at a moment up to which the target now has everything.
-    pub fn record_position(&self, position: Lsn, commit_time: Option<i64>) -> Option<i64> {
-        let mut seen = self.seen();
-        let passed = seen.wal_end.filter(|(lsn, _)| *lsn <= position).map(|(_, time)| time);
-        seen.complete_at = seen.complete_at.max(commit_time).max(passed);
+    /// The tables at the last poll. It is the same allocation for as long as they do not change.
+    pub fn tables(&self) -> Arc<PublishedTables> {
+        lock(&self.seen).tables.clone()
+    }
+
+    /// The tables as they are now.
+    pub fn refresh(&self) -> Result<Arc<PublishedTables>> {
+        let mut source = lock(&self.source);
+        if let Some(updated) = self.tables().updated(&mut source, &[])? {
+            lock(&self.seen).tables = Arc::new(updated);
+        }
+        Ok(self.tables())
+    }
+
+    /// Notes the target's position, with the time of the last commit before it. Returns the source's
+    /// clock at a moment up to which the target now has everything.
+    pub fn record_position(&self, applied_lsn: Lsn, commit_time: Option<i64>) -> Option<i64> {
+        let mut seen = lock(&self.seen);
+        seen.applied_lsn = applied_lsn;
+        seen.complete_at = seen.complete_at.max(commit_time);
+        seen.note_if_caught_up();
         seen.complete_at
     }
-}
 
-pub fn watch_source(
-    mut source: Connection,
-    published: &PublishedTables,
-    metrics: &Metrics,
-    interrupt: &Interrupt,
-) -> (PublicationMonitor, Task<()>) {
-    let monitor = PublicationMonitor::default();
-    let (shared, published, metrics) = (monitor.clone(), published.clone(), metrics.clone());
-    let task = Task::spawn(interrupt, move |interrupt| {
-        source.interrupt_by(&interrupt);
-        let trouble = watch(source, published, &shared, &metrics, &interrupt).err();
-        shared.seen().trouble = trouble;
-        Ok(())
-    });
-    (monitor, task)
-}
-
-fn watch(
-    mut connection: Connection,
-    mut published: PublishedTables,
-    monitor: &PublicationMonitor,
-    metrics: &Metrics,
-    interrupt: &Interrupt,
-) -> Result<()> {
-    interrupt.sleep(INTERVAL)?;
-    // A digest of all that a listing reads, but for columns, whose changes come with the stream.
-    connection.execute(&format!(
-        "PREPARE look AS SELECT {WAL_END}, \
-         (extract(epoch FROM clock_timestamp() - '2000-01-01 00:00+00') * 1e6)::int8, \
-         (SELECT sum(hashtextextended(fact, 0)) FROM ( \
-            SELECT concat(oid, ' ', xmin) FROM pg_publication UNION ALL \
-            SELECT oid::text FROM pg_publication_rel UNION ALL \
-            SELECT oid::text FROM {} s UNION ALL \
-            SELECT concat(oid, nspname) FROM pg_namespace UNION ALL \
-            SELECT concat(inhrelid, ' ', xmin) FROM pg_inherits UNION ALL \
-            SELECT concat(oid, ' ', xmin) FROM pg_class \
-            WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p') AS facts (fact))",
-        schema_memberships(connection.major_version())
-    ))?;
-    let mut digest = String::new();
-    loop {
-        let look = connection.query("EXECUTE look")?;
-        let (wal_end, now): (Lsn, i64) = (look.get(0)?, look.get(1)?);
-        let position = Lsn(metrics.position.get());
-        monitor.record_position(position, None);
-        monitor.seen().wal_end = Some((wal_end, now));
-        let complete_at = monitor.record_position(position, None).unwrap_or(now);
-        metrics.lag_bytes.set(wal_end.0.saturating_sub(position.0));
-        metrics.lag_seconds.set(now.saturating_sub(complete_at).max(0) as f64 / 1e6);
-        if std::mem::replace(&mut digest, look.get(2)?) != digest {
-            let current = PublishedTables::read(&mut connection, &published.arguments())?;
-            if current.outdates(&published) {
-                return Err(Error::Restart("the published tables changed".into()));
-            }
-            published = current;
-        }
+    fn poll(&self, metrics: &Metrics, interrupt: &Interrupt) -> Result<()> {
         interrupt.sleep(INTERVAL)?;
+        // This digest is cheap, and changes with any table. Only then are the published ones compared.
+        let schemas = schema_memberships(lock(&self.source).major_version());
+        lock(&self.source).execute(&format!(
+            "PREPARE poll AS SELECT {WAL_END}, \
+             (extract(epoch FROM clock_timestamp() - '2000-01-01 00:00+00') * 1e6)::int8, \
+             (SELECT sum(hashtextextended(fact, 0)) FROM ( \
+                SELECT concat(oid, ' ', xmin) FROM pg_publication UNION ALL \
+                SELECT oid::text FROM pg_publication_rel UNION ALL \
+                SELECT oid::text FROM {schemas} s UNION ALL \
+                SELECT concat(oid, nspname) FROM pg_namespace UNION ALL \
+                SELECT concat(inhrelid, ' ', xmin) FROM pg_inherits UNION ALL \
+                SELECT concat(oid, ' ', xmin) FROM pg_class \
+                WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p') AS facts (fact))"
+        ))?;
+        let mut last_digest: Option<String> = None;
+        loop {
+            let reply = lock(&self.source).query("EXECUTE poll")?;
+            self.measure_lag(reply.get(0)?, reply.get(1)?, metrics);
+            let digest = Some(reply.get(2)?);
+            if digest != last_digest {
+                self.refresh()?;
+                last_digest = digest;
+            }
+            interrupt.sleep(INTERVAL)?;
+        }
+    }
+
+    fn measure_lag(&self, wal_end: Lsn, now: i64, metrics: &Metrics) {
+        let mut seen = lock(&self.seen);
+        seen.wal_end = Some((wal_end, now));
+        seen.note_if_caught_up();
+        metrics.lag_bytes.set(wal_end.0.saturating_sub(seen.applied_lsn.0));
+        let behind = now.saturating_sub(seen.complete_at.unwrap_or(now));
+        metrics.lag_seconds.set(behind.max(0) as f64 / 1e6);
+    }
+}
+
+impl Seen {
+    fn note_if_caught_up(&mut self) {
+        if let Some((wal_end, time)) = self.wal_end
+            && wal_end <= self.applied_lsn
+        {
+            self.complete_at = self.complete_at.max(Some(time));
+        }
     }
 }

@@ -1,171 +1,51 @@
-//! The tables that the publications send now, by the same rules as the plugin's.
+//! The tables that the publications send now. After the first reading, only the descriptions of
+//! tables that have changed cross the link.
+
+use std::sync::Arc;
 
 use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES, parse_names};
-use pgmi_wire::{Column, Relation};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
+use super::SourceTable;
+use super::description::Described;
 use crate::model::error::{Error, Result};
-use crate::model::fingerprint::{Fingerprint, Partition};
-use crate::model::sql::{self, TableName};
-use crate::pg::types::{self, Type, Types};
-use crate::pg::{Connection, Reply, as_json};
+use crate::model::oid::SourceOid;
+use crate::model::sql;
+use crate::pg::settings::INDEX_SCANS_ONLY;
+use crate::pg::types::{self, Types};
+use crate::pg::{Connection, Query, Reply, bind};
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-pub struct SourceColumn {
-    number: i16,
-    pub name: String,
-    pub type_oid: u32,
-    pub type_name: String,
-    generated: String,
-    pub is_key: bool,
-    altered_with_table: bool,
-    computes_values: bool,
-}
-
-impl SourceColumn {
-    pub fn is_generated(&self) -> bool {
-        !self.generated.is_empty()
-    }
-}
-
-#[derive(Debug, Clone)]
-pub struct SourceTable {
-    pub name: TableName,
-    pub is_partitioned: bool,
-    /// The published columns.
-    pub columns: Vec<SourceColumn>,
-    pub fingerprint: Fingerprint,
-    /// The rows of `pg_publication_rel` whose filters a row may pass. Empty if all rows are sent.
-    pub(super) filter_rows: Vec<u32>,
-}
-
-impl SourceTable {
-    /// A column whose values an ALTER TABLE has computed since `earlier`. Those are not in the WAL
-    /// that logical decoding reads.
-    pub fn rewritten_column(&self, earlier: &Fingerprint) -> Option<&str> {
-        let was_rewritten = |column: &&SourceColumn| {
-            self.fingerprint.filenode != earlier.filenode
-                && column.altered_with_table
-                && (column.number <= earlier.last_column || column.computes_values)
-        };
-        self.columns.iter().find(was_rewritten).map(|column| column.name.as_str())
-    }
-
-    /// The table as the stream would describe its inserts.
-    pub fn relation(&self, types: &Types) -> Relation {
-        let mut relation = Relation::default();
-        relation.oid = self.fingerprint.oid;
-        (relation.schema, relation.name) = (self.name.schema.clone(), self.name.name.clone());
-        for source in &self.columns {
-            let mut column = Column::default();
-            (column.name, column.type_name) = (source.name.clone(), source.type_name.clone());
-            column.type_shape = types.get(&source.type_oid).map(Type::shape).unwrap_or_default();
-            column.key = source.is_key;
-            relation.text |= column.type_shape.is_empty();
-            relation.columns.push(column);
-        }
-        relation
-    }
-}
-
-/// One catalog row by which a publication covers a table or one of its ancestors.
-#[derive(Deserialize)]
-struct Coverage {
-    publication: u32,
-    membership: String,
-    is_own: bool,
-    is_whole: bool,
-    via_root: bool,
-    actions: String,
-    stored_generated: bool,
-    filter: Option<String>,
-    filter_row: Option<u32>,
-    column_list: Option<Vec<i16>>,
-}
-
-#[derive(Deserialize)]
-struct Listed {
-    oid: u32,
-    name: TableName,
-    is_partitioned: bool,
-    filenode: u32,
-    coverage: Vec<Coverage>,
-    partitions: Vec<Partition>,
-    columns: Vec<SourceColumn>,
-}
-
-impl Listed {
-    fn resolve(self) -> Result<SourceTable> {
-        let (mut filters, mut lists, mut choices) = (Vec::new(), Vec::new(), Vec::new());
-        for rows in self.coverage.chunk_by(|a, b| a.publication == b.publication) {
-            if self.is_partitioned && !rows[0].via_root {
-                continue;
-            }
-            let mut own = rows.iter().filter(|row| row.is_own);
-            let terms = own.clone().next().filter(|_| own.all(|row| !row.is_whole));
-            let list = terms.and_then(|terms| terms.column_list.clone());
-            let is_sent = |column: &&SourceColumn| match (&list, column.generated.as_str()) {
-                (Some(list), _) => list.contains(&column.number),
-                (None, "") => true,
-                (None, generated) => {
-                    generated == "s" && (rows[0].stored_generated || column.is_key)
-                }
-            };
-            choices.push(self.columns.iter().filter(is_sent).cloned().collect::<Vec<_>>());
-            filters.push(terms.and_then(|terms| terms.filter.as_deref().zip(terms.filter_row)));
-            lists.push(list);
-        }
-        choices.dedup();
-        if choices.len() > 1 {
-            return Err(Error::stop(
-                format!("the publications have different column lists for {}", self.name),
-                "give them the same list, or name only one of them in --publication",
-            ));
-        }
-        let filters: Option<Vec<(&str, u32)>> = filters.into_iter().collect();
-        let filter_rows = filters.iter().flatten().map(|(_, row)| *row).collect();
-        let is_published =
-            |action: &char| self.coverage.iter().any(|row| row.actions.contains(*action));
-        let fingerprint = Fingerprint {
-            oid: self.oid,
-            memberships: self.coverage.iter().map(|row| row.membership.clone()).collect(),
-            actions: "iudt".chars().filter(is_published).collect(),
-            filter: filters
-                .map(|all| sql::join(all.iter().map(|(one, _)| format!("({one})")), " OR ")),
-            column_list: lists.pop().flatten(),
-            partitions: self.partitions,
-            filenode: self.filenode,
-            last_column: self.columns.last().map_or(0, |column| column.number),
-        };
-        let columns = choices.pop().unwrap_or_default();
-        Ok(SourceTable {
-            name: self.name,
-            is_partitioned: self.is_partitioned,
-            columns,
-            fingerprint,
-            filter_rows,
-        })
-    }
-}
+/// Tables are compared in this many groups. It is prime, because OIDs come in strides.
+const BUCKETS: usize = 127;
+const PUBLICATIONS: &str =
+    "SELECT coalesce(json_agg(pubname ORDER BY pubname), '[]') FROM pg_publication";
 
 #[derive(Debug, Clone)]
 pub struct PublishedTables {
     pub publications: Vec<String>,
-    pub tables: Vec<SourceTable>,
+    /// In the order of their names.
+    pub tables: Vec<Arc<SourceTable>>,
     pub types: Types,
 }
 
+#[derive(Deserialize)]
+struct ChangedBucket {
+    bucket: usize,
+    digests: Vec<(SourceOid, i64)>,
+}
+
 impl PublishedTables {
-    /// Reads the listing in one round trip. Each of `arguments` is a list of names as in SQL, or
-    /// else one publication's exact name.
+    /// Reads them in one round trip. Each of `arguments` is a list of names as in SQL, or else one
+    /// publication's exact name.
     pub fn read(source: &mut Connection, arguments: &[String]) -> Result<Self> {
-        let replies = source.run(&Self::request(source.major_version(), arguments))?;
+        let replies = source.run_all(Self::request(source.major_version(), arguments))?;
         Self::resolve(source, arguments, &replies)
     }
 
     /// The first half of `read`, for a caller who sends it along with other statements.
-    pub fn request(major: i32, arguments: &[String]) -> String {
-        Self::statements(major, &names_in(arguments))
+    pub fn request(major: i32, arguments: &[String]) -> Vec<Query<'static>> {
+        describe(major, &names_in(arguments), None)
     }
 
     /// The second half of `read`. The request's replies are the last of `replies`.
@@ -175,21 +55,102 @@ impl PublishedTables {
         replies: &[Reply],
     ) -> Result<Self> {
         let (existing, published) = Self::parse(names_in(arguments), replies)?;
-        let Some(missing) = published.publications.iter().find(|name| !existing.contains(name))
-        else {
-            return Ok(published);
-        };
+        let Err(error) = published.check_exist(&existing) else { return Ok(published) };
         let exact: Vec<String> = (arguments.iter())
             .flat_map(
                 |a| if existing.contains(a) { vec![a.as_str()] } else { a.split(',').collect() },
             )
             .map(str::to_owned)
             .collect();
-        if exact.iter().all(|name| existing.contains(name)) {
-            let replies = source.run(&Self::statements(source.major_version(), &exact))?;
-            return Ok(Self::parse(exact, &replies)?.1);
+        if !exact.iter().all(|name| existing.contains(name)) {
+            return Err(error);
         }
-        let others = match existing.as_slice() {
+        let replies = source.run_all(describe(source.major_version(), &exact, None))?;
+        Ok(Self::parse(exact, &replies)?.1)
+    }
+
+    /// The statements that describe some of the tables again, for `parse_some`.
+    pub fn request_some(&self, major: i32, oids: &[SourceOid]) -> Vec<Query<'static>> {
+        describe(major, &self.publications, Some(oids))
+    }
+
+    /// From replies that end with those to `request_some`. Tables that are not published are missing.
+    pub fn parse_some(&self, replies: &[Reply]) -> Result<Self> {
+        Ok(Self::parse(self.publications.clone(), replies)?.1)
+    }
+
+    pub fn read_some(&self, source: &mut Connection, oids: &[SourceOid]) -> Result<Self> {
+        self.parse_some(&source.run_all(self.request_some(source.major_version(), oids))?)
+    }
+
+    /// The tables as they are now, or `None` if none has changed. Those in `again` count as changed.
+    pub fn updated(&self, source: &mut Connection, again: &[SourceOid]) -> Result<Option<Self>> {
+        let bucket_of = |oid: SourceOid| oid.0 as usize % BUCKETS;
+        let again: FxHashSet<SourceOid> = again.iter().copied().collect();
+        let known: FxHashMap<SourceOid, i64> = (self.tables.iter())
+            .filter(|table| !again.contains(&table.oid()))
+            .map(|table| (table.oid(), table.digest))
+            .collect();
+        let mut combined = vec![0; BUCKETS];
+        known.iter().for_each(|(&oid, digest)| combined[bucket_of(oid)] ^= digest);
+
+        // One snapshot for both steps, or one half of a swap of names could be seen without the other.
+        let mut source = source.begin_read_only()?;
+        let text = common_tables(source.major_version()) + include_str!("changed_buckets.sql");
+        let compare = bind!(text, self.publications, None::<u32>, combined).rows_as_json();
+        let replies = source.run_all([INDEX_SCANS_ONLY.into(), PUBLICATIONS.into(), compare])?;
+        let [_, existing, changed] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        self.check_exist(&existing.json()?)?;
+        let changed: Vec<ChangedBucket> = changed.json()?;
+        if changed.is_empty() && known.len() == self.tables.len() {
+            return Ok(None);
+        }
+        let buckets: FxHashSet<usize> = changed.iter().map(|changed| changed.bucket).collect();
+        let present: FxHashMap<SourceOid, i64> =
+            changed.into_iter().flat_map(|changed| changed.digests).collect();
+        let is_current = |oid: &SourceOid| {
+            known.contains_key(oid)
+                && (!buckets.contains(&bucket_of(*oid)) || known.get(oid) == present.get(oid))
+        };
+        let to_describe: Vec<SourceOid> =
+            present.keys().copied().filter(|oid| !is_current(oid)).collect();
+        let mut updated = self.read_some(&mut source, &to_describe)?;
+        updated.tables.extend(self.tables.iter().filter(|table| is_current(&table.oid())).cloned());
+        updated.tables.sort_by(|a, b| a.name.cmp(&b.name));
+        for (oid, kind) in &self.types {
+            updated.types.entry(*oid).or_insert_with(|| kind.clone());
+        }
+        Ok(Some(updated))
+    }
+
+    pub fn by_oid(&self) -> FxHashMap<SourceOid, &SourceTable> {
+        self.tables.iter().map(|table| (table.oid(), table.as_ref())).collect()
+    }
+
+    /// The arguments that name exactly these publications.
+    pub fn arguments(&self) -> Vec<String> {
+        self.publications.iter().map(|name| sql::pretty(name)).collect()
+    }
+
+    /// Also gives the names of all the source's publications.
+    fn parse(publications: Vec<String>, replies: &[Reply]) -> Result<(Vec<String>, Self)> {
+        let [.., existing, tables, types] = replies else {
+            return Err(Error::unexpected("too few results"));
+        };
+        let resolve = |table: Described| table.resolve().map(Arc::new);
+        let mut tables: Vec<Arc<SourceTable>> =
+            tables.json()?.into_iter().map(resolve).collect::<Result<_>>()?;
+        tables.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok((existing.json()?, Self { publications, tables, types: types::by_oid(types.json()?) }))
+    }
+
+    fn check_exist(&self, existing: &[String]) -> Result<()> {
+        let Some(missing) = self.publications.iter().find(|name| !existing.contains(name)) else {
+            return Ok(());
+        };
+        let others = match existing {
             [] => String::new(),
             names => format!(" (it has {})", sql::list(names.iter().map(|name| sql::pretty(name)))),
         };
@@ -199,60 +160,40 @@ impl PublishedTables {
             format!("on the source, run: CREATE PUBLICATION {missing} FOR ALL TABLES;"),
         ))
     }
-
-    pub fn names(&self) -> impl Iterator<Item = &TableName> {
-        self.tables.iter().map(|table| &table.name)
-    }
-
-    /// The arguments that name exactly these publications.
-    pub fn arguments(&self) -> Vec<String> {
-        self.publications.iter().map(|name| sql::pretty(name)).collect()
-    }
-
-    /// The queries of a listing, for a caller who sends them along with others.
-    pub fn statements(major: i32, publications: &[String]) -> String {
-        let tables = format!(
-            include_str!("published_tables.sql"),
-            publications = sql::text_array(publications),
-            stored_generated = if major >= 18 { "pubgencols = 's'" } else { "false" },
-            schemas = schema_memberships(major),
-            filter_and_list = if major >= 15 { "prqual, prattrs::int2[]" } else { "NULL, NULL" },
-            state_schema = sql::literal(STATE_SCHEMA),
-            state_tables = sql::text_array(STATE_TABLES),
-        );
-        let types = types::query(
-            "SELECT atttypid FROM pg_attribute JOIN pg_class c ON c.oid = attrelid \
-             WHERE attrelid >= 16384 AND relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped",
-        );
-        format!(
-            "SELECT coalesce(json_agg(pubname ORDER BY pubname), '[]') FROM pg_publication; {}; {}",
-            as_json(&tables),
-            as_json(&types)
-        )
-    }
-
-    /// From replies that end with those to `statements`. Also gives all the source's publications.
-    pub fn parse(publications: Vec<String>, replies: &[Reply]) -> Result<(Vec<String>, Self)> {
-        let [.., existing, tables, types] = replies else {
-            return Err(Error::unexpected("too few results"));
-        };
-        let tables = tables.json()?.into_iter().map(Listed::resolve).collect::<Result<_>>()?;
-        Ok((existing.json()?, Self { publications, tables, types: types::by_oid(types.json()?) }))
-    }
-
-    /// Whether `self` differs from `earlier` in a way that the target's state must learn of.
-    pub fn outdates(&self, earlier: &Self) -> bool {
-        let matters = |(now, then): (&SourceTable, &SourceTable)| {
-            now.name != then.name
-                || now.rewritten_column(&then.fingerprint).is_some()
-                || !now.fingerprint.has_terms_of(&then.fingerprint)
-        };
-        self.tables.len() != earlier.tables.len()
-            || self.tables.iter().zip(&earlier.tables).any(matters)
-    }
 }
 
-/// `pg_publication_namespace`, or an empty stand-in for it on 14.
+fn describe(
+    major: i32,
+    publications: &[String],
+    only: Option<&[SourceOid]>,
+) -> Vec<Query<'static>> {
+    let tables = common_tables(major) + include_str!("describe_tables.sql");
+    let column_types = bind!(
+        "SELECT atttypid FROM pg_class c, LATERAL (SELECT atttypid FROM pg_attribute \
+             WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) AS a \
+         WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND ($1::oid[] IS NULL OR c.oid = ANY ($1))",
+        only
+    );
+    vec![
+        INDEX_SCANS_ONLY.into(),
+        PUBLICATIONS.into(),
+        bind!(tables, publications, only).rows_as_json(),
+        types::query(column_types),
+    ]
+}
+
+fn common_tables(major: i32) -> String {
+    format!(
+        include_str!("published_tables.sql"),
+        stored_generated = if major >= 18 { "pubgencols = 's'" } else { "false" },
+        schemas = schema_memberships(major),
+        filter_and_list = if major >= 15 { "prqual::text, prattrs::int2[]" } else { "NULL, NULL" },
+        state_schema = sql::literal(STATE_SCHEMA),
+        state_tables = sql::text_array(STATE_TABLES),
+    )
+}
+
+/// `pg_publication_namespace`, or on 14 an empty table with its columns.
 pub(super) fn schema_memberships(major: i32) -> &'static str {
     match major {
         15.. => "pg_publication_namespace",

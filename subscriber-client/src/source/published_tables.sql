@@ -1,71 +1,63 @@
--- Reads the catalogs alone, so that it takes no table's lock and follows the snapshot.
-WITH RECURSIVE publication AS (
+-- The tables that the publications in $1 send; if $2 is not null, only those with these OIDs. This
+-- reads the catalogs alone and prints no expression, so it takes no table's lock.
+WITH RECURSIVE publication AS MATERIALIZED (
     SELECT oid, puballtables, pubviaroot, {stored_generated} AS stored_generated,
         concat(CASE WHEN pubinsert THEN 'i' END, CASE WHEN pubupdate THEN 'u' END,
             CASE WHEN pubdelete THEN 'd' END, CASE WHEN pubtruncate THEN 't' END) AS actions
-    FROM pg_publication WHERE pubname = ANY ({publications})
-), candidate AS (
-    SELECT oid, relnamespace FROM pg_class
-    WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND oid >= 16384
-), lineage (relid, ancestor, level) AS (
-    SELECT oid, oid, 0 FROM candidate
+    FROM pg_publication WHERE pubname = ANY ($1::text[])
+), lineage (relid, ancestor, namespace, is_partition, attachments) AS (
+    SELECT oid, oid, relnamespace, relispartition, '' FROM pg_class
+    WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND oid >= 16384 AND ($2::oid[] IS NULL OR oid = ANY ($2))
     UNION ALL
-    SELECT relid, inhparent, level + 1
-    FROM lineage
-    JOIN pg_class c ON c.oid = ancestor AND c.relispartition
-    JOIN pg_inherits ON inhrelid = ancestor
-), member (publication, ancestor, membership, is_whole, filter, column_list) AS (
-    SELECT p.oid, c.oid, 'all ' || p.oid, true, NULL::pg_node_tree, NULL::int2[]
-    FROM publication p, candidate c WHERE puballtables
-    UNION ALL
-    SELECT pnpubid, c.oid, 'schema ' || s.oid, true, NULL, NULL
-    FROM {schemas} s JOIN candidate c ON relnamespace = pnnspid
-    UNION ALL
-    SELECT prpubid, prrelid, 'table ' || oid, false, {filter_and_list} FROM pg_publication_rel
+    SELECT relid, parent.oid, relnamespace, relispartition, concat(attachments, ' ', attached)
+    FROM (SELECT * FROM lineage WHERE is_partition) AS child, LATERAL (
+        SELECT c.oid, relnamespace, relispartition, i.xmin AS attached
+        FROM pg_inherits i JOIN pg_class c ON c.oid = inhparent WHERE inhrelid = ancestor OFFSET 0
+    ) AS parent
 ), covered AS (
     SELECT relid, bool_or(pubviaroot) AS is_via_root,
         json_agg(json_build_object(
-            'publication', p.oid::int8, 'membership', membership, 'is_own', level = 0,
-            'is_whole', is_whole, 'via_root', pubviaroot, 'actions', actions,
-            'stored_generated', stored_generated, 'column_list', column_list,
-            'filter', pg_get_expr(filter, ancestor),
-            'filter_row', CASE WHEN NOT is_whole THEN split_part(membership, ' ', 2)::int8 END
-        ) ORDER BY p.oid, membership) AS coverage
-    FROM lineage JOIN member USING (ancestor) JOIN publication p ON p.oid = member.publication
+            'publication', p.oid::int8, 'row', kind || member.oid, 'attachments', attachments,
+            'is_own', ancestor = relid, 'is_whole', kind <> 'table ', 'via_root', pubviaroot,
+            'actions', actions, 'stored_generated', stored_generated, 'column_list', column_list,
+            'filter', CASE WHEN filter IS NOT NULL THEN json_build_object(
+                'row', member.oid::int8, 'digest', md5(regexp_replace(filter, ':location -?\d+', '', 'g'))) END
+        ) ORDER BY p.oid, kind || member.oid, attachments) AS coverage
+    FROM lineage, publication p, LATERAL (
+        SELECT 'all ', p.oid, NULL::text, NULL::int2[] WHERE puballtables
+        UNION ALL
+        SELECT 'schema ', s.oid, NULL, NULL FROM {schemas} s WHERE pnnspid = namespace AND pnpubid = p.oid
+        UNION ALL
+        SELECT 'table ', r.oid, {filter_and_list} FROM pg_publication_rel r WHERE prrelid = ancestor AND prpubid = p.oid
+        OFFSET 0
+    ) AS member (kind, oid, filter, column_list)
     GROUP BY relid
-    HAVING NOT bool_or(pubviaroot AND level > 0)
-), descendant AS (
-    -- ATTACH rewrites every column's row, so a column as old as ctid's means PARTITION OF.
-    SELECT ancestor AS relid, json_agg(json_build_object(
-        'oid', relid::int8, 'attached', i.xmin::text,
-        'began_empty', EXISTS (
-            SELECT FROM pg_attribute a JOIN pg_attribute ctid USING (attrelid)
-            WHERE attrelid = relid AND ctid.attnum = -1 AND a.attinhcount > 0
-                AND a.xmin = ctid.xmin AND a.cmin = ctid.cmin)
-    ) ORDER BY relid) AS partitions
-    FROM lineage JOIN pg_inherits i ON inhrelid = relid
-    WHERE level > 0
-    GROUP BY ancestor
+    HAVING NOT bool_or(pubviaroot AND ancestor <> relid)
+), published AS MATERIALIZED (
+    SELECT c.*, coverage, CASE WHEN relkind <> 'p' THEN '[]' ELSE (
+        WITH RECURSIVE descendant (oid, attached) AS (
+            SELECT inhrelid, xmin FROM pg_inherits WHERE inhparent = c.oid
+            UNION ALL
+            SELECT inhrelid, i.xmin FROM descendant JOIN pg_inherits i ON inhparent = descendant.oid)
+        SELECT coalesce(json_agg((
+            SELECT json_build_object(
+                'oid', m.oid::int8, 'attached', attached::text, 'filenode', m.relfilenode::int8,
+                'name', json_build_object(
+                    'schema', (SELECT nspname FROM pg_namespace WHERE oid = m.relnamespace), 'name', m.relname),
+                -- ATTACH rewrites every column's row, so a column as old as ctid's means PARTITION OF.
+                'began_empty', m.relfilenode IN (0, m.oid) AND EXISTS (
+                    SELECT FROM pg_attribute a JOIN pg_attribute ctid USING (attrelid)
+                    WHERE attrelid = m.oid AND ctid.attnum = -1 AND a.attinhcount > 0
+                        AND a.xmin = ctid.xmin AND a.cmin = ctid.cmin))
+            FROM pg_class m WHERE m.oid = descendant.oid
+        ) ORDER BY oid), '[]') FROM descendant
+    ) END AS partitions
+    FROM covered, LATERAL (
+        SELECT oid, xmin AS version, relname, relkind, relfilenode, reltoastrelid, reltablespace, relreplident,
+            (SELECT nspname FROM pg_namespace WHERE oid = relnamespace)
+        FROM pg_class WHERE oid = relid OFFSET 0
+    ) AS c
+    WHERE (relkind = 'r' OR is_via_root) AND NOT (nspname = {state_schema} AND relname = ANY ({state_tables}))
+), digested AS MATERIALIZED (
+    SELECT *, hashtextextended(concat(oid, ' ', version, nspname, coverage, partitions), 0) AS digest FROM published
 )
-SELECT c.oid::int8, json_build_object('schema', nspname, 'name', relname) AS name,
-    relkind = 'p' AS is_partitioned, relfilenode::int8 AS filenode, coverage,
-    coalesce(partitions, '[]') AS partitions,
-    coalesce((
-        SELECT json_agg(json_build_object(
-            'number', attnum, 'name', attname, 'type_oid', atttypid::int8,
-            'type_name', format_type(atttypid, atttypmod), 'generated', attgenerated,
-            'is_key', EXISTS (
-                SELECT FROM pg_index
-                WHERE indrelid = c.oid AND indimmediate AND attnum = ANY (indkey[:indnkeyatts - 1])
-                    AND (indisreplident OR indisprimary AND relreplident = 'd')),
-            'altered_with_table', a.xmin = c.xmin,
-            'computes_values', (atthasdef OR attidentity <> '') AND NOT atthasmissing
-        ) ORDER BY attnum)
-        FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-    ), '[]') AS columns
-FROM covered
-JOIN pg_class c ON c.oid = relid
-JOIN pg_namespace n ON n.oid = relnamespace
-LEFT JOIN descendant USING (relid)
-WHERE (relkind = 'r' OR is_via_root) AND NOT (nspname = {state_schema} AND relname = ANY ({state_tables}))
-ORDER BY nspname, relname

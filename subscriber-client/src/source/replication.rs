@@ -41,7 +41,7 @@ impl ReplicationConnection {
         if self.database == info.database {
             return Ok(());
         }
-        Err(Error::Unavailable("two connections to the source reached different servers".into()))
+        Err(Error::transient("two connections to the source reached different servers"))
     }
 
     pub fn backend_pid(&self) -> i32 {

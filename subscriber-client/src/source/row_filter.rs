@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::SourceTable;
 use crate::model::error::{Error, Result};
 use crate::model::sql;
-use crate::pg::Connection;
+use crate::pg::{Connection, bind};
 
 /// By the OID of the row of `pg_publication_rel`. Such a row is never updated.
 pub struct RowFilters(FxHashMap<u32, String>);
@@ -13,13 +13,14 @@ pub struct RowFilters(FxHashMap<u32, String>);
 impl RowFilters {
     /// Call it inside a transaction. It locks the tables that have a filter.
     pub fn read(tables: &[&SourceTable], source: &mut Connection) -> Result<Self> {
-        let rows = sql::list(tables.iter().flat_map(|table| &table.filter_rows));
+        let rows: Vec<u32> =
+            tables.iter().flat_map(|table| table.filter_rows.iter().copied()).collect();
         if rows.is_empty() {
             return Ok(Self(FxHashMap::default()));
         }
-        let found: Vec<FilterRow> = source.select_deparsed(&format!(
-            "SELECT oid::int8, pg_get_expr(prqual, prrelid) AS filter \
-             FROM pg_publication_rel WHERE oid = ANY (ARRAY[{rows}]::oid[])"
+        let found: Vec<FilterRow> = source.select_deparsed(bind!(
+            "SELECT oid::int8, pg_get_expr(prqual, prrelid) AS filter FROM pg_publication_rel WHERE oid = ANY ($1)",
+            rows
         ))?;
         Ok(Self(found.into_iter().filter_map(|row| Some((row.oid, row.filter?))).collect()))
     }
@@ -29,9 +30,7 @@ impl RowFilters {
         if tables.iter().all(|table| table.filter_rows.is_empty()) {
             return Ok(Self(FxHashMap::default()));
         }
-        source.execute("BEGIN")?;
-        let filters = Self::read(tables, source)?;
-        source.execute("COMMIT").map(|_| filters)
+        Self::read(tables, &mut *source.begin()?)
     }
 
     /// The condition for the table's published rows.
@@ -44,7 +43,7 @@ impl RowFilters {
             .iter()
             .map(|row| self.0.get(row).map(|filter| format!("({filter})")))
             .collect();
-        let changed = || Error::Restart(format!("the row filter of {} changed", table.name));
+        let changed = || Error::concurrent_ddl(format!("the row filter of {} changed", table.name));
         Ok(format!("({})", sql::join(filters.ok_or_else(changed)?, " OR ")))
     }
 }

@@ -4,9 +4,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use super::{PLUGIN, ReplicationConnection, Snapshot, SourceInfo};
-use crate::model::error::{Error, ErrorKind, Result, sqlstate};
+use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::{self, ident, literal};
-use crate::pg::Connection;
+use crate::pg::{Connection, bind};
 
 /// From 17 on, a primary's slot is made a failover slot, which standbys can keep in step.
 pub fn create(
@@ -41,36 +41,51 @@ fn unique_name(prefix: &str) -> String {
     ident(&format!("{prefix}_{:x}", RandomState::new().hash_one(())))
 }
 
+/// As `temporary_snapshot`, but it fails with `LOCK_NOT_AVAILABLE` instead of waiting longer than
+/// this for an open transaction.
+pub fn temporary_snapshot_within(
+    replication: &mut ReplicationConnection,
+    prefix: &str,
+    timeout: Duration,
+) -> Result<Snapshot> {
+    replication.connection.execute(&format!("SET lock_timeout = {}", timeout.as_millis()))?;
+    temporary_snapshot(replication, prefix)
+}
+
+/// Waits until the transactions that are writing now have ended. It leaves nothing behind.
+pub fn wait_for_writers(replication: &mut ReplicationConnection, prefix: &str) -> Result<()> {
+    let name = unique_name(prefix);
+    create_with(replication, &format!("{name} TEMPORARY LOGICAL {PLUGIN} NOEXPORT_SNAPSHOT"))?;
+    replication.connection.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop)
+}
+
 /// Fails unless the source can load the plugin. It leaves nothing behind.
 pub fn try_plugin(replication: &mut ReplicationConnection) -> Result<()> {
-    let name = unique_name("pgmi_check");
     replication.connection.execute("SET lock_timeout = '100ms'")?;
-    match create_with(replication, &format!("{name} TEMPORARY LOGICAL {PLUGIN} NOEXPORT_SNAPSHOT"))
-    {
-        Ok(_) => replication.connection.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop),
+    match wait_for_writers(replication, "pgmi_check") {
         // The plugin is loaded before the wait for open transactions.
-        Err(error) if error.sqlstate() == sqlstate::LOCK_NOT_AVAILABLE => Ok(()),
-        Err(error) => Err(error),
+        Err(error) if error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE) => Ok(()),
+        outcome => outcome,
     }
 }
 
 /// Ends the sessions that hold temporary slots with this prefix, which a dead client left.
 pub fn release_temporary(source: &mut Connection, prefix: &str) -> Result<()> {
-    let holders = format!(
+    let holders = bind!(
         "SELECT active_pid FROM pg_replication_slots \
-         WHERE temporary AND slot_name ~ ('^' || {} || '_[0-9a-f]+$')",
-        literal(prefix)
+         WHERE temporary AND slot_name ~ ('^' || $1 || '_[0-9a-f]+$')",
+        prefix
     );
-    source.end_backends(&holders, Duration::from_secs(5))
+    source.end_backends(holders, Duration::from_secs(5))
 }
 
 fn create_with(replication: &mut ReplicationConnection, arguments: &str) -> Result<Snapshot> {
     match replication.connection.query(&format!("CREATE_REPLICATION_SLOT {arguments}")) {
         Ok(reply) => Ok(Snapshot { lsn: reply.get(1)?, name: reply.get(2)? }),
-        Err(Error::Interrupted) => {
+        Err(error) if error.is_interrupted() => {
             // While it waits for old transactions, the walsender does not look at its socket.
             replication.connection.cancel();
-            Err(Error::Interrupted)
+            Err(error)
         }
         Err(error) => Err(explain(error, &mut replication.connection)),
     }
@@ -82,7 +97,7 @@ pub fn drop_slot(replication: &mut ReplicationConnection, name: &str) -> Result<
 
 /// Adds the fix to an error from creating or reading a slot.
 pub fn explain(error: Error, source: &mut Connection) -> Error {
-    if error.kind() != ErrorKind::Fatal {
+    if !error.is_fatal() {
         return error;
     }
     let text = error.to_string();
@@ -96,24 +111,22 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
             "on the source, run: ALTER SYSTEM SET output_plugin_libraries = {}; SELECT pg_reload_conf();",
             sql::list(names.chain([PLUGIN]).map(literal))
         );
-        return Error::stop(error, fix);
+        return error.with_hint(fix);
     }
-    if text.contains(PLUGIN) && error.sqlstate() == sqlstate::UNDEFINED_FILE {
+    if text.contains(PLUGIN) && error.sqlstate() == Some(SqlState::UNDEFINED_FILE) {
         let major = source.major_version();
         let fix = format!(
             "install the plugin on the source's host: the package postgresql-{major}-pgmi, \
              or make install PG_CONFIG=/path/to/pg_config"
         );
-        return Error::stop(error, fix);
+        return error.with_hint(fix);
     }
-    if text.contains("read_ahead") && error.sqlstate() == sqlstate::INVALID_PARAMETER_VALUE {
-        return Error::stop(
-            error,
-            "upgrade the plugin on the source's host, or leave out --no-read-ahead",
-        );
+    if text.contains("read_ahead") && error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE) {
+        return error
+            .with_hint("upgrade the plugin on the source's host, or leave out --no-read-ahead");
     }
-    error.fix_for(
-        sqlstate::LIMIT_EXCEEDED,
+    error.hint_for(
+        SqlState::LIMIT_EXCEEDED,
         "on the source, drop a slot that is not used, or raise max_replication_slots and restart",
     )
 }
@@ -122,11 +135,12 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
 pub fn sign_of_use(source: &mut Connection, name: &str) -> Result<Option<&'static str>> {
     // A new slot on a quiet server spans one running-transactions record, and perhaps a page header.
     const SPAN_OF_NEW_SLOT: u32 = 96;
-    let reply = source.query(&format!(
+    let reply = source.query(bind!(
         "SELECT coalesce(total_txns > 0, false)::text, \
-         coalesce(confirmed_flush_lsn - restart_lsn > {SPAN_OF_NEW_SLOT}, false)::text \
-         FROM pg_replication_slots LEFT JOIN pg_stat_replication_slots USING (slot_name) WHERE slot_name = {}",
-        literal(name)
+         coalesce(confirmed_flush_lsn - restart_lsn > $2, false)::text \
+         FROM pg_replication_slots LEFT JOIN pg_stat_replication_slots USING (slot_name) WHERE slot_name = $1",
+        name,
+        SPAN_OF_NEW_SLOT
     ))?;
     // The statistics do not count pg_replication_slot_advance, and a crash resets them.
     Ok(match (reply.get(0)?, reply.get(1)?) {

@@ -2,7 +2,7 @@
 
 use pgmi_wire::Lsn;
 
-use crate::model::error::{Error, Result, sqlstate};
+use crate::model::error::{Error, ErrorKind, Result, SqlState};
 use crate::model::sql::literal;
 use crate::pg::Connection;
 
@@ -15,27 +15,30 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn begin_statement(&self) -> String {
-        let name = literal(&self.name);
-        format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {name}")
+    /// The two statements that begin a transaction in the snapshot.
+    pub fn begin_statements(&self) -> [String; 2] {
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY".to_owned();
+        [begin, format!("SET TRANSACTION SNAPSHOT {}", literal(&self.name))]
     }
 
-    /// Begins a transaction in the snapshot.
+    /// Begins a transaction in the snapshot, which lasts as long as the connection.
     pub fn import(&self, source: &mut Connection) -> Result<()> {
-        source.execute(&self.begin_statement()).map(drop).map_err(|error| self.explain(error))
+        source
+            .execute(&self.begin_statements().join("; "))
+            .map(drop)
+            .map_err(|error| self.explain(error))
     }
 
-    /// For an error of statements that start with `begin_statement`. A snapshot that went with its
+    /// For an error of statements that start with `begin_statements`. A snapshot that went with its
     /// connection is no reason to stop. The SQLSTATE for that depends on the version and the moment.
     pub fn explain(&self, error: Error) -> Error {
         const IMPORT: usize = 1;
-        const GONE: [&str; 3] =
-            [sqlstate::INVALID_PARAMETER_VALUE, sqlstate::UNDEFINED_OBJECT, sqlstate::NOT_IN_STATE];
-        if error.server().is_some_and(|e| e.statement == IMPORT) && GONE.contains(&error.sqlstate())
-        {
-            return Error::Unavailable(format!(
-                "lost the connection that held the snapshot: {error}"
-            ));
+        const GONE: [SqlState; 3] =
+            [SqlState::INVALID_PARAMETER_VALUE, SqlState::UNDEFINED_OBJECT, SqlState::NOT_IN_STATE];
+        if error.server().is_some_and(|e| e.statement == IMPORT) && error.is_any_of(&GONE) {
+            return error
+                .into_kind(ErrorKind::Transient)
+                .context("lost the connection that held the snapshot");
         }
         error
     }

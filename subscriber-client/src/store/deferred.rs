@@ -1,92 +1,78 @@
-//! Statements that wait for the data: parts of `--copy-schema`, and indexes that were set aside
-//! for a copy. Each runs exactly once.
+//! Statements that wait for the rows: parts of `--copy-schema`, and indexes that were dropped for a
+//! load. Each runs exactly once.
 
-use crate::model::error::{Error, ErrorKind, Result, sqlstate};
-use crate::model::sql::literal;
-use crate::pg::Connection;
+use serde::Deserialize;
+
+use crate::model::error::{Result, SqlState};
+use crate::model::oid::SourceOid;
 use crate::pg::settings::{self, Scope};
+use crate::pg::{Connection, Transaction, bind};
+
+/// `pgmi drop` does not migrate the state, since other subscriptions may have older clients. Version 1
+/// marked a dropped index by a negative id.
+const STAGE: &str = "CASE WHEN id < 0 THEN 'index' ELSE stage END";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
-    /// Indexes and keys, after the rows of the source table with this OID.
-    TableCopied(u32),
+    /// Indexes that were dropped for the load of this table. They come before all else.
+    DroppedIndex(SourceOid),
+    /// Indexes and keys, after this table's rows.
+    TableCopied(SourceOid),
     /// Triggers, policies and the like, after all copies.
     AllCopied,
-    /// Foreign keys, once the stream has passed every table's copy point.
+    /// Foreign keys, once the stream has passed every table's snapshot.
     CaughtUp,
 }
 
 impl Stage {
-    fn columns(self) -> (&'static str, String) {
+    /// The names of the stages whose scripts are due at this one. Its own is the last.
+    fn due(self) -> &'static [&'static str] {
+        const NAMES: [&str; 4] = ["index", "table", "copies", "catch_up"];
         match self {
-            Self::TableCopied(oid) => ("table", oid.to_string()),
-            Self::AllCopied => ("copies", "NULL".into()),
-            Self::CaughtUp => ("catch_up", "NULL".into()),
+            Self::DroppedIndex(_) => &NAMES[..1],
+            Self::TableCopied(_) => &NAMES[..2],
+            Self::AllCopied => &NAMES[..3],
+            Self::CaughtUp => &NAMES,
         }
     }
 
-    /// The scripts that are due at this stage.
-    fn due(self) -> String {
+    fn table(self) -> Option<SourceOid> {
         match self {
-            Self::TableCopied(oid) => format!("source_oid = {oid}"),
-            Self::AllCopied => "stage <> 'catch_up'".into(),
-            Self::CaughtUp => "true".into(),
+            Self::DroppedIndex(table) | Self::TableCopied(table) => Some(table),
+            Self::AllCopied | Self::CaughtUp => None,
         }
     }
 }
 
-/// Replaces all that waits. Call it inside a transaction.
-pub fn replace(target: &mut Connection, slot: &str, scripts: &[(Stage, String)]) -> Result<()> {
-    let slot = literal(slot);
-    target.execute(&format!("DELETE FROM pgmi.deferred_ddl WHERE slot = {slot}"))?;
-    for (id, (stage, script)) in scripts.iter().enumerate() {
-        let (stage, oid) = stage.columns();
-        target.execute(&format!(
-            "INSERT INTO pgmi.deferred_ddl (slot, id, stage, source_oid, script) \
-             VALUES ({slot}, {id}, '{stage}', {oid}, {})",
-            literal(script)
-        ))?;
-    }
-    Ok(())
+/// Forgets the parts of `--copy-schema` that wait.
+pub fn clear_schema(target: &mut Transaction, slot: &str) -> Result<()> {
+    target
+        .execute(bind!("DELETE FROM pgmi.deferred_ddl WHERE slot = $1 AND stage <> 'index'", slot))
+        .map(drop)
 }
 
+pub fn add(target: &mut Transaction, slot: &str, stage: Stage, script: &str) -> Result<()> {
+    let statement = "INSERT INTO pgmi.deferred_ddl (slot, id, stage, source_oid, script) \
+                     SELECT $1, greatest(max(id) + 1, 0), $2, $3, $4 FROM pgmi.deferred_ddl WHERE slot = $1";
+    target.execute(bind!(statement, slot, stage.due().last(), stage.table(), script)).map(drop)
+}
+
+/// The ids of the scripts that are due, in the order in which they must run.
 pub fn pending(target: &mut Connection, slot: &str, stage: Stage) -> Result<Vec<i64>> {
-    let (slot, due) = (literal(slot), stage.due());
-    target.column(&format!(
-        "SELECT id FROM pgmi.deferred_ddl WHERE slot = {slot} AND {due} ORDER BY id"
+    target.column(bind!(
+        format!(
+            "SELECT id FROM pgmi.deferred_ddl WHERE slot = $1 AND {STAGE} = ANY ($2) \
+             AND ($3::oid IS NULL OR source_oid = $3) ORDER BY {STAGE} <> 'index', id"
+        ),
+        slot,
+        stage.due(),
+        stage.table()
     ))
 }
 
-/// Records how to build an index again. Call it inside the transaction that drops the index.
-/// Its id is negative, so that it is built before all else that waits for the table.
-pub fn drop_for_load(
-    target: &mut Connection,
-    slot: &str,
-    source_oid: u32,
-    script: &str,
-) -> Result<()> {
-    let (slot, script) = (literal(slot), literal(script));
-    let (stage, oid) = Stage::TableCopied(source_oid).columns();
-    let statement = format!(
-        "INSERT INTO pgmi.deferred_ddl (slot, id, stage, source_oid, script) \
-         SELECT {slot}, least(min(id), 0) - 1, '{stage}', {oid}, {script} \
-         FROM pgmi.deferred_ddl WHERE slot = {slot}"
-    );
-    target.execute(&statement).map(drop)
-}
-
-/// The source OIDs of the tables that have an index set aside.
-pub fn lacking_indexes(target: &mut Connection, slot: &str) -> Result<Vec<u32>> {
-    target.column(&format!(
-        "SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl WHERE slot = {} AND id < 0",
-        literal(slot)
-    ))
-}
-
-/// Builds the indexes that were set aside for this table.
-pub fn rebuild_indexes(target: &mut Connection, slot: &str, source_oid: u32) -> Result<()> {
-    let ids = pending(target, slot, Stage::TableCopied(source_oid))?;
-    ids.into_iter().filter(|&id| id < 0).try_for_each(|id| run_one(target, slot, id).map(drop))
+/// The tables that lack an index which was dropped for their load.
+pub fn lacking_indexes(target: &mut Connection, slot: &str) -> Result<Vec<SourceOid>> {
+    target.column(bind!(format!("SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl WHERE slot = $1 AND {STAGE} = 'index'"), slot))
 }
 
 /// Runs what is due, and returns whether all of it ran.
@@ -98,20 +84,20 @@ pub fn run(target: &mut Connection, slot: &str, stage: Stage) -> Result<bool> {
     Ok(all_ran)
 }
 
-/// Runs DDL inside a transaction, with the target's own settings for the functions that it calls.
+/// Runs DDL with the target's own settings for the functions that it calls.
 ///
 /// pg_dump empties the `search_path`, under which an index function that relies on the path cannot
 /// be inlined or run. Only a script that fails for want of a name runs under the user's path.
-pub fn run_script(target: &mut Connection, script: &str) -> Result<()> {
+pub fn run_script(target: &mut Transaction, script: &str) -> Result<()> {
     const EMPTY_PATH: &str = "SELECT pg_catalog.set_config('search_path', '', false);";
-    const NAME_NOT_FOUND: [&str; 3] =
-        [sqlstate::UNDEFINED_FUNCTION, sqlstate::UNDEFINED_OBJECT, sqlstate::UNDEFINED_TABLE];
+    const NAME_NOT_FOUND: [SqlState; 3] =
+        [SqlState::UNDEFINED_FUNCTION, SqlState::UNDEFINED_OBJECT, SqlState::UNDEFINED_TABLE];
     target.execute(&format!(
         "{}; SAVEPOINT script",
         settings::value_settings(&[], Scope::Transaction)
     ))?;
     match target.execute(script) {
-        Err(error) if NAME_NOT_FOUND.contains(&error.sqlstate()) => {
+        Err(error) if error.is_any_of(&NAME_NOT_FOUND) => {
             let user_path = format!("SELECT {};", settings::user_search_path(Scope::Transaction));
             target.execute("ROLLBACK TO script")?;
             target.execute(&script.replacen(EMPTY_PATH, &user_path, 1)).map(drop)
@@ -122,24 +108,52 @@ pub fn run_script(target: &mut Connection, script: &str) -> Result<()> {
 
 /// A foreign key that the rows break stays pending, since replication does not need it.
 fn run_one(target: &mut Connection, slot: &str, id: i64) -> Result<bool> {
-    let claimed = target.query(&format!(
-        "BEGIN; DELETE FROM pgmi.deferred_ddl WHERE slot = {} AND id = {id} RETURNING script, stage",
-        literal(slot)
-    ))?;
-    let [script, stage]: [String; 2] = [0, 1].map(|column| claimed.get(column).unwrap_or_default());
-    match run_script(target, &script).and_then(|()| target.execute("COMMIT")) {
-        Ok(_) => Ok(true),
-        Err(error) if error.kind() != ErrorKind::Fatal => Err(error),
-        Err(error) if stage == Stage::CaughtUp.columns().0 => {
-            log::warn!(
-                "a foreign key was not created; it waits in pgmi.deferred_ddl, row {id}: {error}"
-            );
-            target.execute("ROLLBACK").map(|_| false)
+    #[derive(Deserialize)]
+    struct Claimed {
+        script: String,
+        stage: String,
+    }
+    let mut target = target.begin()?;
+    let claimed: Vec<Claimed> = target
+        .query(bind!(
+            format!(
+                "WITH claimed AS (DELETE FROM pgmi.deferred_ddl WHERE slot = $1 AND id = $2 RETURNING script, {STAGE} AS stage) \
+                 SELECT coalesce(json_agg(claimed), '[]') FROM claimed"
+            ),
+            slot,
+            id
+        ))?
+        .json()?;
+    // Another command has run it meanwhile.
+    let Some(Claimed { script, stage }) = claimed.first() else { return Ok(true) };
+    let error = match run_script(&mut target, script) {
+        Ok(()) => return target.commit().map(|()| true),
+        Err(error) if error.is_fatal() => error,
+        Err(error) => return Err(error),
+    };
+    match stage.as_str() {
+        "catch_up" => {
+            log::warn!("a foreign key was not created; it waits in pgmi.deferred_ddl, row {id}: {error}");
+            Ok(false)
         }
-        Err(error) if id < 0 && error.sqlstate() == sqlstate::UNIQUE_VIOLATION => Err(error),
-        Err(error) => Err(Error::stop(
-            format!("cannot run row {id} of pgmi.deferred_ddl: {error}"),
-            "mend the cause and run again, or delete that row to do without it",
-        )),
+        "index" if error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION) => Err(error),
+        _ => Err(error.context(format!("could not create {}", objects_in(script))).with_hint(format!(
+            "correct the cause and run again. The statements are in row {id} of pgmi.deferred_ddl; \
+             delete that row to do without them"
+        ))),
+    }
+}
+
+/// The objects that pg_restore's comments name, such as "index by_day".
+fn objects_in(script: &str) -> String {
+    let object = |line: &str| {
+        let (name, rest) = line.strip_prefix("-- Name: ")?.split_once("; Type: ")?;
+        Some(format!("{} {name}", rest.split(';').next()?.to_lowercase()))
+    };
+    let objects: Vec<String> = script.lines().filter_map(object).collect();
+    match objects.as_slice() {
+        [] => "an index that was dropped for a load".to_owned(),
+        [one] => one.clone(),
+        several => format!("one of {}", several.join(", ")),
     }
 }

@@ -1,4 +1,5 @@
-//! What the lease's connection does: it shows signs of life, and more often during a bulk load.
+//! What the connection that holds the `SubscriptionLock` does: it sends heartbeats, and more often
+//! during a bulk load.
 //!
 //! Left alone, the target's WAL writer wakes five times a second, so a loading backend fills the WAL
 //! buffers and waits for the disk itself. A commit with an XID wakes the WAL writer to do that.

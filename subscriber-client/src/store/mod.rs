@@ -1,14 +1,17 @@
-//! What the target remembers, in its schema `pgmi`, and who may change it.
+//! All SQL on the target's schema `pgmi`, and the locks that say who may change it.
 
 pub mod deferred;
 mod heartbeat;
+mod locks;
 pub mod pause;
 pub mod prepared;
 pub mod schema;
 mod subscription;
 mod subscription_lock;
 pub mod tables;
+mod target_session;
 
 pub use heartbeat::Activity;
-pub use subscription::{Advance, Subscription};
-pub use subscription_lock::{Holder, SubscriptionLock, TargetSession};
+pub use subscription::{Advance, FollowedSource, Origin, Subscription};
+pub use subscription_lock::{Holder, SubscriptionLock};
+pub use target_session::TargetSession;

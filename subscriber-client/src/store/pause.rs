@@ -1,49 +1,78 @@
-//! How another command has the running client stop at an exact position.
+//! How a comparison has apply stop at an exact position. The requests are rows of `pgmi.hold`.
 //!
-//! A hold counts only while the session that posted it keeps its advisory lock, so a command that
+//! A request counts only while the session that made it keeps its advisory lock, so a command that
 //! dies cannot leave replication paused.
 
 use pgmi_wire::Lsn;
 
-use super::subscription_lock::LockKind;
+use super::locks::LockKind;
 use crate::model::error::Result;
-use crate::model::sql::literal;
-use crate::pg::Connection;
+use crate::pg::{Connection, bind};
 
-/// Asks the client to apply no commit at or after `lsn`. At `0/0`, it stays where it is.
-pub fn post(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {
+/// The earlier of two pauses is the smaller.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pause {
+    /// Apply no further commit.
+    Now,
+    /// Apply every commit before this position, and no other.
+    At(Lsn),
+}
+
+impl Pause {
+    pub fn allows(self, commit_lsn: Lsn) -> bool {
+        matches!(self, Self::At(lsn) if commit_lsn < lsn)
+    }
+
+    fn lsn(self) -> Option<Lsn> {
+        if let Self::At(lsn) = self { Some(lsn) } else { None }
+    }
+}
+
+/// Replaces this session's earlier request.
+pub fn request(target: &mut Connection, slot: &str, pause: Pause) -> Result<()> {
+    let holders = LockKind::Pause.holders();
+    let clear = format!(
+        "DELETE FROM pgmi.hold WHERE slot = $1 AND (pid = pg_backend_pid() OR pid NOT IN ({holders}))"
+    );
+    let add = "INSERT INTO pgmi.hold VALUES ($1, pg_backend_pid(), coalesce($2::pg_lsn, '0/0'))";
     target
-        .execute(&format!(
-            "SELECT pg_advisory_lock_shared({keys}); \
-             DELETE FROM pgmi.hold WHERE slot = {slot} AND (pid = pg_backend_pid() OR pid NOT IN ({holders})); \
-             INSERT INTO pgmi.hold VALUES ({slot}, pg_backend_pid(), '{lsn}')",
-            keys = LockKind::Pause.keys(slot),
-            holders = LockKind::Pause.holders(slot),
-            slot = literal(slot),
-        ))
+        .run_all([
+            LockKind::Pause.lock_shared(slot),
+            bind!(clear, slot),
+            bind!(add, slot, pause.lsn()),
+        ])
         .map(drop)
 }
 
-fn own(slot: &str) -> String {
-    format!("FROM pgmi.hold WHERE slot = {} AND pid = pg_backend_pid()", literal(slot))
-}
-
 pub fn is_seen(target: &mut Connection, slot: &str) -> Result<bool> {
-    target.holds(&format!("(SELECT is_seen {})", own(slot)))
+    target.holds(bind!(
+        "(SELECT is_seen FROM pgmi.hold WHERE slot = $1 AND pid = pg_backend_pid())",
+        slot
+    ))
 }
 
 pub fn release(target: &mut Connection, slot: &str) -> Result<()> {
-    target.execute(&format!("DELETE {}", own(slot))).map(drop)
+    target
+        .execute(bind!("DELETE FROM pgmi.hold WHERE slot = $1 AND pid = pg_backend_pid()", slot))
+        .map(drop)
 }
 
-/// For the client: the earliest live hold. It must obey it from its next commit on.
-pub fn take(target: &mut Connection, slot: &str) -> Result<Option<Lsn>> {
-    let holders = LockKind::Pause.holders(slot);
-    let live = format!("slot = {} AND pid IN ({holders})", literal(slot));
-    let holds: Vec<Lsn> = target.column(&format!("SELECT lsn FROM pgmi.hold WHERE {live}"))?;
-    let Some(earliest) = holds.into_iter().min() else { return Ok(None) };
-    target.execute(&format!(
-        "UPDATE pgmi.hold SET is_seen = true WHERE NOT is_seen AND lsn >= '{earliest}' AND {live}"
-    ))?;
+pub fn is_requested(target: &mut Connection, slot: &str) -> Result<bool> {
+    target.holds(bind!("EXISTS (SELECT FROM pgmi.hold WHERE slot = $1)", slot))
+}
+
+/// For apply: the earliest live request, which it must obey from its next commit on.
+pub fn take(target: &mut Connection, slot: &str) -> Result<Option<Pause>> {
+    let live = format!("slot = $1 AND pid IN ({})", LockKind::Pause.holders());
+    let requests: Vec<Option<Lsn>> = target
+        .column(bind!(format!("SELECT nullif(lsn, '0/0') FROM pgmi.hold WHERE {live}"), slot))?;
+    let Some(earliest) = requests.into_iter().map(|lsn| lsn.map_or(Pause::Now, Pause::At)).min()
+    else {
+        return Ok(None);
+    };
+    let mark = format!(
+        "UPDATE pgmi.hold SET is_seen = true WHERE NOT is_seen AND lsn >= coalesce($2::pg_lsn, '0/0') AND {live}"
+    );
+    target.execute(bind!(mark, slot, earliest.lsn()))?;
     Ok(Some(earliest))
 }

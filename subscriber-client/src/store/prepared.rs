@@ -3,8 +3,8 @@
 use std::hash::{BuildHasher, RandomState};
 
 use crate::model::error::{Error, Result};
-use crate::model::sql::{literal, text_array};
-use crate::pg::Connection;
+use crate::model::sql::literal;
+use crate::pg::{Connection, bind};
 
 fn prefix(slot: &str) -> String {
     format!("pgmi:{slot}:")
@@ -14,8 +14,7 @@ fn prefix(slot: &str) -> String {
 pub fn check_room(target: &mut Connection, jobs: usize) -> Result<()> {
     let needed = jobs.saturating_sub(1);
     if needed == 0
-        || target
-            .holds(&format!("current_setting('max_prepared_transactions')::int >= {needed}"))?
+        || target.holds(bind!("current_setting('max_prepared_transactions')::int >= $1", needed))?
     {
         return Ok(());
     }
@@ -37,18 +36,15 @@ pub fn new_name(slot: &str) -> String {
 
 /// Whether all parts of the last commit are visible.
 pub fn are_settled(target: &mut Connection, names: &[String]) -> Result<bool> {
-    target.holds(&format!(
-        "NOT EXISTS (SELECT FROM pg_prepared_xacts WHERE gid = ANY ({}))",
-        text_array(names)
-    ))
+    target.holds(bind!("NOT EXISTS (SELECT FROM pg_prepared_xacts WHERE gid = ANY ($1))", names))
 }
 
-/// Commits the prepared transactions that the stored progress lists, and rolls back the
+/// Commits the prepared transactions that the stored position lists, and rolls back the
 /// subscription's others. The connections that made them must be gone.
 pub fn settle(target: &mut Connection, slot: &str, committed: &[String]) -> Result<()> {
-    let names: Vec<String> = target.column(&format!(
-        "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, {})",
-        literal(prefix(slot))
+    let names: Vec<String> = target.column(bind!(
+        "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, $1)",
+        prefix(slot)
     ))?;
     for name in names {
         let verb = if committed.contains(&name) { "COMMIT" } else { "ROLLBACK" };

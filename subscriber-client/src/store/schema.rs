@@ -1,20 +1,21 @@
-//! Creating, recognising and removing the state tables.
+//! Creating, migrating and removing the state tables.
 
 use pgmi_wire::internal::STATE_TABLES;
 
-use super::subscription_lock::LockKind;
-use crate::model::error::{Error, Result, sqlstate};
-use crate::model::sql::{self, literal};
-use crate::pg::Connection;
+use super::locks::LockKind;
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::sql;
+use crate::pg::{Connection, Transaction, bind};
 
-const VERSION: u32 = 1;
+/// Each script makes the next version from the one before.
+const MIGRATIONS: [&str; 2] = [include_str!("version_1.sql"), include_str!("version_2.sql")];
 
-/// Whether the target has state tables. Fails if a newer release made them.
-pub fn exists(target: &mut Connection) -> Result<bool> {
+/// The version of the target's state tables, if it has any. Fails if a newer release made them.
+pub fn version(target: &mut Connection) -> Result<Option<usize>> {
     let is_there = "EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
                     WHERE nspname = 'pgmi' AND relname = 'version')";
     if !target.holds(is_there)? {
-        return Ok(false);
+        return Ok(None);
     }
     let user = target.user();
     let found = target.query("SELECT max(version) FROM pgmi.version").map_err(|error| {
@@ -22,21 +23,30 @@ pub fn exists(target: &mut Connection) -> Result<bool> {
             "on the target, run: GRANT ALL ON SCHEMA pgmi TO {user}; \
              GRANT ALL ON ALL TABLES IN SCHEMA pgmi TO {user};"
         );
-        error.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix)
+        error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix)
     })?;
-    match found.get::<u32>(0)? {
-        ..=VERSION => Ok(true),
-        newer => Err(Error::stop(
+    let (found, newest) = (found.get(0)?, MIGRATIONS.len());
+    if found > newest {
+        return Err(Error::stop(
             format!(
-                "the target's pgmi schema has version {newer}, and this release reads up to version {VERSION}"
+                "the target's pgmi schema has version {found}, and this release reads up to version {newest}"
             ),
             "upgrade pgmi",
-        )),
+        ));
+    }
+    Ok(Some(found))
+}
+
+/// Fails, with the fix, unless `create_or_migrate` would be allowed.
+pub fn check_may_write(target: &mut Connection) -> Result<()> {
+    match version(target)? {
+        None => check_may_create(target),
+        Some(version) if version < MIGRATIONS.len() => check_may_migrate(target),
+        Some(_) => Ok(()),
     }
 }
 
-/// Fails, with the fix, unless `create` would be allowed.
-pub fn check_may_create(target: &mut Connection) -> Result<()> {
+fn check_may_create(target: &mut Connection) -> Result<()> {
     let reply = target.query(
         "SELECT coalesce(has_schema_privilege(to_regnamespace('pgmi'), 'CREATE'), \
          has_database_privilege(current_database(), 'CREATE'))::text, current_database()",
@@ -54,31 +64,51 @@ pub fn check_may_create(target: &mut Connection) -> Result<()> {
     ))
 }
 
-/// Several subscriptions may set up or drop at once. Call it inside a transaction.
-fn lock(target: &mut Connection) -> Result<()> {
-    target
-        .execute(&format!("SELECT pg_advisory_xact_lock({}, 0)", LockKind::Schema as i32))
-        .map(drop)
+fn check_may_migrate(target: &mut Connection) -> Result<()> {
+    let owners: Vec<String> = target.column(
+        "SELECT pg_get_userbyid(relowner) FROM pg_class \
+         WHERE oid = 'pgmi.table_state'::regclass AND NOT pg_has_role(relowner, 'USAGE')",
+    )?;
+    let Some(owner) = owners.first() else { return Ok(()) };
+    let user = target.user();
+    Err(Error::stop(
+        format!(
+            "pgmi's state tables on the target need a migration, and role {user} does not own them"
+        ),
+        format!("on the target, run: GRANT {} TO {user};", sql::pretty(owner)),
+    ))
 }
 
-/// Call it inside a transaction.
-pub fn create(target: &mut Connection) -> Result<()> {
+/// Several subscriptions may set up or drop at once.
+fn lock(target: &mut Transaction) -> Result<()> {
+    target.execute(bind!("SELECT pg_advisory_xact_lock($1, 0)", LockKind::Schema as i32)).map(drop)
+}
+
+pub fn create_or_migrate(target: &mut Transaction) -> Result<()> {
     lock(target)?;
-    if exists(target)? {
-        return Ok(());
-    }
-    if target.holds("to_regnamespace('pgmi') IS NULL")? {
+    let found = version(target)?;
+    if found.is_none() && target.holds("to_regnamespace('pgmi') IS NULL")? {
         target.execute("CREATE SCHEMA pgmi")?;
     }
-    target.execute(include_str!("schema.sql")).map(drop)
+    for script in MIGRATIONS.into_iter().skip(found.unwrap_or_default()) {
+        target.execute(script)?;
+    }
+    Ok(())
+}
+
+/// As `create_or_migrate`, in a transaction of its own.
+pub fn migrate(target: &mut Connection) -> Result<()> {
+    let mut target = target.begin()?;
+    create_or_migrate(&mut target)?;
+    target.commit()
 }
 
 /// Forgets one subscription. The tables go with the last one, and so does an empty schema.
 pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
-    target.execute("BEGIN")?;
-    lock(target)?;
+    let mut target = target.begin()?;
+    lock(&mut target)?;
     for table in STATE_TABLES.into_iter().filter(|&table| table != "version") {
-        target.execute(&format!("DELETE FROM pgmi.{table} WHERE slot = {}", literal(slot)))?;
+        target.execute(bind!(format!("DELETE FROM pgmi.{table} WHERE slot = $1"), slot))?;
     }
     if target.holds("NOT EXISTS (SELECT FROM pgmi.subscription)")? {
         target.execute(&format!(
@@ -87,5 +117,5 @@ pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
             sql::list(STATE_TABLES.map(|table| format!("pgmi.{table}")))
         ))?;
     }
-    target.execute("COMMIT").map(drop)
+    target.commit()
 }

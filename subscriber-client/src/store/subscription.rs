@@ -1,4 +1,4 @@
-//! A subscription's row: its progress, and the source that the progress belongs to.
+//! A subscription's row: its position, and the source that the position belongs to.
 
 use pgmi_wire::Lsn;
 use serde::Deserialize;
@@ -6,39 +6,70 @@ use serde::Deserialize;
 use super::schema;
 use crate::model::error::{Error, Result};
 use crate::model::options::SubscriptionOptions;
-use crate::model::sql::{self, literal};
-use crate::pg::Connection;
+use crate::pg::{Connection, Json, Query, Transaction, bind};
 use crate::telemetry::Tally;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
+pub struct FollowedSource {
+    pub system_id: String,
+    pub timeline: u32,
+    pub is_standby: bool,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    /// The position is in this server's WAL. Set by each session.
+    Follows(FollowedSource),
+    /// The next session takes the source as it finds it. Set by `pgmi resync --all`.
+    StartsOver,
+}
+
+#[derive(Debug, Clone, Deserialize)]
 pub struct Subscription {
     pub slot: String,
-    pub system_id: Option<String>,
-    pub timeline: u32,
-    pub from_standby: bool,
-    pub lsn: Lsn,
+    pub origin: Origin,
+    /// Every commit before this is applied.
     pub applied_lsn: Lsn,
+    /// The end of the last commit that had changes.
+    pub last_change_lsn: Option<Lsn>,
+    /// The target has all that the source had at this time.
     pub source_time: Option<String>,
+    /// The prepared transactions that belong to the last commit.
     pub prepared: Vec<String>,
-    pub settings: SubscriptionOptions,
+    pub options: SubscriptionOptions,
     pub conflicts: u64,
     pub missing_rows: u64,
     pub last_error: Option<String>,
     pub last_error_at: Option<String>,
 }
 
-/// Makes the transaction's commit wait for the disk, and for standbys if the server's would. It also
-/// runs on connections that have the user's `search_path`.
-const DURABLY: &str = "SET LOCAL search_path = ''; SELECT set_config(name, CASE reset_val WHEN 'off' THEN 'local' ELSE reset_val END, \
-                       true) FROM pg_settings WHERE name = 'synchronous_commit'";
+/// Makes the transaction's commit wait for the disk, and for standbys if the server's would. The
+/// first statement is for connections that have the user's `search_path`.
+fn durably<'a>(statement: Query<'a>) -> [Query<'a>; 3] {
+    let wait = "SELECT set_config(name, CASE reset_val WHEN 'off' THEN 'local' ELSE reset_val END, true) \
+                FROM pg_settings WHERE name = 'synchronous_commit'";
+    ["SELECT pg_catalog.set_config('search_path', '', true)".into(), wait.into(), statement]
+}
+
+/// Returns the statement's row count.
+fn run_durably(target: &mut Connection, statement: Query) -> Result<u64> {
+    Ok(target.run_all(durably(statement))?.pop().unwrap_or_default().rows)
+}
 
 impl Subscription {
     pub fn load(target: &mut Connection, slot: &str) -> Result<Option<Self>> {
-        if !schema::exists(target)? {
+        if schema::version(target)?.is_none() {
             return Ok(None);
         }
-        target
-            .select_one(&format!("SELECT * FROM pgmi.subscription WHERE slot = {}", literal(slot)))
+        target.select_one(bind!(
+            "SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
+             settings AS options, conflicts, missing_rows, last_error, last_error_at, \
+             CASE WHEN system_id IS NULL THEN to_json('starts_over'::text) ELSE json_build_object('follows', \
+                 json_build_object('system_id', system_id, 'timeline', timeline, 'is_standby', from_standby)) END AS origin \
+             FROM pgmi.subscription WHERE slot = $1",
+            slot
+        ))
     }
 
     /// For commands that need an earlier `run`.
@@ -51,68 +82,84 @@ impl Subscription {
         })
     }
 
-    /// Stores what a session starts from. Call it inside a transaction.
-    pub fn save(&self, target: &mut Connection) -> Result<()> {
-        let statement = format!(
-            "INSERT INTO pgmi.subscription \
-             (slot, system_id, timeline, from_standby, lsn, applied_lsn, settings) \
-             VALUES ({}, {}, {}, {}, '{}', '{}', {}) ON CONFLICT (slot) DO UPDATE SET \
+    /// Stores what a session starts from, and makes the transaction's commit durable.
+    pub fn save(
+        target: &mut Transaction,
+        slot: &str,
+        source: &FollowedSource,
+        (applied_lsn, last_change_lsn): (Lsn, Option<Lsn>),
+        options: &SubscriptionOptions,
+    ) -> Result<()> {
+        let statement = bind!(
+            "INSERT INTO pgmi.subscription (slot, system_id, timeline, from_standby, lsn, applied_lsn, settings) \
+             VALUES ($1, $2, $3, $4, $5, coalesce($6::pg_lsn, '0/0'), $7) ON CONFLICT (slot) DO UPDATE SET \
              (system_id, timeline, from_standby, lsn, applied_lsn, settings) = (excluded.system_id, \
              excluded.timeline, excluded.from_standby, excluded.lsn, excluded.applied_lsn, excluded.settings)",
-            literal(&self.slot),
-            sql::nullable(self.system_id.as_ref()),
-            self.timeline,
-            self.from_standby,
-            self.lsn,
-            self.applied_lsn,
-            sql::json(&self.settings),
+            slot,
+            source.system_id,
+            source.timeline,
+            source.is_standby,
+            applied_lsn,
+            last_change_lsn,
+            Json(options),
         );
-        target.execute(&statement).map(drop)
-    }
-
-    /// Runs one `SET` list on the row, durably.
-    pub fn set(target: &mut Connection, slot: &str, assignments: &str) -> Result<u64> {
-        let slot = literal(slot);
-        target.execute(&format!(
-            "{DURABLY}; UPDATE pgmi.subscription SET {assignments} WHERE slot = {slot}"
-        ))
+        run_durably(target, statement).map(drop)
     }
 
     /// Makes every earlier commit durable. Fails unless the stored position is at least `lsn`.
     pub fn make_durable(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {
-        let slot = literal(slot);
-        let touch = format!(
-            "UPDATE pgmi.subscription SET lsn = lsn WHERE slot = {slot} AND lsn >= '{lsn}'"
+        let touch = bind!(
+            "UPDATE pgmi.subscription SET lsn = lsn WHERE slot = $1 AND lsn >= $2",
+            slot,
+            lsn
         );
-        match target.execute(&format!("{DURABLY}; {touch}"))? {
-            1 => Ok(()),
-            _ => Err(Advance::lost_race()),
-        }
+        if run_durably(target, touch)? == 1 { Ok(()) } else { Err(Advance::conflict()) }
+    }
+
+    pub fn start_over(target: &mut Transaction, slot: &str) -> Result<()> {
+        let statement =
+            "UPDATE pgmi.subscription SET system_id = NULL, skip_lsn = NULL WHERE slot = $1";
+        run_durably(target, bind!(statement, slot)).map(drop)
+    }
+
+    pub fn request_skip(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {
+        run_durably(
+            target,
+            bind!("UPDATE pgmi.subscription SET skip_lsn = $2 WHERE slot = $1", slot, lsn),
+        )
+        .map(drop)
+    }
+
+    /// The commit LSN that `pgmi skip` has named.
+    pub fn skip_lsn(target: &mut Connection, slot: &str) -> Result<Option<Lsn>> {
+        let found: Vec<Option<Lsn>> =
+            target.column(bind!("SELECT skip_lsn FROM pgmi.subscription WHERE slot = $1", slot))?;
+        Ok(found.into_iter().flatten().next())
     }
 
     /// Says that the client has ended, and will not come back after a delay.
     pub fn record_exit(target: &mut Connection, slot: &str) -> Result<()> {
-        Self::set(target, slot, "settings = settings - 'keeps_running'").map(drop)
+        let statement =
+            "UPDATE pgmi.subscription SET settings = settings - 'keeps_running' WHERE slot = $1";
+        run_durably(target, bind!(statement, slot)).map(drop)
     }
 
     pub fn record_error(target: &mut Connection, slot: &str, error: &str) -> Result<()> {
-        if schema::exists(target)? {
-            Self::set(
-                target,
-                slot,
-                &format!("last_error = {}, last_error_at = now()", literal(error)),
-            )?;
+        if schema::version(target)?.is_some() {
+            let statement = "UPDATE pgmi.subscription SET last_error = $2, last_error_at = now() WHERE slot = $1";
+            run_durably(target, bind!(statement, slot, error))?;
         }
         Ok(())
     }
 }
 
-/// One step of progress. It commits with the rows that it stands for.
+/// One step of the position. It commits with the rows that it stands for.
 pub struct Advance<'a> {
     pub slot: &'a str,
     pub from: Lsn,
     pub to: Lsn,
-    pub applied: Lsn,
+    /// `None` if the step has no changes.
+    pub last_change_lsn: Option<Lsn>,
     pub source_time: Option<i64>,
     pub prepared: &'a [String],
     pub tally: &'a Tally,
@@ -128,20 +175,23 @@ impl Advance<'_> {
         skip_lsn = CASE WHEN skip_lsn >= $3 THEN skip_lsn END, last_error = NULL, last_error_at = NULL \
         WHERE slot = $1 AND lsn = $2";
 
-    pub fn parameters(&self) -> [Option<String>; 8] {
-        [
-            Some(self.slot.to_owned()),
-            Some(self.from.to_string()),
-            Some(self.to.to_string()),
-            Some(self.applied.to_string()),
-            self.source_time.map(|time| time.to_string()),
-            Some(format!("{{{}}}", sql::join(self.prepared, ","))),
-            Some(self.tally.conflicts.to_string()),
-            Some(self.tally.missing_rows.to_string()),
-        ]
+    pub fn parameters(&self) -> Vec<Option<String>> {
+        let Self { slot, from, to, last_change_lsn, source_time, prepared, tally } = self;
+        bind!(
+            Self::STATEMENT,
+            slot,
+            from,
+            to,
+            last_change_lsn,
+            source_time,
+            prepared,
+            tally.conflicts,
+            tally.missing_rows
+        )
+        .parameters
     }
 
-    pub fn lost_race() -> Error {
-        Error::Unavailable("something else changed the position stored on the target".into())
+    pub fn conflict() -> Error {
+        Error::transient("something else changed the position stored on the target")
     }
 }

@@ -1,129 +1,214 @@
-//! Each table's state: whether it is copied, and from what.
+//! The rows of `pgmi.table_state`.
+//!
+//! Only a command that applies changes migrates the state. The others may run beside a client of an
+//! older release, so what they use here works on version 1 too.
 
 use pgmi_wire::Lsn;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use super::schema;
 use crate::model::error::Result;
-use crate::model::fingerprint::Fingerprint;
-use crate::model::sql::{self, TableName, literal};
-use crate::pg::Connection;
+use crate::model::fingerprint::{Fingerprint, Membership, Partition, RowFilter, Storage};
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::sql::TableName;
+use crate::model::table::{Contents, Suspicion, TableRecord, TableState};
+use crate::pg::{Connection, Json, Transaction, bind};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+const AS_VERSION_2: &str = "(SELECT *, (source->>'oid')::oid AS source_oid, source->'memberships' <> '[]' AS is_published, \
+    NULL::regclass AS target, NULL::jsonb AS common_name, NULL AS to_compare FROM pgmi.table_state)";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
-    /// To be copied. Any rows that it holds are not pgmi's.
+enum StoredState {
     New,
-    /// A copy began, so the next one empties it first.
     Copying,
-    /// To be emptied and copied again.
     Stale,
-    /// The stream applies to it.
     Ready,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct TableState {
-    pub name: TableName,
-    pub state: State,
-    pub copy_lsn: Option<Lsn>,
-    pub source: Fingerprint,
-    /// Why the table may differ from the source's, until it is copied again.
-    pub note: Option<String>,
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum StoredFingerprint {
+    Current(Fingerprint),
+    Version1 {
+        oid: SourceOid,
+        memberships: Vec<String>,
+        actions: String,
+        filter: Option<String>,
+        column_list: Option<Vec<i16>>,
+        partitions: Vec<Partition>,
+        filenode: u32,
+    },
 }
 
-impl TableState {
-    pub fn is_published(&self) -> bool {
-        !self.source.memberships.is_empty()
+#[derive(Serialize, Deserialize)]
+struct Row {
+    name: TableName,
+    state: StoredState,
+    copy_lsn: Option<Lsn>,
+    source: StoredFingerprint,
+    note: Option<String>,
+    is_published: bool,
+    target: Option<TargetOid>,
+    common_name: Option<TableName>,
+    to_compare: Option<Suspicion>,
+}
+
+impl From<StoredFingerprint> for Fingerprint {
+    fn from(stored: StoredFingerprint) -> Self {
+        match stored {
+            StoredFingerprint::Current(fingerprint) => fingerprint,
+            StoredFingerprint::Version1 {
+                oid,
+                memberships,
+                actions,
+                filter,
+                column_list,
+                partitions,
+                filenode,
+            } => Self {
+                oid,
+                memberships: memberships
+                    .into_iter()
+                    .map(|row| Membership { row, attachments: None })
+                    .collect(),
+                actions,
+                row_filter: if filter.is_some() { RowFilter::Unrecorded } else { RowFilter::None },
+                column_list,
+                partitions,
+                storage: Storage { filenode, ..Storage::default() },
+            },
+        }
     }
+}
 
-    pub fn awaits_copy(&self) -> bool {
-        self.is_published() && self.state != State::Ready
+impl From<Row> for TableRecord {
+    fn from(row: Row) -> Self {
+        let contents = match (row.note, row.to_compare) {
+            (Some(note), _) => Contents::MayDiffer(note),
+            (None, Some(suspicion)) => Contents::ToCompare(suspicion),
+            (None, None) => Contents::InStep,
+        };
+        let state = match row.state {
+            StoredState::New => TableState::New,
+            StoredState::Copying => TableState::Copying { previous_copy: row.copy_lsn },
+            StoredState::Stale => TableState::Stale { previous_copy: row.copy_lsn },
+            StoredState::Ready => TableState::Streaming { copy_lsn: row.copy_lsn, contents },
+        };
+        Self {
+            common_name: row.common_name.unwrap_or_else(|| row.name.clone()),
+            name: row.name,
+            source: row.source.into(),
+            is_published: row.is_published,
+            target: row.target,
+            state,
+        }
     }
 }
 
-fn matching<'a>(slot: &str, names: impl IntoIterator<Item = &'a TableName>) -> String {
-    format!(
-        "slot = {} AND (schema_name, table_name) IN \
-         (SELECT * FROM jsonb_to_recordset({}) AS t (schema text, name text))",
-        literal(slot),
-        sql::json(&names.into_iter().collect::<Vec<_>>())
-    )
+impl From<&TableRecord> for Row {
+    fn from(record: &TableRecord) -> Self {
+        let (state, note) = match &record.state {
+            TableState::New => (StoredState::New, None),
+            TableState::Copying { .. } => (StoredState::Copying, None),
+            TableState::Stale { .. } => (StoredState::Stale, None),
+            TableState::Streaming { contents: Contents::MayDiffer(note), .. } => {
+                (StoredState::Ready, Some(note.clone()))
+            }
+            TableState::Streaming { .. } => (StoredState::Ready, None),
+        };
+        Self {
+            name: record.name.clone(),
+            state,
+            copy_lsn: record.state.copy_lsn(),
+            source: StoredFingerprint::Current(record.source.clone()),
+            note,
+            is_published: record.is_published,
+            target: record.target,
+            common_name: Some(record.common_name.clone()).filter(|name| *name != record.name),
+            to_compare: record.state.suspicion(),
+        }
+    }
 }
 
-pub fn load(target: &mut Connection, slot: &str) -> Result<Vec<TableState>> {
-    target.select(&format!(
-        "SELECT json_build_object('schema', schema_name, 'name', table_name) AS name, state, \
-         copy_lsn, source, note FROM pgmi.table_state WHERE slot = {} ORDER BY schema_name, table_name",
-        literal(slot)
-    ))
+fn rows(target: &mut Connection) -> Result<&'static str> {
+    Ok(if schema::version(target)? == Some(1) { AS_VERSION_2 } else { "pgmi.table_state" })
 }
 
-/// Writes the rows that differ. A table that `resync` marked meanwhile stays marked.
+pub fn load(target: &mut Connection, slot: &str) -> Result<Vec<TableRecord>> {
+    let query = format!(
+        "SELECT json_build_object('schema', schema_name, 'name', table_name) AS name, state, copy_lsn, source, note, \
+         is_published, target::oid::int8, common_name, to_compare FROM {} t WHERE slot = $1 \
+         ORDER BY schema_name, table_name, source_oid",
+        rows(target)?
+    );
+    Ok(target.select::<Row>(bind!(query, slot))?.into_iter().map(TableRecord::from).collect())
+}
+
+/// Writes the records that differ. A table that `resync` has marked meanwhile stays marked.
 pub fn save(
-    target: &mut Connection,
+    target: &mut Transaction,
     slot: &str,
-    old: &[TableState],
-    new: &[TableState],
+    old: &[TableRecord],
+    new: &[TableRecord],
 ) -> Result<()> {
-    let by_name = |tables: &[TableState]| -> rustc_hash::FxHashMap<TableName, TableState> {
-        tables.iter().map(|table| (table.name.clone(), table.clone())).collect()
-    };
-    let (before, after) = (by_name(old), by_name(new));
-    let gone: Vec<&TableName> = before.keys().filter(|name| !after.contains_key(name)).collect();
+    let mut before: FxHashMap<SourceOid, &TableRecord> =
+        old.iter().map(|record| (record.oid(), record)).collect();
+    let changed: Vec<Row> = new
+        .iter()
+        .filter(|record| before.remove(&record.oid()) != Some(record))
+        .map(Row::from)
+        .collect();
+    let gone: Vec<SourceOid> = before.into_keys().collect();
     if !gone.is_empty() {
-        target.execute(&format!("DELETE FROM pgmi.table_state WHERE {}", matching(slot, gone)))?;
-    }
-    let changed: Vec<&TableState> = new.iter().filter(|t| before.get(&t.name) != Some(t)).collect();
-    if !changed.is_empty() {
-        target.execute(&format!(
-            "INSERT INTO pgmi.table_state AS old \
-             SELECT {}, name->>'schema', name->>'name', state, copy_lsn, source, note \
-             FROM jsonb_to_recordset({}) AS t (name jsonb, state text, copy_lsn pg_lsn, source jsonb, note text) \
-             ON CONFLICT (slot, schema_name, table_name) DO UPDATE SET \
-             state = CASE old.state WHEN 'stale' THEN 'stale' ELSE excluded.state END, \
-             copy_lsn = excluded.copy_lsn, source = excluded.source, note = excluded.note",
-            literal(slot),
-            sql::json(&changed)
+        target.execute(bind!(
+            "DELETE FROM pgmi.table_state WHERE slot = $1 AND source_oid = ANY ($2)",
+            slot,
+            gone
         ))?;
+    }
+    if !changed.is_empty() {
+        target.execute(bind!(include_str!("save_tables.sql"), slot, Json(changed)))?;
     }
     Ok(())
 }
 
-fn update<'a>(
-    target: &mut Connection,
-    slot: &str,
-    names: impl IntoIterator<Item = &'a TableName>,
-    assignments: &str,
-) -> Result<()> {
-    let rows = matching(slot, names);
-    target.execute(&format!("UPDATE pgmi.table_state SET {assignments} WHERE {rows}")).map(drop)
+pub fn mark_stale(target: &mut Transaction, slot: &str, tables: &[SourceOid]) -> Result<()> {
+    let statement = "UPDATE pgmi.table_state SET state = 'stale' WHERE slot = $1 AND (source->>'oid')::oid = ANY ($2)";
+    target.execute(bind!(statement, slot, tables)).map(drop)
 }
 
-pub fn mark_stale(target: &mut Connection, slot: &str, names: &[TableName]) -> Result<()> {
-    update(target, slot, names, "state = 'stale'")
+/// Whether `resync` has asked for a copy of a published table.
+pub fn is_any_stale(target: &mut Connection, slot: &str) -> Result<bool> {
+    target.holds(bind!("EXISTS (SELECT FROM pgmi.table_state WHERE slot = $1 AND state = 'stale' AND is_published)", slot))
 }
 
-pub fn mark_copying<'a>(
-    target: &mut Connection,
-    slot: &str,
-    names: impl IntoIterator<Item = &'a TableName>,
-) -> Result<()> {
-    update(target, slot, names, "state = 'copying'")
+pub fn mark_copying(target: &mut Connection, slot: &str, tables: &[SourceOid]) -> Result<()> {
+    let statement =
+        "UPDATE pgmi.table_state SET state = 'copying' WHERE slot = $1 AND source_oid = ANY ($2)";
+    target.execute(bind!(statement, slot, tables)).map(drop)
 }
 
 /// A table that `resync` marked during its copy stays marked.
-pub fn mark_copied(target: &mut Connection, slot: &str, name: &TableName, lsn: Lsn) -> Result<()> {
-    let state = "CASE state WHEN 'copying' THEN 'ready' ELSE state END";
-    update(target, slot, [name], &format!("state = {state}, copy_lsn = '{lsn}', note = NULL"))
+pub fn mark_copied(target: &mut Connection, slot: &str, table: SourceOid, lsn: Lsn) -> Result<()> {
+    let statement = "UPDATE pgmi.table_state SET state = CASE state WHEN 'copying' THEN 'ready' ELSE state END, \
+                     copy_lsn = $3, note = NULL, to_compare = NULL WHERE slot = $1 AND source_oid = $2";
+    target.execute(bind!(statement, slot, table, lsn)).map(drop)
 }
 
-/// Those of these tables that another subscription also fills.
-pub fn shared(target: &mut Connection, slot: &str, names: &[TableName]) -> Result<Vec<TableName>> {
-    target.select(&format!(
-        "SELECT schema, name FROM jsonb_to_recordset({}) AS t (schema text, name text) \
-         WHERE EXISTS (SELECT FROM pgmi.table_state \
-             WHERE slot <> {} AND schema_name = t.schema AND table_name = t.name)",
-        sql::json(&names),
-        literal(slot)
-    ))
+/// Those of these target tables that another subscription also fills.
+pub fn shared(
+    target: &mut Connection,
+    slot: &str,
+    tables: &[TargetOid],
+) -> Result<FxHashSet<TargetOid>> {
+    let query = format!(
+        "SELECT unnest($2::oid[])::int8 INTERSECT \
+         SELECT coalesce(target, (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
+             WHERE relname = table_name::name AND nspname = schema_name::name))::oid::int8 \
+         FROM {} t WHERE slot <> $1",
+        rows(target)?
+    );
+    Ok(target.column(bind!(query, slot, tables))?.into_iter().collect())
 }

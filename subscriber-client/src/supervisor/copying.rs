@@ -1,14 +1,15 @@
 //! A session's second step: the schema, and the tables that wait for a copy.
 
+use std::sync::atomic::AtomicBool;
+
 use super::Supervisor;
 use super::session::Session;
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::Task;
+use crate::model::table::TableState;
 use crate::schema::copy_schema;
-use crate::schema::warnings;
 use crate::source::{ReplicationConnection, Snapshot, SourceInfo, slot};
 use crate::store::Subscription;
-use crate::store::tables::{self, State, TableState};
 use crate::tablesync::{Copier, restore_indexes};
 
 impl Supervisor {
@@ -19,11 +20,8 @@ impl Supervisor {
         mut snapshot: Option<Snapshot>,
     ) -> Result<()> {
         let (source, slot) = (&self.endpoints.source, &self.endpoints.slot);
-        let spare = session.spare.take();
-        if restore_indexes(&session.catalog, slot, &mut session.control, &mut session.writer)? {
-            session.load_catalog()?;
-        }
-        let awaits_copy = session.tables.iter().any(TableState::awaits_copy);
+        restore_indexes(&mut session.catalog, slot, &mut session.control, &mut session.writer)?;
+        let awaits_copy = session.tables.awaits_copy();
         // The snapshot lasts, and its temporary slot too, as long as this connection.
         let mut _exporter = None;
         if awaits_copy && snapshot.is_none() {
@@ -32,45 +30,58 @@ impl Supervisor {
             slot::release_temporary(&mut session.source, &prefix)?;
             snapshot = Some(slot::temporary_snapshot(exporter, &prefix)?);
         }
-        let lacks_table =
-            session.published.tables.iter().any(|table| session.catalog.get(&table.name).is_none());
+        let tables = &session.tables;
         let is_new = snapshot.is_some() && !awaits_copy
-            || session.tables.iter().any(|t| t.awaits_copy() && t.state == State::New);
-        if self.settings.subscription.copy_schema && (lacks_table || is_new) {
-            copy_schema(source, &session.target_session, &session.published, snapshot.as_ref())?;
-            session.load_catalog()?;
-            self.check_tables(session, false)?;
+            || tables.iter().any(|(_, record)| record.state == TableState::New);
+        if tables.needs_schema() || tables.rules.copy_schema && is_new {
+            tables.check_names_match()?;
+            copy_schema(source, &session.target_session, &tables.published, snapshot.as_ref())?;
+            session.catalog.forget_all();
+            session.reload_tables()?;
+            session.check_copies()?;
         }
-        let found = warnings::find(
-            &session.published,
-            &session.catalog,
+        self.inspect(
+            &session.tables,
+            &mut session.inspected,
+            &mut session.catalog,
             &mut session.source,
             &mut session.control,
         )?;
-        found.into_iter().for_each(|warning| self.warn_once(warning));
+        match snapshot {
+            Some(snapshot) if session.tables.awaits_copy() => self.copy_tables(session, &snapshot),
+            _ => Ok(()),
+        }
+    }
+
+    fn copy_tables(&mut self, session: &mut Session, snapshot: &Snapshot) -> Result<()> {
         let (source, slot) = (&self.endpoints.source, &self.endpoints.slot);
-        if let Some(snapshot) = snapshot.as_ref().filter(|_| awaits_copy) {
-            let copier = Copier {
-                source,
-                target_session: &session.target_session,
-                settings: &self.settings,
-                info: &session.info,
-                published: &session.published,
-                catalog: &session.catalog,
-                snapshot,
-                encoding: &session.encoding,
-                metrics: &self.metrics,
-            };
-            let reader = spare.map_or_else(|| source.connect(), Task::join)?;
-            copier.copy(&session.tables, reader, &mut session.control, &mut session.writer)?;
-            Subscription::make_durable(&mut session.control, slot, session.start)?;
-            session.load_catalog()?;
-            session.tables = tables::load(&mut session.control, slot)?;
-            // The server would silently start from a slot that was moved during the copy.
-            let found = SourceInfo::read(&mut session.source, slot)?.slot;
-            if found.and_then(|found| found.confirmed).is_none_or(|lsn| lsn > session.start) {
-                return Err(Error::Restart(format!("slot {slot} changed during the copy")));
-            }
+        let reader = session.spare.take().map_or_else(|| source.connect(), Task::join)?;
+        let copier = Copier {
+            source,
+            target_session: &session.target_session,
+            options: &self.options,
+            info: &session.info,
+            published: &session.tables.published,
+            snapshot,
+            encoding: &session.encoding,
+            metrics: &self.metrics,
+            has_copied_any: AtomicBool::new(false),
+        };
+        let copied = copier.copy(
+            session.tables.records(),
+            &mut session.catalog,
+            reader,
+            &mut session.control,
+            &mut session.writer,
+        );
+        self.progress.has_done_work |= copier.has_copied_any.into_inner();
+        copied?;
+        Subscription::make_durable(&mut session.control, slot, session.start_lsn)?;
+        session.reload_tables()?;
+        // The server would silently start from a slot that was moved during the copy.
+        let found = SourceInfo::read(&mut session.source, slot)?.slot;
+        if found.and_then(|found| found.confirmed).is_none_or(|lsn| lsn > session.start_lsn) {
+            return Err(Error::transient(format!("slot {slot} changed during the copy")));
         }
         Ok(())
     }

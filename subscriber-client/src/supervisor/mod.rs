@@ -1,30 +1,36 @@
 //! Running a subscription: sessions, and the retries between them.
 
+mod comparisons;
 mod copying;
+mod inspect;
 mod opening;
 mod reconcile;
 mod resume;
+mod retry;
 mod session;
 pub mod stand_in;
 mod streaming;
+mod table_list;
 
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use humantime::format_duration;
 use pgmi_wire::Lsn;
-pub use reconcile::reconcile;
-pub use resume::check_continuity;
 use rustc_hash::FxHashSet;
 
+pub use self::reconcile::{Notice, Rules, may_differ};
+pub use self::resume::check_continuity;
+use self::retry::Decision;
+use self::session::{Descriptions, SessionEnd};
+pub use self::table_list::{TableList, records_to_start_over};
 use crate::apply::SpoolDir;
-use crate::apply::StreamOptions;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::interrupt::{Interrupt, TICK, Task};
-use crate::model::options::{RunOptions, Until};
-use crate::pg::Connection;
-use crate::pg::Endpoints;
+use crate::model::options::{RunOptions, StreamOptions, Until};
+use crate::model::table::TableRecord;
+use crate::pg::{Connection, Endpoints};
 use crate::schema::warnings::Warning;
-use crate::store::tables::{State, TableState};
 use crate::store::{Holder, Subscription, SubscriptionLock};
 use crate::telemetry::Metrics;
 
@@ -34,7 +40,7 @@ pub const MAX_DELAY: Duration = Duration::from_secs(5);
 const STEADY: Duration = Duration::from_secs(30);
 const RECORD_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// On whose behalf a runner replicates.
+/// On whose behalf a supervisor replicates.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     /// `pgmi run`.
@@ -50,10 +56,8 @@ impl Role {
         if self == Self::Client { Holder::Client } else { Holder::StandIn }
     }
 
-    fn check_may_empty(self, tables: &[TableState]) -> Result<()> {
-        let would_be_emptied =
-            |table: &&TableState| table.awaits_copy() && table.state != State::New;
-        match tables.iter().find(would_be_emptied) {
+    fn check_may_empty(self, tables: &[TableRecord]) -> Result<()> {
+        match tables.iter().find(|table| table.awaits_emptying()) {
             Some(table) if self == Self::StandInForVerify => Err(Error::stop(
                 format!("{} needs a new copy, and verify does not empty a table", table.name),
                 "start pgmi run, which copies it, then verify again",
@@ -63,15 +67,31 @@ impl Role {
     }
 }
 
+/// What the present session has achieved.
+#[derive(Default)]
+struct Progress {
+    opened_at: Option<Instant>,
+    has_done_work: bool,
+}
+
+impl Progress {
+    /// Whether a failure now is a new one, and not the last one again.
+    fn has_worked(&self) -> bool {
+        self.has_done_work || self.opened_at.is_some_and(|opened_at| opened_at.elapsed() > STEADY)
+    }
+}
+
 /// What lasts from one session to the next.
 pub struct Supervisor {
     role: Role,
     endpoints: Endpoints,
-    settings: RunOptions,
+    options: RunOptions,
     metrics: Metrics,
     spool_dir: SpoolDir,
     lock: Option<SubscriptionLock>,
-    options: StreamOptions,
+    stream_options: StreamOptions,
+    descriptions: Option<Descriptions>,
+    progress: Progress,
     end_lsn: Option<Lsn>,
     /// The process that served the last session's stream.
     walsender: Option<i32>,
@@ -82,23 +102,25 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Takes the lease itself, unless it is given one.
+    /// Takes the subscription's lock itself, unless it is given one.
     pub fn new(
         role: Role,
         endpoints: Endpoints,
-        settings: RunOptions,
+        options: RunOptions,
         metrics: &Metrics,
         lock: Option<SubscriptionLock>,
     ) -> Result<Self> {
         Ok(Self {
-            spool_dir: SpoolDir::open(settings.spool_dir.as_deref())?,
-            end_lsn: if let Some(Until::Lsn(lsn)) = settings.until { Some(lsn) } else { None },
+            spool_dir: SpoolDir::open(options.spool_dir.as_deref())?,
+            end_lsn: if let Some(Until::Lsn(lsn)) = options.until { Some(lsn) } else { None },
             role,
             endpoints,
-            settings,
+            options,
             metrics: metrics.clone(),
             lock,
-            options: StreamOptions::default(),
+            stream_options: StreamOptions::default(),
+            descriptions: None,
+            progress: Progress::default(),
             walsender: None,
             failures: 0,
             has_saved_state: false,
@@ -106,7 +128,7 @@ impl Supervisor {
         })
     }
 
-    /// Returns when the goal is reached. Without one, it only ever fails or is interrupted.
+    /// Returns when `--until` is reached. Without that, it only ever fails or is interrupted.
     pub fn run(mut self) -> Result<()> {
         let outcome = self.run_sessions();
         if self.keeps_running() && self.has_saved_state {
@@ -116,7 +138,7 @@ impl Supervisor {
     }
 
     fn keeps_running(&self) -> bool {
-        self.role == Role::Client && self.settings.until.is_none()
+        self.role == Role::Client && self.options.until.is_none()
     }
 
     fn warn_once(&mut self, warning: Warning) {
@@ -131,50 +153,70 @@ impl Supervisor {
         let backoff = backoff.without_max_times();
         let (mut delays, mut failing_since) = (backoff.build(), None);
         loop {
-            let (began, before) = (Instant::now(), self.work_done());
             let outcome = self.session();
-            let was_steady = self.metrics.healthy.set(0) == 1 && began.elapsed() > STEADY;
-            let Err(error) = outcome else { return Ok(()) };
-            if was_steady || self.work_done() != before {
+            self.metrics.healthy.set(0);
+            if std::mem::take(&mut self.progress).has_worked() {
                 (delays, failing_since, self.failures) = (backoff.build(), None, 0);
             }
+            let error = match outcome {
+                Ok(SessionEnd::Finished) => return Ok(()),
+                Ok(end) => {
+                    log::info!("{end}; starting a new stream");
+                    if let SessionEnd::StreamOptionNeeded(option) = end {
+                        self.stream_options.add(option);
+                    }
+                    continue;
+                }
+                Err(error) => error,
+            };
             let delay = delays.next().unwrap_or(MAX_DELAY);
-            match error.kind() {
-                ErrorKind::Interrupted => return Err(error),
-                ErrorKind::Fatal => {
-                    self.record(&error);
-                    return Err(error);
-                }
-                ErrorKind::Restart => {
-                    log::info!("{error}; reconnecting");
-                    self.endpoints.interrupt().sleep(delay / 10)?;
-                }
-                ErrorKind::Transient => {
-                    self.record(&error);
-                    let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
-                    let limit = self.settings.retry_for;
-                    let left = limit.map_or(delay, |limit| limit.saturating_sub(failing_for));
-                    let note = match limit.map(humantime::format_duration) {
-                        Some(limit) if left.is_zero() => {
-                            return Err(Error::stop(
-                                format!("gave up after {limit}: {error}"),
-                                "check that the server is up, and the host and port in --source and --target",
-                            ));
-                        }
-                        Some(limit) => format!(", for up to {limit} in all"),
-                        None => String::new(),
-                    };
-                    log::warn!("{error}; retrying in {:.1} s{note}", delay.min(left).as_secs_f64());
-                    self.metrics.retries.inc();
-                    self.failures += 1;
-                    self.endpoints.interrupt().sleep(delay.min(left))?;
-                }
-            }
+            let delay = self.after_failure(error, delay, &mut failing_since)?;
+            self.endpoints.interrupt().sleep(delay)?;
         }
     }
 
-    fn work_done(&self) -> (u64, u64) {
-        (self.metrics.transactions.get(), self.metrics.copied_tables.get())
+    /// Returns how long to wait before the next session, or the error if there is to be none.
+    fn after_failure(
+        &mut self,
+        error: Error,
+        delay: Duration,
+        failing_since: &mut Option<Instant>,
+    ) -> Result<Duration> {
+        let (since, limit) = (failing_since.unwrap_or_else(Instant::now), self.options.retry_for);
+        match retry::decide(error.kind(), delay, since.elapsed(), limit) {
+            Decision::Stop => {
+                if error.is_fatal() {
+                    self.record(&error);
+                }
+                Err(error)
+            }
+            Decision::GiveUp { limit } => {
+                self.record(&error);
+                let error = error
+                    .into_kind(ErrorKind::Fatal)
+                    .context(format!("gave up after {}", format_duration(limit)));
+                Err(error.with_hint(
+                    "check that the server is up, and the host and port in --source and --target",
+                ))
+            }
+            Decision::ReadAgain { after } => {
+                log::info!("{error}; reconnecting");
+                Ok(after)
+            }
+            Decision::Retry { after } => {
+                self.record(&error);
+                let note =
+                    limit.map(|limit| format!(", for up to {} in all", format_duration(limit)));
+                log::warn!(
+                    "{error}; retrying in {:.1} s{}",
+                    after.as_secs_f64(),
+                    note.unwrap_or_default()
+                );
+                self.metrics.retries.inc();
+                (self.failures, *failing_since) = (self.failures + 1, Some(since));
+                Ok(after)
+            }
+        }
     }
 
     /// Leaves the error on the target for `pgmi status`, if the target can be reached.

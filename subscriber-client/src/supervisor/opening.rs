@@ -1,83 +1,105 @@
 //! A session's first step: connect, check, make the slot and save the state.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pgmi_wire::Lsn;
 
-use super::session::Session;
-use super::{Supervisor, check_continuity, reconcile};
+use super::Supervisor;
+use super::reconcile::Rules;
+use super::resume::{Continuity, check_continuity};
+use super::session::{Descriptions, Inspected, Session};
+use super::table_list::{TableList, records_to_start_over};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::Task;
-use crate::model::options::Until;
-use crate::pg::{Connection, Reply, Server};
-use crate::schema::find_pg_dump;
-use crate::schema::warnings;
-use crate::source::{Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, slot};
-use crate::store::tables::{self, State, TableState};
-use crate::store::{Subscription, SubscriptionLock, prepared, schema};
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::options::{SubscriptionOptions, Until};
+use crate::model::table::{TableRecord, TableState};
+use crate::pg::{Connection, Server, bind};
+use crate::schema::{copy_schema, find_pg_dump, mismatch, warnings};
+use crate::source::{
+    Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, mark_queries, marked,
+    slot,
+};
+use crate::store::{
+    FollowedSource, Origin, Subscription, SubscriptionLock, TargetSession, prepared, schema, tables,
+};
 use crate::tablesync::{check_empty, mapping_for_copy};
-use crate::target::{Catalog, SchemaMismatch, Writer};
+use crate::target::{Catalog, Writer};
 use crate::telemetry::failpoint::crash_point;
 
 /// How long the walsender of a client that just ended gets to release the slot.
 const SLOT_RELEASE: Duration = Duration::from_secs(2);
 const SLOT_POLL: Duration = Duration::from_millis(20);
 
+/// What the target had stored when the session began.
+struct Saved {
+    subscription: Subscription,
+    records: Vec<TableRecord>,
+}
+
+impl Saved {
+    fn load(control: &mut Connection, slot: &str) -> Result<Option<Self>> {
+        let Some(subscription) = Subscription::load(control, slot)? else { return Ok(None) };
+        prepared::settle(control, slot, &subscription.prepared)?;
+        Ok(Some(Self { subscription, records: tables::load(control, slot)? }))
+    }
+
+    fn starts_over(&self) -> bool {
+        matches!(self.subscription.origin, Origin::StartsOver)
+    }
+}
+
 impl Supervisor {
     /// Checks all that it can before it changes anything, then makes the slot and saves the state.
     pub(super) fn open(&mut self) -> Result<(Session, Option<Snapshot>)> {
+        let known = self.descriptions.take();
         let replication = ReplicationConnection::open_for_stream(&self.endpoints.source);
         let source = self.endpoints.source.in_background(Server::connect);
-        let lock = match self.lock.take().filter(|lock| !lock.is_lost()) {
-            Some(lock) => lock,
-            None => SubscriptionLock::acquire(
-                &self.endpoints.target,
-                &self.endpoints.slot,
-                self.role.holder(),
-            )?,
-        };
-        let opened = lock.open_session(&self.endpoints.target);
-        // A lease that a new connection does not find is gone, whatever its own connection says.
-        self.lock = Some(lock).filter(|_| opened.is_ok());
-        let (target_session, mut control) = opened?;
+        let (target_session, mut control) = self.lock_subscription()?;
         let mut source = source.join()?;
         let encoding = source.database_encoding();
         let writer = Writer::connect_in_background(&target_session, &encoding);
-        prepared::check_room(&mut control, self.settings.apply_jobs)?;
+        prepared::check_room(&mut control, self.options.apply_jobs)?;
 
-        let saved = Subscription::load(&mut control, &target_session.slot)?;
-        let saved_tables = if let Some(saved) = &saved {
-            prepared::settle(&mut control, &target_session.slot, &saved.prepared)?;
-            tables::load(&mut control, &target_session.slot)?
-        } else {
-            Vec::new()
-        };
-        // Over a long link, this takes as many round trips as all that follows here.
-        let expects_copy = saved.is_none() && !self.settings.subscription.no_copy
-            || saved_tables.iter().any(TableState::awaits_copy);
+        let saved = Saved::load(&mut control, &target_session.slot)?;
+        let records = saved.as_ref().map_or(&[][..], |saved| &saved.records);
+        let SubscriptionOptions { no_copy, copy_schema, .. } = self.options.subscription;
+        // Over a long link, connecting takes as many round trips as all that follows here.
+        let expects_copy =
+            saved.is_none() && !no_copy || records.iter().any(TableRecord::awaits_copy);
         let spare = expects_copy.then(|| self.endpoints.source.in_background(Server::connect));
-        // The walsender's round trips go beside those of the survey.
         let identifying = Task::spawn(self.endpoints.interrupt(), move |_| {
             let mut replication = replication.join()?;
             Ok((Identity::read(&mut replication)?, replication))
         });
-        let (info, listed) = self.info(&mut source)?;
+        let (info, published) = self.read_source(&mut source, known.as_ref(), records)?;
         info.check_is_not(&mut control)?;
         let (identity, mut replication) = identifying.join()?;
         replication.check_same_server(&info)?;
-        let resumed = (saved.as_ref())
-            .map(|saved| check_continuity(saved, &saved_tables, &identity, &info, &mut replication))
-            .transpose()?
-            .flatten();
-        let published = PublishedTables::resolve(
-            &mut source,
-            &self.settings.subscription.publications,
-            &listed,
+        let continuity = match &saved {
+            Some(saved) => {
+                check_continuity(&saved.subscription, records, &identity, &info, &mut replication)?
+            }
+            None => Continuity::Anew,
+        };
+        let published = published?;
+        let (mut catalog, inspected) = match known {
+            Some(known) => (known.catalog, known.inspected),
+            None => (Catalog::new(source.major_version()), Inspected::default()),
+        };
+        let renumbered = saved
+            .as_ref()
+            .filter(|saved| saved.starts_over())
+            .map(|_| records_to_start_over(records, &published));
+        let rules = Rules { no_copy, copy_schema };
+        let tables = TableList::read(
+            renumbered.as_deref().unwrap_or(records),
+            published,
+            rules,
+            &mut catalog,
+            &mut control,
         )?;
-        let tables = reconcile(&saved_tables, &published, self.settings.subscription.no_copy)?;
-        self.role.check_may_empty(&tables)?;
-        let mut catalog = Catalog::new(source.major_version());
-        catalog.load(&mut control, published.names())?;
         let mut session = Session {
             target_session,
             control,
@@ -87,80 +109,84 @@ impl Supervisor {
             spare,
             encoding,
             info,
-            published,
-            catalog,
             tables,
-            start: Lsn(0),
+            catalog,
+            inspected,
+            start_lsn: identity.wal_end,
         };
-        if saved.is_none() && !schema::exists(&mut session.control)? {
-            schema::check_may_create(&mut session.control)?;
-        }
-        self.check_tables(&mut session, saved.is_none())?;
-        if saved.is_none() && self.settings.subscription.no_copy {
-            let used =
-                warnings::of_used_slot(&session.info, &self.endpoints.slot, &mut session.source)?;
-            used.into_iter().for_each(|warning| self.warn_once(warning));
-        }
-
-        let snapshot = session.take_slot(resumed, saved.is_some())?;
-        if resumed.is_none() {
-            session.tables.iter_mut().for_each(|table| table.copy_lsn = None);
-        }
-        let applied_lsn = resumed.and(saved).map_or(Lsn(0), |saved| saved.applied_lsn);
-        self.save(&mut session, identity, applied_lsn, &saved_tables)?;
-        self.has_saved_state = true;
+        self.check(&mut session, saved.as_ref())?;
+        let snapshot = session.take_slot(continuity, saved.as_ref())?;
+        self.save(&mut session, identity, continuity, saved.as_ref())?;
         Ok((session, snapshot))
     }
 
-    fn save(
-        &self,
-        session: &mut Session,
-        identity: Identity,
-        applied_lsn: Lsn,
-        saved_tables: &[TableState],
-    ) -> Result<()> {
-        let mut settings = self.settings.subscription.clone();
-        settings.publications = session.published.arguments();
-        settings.keeps_running = self.keeps_running();
-        let subscription = Subscription {
-            slot: self.endpoints.slot.clone(),
-            system_id: Some(identity.system_id),
-            timeline: identity.timeline,
-            from_standby: session.info.is_standby,
-            lsn: session.start,
-            applied_lsn,
-            settings,
-            ..Subscription::default()
+    fn lock_subscription(&mut self) -> Result<(TargetSession, Connection)> {
+        let lock = match self.lock.take().filter(|lock| !lock.is_lost()) {
+            Some(lock) => lock,
+            None => SubscriptionLock::acquire(
+                &self.endpoints.target,
+                &self.endpoints.slot,
+                self.role.holder(),
+            )?,
         };
-        let (control, slot) = (&mut session.control, &self.endpoints.slot);
-        control.execute("BEGIN")?;
-        schema::create(control)?;
-        subscription.save(control)?;
-        tables::save(control, slot, saved_tables, &session.tables)?;
-        Subscription::make_durable(control, slot, session.start)?;
-        control.execute("COMMIT").map(drop)
+        // A lock that a new connection does not find is gone, whatever its own connection says.
+        let opened = lock.open_session(&self.endpoints.target)?;
+        self.lock = Some(lock);
+        Ok(opened)
     }
 
-    /// Looks at the source until its slot is free. The first look brings the listing's replies too.
-    fn info(&mut self, source: &mut Connection) -> Result<(SourceInfo, Vec<Reply>)> {
+    /// Reads all of it in one round trip. An error in the publications is left for the caller to
+    /// raise, since a wrong source explains it better.
+    fn read_source(
+        &mut self,
+        source: &mut Connection,
+        known: Option<&Descriptions>,
+        records: &[TableRecord],
+    ) -> Result<(SourceInfo, Result<Arc<PublishedTables>>)> {
+        let arguments = self.options.subscription.publications.clone();
+        let needs_mark = matches!(self.options.until, Some(Until::Now)) && self.end_lsn.is_none();
+        let mut queries = if needs_mark { mark_queries().to_vec() } else { Vec::new() };
+        let info_at = queries.len();
+        queries.push(SourceInfo::query(&self.endpoints.slot));
+        if known.is_none() {
+            queries.extend(PublishedTables::request(source.major_version(), &arguments));
+        }
+        let replies = source.run_all(queries)?;
+        if needs_mark {
+            self.end_lsn = Some(marked(&replies)?);
+        }
+        let info = SourceInfo::parse(
+            replies.get(info_at).ok_or_else(|| Error::unexpected("too few results"))?,
+        )?;
+        let info = self.wait_for_slot(source, info)?;
+        let Some(Descriptions { published, .. }) = known else {
+            return Ok((
+                info,
+                PublishedTables::resolve(source, &arguments, &replies).map(Arc::new),
+            ));
+        };
+        let to_copy: Vec<SourceOid> =
+            records.iter().filter(|record| record.awaits_copy()).map(TableRecord::oid).collect();
+        let updated = published.updated(source, &to_copy);
+        Ok((info, updated.map(|updated| updated.map_or_else(|| published.clone(), Arc::new))))
+    }
+
+    fn wait_for_slot(
+        &mut self,
+        source: &mut Connection,
+        mut info: SourceInfo,
+    ) -> Result<SourceInfo> {
         let (name, began) = (&self.endpoints.slot, Instant::now());
-        let marks = matches!(self.settings.until, Some(Until::Now)) && self.end_lsn.is_none();
-        let request = PublishedTables::request(
-            source.major_version(),
-            &self.settings.subscription.publications,
-        );
-        let (mut info, mark, listed) = SourceInfo::read_with(source, name, marks, &request)?;
-        self.end_lsn = self.end_lsn.or(mark);
         loop {
             info.check_wal_level()?;
             info.slot.iter().try_for_each(|found| found.check_ours(name))?;
             let Some(pid) = info.slot.as_ref().and_then(|found| found.active_pid) else {
-                return Ok((info, listed));
+                return Ok(info);
             };
             if self.walsender.take() == Some(pid) {
-                source.execute(&format!("SELECT pg_terminate_backend({pid})"))?;
+                source.execute(bind!("SELECT pg_terminate_backend($1)", pid))?;
             } else if began.elapsed() > SLOT_RELEASE {
-                return Err(Error::Unavailable(format!(
+                return Err(Error::transient(format!(
                     "slot {name} is active for process {pid} on the source"
                 )));
             }
@@ -169,46 +195,141 @@ impl Supervisor {
         }
     }
 
-    /// A table that is only streamed may misfit until a transaction needs it, so that all earlier
-    /// ones are still applied.
-    pub(super) fn check_tables(&self, session: &mut Session, is_first: bool) -> Result<()> {
-        let creates = self.settings.subscription.copy_schema;
-        if creates && is_first {
+    /// Fails if the target's names keep a table from getting its rows.
+    pub(super) fn check_names(&self, tables: &TableList) -> Result<()> {
+        tables.check_not_blocked()?;
+        // A run that ends promises a target with the source's schema.
+        let promises_schema = tables.rules.copy_schema && self.options.until.is_some();
+        if promises_schema || tables.needs_schema() { tables.check_names_match() } else { Ok(()) }
+    }
+
+    fn check(&mut self, session: &mut Session, saved: Option<&Saved>) -> Result<()> {
+        let (tables, control) = (&session.tables, &mut session.control);
+        self.check_names(tables)?;
+        self.role.check_may_empty(tables.records())?;
+        schema::check_may_write(control)?;
+        if tables.rules.copy_schema && saved.is_none() {
             find_pg_dump(session.source.major_version())?;
         }
-        let mut new = Vec::new();
-        for (table, state) in session.published.tables.iter().zip(&session.tables) {
-            match session.catalog.get(&table.name) {
-                None if !creates && (is_first || state.awaits_copy()) => {
-                    let relation = table.relation(&session.published.types);
-                    return Err(SchemaMismatch::missing_table(&relation, &mut session.control));
-                }
-                Some(target) if state.awaits_copy() || session.info.slot.is_none() => {
-                    mapping_for_copy(table, &session.published.types, target)?;
-                    new.extend(Some(target).filter(|_| state.state == State::New));
-                }
-                _ => {}
-            }
+        // A table that is only streamed may be missing until a transaction needs it, so that all
+        // earlier ones are still applied.
+        let is_needed = |record: &TableRecord| {
+            !tables.rules.copy_schema && (saved.is_none() || record.awaits_copy())
+        };
+        if let Some((table, _)) =
+            tables.iter().find(|(_, record)| is_needed(record) && tables.lacks_target(record))
+        {
+            return Err(mismatch::missing_table(&table.relation(&tables.published.types), control));
         }
-        check_empty(&mut session.control, &new)
+        session.check_copies()?;
+        if saved.is_none() && session.tables.rules.no_copy {
+            let used =
+                warnings::of_used_slot(&session.info, &self.endpoints.slot, &mut session.source)?;
+            used.into_iter().for_each(|warning| self.warn_once(warning));
+        }
+        session.tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));
+        Ok(())
+    }
+
+    fn save(
+        &mut self,
+        session: &mut Session,
+        identity: Identity,
+        continuity: Continuity,
+        saved: Option<&Saved>,
+    ) -> Result<()> {
+        let (control, slot, tables) =
+            (&mut session.control, &self.endpoints.slot, &mut session.tables);
+        // Once the new partitions are recorded, nothing says that the target lacks them.
+        if std::mem::take(&mut tables.reconciled.lacks_partition) {
+            schema::migrate(control)?;
+            copy_schema(&self.endpoints.source, &session.target_session, &tables.published, None)?;
+            session.catalog.forget_all();
+        }
+        let last_change_lsn = match continuity {
+            Continuity::Resume(_) => saved.and_then(|saved| saved.subscription.last_change_lsn),
+            Continuity::Anew => {
+                tables.reconciled.records.iter_mut().for_each(|record| record.state.forget_copy());
+                None
+            }
+        };
+        let options = SubscriptionOptions {
+            publications: tables.published.arguments(),
+            keeps_running: self.keeps_running(),
+            ..self.options.subscription.clone()
+        };
+        let source = FollowedSource {
+            system_id: identity.system_id,
+            timeline: identity.timeline,
+            is_standby: session.info.is_standby,
+        };
+        let mut control = control.begin()?;
+        schema::create_or_migrate(&mut control)?;
+        Subscription::save(
+            &mut control,
+            slot,
+            &source,
+            (session.start_lsn, last_change_lsn),
+            &options,
+        )?;
+        match saved {
+            // The old records may have the OIDs of other tables.
+            Some(saved) if saved.starts_over() => {
+                tables::save(&mut control, slot, &saved.records, &[])?;
+                tables.save(&mut control, slot, &[])?;
+            }
+            _ => tables.save(&mut control, slot, saved.map_or(&[], |saved| &saved.records))?,
+        }
+        control.commit()?;
+        tables.announce();
+        self.has_saved_state = true;
+        Ok(())
     }
 }
 
 impl Session {
-    /// Sets `start`. Returns a snapshot if it made the slot.
-    fn take_slot(&mut self, resumed: Option<Lsn>, may_replace: bool) -> Result<Option<Snapshot>> {
+    /// Fails unless each table that is to be copied can be. Before the slot is made, all must match.
+    pub(super) fn check_copies(&mut self) -> Result<()> {
+        let is_checked = |record: &TableRecord| record.awaits_copy() || self.info.slot.is_none();
+        let checked = || self.tables.iter().filter(|(_, record)| is_checked(record));
+        let targets: Vec<TargetOid> = checked().filter_map(|(_, record)| record.target).collect();
+        targets.iter().for_each(|&target| self.catalog.forget(target));
+        self.catalog.load(&mut self.control, targets)?;
+        let mut new = Vec::new();
+        for (table, record) in checked() {
+            let Some(target) = record.target.and_then(|target| self.catalog.get(target)) else {
+                continue;
+            };
+            mapping_for_copy(table, &self.tables.published.types, target)?;
+            if record.state == TableState::New {
+                new.push(target.clone());
+            }
+        }
+        check_empty(&mut self.control, &new)
+    }
+
+    /// Sets `start_lsn`. Returns a snapshot if it made the slot.
+    fn take_slot(
+        &mut self,
+        continuity: Continuity,
+        saved: Option<&Saved>,
+    ) -> Result<Option<Snapshot>> {
         let (name, replication) = (&self.target_session.slot, &mut self.replication);
         match &self.info.slot {
             Some(found) if !found.is_invalid => {
                 if self.source.major_version() >= 17 && !found.failover && !self.info.is_standby {
                     slot::enable_failover(replication, name)?;
                 }
-                let unfinished =
-                    || Error::Unavailable(format!("slot {name} is still being created"));
-                self.start = resumed.or(found.confirmed).ok_or_else(unfinished)?;
+                let start_lsn: Option<Lsn> = match continuity {
+                    Continuity::Resume(lsn) => Some(lsn),
+                    Continuity::Anew => found.confirmed,
+                };
+                self.start_lsn = start_lsn.ok_or_else(|| {
+                    Error::transient(format!("slot {name} is still being created"))
+                })?;
                 return Ok(None);
             }
-            Some(_) if may_replace => slot::drop_slot(replication, name)?,
+            Some(_) if saved.is_some() => slot::drop_slot(replication, name)?,
             Some(_) => {
                 return Err(Error::stop(
                     format!("the source invalidated slot {name}, so it cannot be read"),
@@ -223,7 +344,7 @@ impl Session {
             snapshot.lsn
         );
         crash_point("after-create-slot");
-        self.start = snapshot.lsn;
+        self.start_lsn = snapshot.lsn;
         Ok(Some(snapshot))
     }
 }

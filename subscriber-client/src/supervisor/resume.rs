@@ -3,9 +3,16 @@
 use pgmi_wire::Lsn;
 
 use crate::model::error::{Error, Result};
+use crate::model::table::TableRecord;
 use crate::source::{Identity, ReplicationConnection, SourceInfo};
-use crate::store::Subscription;
-use crate::store::tables::TableState;
+use crate::store::{FollowedSource, Origin, Subscription};
+
+#[derive(Clone, Copy)]
+pub enum Continuity {
+    Resume(Lsn),
+    /// The stream starts wherever the slot is, because no table has rows that depend on a position.
+    Anew,
+}
 
 fn gap(cause: String) -> Error {
     Error::stop(
@@ -14,16 +21,15 @@ fn gap(cause: String) -> Error {
     )
 }
 
-/// The position to resume from, or `None` if the subscription starts over, because every table
-/// is to be copied anyway.
 pub fn check_continuity(
     saved: &Subscription,
-    tables: &[TableState],
+    tables: &[TableRecord],
     identity: &Identity,
     info: &SourceInfo,
     replication: &mut ReplicationConnection,
-) -> Result<Option<Lsn>> {
-    let Some(system_id) = &saved.system_id else { return Ok(None) };
+) -> Result<Continuity> {
+    let Origin::Follows(followed) = &saved.origin else { return Ok(Continuity::Anew) };
+    let system_id = &followed.system_id;
     if *system_id != identity.system_id {
         return Err(Error::stop(
             format!(
@@ -34,9 +40,9 @@ pub fn check_continuity(
              with this source's, a resync is needed: pgmi resync --all",
         ));
     }
-    let position = position_in_history(saved, tables, identity, info, replication)?;
-    let mut published = tables.iter().filter(|table| table.is_published()).peekable();
-    let copies_all = published.peek().is_some() && published.all(TableState::awaits_copy);
+    let position = position_in_history(saved, followed, tables, identity, info, replication)?;
+    let mut published = tables.iter().filter(|table| table.is_published).peekable();
+    let copies_all = published.peek().is_some() && published.all(TableRecord::awaits_copy);
     let slot = &saved.slot;
     let cause = match &info.slot {
         None => format!(
@@ -51,50 +57,55 @@ pub fn check_continuity(
              the slot was recreated or read by another client, or the target was restored from an older backup"
             )
         }
-        Some(_) => return Ok(Some(position)),
+        Some(_) => return Ok(Continuity::Resume(position)),
     };
-    if copies_all { Ok(None) } else { Err(gap(cause)) }
+    if copies_all { Ok(Continuity::Anew) } else { Err(gap(cause)) }
 }
 
 /// An idle position past a fork is harmless, and moves back to the fork. Rows past it are not.
 fn position_in_history(
     saved: &Subscription,
-    tables: &[TableState],
+    followed: &FollowedSource,
+    tables: &[TableRecord],
     identity: &Identity,
     info: &SourceInfo,
     replication: &mut ReplicationConnection,
 ) -> Result<Lsn> {
-    let newest_rows =
-        tables.iter().filter_map(|table| table.copy_lsn).fold(saved.applied_lsn, Lsn::max);
+    let newest_rows = tables
+        .iter()
+        .filter_map(|table| table.state.copy_lsn())
+        .chain(saved.last_change_lsn)
+        .max()
+        .unwrap_or_default();
     // A standby's own slot exists nowhere else, so this is the same server, which followed its history.
     let is_same_standby =
-        saved.from_standby && info.slot.is_some() && saved.timeline < identity.timeline;
-    if saved.timeline == identity.timeline || is_same_standby {
+        followed.is_standby && info.slot.is_some() && followed.timeline < identity.timeline;
+    if followed.timeline == identity.timeline || is_same_standby {
         // A standby replays from its last restart point after a restart, and will get there again.
-        if saved.lsn > identity.wal_end && info.is_standby {
-            return Err(Error::Unavailable(format!(
+        if saved.applied_lsn > identity.wal_end && info.is_standby {
+            return Err(Error::transient(format!(
                 "the source has not yet replayed {}",
-                saved.lsn
+                saved.applied_lsn
             )));
         }
-        if saved.lsn > identity.wal_end {
+        if saved.applied_lsn > identity.wal_end {
             return Err(gap(format!(
                 "the target, at {}, is ahead of the source, whose WAL ends at {}",
-                saved.lsn, identity.wal_end
+                saved.applied_lsn, identity.wal_end
             )));
         }
-        return Ok(saved.lsn);
+        return Ok(saved.applied_lsn);
     }
-    match identity.fork_from(saved.timeline, replication)? {
-        Some(fork) if newest_rows <= fork => Ok(saved.lsn.min(fork)),
+    match identity.fork_from(followed.timeline, replication)? {
+        Some(fork) if newest_rows <= fork => Ok(saved.applied_lsn.min(fork)),
         Some(fork) => Err(gap(format!(
             "the target is ahead of the promoted source: it holds changes up to {newest_rows}, \
              and the source left timeline {} at {fork}",
-            saved.timeline
+            followed.timeline
         ))),
         None => Err(gap(format!(
             "the source is on timeline {}, which does not descend from the target's timeline {}",
-            identity.timeline, saved.timeline
+            identity.timeline, followed.timeline
         ))),
     }
 }

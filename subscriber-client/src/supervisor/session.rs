@@ -1,15 +1,22 @@
 //! One session, from connecting to the end of the stream. Each starts from the target's state, so
 //! a first run, a restart and a recovery are the same thing.
 
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
 use pgmi_wire::Lsn;
+use rustc_hash::FxHashSet;
 
 use super::Supervisor;
+use super::table_list::TableList;
 use crate::model::error::Result;
 use crate::model::interrupt::Task;
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::options::StreamOption;
 use crate::pg::Connection;
 use crate::source::{PublishedTables, ReplicationConnection, SourceInfo};
-use crate::store::TargetSession;
-use crate::store::tables::TableState;
+use crate::store::{TargetSession, tables};
 use crate::target::{Catalog, Writer};
 
 pub(super) struct Session {
@@ -23,22 +30,66 @@ pub(super) struct Session {
     pub spare: Option<Task<Connection>>,
     pub encoding: String,
     pub info: SourceInfo,
-    pub published: PublishedTables,
+    pub tables: TableList,
     pub catalog: Catalog,
-    pub tables: Vec<TableState>,
-    pub start: Lsn,
+    pub inspected: Inspected,
+    pub start_lsn: Lsn,
+}
+
+/// The pairs of tables that have been looked at for warnings and stream options.
+pub(super) type Inspected = FxHashSet<(SourceOid, TargetOid)>;
+
+/// What a session that ended without an error leaves to the next, which then reads only what changed.
+pub(super) struct Descriptions {
+    pub published: Arc<PublishedTables>,
+    pub catalog: Catalog,
+    pub inspected: Inspected,
+}
+
+/// How a session ended, if not with an error. After all but the first, another follows.
+pub(super) enum SessionEnd {
+    /// `--until` is reached.
+    Finished,
+    CopyNeeded,
+    StreamOptionNeeded(StreamOption),
+    /// The stream has passed every table's snapshot, so the foreign keys can be created.
+    TablesConsistent,
+}
+
+impl fmt::Display for SessionEnd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Finished => f.write_str("finished"),
+            Self::CopyNeeded => f.write_str("a table needs a copy"),
+            Self::StreamOptionNeeded(option) => option.fmt(f),
+            Self::TablesConsistent => {
+                f.write_str("the tables are consistent, so foreign keys can follow")
+            }
+        }
+    }
 }
 
 impl Session {
-    /// Looks the published tables up on the target, as they are now.
-    pub fn load_catalog(&mut self) -> Result<()> {
-        self.catalog.load(&mut self.control, self.published.names())
+    /// Takes in what a copy of the schema or of tables has done on the target.
+    pub fn reload_tables(&mut self) -> Result<()> {
+        let (slot, control) = (&self.target_session.slot, &mut self.control);
+        let saved = tables::load(control, slot)?;
+        self.tables = TableList::read(
+            &saved,
+            self.tables.published.clone(),
+            self.tables.rules,
+            &mut self.catalog,
+            control,
+        )?;
+        self.tables.check_not_blocked()?;
+        self.tables.commit(control, slot, &saved)
     }
 }
 
 impl Supervisor {
-    pub(super) fn session(&mut self) -> Result<()> {
+    pub(super) fn session(&mut self) -> Result<SessionEnd> {
         let (mut session, snapshot) = self.open()?;
+        self.progress.opened_at = Some(Instant::now());
         self.metrics.healthy.set(1);
         self.copy(&mut session, snapshot)?;
         self.stream(session)

@@ -5,16 +5,19 @@ use std::time::{Duration, Instant};
 use indicatif::MultiProgress;
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
+use rustc_hash::FxHashMap;
 
 use crate::model::error::Result;
 use crate::model::interrupt::{Every, Task};
+use crate::model::oid::SourceOid;
 use crate::model::options::{DEFAULT_RETRY, RunOptions};
+use crate::model::table::TableRecord;
 use crate::pg::Connection;
 use crate::pg::Endpoints;
 use crate::source::{self, PublishedTables};
-use crate::store::tables::{self, State, TableState};
-use crate::store::{Holder, Subscription, SubscriptionLock};
+use crate::store::{Holder, Subscription, SubscriptionLock, tables};
 use crate::supervisor::{MAX_DELAY, Role, Supervisor};
+use crate::tablesync::Waiter;
 use crate::telemetry::{Metrics, show_progress};
 
 const POLL: Duration = Duration::from_millis(25);
@@ -60,16 +63,16 @@ impl Client {
         Subscription::require(&mut self.target, &self.endpoints.slot)
     }
 
-    pub fn tables(&mut self) -> Result<Vec<TableState>> {
+    pub fn tables(&mut self) -> Result<Vec<TableRecord>> {
         tables::load(&mut self.target, &self.endpoints.slot)
     }
 
-    pub fn list(&self, source: &mut Connection) -> Result<PublishedTables> {
-        PublishedTables::read(source, &self.subscription.settings.publications)
+    pub fn published(&self, source: &mut Connection) -> Result<PublishedTables> {
+        PublishedTables::read(source, &self.subscription.options.publications)
     }
 
     /// Keeps replication going until `is_done`.
-    pub fn wait_until(
+    fn replicate_until(
         &mut self,
         what: &str,
         mut is_done: impl FnMut(&mut Self) -> Result<bool>,
@@ -95,20 +98,16 @@ impl Client {
     /// Returns that point.
     pub fn drain(&mut self, source: &mut Connection) -> Result<Lsn> {
         let mark = source::mark(source)?;
-        let (mut published, mut relist) = (self.list(source)?, Every::new(Duration::from_secs(2)));
-        self.wait_until("catch up", |client| {
-            if relist.is_due() {
-                published = client.list(source)?;
+        let (mut published, mut reread) =
+            (self.published(source)?, Every::new(Duration::from_secs(2)));
+        self.replicate_until("catch up", |client| {
+            if reread.is_due() {
+                published = client.published(source)?;
             }
-            let position = client.state()?.lsn;
+            let position = client.state()?.applied_lsn;
             Ok(position >= mark && covers(&client.tables()?, &published, position))
         })?;
         Ok(mark)
-    }
-
-    /// Ends the stand-in, if there is one. A later wait starts another.
-    pub fn step_down(&mut self) {
-        self.stand_in = None;
     }
 
     fn stand_in_if_needed(&mut self) -> Result<()> {
@@ -119,7 +118,7 @@ impl Client {
             self.missing_since = None;
             return Ok(());
         }
-        if self.state()?.settings.keeps_running {
+        if self.state()?.options.keeps_running {
             let since = self.missing_since.get_or_insert_with(|| {
                 log::info!(
                     "the last pgmi run may be waiting to reconnect, so it gets a few seconds"
@@ -136,8 +135,8 @@ impl Client {
             return Ok(());
         };
         log::info!("no client is running, so this command replicates until it is done");
-        let settings = RunOptions {
-            subscription: self.subscription.settings.clone(),
+        let options = RunOptions {
+            subscription: self.subscription.options.clone(),
             until: None,
             retry_for: Some(DEFAULT_RETRY),
             compression: Compression::default(),
@@ -147,38 +146,57 @@ impl Client {
         let (role, endpoints, metrics) = (self.role, self.endpoints.clone(), self.metrics.clone());
         self.stand_in = Some(Task::spawn(self.endpoints.interrupt(), move |interrupt| {
             let mut target = endpoints.target.interrupted_by(&interrupt).connect()?;
-            let runner = Task::spawn(&interrupt, move |own| {
+            let supervisor = Task::spawn(&interrupt, move |own| {
                 Supervisor::new(
                     role,
                     endpoints.interrupted_by(&own),
-                    settings,
+                    options,
                     &metrics,
                     Some(lock),
                 )?
                 .run()
             });
-            while !runner.is_finished() {
+            while !supervisor.is_finished() {
                 if SubscriptionLock::is_wanted(&mut target, &slot)? {
                     log::info!("a client has started, so it replicates from here on");
                     return Ok(());
                 }
                 interrupt.sleep(4 * POLL)?;
             }
-            runner.join()
+            supervisor.join()
         }));
         Ok(())
     }
 }
 
-/// Whether the target, at `position`, streams every listed table on its present terms.
-pub fn covers(tables: &[TableState], published: &PublishedTables, position: Lsn) -> bool {
-    let by_name: rustc_hash::FxHashMap<_, _> =
-        tables.iter().map(|table| (&table.name, table)).collect();
-    published.tables.iter().all(|listed| {
-        by_name.get(&listed.name).is_some_and(|table| {
-            table.state == State::Ready
-                && table.copy_lsn.is_none_or(|copied| copied <= position)
-                && table.source.has_terms_of(&listed.fingerprint)
+impl Waiter for Client {
+    fn control(&mut self) -> &mut Connection {
+        &mut self.target
+    }
+
+    fn wait_until(
+        &mut self,
+        what: &str,
+        is_done: &mut dyn FnMut(&mut Connection) -> Result<bool>,
+    ) -> Result<()> {
+        self.replicate_until(what, |client| is_done(&mut client.target))
+    }
+
+    /// Ends the stand-in, if there is one. A later wait starts another.
+    fn before_release(&mut self) {
+        self.stand_in = None;
+    }
+}
+
+/// Whether the target, at `position`, streams every published table on its present terms.
+pub fn covers(records: &[TableRecord], published: &PublishedTables, position: Lsn) -> bool {
+    let by_oid: FxHashMap<SourceOid, &TableRecord> =
+        records.iter().map(|record| (record.oid(), record)).collect();
+    published.tables.iter().all(|table| {
+        by_oid.get(&table.oid()).is_some_and(|record| {
+            record.is_published
+                && record.state.applies_at(position)
+                && table.fingerprint.has_terms_of(&record.source)
         })
     })
 }

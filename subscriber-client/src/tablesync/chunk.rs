@@ -1,11 +1,11 @@
-//! Reads one part of a table from the source, as rows ready to load.
+//! Reads one chunk of a table from the source, as rows ready to load.
 
 use std::ops::Range;
 
 use pgmi_wire::internal::Compression;
 use pgmi_wire::{Change, Decoder, Message, Rows};
 
-use crate::model::error::{Error, Result, sqlstate};
+use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::{self, ident, literal};
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, CopyRead};
@@ -42,13 +42,15 @@ impl Reader<'_> {
         mut take: impl FnMut(Rows) -> Result<()>,
     ) -> Result<()> {
         let name = &chunk.table.name;
-        let changed =
-            || Error::Restart(format!("{name} was rewritten or renamed after the copy's snapshot"));
+        let changed = || {
+            Error::concurrent_ddl(format!(
+                "{name} was rewritten or renamed after the copy's snapshot"
+            ))
+        };
         let user = source.user();
         let is_intact = self.receive(chunk, source, &mut take).map_err(|error| match error.sqlstate() {
-            sqlstate::UNDEFINED_TABLE | sqlstate::UNDEFINED_COLUMN => changed(),
-            _ => self.snapshot.explain(error).fix_for(
-                sqlstate::INSUFFICIENT_PRIVILEGE,
+            Some(SqlState::UNDEFINED_TABLE) | Some(SqlState::UNDEFINED_COLUMN) => changed(),
+            _ => self.snapshot.explain(error).hint_for(SqlState::INSUFFICIENT_PRIVILEGE,
                 format!(
                     "on the source, run: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user};\n  \
                      and, if the table has row security: ALTER ROLE {user} BYPASSRLS;",
@@ -74,7 +76,7 @@ impl Reader<'_> {
              SELECT (to_regclass({})::oid IS NOT DISTINCT FROM {}::oid AND NOT EXISTS (SELECT FROM pg_class \
                  WHERE oid = ANY (ARRAY[{}]::oid[]) AND relfilenode <> coalesce(pg_relation_filenode(oid), 0)))::text; \
              COMMIT",
-            self.snapshot.begin_statement(),
+            self.snapshot.begin_statements().join("; "),
             settings::user_search_path(Scope::Transaction),
             self.query(chunk),
             literal(chunk.table.name.quoted()),
@@ -100,7 +102,7 @@ impl Reader<'_> {
                 if relation.text != chunk.is_text
                     || relation.columns.len() != chunk.table.columns.len()
                 {
-                    return Err(Error::Restart(format!(
+                    return Err(Error::concurrent_ddl(format!(
                         "{} changed during its copy",
                         chunk.table.name
                     )));

@@ -1,27 +1,27 @@
-//! Copies the tables that wait for it, in parts that run side by side.
+//! Copies the tables that wait for it, in chunks that run side by side.
 
 use std::cmp::Reverse;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
 use indicatif::HumanCount;
-use rustc_hash::FxHashMap;
 
 use super::chunk::{Chunk, Reader};
 use super::plan::{self, Size};
 use super::{indexes, mapping_for_copy, reset};
-use crate::model::error::{Error, ErrorKind, Result, joined, sqlstate};
+use crate::model::error::{Error, Result, SqlState, joined};
+use crate::model::oid::SourceOid;
 use crate::model::options::RunOptions;
-use crate::model::sql::TableName;
+use crate::model::table::{TableRecord, TableState};
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, Server};
+use crate::schema::mismatch;
 use crate::source::{PublishedTables, RowFilters, Snapshot, SourceInfo, SourceTable};
-use crate::store::TargetSession;
 use crate::store::deferred::{self, Stage};
-use crate::store::tables::{self, State, TableState};
-use crate::target::{Catalog, NotValid, RelationMapping, SchemaMismatch, Writer};
+use crate::store::{TargetSession, tables};
+use crate::target::{Catalog, NotValid, RelationMapping, Writer};
 use crate::telemetry::Metrics;
 use crate::telemetry::failpoint::crash_point;
 
@@ -31,50 +31,49 @@ const RESTORE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Copier<'a> {
     pub source: &'a Server,
     pub target_session: &'a TargetSession,
-    pub settings: &'a RunOptions,
+    pub options: &'a RunOptions,
     pub info: &'a SourceInfo,
     pub published: &'a PublishedTables,
-    pub catalog: &'a Catalog,
     pub snapshot: &'a Snapshot,
     pub encoding: &'a str,
     pub metrics: &'a Metrics,
+    /// Set once a table's copy has finished.
+    pub has_copied_any: AtomicBool,
 }
 
 struct Job<'a> {
     table: &'a SourceTable,
     mapping: RelationMapping,
     size: Size,
+    /// A table that is copied again may have readers who need its indexes.
+    is_first_copy: bool,
     has_not_valid: bool,
     chunks: Vec<Chunk<'a>>,
     chunks_left: AtomicUsize,
     rows: AtomicU64,
 }
 
-impl Copier<'_> {
-    /// Each table is recorded as done when its last part has committed. After an error, the
+impl<'a> Copier<'a> {
+    /// Each table is recorded as done when its last chunk has committed. After an error, the
     /// target's connections are of no more use.
     pub fn copy(
         &self,
-        states: &[TableState],
+        records: &[TableRecord],
+        catalog: &mut Catalog,
         mut source: Connection,
         control: &mut Connection,
         writer: &mut Writer,
     ) -> Result<()> {
         let slot = &self.target_session.slot;
-        let waiting: FxHashMap<&TableName, &TableState> = states
-            .iter()
-            .filter(|state| state.awaits_copy())
-            .map(|state| (&state.name, state))
-            .collect();
-        let tables: Vec<&SourceTable> = self
-            .published
-            .tables
-            .iter()
-            .filter(|table| waiting.contains_key(&table.name))
-            .collect();
-        let jobs = self.plan(&tables, &mut source, control)?;
-        reset::empty(states.iter(), self.catalog, slot, control, writer)?;
-        tables::mark_copying(control, slot, waiting.keys().copied())?;
+        let waiting: Vec<&TableRecord> =
+            records.iter().filter(|record| record.awaits_copy()).collect();
+        let jobs = self.plan(&waiting, catalog, &mut source, control)?;
+        reset::empty(waiting.iter().copied(), catalog, slot, control, writer)?;
+        tables::mark_copying(
+            control,
+            slot,
+            &waiting.iter().map(|record| record.oid()).collect::<Vec<SourceOid>>(),
+        )?;
         if self.info.export_schema.is_none() {
             log::warn!(
                 "the source has no pgmi_output extension, so tables cross as plain binary COPY, uncompressed; \
@@ -83,61 +82,68 @@ impl Copier<'_> {
         }
         log::info!("copying {} table(s) as of {}", jobs.len(), self.snapshot.lsn);
         let estimate: f64 = jobs.iter().map(|job| job.size.rows).sum();
-        self.metrics.copy_estimate.set(self.metrics.copied_rows.get() + estimate as u64 + 1);
-        // A table that is copied again may have readers who need its indexes.
-        let is_first =
-            |state: &&TableState| state.copy_lsn.is_none() && state.state != State::Stale;
+        self.metrics.expect_copy_of(estimate as u64);
         let mut has_dropped_any = false;
-        let outcome = (jobs.iter())
-            .filter(|job| {
-                job.chunks.len() > 1 && waiting.get(&job.table.name).is_some_and(is_first)
-            })
+        let outcome = (jobs.iter().filter(|job| job.chunks.len() > 1 && job.is_first_copy))
             .try_for_each(|job| {
                 has_dropped_any |= indexes::drop_for_load(&job.mapping, slot, control)?;
                 Ok(())
             })
             .and_then(|()| self.run(&jobs, source));
-        self.metrics.copy_estimate.set(0);
+        self.metrics.end_copy();
         if outcome.is_err() && has_dropped_any {
-            self.restore_indexes(control, writer);
+            self.restore_indexes(catalog, control, writer);
         }
+        // Their indexes may be new.
+        jobs.iter().for_each(|job| catalog.forget(job.mapping.table.oid));
         outcome
     }
 
     /// The largest table comes first.
-    fn plan<'a>(
+    fn plan(
         &self,
-        tables: &[&'a SourceTable],
+        waiting: &[&TableRecord],
+        catalog: &mut Catalog,
         source: &mut Connection,
         control: &mut Connection,
     ) -> Result<Vec<Job<'a>>> {
-        let sizes = plan::measure(tables, self.published, self.snapshot, source)?;
-        let filters = RowFilters::read_now(tables, source)?;
+        let by_oid = self.published.by_oid();
+        let (records, tables): (Vec<&TableRecord>, Vec<&SourceTable>) = waiting
+            .iter()
+            .filter_map(|&record| Some((record, *by_oid.get(&record.oid())?)))
+            .unzip();
+        let sizes = plan::measure(&tables, self.published, self.snapshot, source)?;
+        let filters = RowFilters::read_now(&tables, source)?;
+        catalog.load(control, records.iter().filter_map(|record| record.target))?;
         let mut jobs = Vec::new();
-        for &table in tables {
-            let Some(target) = self.catalog.get(&table.name) else {
-                return Err(SchemaMismatch::missing_table(
+        for (record, table) in records.into_iter().zip(tables) {
+            let Some(target) = record.target.and_then(|oid| catalog.get(oid)) else {
+                return Err(mismatch::missing_table(
                     &table.relation(&self.published.types),
                     control,
                 ));
             };
             let mapping = mapping_for_copy(table, &self.published.types, target)?;
-            let size = sizes.get(&table.fingerprint.oid).copied().unwrap_or_default();
+            let size = sizes.get(&table.oid()).copied().unwrap_or_default();
             let filter = filters.condition(table)?;
+            let has_not_valid = !NotValid::of_unlocked(target, control)?.is_empty();
+            // A constraint is dropped for one transaction, which therefore loads the whole table.
+            let workers = if has_not_valid { 1 } else { self.workers() };
             let chunk = |pages| Chunk {
                 table,
                 filter: filter.clone(),
                 is_text: mapping.relation.text,
                 pages,
             };
-            let has_not_valid = !NotValid::of_unlocked(target, control)?.is_empty();
-            // A constraint is dropped for one transaction, which therefore loads the whole table.
-            let workers = if has_not_valid { 1 } else { self.workers() };
             let chunks: Vec<Chunk> = size.split(workers).into_iter().map(chunk).collect();
             jobs.push(Job {
                 table,
                 mapping,
                 size,
+                is_first_copy: matches!(
+                    record.state,
+                    TableState::New | TableState::Copying { previous_copy: None }
+                ),
                 has_not_valid,
                 chunks_left: chunks.len().into(),
                 chunks,
@@ -148,23 +154,29 @@ impl Copier<'_> {
         Ok(jobs)
     }
 
-    fn restore_indexes(&self, control: &mut Connection, writer: &mut Writer) {
+    fn restore_indexes(
+        &self,
+        catalog: &mut Catalog,
+        control: &mut Connection,
+        writer: &mut Writer,
+    ) {
         let mut restore = || {
             writer.connection()?.limit_to(RESTORE_TIMEOUT);
             control.limit_to(RESTORE_TIMEOUT);
-            reset::restore_indexes(self.catalog, &self.target_session.slot, control, writer)
+            reset::restore_indexes(catalog, &self.target_session.slot, control, writer)
         };
         if let Err(error) = restore() {
             log::warn!(
-                "the indexes that were set aside come back with the next pgmi run or pgmi drop: {error}"
+                "the indexes that were dropped for the load come back with the next pgmi run or pgmi drop: {error}"
             );
         }
     }
 
     fn workers(&self) -> usize {
-        self.settings.subscription.copy_jobs.max(1)
+        self.options.subscription.copy_jobs.max(1)
     }
 
+    /// `spare` is an open connection to the source, for the first worker.
     fn run(&self, jobs: &[Job], spare: Connection) -> Result<()> {
         let chunks: Vec<(&Job, &Chunk)> =
             jobs.iter().flat_map(|job| job.chunks.iter().map(move |chunk| (job, chunk))).collect();
@@ -186,14 +198,13 @@ impl Copier<'_> {
             let mut writer = Writer::connect(&target_session, self.encoding)?;
             let mut control = target_session.connect()?;
             while let Some((job, chunk)) = chunks.get(next.fetch_add(1, SeqCst)) {
-                let _turn = job.has_not_valid.then(|| dropping_constraints.lock());
+                let _turn =
+                    if job.has_not_valid { Some(dropping_constraints.lock()) } else { None };
                 let copied = self.copy_chunk(job, chunk, &mut source, &mut writer).and_then(|()| {
                     let was_last = job.chunks_left.fetch_sub(1, SeqCst) == 1;
                     if was_last { self.finish(job, &mut control) } else { Ok(()) }
                 });
-                copied.map_err(|error| {
-                    error.while_doing(format!("cannot copy {}", job.table.name))
-                })?;
+                copied.map_err(|error| error.context(format!("cannot copy {}", job.table.name)))?;
             }
             Ok(())
         };
@@ -205,10 +216,8 @@ impl Copier<'_> {
                 .collect();
             workers.into_iter().filter_map(|worker| joined(worker.join()).err()).collect()
         });
-        errors
-            .into_iter()
-            .min_by_key(|error| error.kind() == ErrorKind::Interrupted)
-            .map_or(Ok(()), Err)
+        // The worker that failed has interrupted the others.
+        errors.into_iter().min_by_key(Error::is_interrupted).map_or(Ok(()), Err)
     }
 
     fn copy_chunk(
@@ -221,7 +230,7 @@ impl Copier<'_> {
         let reader = Reader {
             snapshot: self.snapshot,
             export_schema: self.info.export_schema.as_deref(),
-            compression: self.settings.compression,
+            compression: self.options.compression,
             metrics: self.metrics,
         };
         writer.queue("BEGIN")?;
@@ -237,7 +246,8 @@ impl Copier<'_> {
         thread::scope(|scope| {
             let (sender, batches) = crossbeam_channel::bounded(1);
             let reading = scope.spawn(move || {
-                reader.read(chunk, source, |rows| sender.send(rows).map_err(|_| Error::Interrupted))
+                reader
+                    .read(chunk, source, |rows| sender.send(rows).map_err(|_| Error::interrupted()))
             });
             for rows in batches {
                 writer.insert(&job.mapping, &rows)?;
@@ -249,14 +259,14 @@ impl Copier<'_> {
             for constraint in &dropped {
                 writer.alter_constraint(constraint, NotValid::restore)?;
             }
-            writer.execute("COMMIT")
+            writer.commit_copy()
         })
         .map_err(|error| {
             if let Some(constraint) = kept.iter().find(|constraint| constraint.raised(&error)) {
                 return constraint.refusal(table, &user);
             }
-            match job.mapping.fix_for(&error, &[]) {
-                Some(fix) => Error::stop(error, fix),
+            match mismatch::hint_for_row(&job.mapping, &error, &[]) {
+                Some(hint) => error.with_hint(hint),
                 None => error,
             }
         })?;
@@ -265,21 +275,19 @@ impl Copier<'_> {
     }
 
     fn finish(&self, job: &Job, control: &mut Connection) -> Result<()> {
-        let (name, slot) = (&job.table.name, &self.target_session.slot);
+        let (table, slot) = (job.table, &self.target_session.slot);
         let fix = "correct the source's rows, or drop that index on the target, and run again";
-        deferred::rebuild_indexes(control, slot, job.table.fingerprint.oid)
-            .map_err(|error| error.fix_for(sqlstate::UNIQUE_VIOLATION, fix))?;
+        deferred::run(control, slot, Stage::DroppedIndex(table.oid()))
+            .map_err(|error| error.hint_for(SqlState::UNIQUE_VIOLATION, fix))?;
         // ANALYZE computes the expressions of indexes.
-        control.execute(&format!(
-            "{}; ANALYZE {}",
-            settings::user_settings(Scope::Transaction),
-            name.quoted()
-        ))?;
-        tables::mark_copied(control, slot, name, self.snapshot.lsn)?;
+        let settings = settings::user_settings(Scope::Transaction);
+        control.execute(&format!("{settings}; ANALYZE {}", job.mapping.table.name.quoted()))?;
+        tables::mark_copied(control, slot, table.oid(), self.snapshot.lsn)?;
+        self.has_copied_any.store(true, SeqCst);
         self.metrics.copied_tables.inc();
-        log::info!("copied {name}: {} rows", HumanCount(job.rows.load(SeqCst)));
-        if self.settings.subscription.copy_schema {
-            deferred::run(control, slot, Stage::TableCopied(job.table.fingerprint.oid))?;
+        log::info!("copied {}: {} rows", table.name, HumanCount(job.rows.load(SeqCst)));
+        if self.options.subscription.copy_schema {
+            deferred::run(control, slot, Stage::TableCopied(table.oid()))?;
         }
         Ok(())
     }

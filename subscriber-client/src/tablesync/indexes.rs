@@ -1,14 +1,15 @@
-//! Takes the indexes off an empty table that is to be filled in parts.
+//! Drops the indexes of an empty table that is to be loaded in chunks.
 //!
-//! Parts that load side by side insert into the middle of every index, which is slow and leaves its
-//! pages half empty. An index is away only while its table is unfinished, and the transaction that
+//! Chunks that load side by side insert into the middle of every index, which is slow and leaves its
+//! pages half empty. An index is missing only while its table is unfinished, and the transaction that
 //! drops it records how to build it again.
 
 use serde::Deserialize;
 
-use crate::model::error::{ErrorKind, Result, sqlstate};
-use crate::pg::Connection;
-use crate::store::deferred;
+use crate::model::error::{Result, SqlState};
+use crate::model::oid::SourceOid;
+use crate::pg::{Connection, bind};
+use crate::store::deferred::{self, Stage};
 use crate::target::RelationMapping;
 
 #[derive(Deserialize)]
@@ -28,31 +29,36 @@ pub fn drop_for_load(
     }
     let name = &mapping.table.name;
     let indexes: Vec<Index> =
-        target.select(&format!(include_str!("indexes.sql"), table = mapping.table.oid))?;
+        target.select(bind!(include_str!("indexes.sql"), mapping.table.oid))?;
     if indexes.is_empty() {
         return Ok(false);
     }
-    target.execute("BEGIN; SET LOCAL lock_timeout = '250ms'")?;
+    let mut target = target.begin()?;
+    target.execute("SET LOCAL lock_timeout = '250ms'")?;
     // Building each one now, on no rows, proves that it can be built later.
     let dropped = indexes.iter().try_for_each(|Index { drop, build }| {
         target.execute(&format!("{drop}; {build}; {drop}"))?;
-        deferred::drop_for_load(target, slot, mapping.relation.oid, build)
+        deferred::add(
+            &mut target,
+            slot,
+            Stage::DroppedIndex(SourceOid(mapping.relation.oid)),
+            build,
+        )
     });
     match dropped {
         Ok(()) => {
-            target.execute("COMMIT")?;
+            target.commit()?;
             log::info!(
-                "set {} index(es) of {name} aside, to build them after its rows",
+                "dropped {} index(es) of {name} for the load, to build them after its rows",
                 indexes.len()
             );
             Ok(true)
         }
         Err(error)
-            if error.kind() == ErrorKind::Fatal
-                || error.sqlstate() == sqlstate::LOCK_NOT_AVAILABLE =>
+            if error.is_fatal() || error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE) =>
         {
             log::debug!("{name} is copied with its indexes in place: {error}");
-            target.execute("ROLLBACK").map(|_| false)
+            Ok(false)
         }
         Err(error) => Err(error),
     }

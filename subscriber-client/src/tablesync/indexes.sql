@@ -15,7 +15,7 @@ FROM pg_index
 JOIN pg_class i ON i.oid = indexrelid
 LEFT JOIN pg_tablespace s ON s.oid = i.reltablespace
 LEFT JOIN pg_constraint k ON conrelid = indrelid AND conindid = indexrelid AND contype IN ('p', 'u')
-WHERE indrelid = {table} AND i.relkind = 'i' AND NOT i.relispartition
+WHERE indrelid = $1 AND i.relkind = 'i' AND NOT i.relispartition
     AND indisvalid AND indimmediate AND indexprs IS NULL AND indpred IS NULL
     AND NOT (indisexclusion OR indisclustered OR indisreplident)
     -- It has no comment, nothing rests on it, and it belongs to no extension.

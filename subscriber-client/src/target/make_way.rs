@@ -9,7 +9,7 @@ use super::statements::{Builder, Statement};
 use super::{RelationMapping, TargetTable};
 use crate::model::error::{Error, Result};
 use crate::model::sql::{self, ident};
-use crate::pg::Connection;
+use crate::pg::{Connection, bind};
 
 /// A table's unique indexes and columns, with their expressions as the catalog prints them.
 #[derive(Deserialize)]
@@ -43,10 +43,12 @@ impl UniqueExpressions {
     pub fn read(table: &TargetTable, writer: &mut Connection) -> Result<Self> {
         let query = format!(
             include_str!("make_way.sql"),
-            table = table.oid,
             index_equality = include_str!("index_equality.sql")
         );
-        writer.select_deparsed(&query)?.pop().ok_or_else(|| Error::unexpected("no row"))
+        writer
+            .select_deparsed(bind!(query, table.oid))?
+            .pop()
+            .ok_or_else(|| Error::unexpected("no row"))
     }
 
     /// Deletes the rows, other than the one with this key, that collide with this row's new values.

@@ -1,5 +1,6 @@
 //! Writing rows into the target's tables. The stream and the first copy both end here.
 
+mod catalog;
 mod copy_format;
 mod equality;
 mod key_range;
@@ -12,8 +13,9 @@ mod statements;
 mod table;
 mod writer;
 
+pub use catalog::{Catalog, TABLES_PER_STATEMENT, find_empty, read_names};
 pub use mapping::{RelationMapping, SchemaMismatch};
 pub use not_valid::NotValid;
 pub use statements::Kind;
-pub use table::{Catalog, MemberKind, TargetColumn, TargetTable};
-pub use writer::Writer;
+pub use table::{MemberKind, TargetColumn, TargetTable};
+pub use writer::{IdentityColumns, Writer};

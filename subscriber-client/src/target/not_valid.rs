@@ -8,10 +8,10 @@
 use serde::Deserialize;
 
 use super::TargetTable;
-use crate::model::error::{Error, Result, sqlstate};
-use crate::model::sql::{self, ident, pretty};
-use crate::pg::Connection;
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::sql::{ident, pretty};
 use crate::pg::settings::{self, Scope};
+use crate::pg::{Connection, bind};
 
 #[derive(Deserialize)]
 pub struct NotValid {
@@ -30,11 +30,12 @@ pub struct NotValid {
 impl NotValid {
     /// Call it inside a transaction. It locks the table, so use the connection that writes to it.
     pub fn of(table: &TargetTable, target: &mut Connection) -> Result<Vec<Self>> {
-        target.select_deparsed(&format!(
+        let domains: Vec<u32> = table.domains().collect();
+        target.select_deparsed(bind!(
             include_str!("not_valid.sql"),
-            table = table.oid,
-            is_partitioned = table.is_partitioned,
-            domains = sql::list(table.domains())
+            table.oid,
+            table.is_partitioned,
+            domains
         ))
     }
 
@@ -43,20 +44,21 @@ impl NotValid {
         if !table.may_have_not_valid() {
             return Ok(Vec::new());
         }
-        target.execute("BEGIN")?;
-        let constraints = Self::of(table, target)?;
-        target.execute("COMMIT").map(|_| constraints)
+        Self::of(table, &mut *target.begin()?)
     }
 
     /// Whether a constraint of these kinds could have raised the error.
     pub fn may_explain(error: &Error) -> bool {
-        matches!(error.sqlstate(), sqlstate::CHECK_VIOLATION | sqlstate::NOT_NULL_VIOLATION)
+        matches!(
+            error.sqlstate(),
+            Some(SqlState::CHECK_VIOLATION) | Some(SqlState::NOT_NULL_VIOLATION)
+        )
     }
 
     pub fn raised(&self, error: &Error) -> bool {
-        error.server().is_some_and(|error| match error.sqlstate.as_str() {
-            sqlstate::CHECK_VIOLATION => error.constraint.as_ref() == Some(&self.name),
-            sqlstate::NOT_NULL_VIOLATION => {
+        error.server().is_some_and(|error| match Some(error.sqlstate) {
+            Some(SqlState::CHECK_VIOLATION) => error.constraint.as_ref() == Some(&self.name),
+            Some(SqlState::NOT_NULL_VIOLATION) => {
                 error.column.is_some() && error.column == self.not_null_column
             }
             _ => false,

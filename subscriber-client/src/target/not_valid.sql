@@ -1,9 +1,9 @@
 -- The NOT VALID constraints that a row of one table must pass. An inherited one can be dropped only
 -- where it is declared, which drops it from all that table's descendants.
 WITH RECURSIVE family (oid) AS (
-    SELECT {table}::oid
+    SELECT $1::oid
     UNION ALL
-    SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid WHERE {is_partitioned}
+    SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid WHERE $2
 ), up (oid, conrelid, conname, coninhcount) AS (
     SELECT k.oid, conrelid, conname, coninhcount
     FROM family JOIN pg_constraint k ON conrelid = family.oid
@@ -29,7 +29,7 @@ WITH RECURSIVE family (oid) AS (
     UNION ALL
     SELECT k.*, 0, 'DOMAIN ' || contypid::regtype, 'DOMAIN ' || contypid::regtype,
         (SELECT typowner FROM pg_type WHERE oid = contypid), NULL
-    FROM pg_constraint k WHERE contypid = ANY (ARRAY[{domains}]::oid[]) AND NOT convalidated
+    FROM pg_constraint k WHERE contypid = ANY ($3::oid[]) AND NOT convalidated
 )
 SELECT conname AS name, contypid <> 0 AS is_of_domain, min(not_null_column) AS not_null_column,
     min(CASE WHEN contypid = 0 THEN pg_get_expr(conbin, conrelid) END) AS expression,

@@ -20,7 +20,7 @@ const MAX_PREPARED: usize = 2000;
 /// What a prepared statement is known by.
 #[derive(PartialEq, Eq, Hash)]
 pub enum Key {
-    /// A route, a kind, and the cells that are unchanged.
+    /// A mapping, a kind, and the cells that are unchanged.
     Row(u64, Kind, Vec<usize>),
     Fixed(&'static str),
 }
@@ -73,7 +73,7 @@ impl Pipeline {
         let mut replies = self.connection.sync()?;
         let is_off = |(reply, rows): (&Reply, Option<u64>)| rows.is_some_and(|n| n != reply.rows);
         if replies.iter().zip(expected).any(is_off) {
-            return Err(Error::Stop("a statement changed an unexpected number of rows".into()));
+            return Err(Error::fatal("a statement changed an unexpected number of rows"));
         }
         Ok(replies.pop().unwrap_or_default())
     }
@@ -86,7 +86,7 @@ impl Pipeline {
             None => self.connection.sync(),
         };
         match outcome {
-            Err(Error::Server(error)) if !error.ends_session => Ok(()),
+            Err(error) if error.server().is_some_and(|error| !error.ends_session) => Ok(()),
             outcome => outcome.map(drop),
         }
     }

@@ -1,15 +1,12 @@
-//! What the target's catalog says about its tables.
+//! The description of a table on the target.
 
-use std::sync::Arc;
-
-use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::equality::{self, DefaultEquality, Equality};
-use crate::model::error::{Error, Result};
-use crate::model::sql::{self, TableName};
-use crate::pg::types::{self, Type};
-use crate::pg::{Connection, as_json};
+use super::equality::Equality;
+use crate::model::error::Error;
+use crate::model::oid::TargetOid;
+use crate::model::sql::TableName;
+use crate::pg::types::Type;
 
 #[derive(Debug, Deserialize)]
 pub struct TargetColumn {
@@ -79,8 +76,8 @@ pub struct Member {
     pub kind: MemberKind,
     pub is_unlogged: bool,
     /// Triggers that fire for replicated rows.
-    has_triggers: bool,
-    has_rules: bool,
+    pub(super) has_triggers: bool,
+    pub(super) has_rules: bool,
     /// A CHECK or NOT NULL constraint that is NOT VALID.
     has_not_valid: bool,
     /// A partition with a unique index that its parent does not have.
@@ -95,8 +92,10 @@ pub struct Member {
 
 #[derive(Debug, Deserialize)]
 pub struct TargetTable {
-    pub oid: u32,
+    pub oid: TargetOid,
     pub name: TableName,
+    /// `NAME_DIGEST` when it had that name.
+    pub(super) name_digest: i64,
     pub is_partitioned: bool,
     /// For a partition, the table on which its columns must be altered.
     partition_root: Option<String>,
@@ -112,6 +111,16 @@ pub struct TargetTable {
 }
 
 impl TargetTable {
+    /// An expression for the name of the table `wanted.id`. It is a number, so that it can be a
+    /// parameter in any encoding, and it is safe under any `search_path`.
+    pub(super) const NAME_DIGEST: &str = "pg_catalog.hashtextextended(\
+        (pg_catalog.pg_identify_object_as_address('pg_catalog.pg_class'::regclass, wanted.id, 0)).object_names::text, 0)";
+
+    /// The error for a table that is no longer as described.
+    pub fn changed(&self) -> Error {
+        Error::concurrent_ddl(format!("the target's table {} changed", self.name))
+    }
+
     pub fn own_rows(&self) -> String {
         self.name.own_rows(self.is_partitioned)
     }
@@ -147,78 +156,5 @@ impl TargetTable {
 
     pub fn members_of_kind(&self, kind: MemberKind) -> impl Iterator<Item = &Member> {
         self.family.iter().filter(move |member| member.kind == kind)
-    }
-}
-
-/// The tables that have been looked up.
-pub struct Catalog {
-    tables: FxHashMap<TableName, Arc<TargetTable>>,
-    source_major: i32,
-}
-
-impl Catalog {
-    pub fn new(source_major: i32) -> Self {
-        Self { tables: FxHashMap::default(), source_major }
-    }
-
-    pub fn get(&self, name: &TableName) -> Option<&Arc<TargetTable>> {
-        self.tables.get(name)
-    }
-
-    pub fn forget(&mut self) {
-        self.tables.clear();
-    }
-
-    pub fn find(
-        &mut self,
-        target: &mut Connection,
-        name: &TableName,
-    ) -> Result<Option<Arc<TargetTable>>> {
-        if !self.tables.contains_key(name) {
-            self.load(target, [name])?;
-        }
-        Ok(self.get(name).cloned())
-    }
-
-    /// Looks these tables up. Those that the target lacks are left out.
-    pub fn load<'a>(
-        &mut self,
-        target: &mut Connection,
-        names: impl IntoIterator<Item = &'a TableName>,
-    ) -> Result<()> {
-        let names = sql::json(&names.into_iter().collect::<Vec<_>>());
-        let query = format!(
-            include_str!("table.sql"),
-            names = names,
-            index_equality = include_str!("index_equality.sql")
-        );
-        // The catalogs' statistics are often out of date, and a scan for each table is quadratic.
-        let by_index = "SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; \
-                        SET LOCAL enable_mergejoin = off";
-        let as_before = by_index.replace("= off", "TO DEFAULT");
-        let replies = target.run(&format!("{by_index}; {}; {as_before}", as_json(&query)))?;
-        let tables: Vec<TargetTable> =
-            replies.get(3).ok_or_else(|| Error::unexpected("too few results"))?.json()?;
-        let used: std::collections::BTreeSet<u32> =
-            tables.iter().flat_map(|table| &table.columns).map(|column| column.type_oid).collect();
-        let oids = format!("SELECT unnest(ARRAY[{}]::oid[])", sql::list(used));
-        let types = types::by_oid(target.select(&types::query(&oids))?);
-        let defaults: Vec<DefaultEquality> = target.select(equality::DEFAULTS_QUERY)?;
-        let defaults = defaults.into_iter().map(|found| (found.type_oid, found.equality)).collect();
-        // Before 17, the binary form of an infinite interval reads as a finite one.
-        let misreads_intervals = self.source_major >= 17 && target.major_version() < 17;
-        for mut table in tables {
-            for column in &mut table.columns {
-                column.type_info = types.get(&column.type_oid).cloned().unwrap_or_default();
-                column.equality = Equality::default_of(&column.type_info, &defaults);
-                if misreads_intervals && column.type_info.contains_any_of(&["interval"]) {
-                    column.type_info.is_portable = false;
-                }
-            }
-            table.has_triggers = table.family.iter().any(|member| member.has_triggers);
-            table.has_rules = table.family.iter().any(|member| member.has_rules);
-            self.tables.insert(table.name.clone(), Arc::new(table));
-        }
-        Ok(())
     }
 }

@@ -1,5 +1,5 @@
 -- Reads the catalogs alone, so that it takes no table's lock.
-SELECT c.oid::int8, json_build_object('schema', t.schema, 'name', t.name) AS name,
+SELECT c.oid::int8, json_build_object('schema', nspname, 'name', c.relname) AS name, {name_digest} AS name_digest,
     c.relkind = 'p' AS is_partitioned,
     CASE WHEN c.relispartition THEN (
         WITH RECURSIVE ancestor (oid, level) AS (
@@ -61,10 +61,8 @@ SELECT c.oid::int8, json_build_object('schema', t.schema, 'name', t.name) AS nam
         ) ORDER BY indisreplident DESC, indisprimary DESC, indexrelid)
         FROM pg_index i WHERE indrelid = c.oid AND (indisunique OR indisexclusion)
     ), '[]') AS unique_indexes
-FROM jsonb_to_recordset({names}) AS t (schema name, name name),
-LATERAL (
-    SELECT oid, relkind, relispartition FROM pg_class
-    WHERE relname = t.name AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = t.schema)
-    OFFSET 0
+FROM unnest($1::oid[]) AS wanted (id), LATERAL (
+    SELECT oid, relname, relkind, relispartition, (SELECT nspname FROM pg_namespace WHERE oid = relnamespace)
+    FROM pg_class WHERE oid = wanted.id OFFSET 0
 ) AS c
 WHERE c.relkind IN ('r', 'p')

@@ -1,8 +1,9 @@
 //! One connection that writes rows: by COPY, by pipelined statements, or by sets.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use pgmi_wire::{Cell, Operation, Row, Rows};
+use rustc_hash::FxHashMap;
 
 use super::copy_format::{ArrayBuilder, copy_data};
 use super::key_range::KeyRange;
@@ -11,11 +12,12 @@ use super::not_valid::NotValid;
 use super::pipeline::{Key, Pipeline};
 use super::statements::{Kind, Parameter, Statement};
 use super::{RelationMapping, TargetTable};
-use crate::model::error::{Error, ErrorKind, Result, sqlstate};
+use crate::model::error::{Result, SqlState};
 use crate::model::interrupt::Task;
+use crate::model::oid::TargetOid;
 use crate::model::sql::{self, ident};
 use crate::pg::settings::{self, Scope, ValueSetting};
-use crate::pg::{Connection, Reply};
+use crate::pg::{Connection, Reply, ToSql};
 use crate::store::{Advance, TargetSession};
 
 /// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
@@ -41,6 +43,15 @@ pub struct Writer {
     /// The settings for which the target's own value is not pgmi's.
     differing: Vec<ValueSetting>,
     fixed: FixedSettings,
+    /// The tables that the open transaction has written to, with the digests of their names.
+    written: FxHashMap<TargetOid, i64>,
+}
+
+/// What TRUNCATE does with the sequences of a table's columns.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IdentityColumns {
+    Continue,
+    Restart,
 }
 
 /// Which settings have pgmi's value on the connection now.
@@ -65,7 +76,12 @@ impl Writer {
             }
         }
         let pipeline = Pipeline::new(connection, target_session.activity.clone());
-        Ok(Self { pipeline, differing, fixed: FixedSettings::NeverAny })
+        Ok(Self {
+            pipeline,
+            differing,
+            fixed: FixedSettings::NeverAny,
+            written: FxHashMap::default(),
+        })
     }
 
     pub fn connect_in_background(target_session: &TargetSession, encoding: &str) -> Task<Self> {
@@ -87,7 +103,7 @@ impl Writer {
         connection
             .execute(SETTINGS)
             .map(drop)
-            .map_err(|e| e.fix_for(sqlstate::INSUFFICIENT_PRIVILEGE, fix))
+            .map_err(|e| e.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix))
     }
 
     /// The connection, once all that was queued has run.
@@ -101,20 +117,29 @@ impl Writer {
 
     /// Queues a statement that has no parameters.
     pub fn queue(&mut self, statement: &'static str) -> Result<()> {
-        self.queue_fixed(statement, &[])
+        self.queue_fixed(statement, &[], None)
     }
 
-    /// Stores the progress and commits.
+    /// Waits for all that was sent, and fails unless it reached the tables that it was meant for.
+    pub fn finish_writing(&mut self) -> Result<()> {
+        self.queue_name_check()?;
+        self.finish().map(drop)
+    }
+
+    /// Commits a transaction that does not move the position.
+    pub fn commit_copy(&mut self) -> Result<()> {
+        self.finish_writing()?;
+        self.execute("COMMIT").map(drop)
+    }
+
+    /// Stores the position and commits.
     pub fn commit(&mut self, advance: &Advance) -> Result<()> {
         // Deferred triggers run at the commit.
         self.fix_settings(&[])?;
-        let parameters = advance.parameters();
-        self.queue_fixed(
-            Advance::STATEMENT,
-            &parameters.each_ref().map(|p| p.as_ref().map(String::as_bytes)),
-        )?;
+        self.queue_name_check()?;
+        self.queue_fixed(Advance::STATEMENT, &advance.parameters(), None)?;
         if self.finish()?.rows != 1 {
-            return Err(Advance::lost_race());
+            return Err(Advance::conflict());
         }
         crate::telemetry::failpoint::crash_point("before-commit");
         self.execute("COMMIT").map(drop)
@@ -122,18 +147,17 @@ impl Writer {
 
     pub fn roll_back(&mut self) -> Result<()> {
         self.undo("ROLLBACK")?;
+        self.written.clear();
         // The error may have come from a statement that no longer fits its table.
         self.pipeline.forget_prepared()
     }
 
-    /// Runs `work` so that a stop inside it undoes only its own changes, and is the inner error.
+    /// Runs `work` so that a fatal error inside it undoes only its own changes, and is the inner error.
     pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
         self.queue("SAVEPOINT attempt")?;
         match work(self).and_then(|value| self.finish().map(|_| value)) {
             Ok(value) => self.queue("RELEASE attempt").map(|()| Ok(value)),
-            Err(error)
-                if error.kind() == ErrorKind::Fatal && error.sqlstate() != sqlstate::DISK_FULL =>
-            {
+            Err(error) if error.is_fatal() && error.sqlstate() != Some(SqlState::DISK_FULL) => {
                 self.undo("ROLLBACK TO attempt; RELEASE attempt")?;
                 Ok(Err(error))
             }
@@ -205,7 +229,7 @@ impl Writer {
                 array.push(cells[parameter.cell]);
             }
         }
-        self.fix_settings(&mapping.fixed_settings)?;
+        self.turn_to(mapping)?;
         let values: Vec<_> = arrays.iter().map(|array| Some(array.0.as_slice())).collect();
         let expected = Some(rows.len() as u64);
         let Some(range) = keys.condition_if_dense(rows.len()) else {
@@ -227,7 +251,7 @@ impl Writer {
     pub fn make_way(&mut self, mapping: &RelationMapping, cells: &[Cell]) -> Result<()> {
         let statement =
             UniqueExpressions::read(&mapping.table, self.connection()?)?.statement(mapping, cells);
-        self.fix_settings(&mapping.fixed_settings)?;
+        self.turn_to(mapping)?;
         let values = values(&statement.parameters, cells);
         self.pipeline.send_once(&statement, &values, !mapping.relation.text, None)
     }
@@ -243,14 +267,15 @@ impl Writer {
     }
 
     /// Empties tables, inside a transaction. TRUNCATE refuses a table that another one refers to.
-    pub fn empty(&mut self, tables: &[Arc<TargetTable>], restart_identity: bool) -> Result<()> {
-        let restart = if restart_identity { "RESTART IDENTITY" } else { "" };
+    pub fn empty(&mut self, tables: &[Arc<TargetTable>], identity: IdentityColumns) -> Result<()> {
+        let restart = if identity == IdentityColumns::Restart { "RESTART IDENTITY" } else { "" };
         let truncate =
             format!("TRUNCATE {} {restart}", sql::list(tables.iter().map(|t| t.own_rows())));
+        self.written.extend(tables.iter().map(|table| (table.oid, table.name_digest)));
         self.fix_settings(&[])?;
         self.finish()?;
         match self.attempt(|writer| writer.execute(&truncate))? {
-            Err(error) if error.sqlstate() == sqlstate::FEATURE_NOT_SUPPORTED => {
+            Err(error) if error.sqlstate() == Some(SqlState::FEATURE_NOT_SUPPORTED) => {
                 let deletes =
                     tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
                 self.execute(&sql::join(deletes, "; ")).map(drop)
@@ -262,6 +287,29 @@ impl Writer {
     /// Waits for all that was sent, and returns the last reply.
     pub fn finish(&mut self) -> Result<Reply> {
         self.pipeline.finish()
+    }
+
+    /// Comes before every statement on the mapping's table.
+    fn turn_to(&mut self, mapping: &RelationMapping) -> Result<()> {
+        self.written.insert(mapping.table.oid, mapping.table.name_digest);
+        self.fix_settings(&mapping.fixed_settings)
+    }
+
+    /// A statement finds its table by name, and another table may have taken that name. The one that
+    /// was written to is now locked, so if the intended one still has the name, they are the same.
+    fn queue_name_check(&mut self) -> Result<()> {
+        static CHECK: LazyLock<String> = LazyLock::new(|| {
+            format!(
+                "SELECT FROM ROWS FROM (pg_catalog.unnest($1::oid[]), pg_catalog.unnest($2::int8[])) AS wanted (id, digest) \
+                 WHERE {} = digest",
+                TargetTable::NAME_DIGEST
+            )
+        });
+        if self.written.is_empty() {
+            return Ok(());
+        }
+        let (oids, digests): (Vec<TargetOid>, Vec<i64>) = self.written.drain().unzip();
+        self.queue_fixed(&CHECK, &[oids.to_sql(), digests.to_sql()], Some(oids.len() as u64))
     }
 
     fn undo(&mut self, rollback: &str) -> Result<()> {
@@ -298,7 +346,7 @@ impl Writer {
     }
 
     fn start_copy(&mut self, mapping: &RelationMapping) -> Result<()> {
-        self.fix_settings(&mapping.fixed_settings)?;
+        self.turn_to(mapping)?;
         let is_binary = !mapping.relation.text;
         if is_binary {
             self.guard_types(mapping)?;
@@ -319,7 +367,7 @@ impl Writer {
         if types == sql::join(mapping.assigned().map(|index| mapping.column(index).type_oid), " ") {
             return Ok(());
         }
-        Err(Error::Restart(format!("the target's table {} changed", mapping.table.name)))
+        Err(mapping.table.changed())
     }
 
     fn queue_row(
@@ -329,7 +377,7 @@ impl Writer {
         cells: &[Cell],
         rows: Option<u64>,
     ) -> Result<()> {
-        self.fix_settings(&mapping.fixed_settings)?;
+        self.turn_to(mapping)?;
         let new_cells = cells.iter().take(if kind == Kind::Update { mapping.width() } else { 0 });
         let unchanged = new_cells.enumerate().filter(|(_, cell)| **cell == Cell::Unchanged);
         let key = Key::Row(mapping.id, kind, unchanged.map(|(at, _)| at).collect());
@@ -342,10 +390,17 @@ impl Writer {
         )
     }
 
-    fn queue_fixed(&mut self, sql: &'static str, values: &[Option<&[u8]>]) -> Result<()> {
+    fn queue_fixed(
+        &mut self,
+        sql: &'static str,
+        parameters: &[Option<String>],
+        rows: Option<u64>,
+    ) -> Result<()> {
+        let values: Vec<Option<&[u8]>> =
+            parameters.iter().map(|value| value.as_ref().map(String::as_bytes)).collect();
         let statement = || Statement { sql: sql.into(), parameters: Vec::new() };
         let prepared = self.pipeline.prepare(Key::Fixed(sql), statement)?;
-        self.pipeline.send(&prepared.name, values, false, None)
+        self.pipeline.send(&prepared.name, &values, false, rows)
     }
 }
 

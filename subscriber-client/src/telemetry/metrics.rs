@@ -81,6 +81,14 @@ impl Metrics {
         self.wire_bytes.inc_by(message.len() as u64 + ENVELOPE_BYTES);
     }
 
+    pub fn expect_copy_of(&self, rows: u64) {
+        self.copy_estimate.set(self.copied_rows.get() + rows + 1);
+    }
+
+    pub fn end_copy(&self) {
+        self.copy_estimate.set(0);
+    }
+
     pub fn applied_rows(&self) -> u64 {
         self.rows.iter().map(Counter::get).sum()
     }
@@ -102,7 +110,7 @@ impl Metrics {
             ("conflicts", "Conflicts that --on-conflict resolved", &self.conflicts),
             ("missing_rows", "Updates and deletes that found no row", &self.missing_rows),
             ("retries", "Sessions that failed and were retried", &self.retries),
-            ("replays", "Merged transactions that were replayed one by one", &self.replays),
+            ("replays", "Commit groups that were retried serially", &self.replays),
             ("early_applies", "Transactions loaded before their commit", &self.early_applies),
             ("early_rollbacks", "Early loads that were rolled back", &self.early_rollbacks),
         ] {

@@ -5,7 +5,7 @@ mod target;
 
 use super::say;
 use crate::cli::arguments::Scope;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::pg::Endpoints;
 
 #[derive(Default)]
@@ -28,7 +28,7 @@ impl Report {
 
     fn fail(&mut self, error: &Error) {
         self.failures += 1;
-        let unreachable = matches!(error, Error::Unavailable(_));
+        let unreachable = error.kind() == ErrorKind::Transient;
         let fix = if unreachable {
             "\n  fix: check that the server is up, and its host and port"
         } else {

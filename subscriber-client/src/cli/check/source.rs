@@ -1,14 +1,15 @@
 //! The checks on the source.
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 
 use super::Report;
 use crate::cli::arguments::Scope;
 use crate::cli::leftovers;
 use crate::model::error::{Error, Result};
-use crate::model::sql;
-use crate::pg::Connection;
-use crate::pg::Endpoints;
+use crate::model::oid::SourceOid;
+use crate::pg::{Connection, Endpoints, bind};
 use crate::schema::find_pg_dump;
 use crate::source::{PLUGIN, PublishedTables, ReplicationConnection, SourceInfo, slot};
 
@@ -17,7 +18,7 @@ pub struct Source {
     pub connection: Connection,
     pub replication: Option<ReplicationConnection>,
     pub info: SourceInfo,
-    pub published: PublishedTables,
+    pub published: Arc<PublishedTables>,
 }
 
 pub(super) fn check(endpoints: &Endpoints, scope: &Scope, report: &mut Report) -> Option<Source> {
@@ -55,7 +56,7 @@ pub(super) fn check(endpoints: &Endpoints, scope: &Scope, report: &mut Report) -
     );
     let tables = check_tables(&mut connection, &published, scope, report);
     report.require(tables);
-    Some(Source { connection, replication, info, published })
+    Some(Source { connection, replication, info, published: Arc::new(published) })
 }
 
 /// Returns whether a slot and a WAL sender are free.
@@ -120,20 +121,23 @@ fn check_tables(
     let fingerprints = || published.tables.iter().map(|table| &table.fingerprint);
     let changing = fingerprints().filter(|table| table.actions.contains(['u', 'd']));
     let changing = changing.flat_map(|table| table.oids());
-    let (oids, changing) = (sql::list(fingerprints().map(|table| table.oid)), sql::list(changing));
+    let (oids, changing): (Vec<SourceOid>, Vec<SourceOid>) =
+        (fingerprints().map(|table| table.oid).collect(), changing.collect());
     // pg_dump locks every table, which takes the privilege to read it.
-    let tables: Vec<Table> = source.select(&format!(
+    let tables: Vec<Table> = source.select(bind!(
         "SELECT oid::regclass AS name, relnamespace::regnamespace AS schema, \
-         NOT (is_published AND {copies} OR {dumps} AND relnamespace::regnamespace::text <> 'pgmi') \
+         NOT (is_published AND $3 OR $4 AND relnamespace::regnamespace::text <> 'pgmi') \
              OR has_schema_privilege(relnamespace, 'USAGE') AND has_any_column_privilege(oid, 'SELECT') AS may_read, \
-         is_published AND {copies} AND row_security_active(oid) AS hides_rows, \
-         oid <> ALL (ARRAY[{changing}]::oid[]) OR relkind = 'p' OR relreplident = 'f' OR EXISTS ( \
+         is_published AND $3 AND row_security_active(oid) AS hides_rows, \
+         oid NOT IN (SELECT unnest($2::oid[])) OR relkind = 'p' OR relreplident = 'f' OR EXISTS ( \
              SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid \
              AND (indisreplident OR indisprimary AND relreplident = 'd')) AS has_identity \
-         FROM pg_class c, LATERAL (SELECT oid = ANY (ARRAY[{oids}]::oid[])) AS p (is_published) \
+         FROM pg_class c, LATERAL (SELECT oid IN (SELECT unnest($1::oid[]))) AS p (is_published) \
          WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 ORDER BY oid::regclass::text",
-        copies = !scope.no_copy,
-        dumps = scope.copy_schema,
+        oids,
+        changing,
+        !scope.no_copy,
+        scope.copy_schema,
     ))?;
     let (user, failures) = (source.user(), report.failures);
     for Table { name, schema, may_read, hides_rows, has_identity } in &tables {

@@ -1,19 +1,19 @@
-//! The checks on the target, and on how it fits the source.
+//! The checks on the target, and on how it matches the source.
 
 use super::Report;
 use super::source::Source;
 use crate::cli::arguments::Scope;
 use crate::model::error::{Error, Result};
 use crate::model::sql::{self, pretty};
-use crate::pg::Connection;
-use crate::pg::Endpoints;
-use crate::schema::warnings;
+use crate::model::table::TableState;
+use crate::pg::{Connection, Endpoints, bind};
+use crate::schema::mismatch;
+use crate::schema::warnings::{self, TablePair};
 use crate::source::Identity;
-use crate::store::tables::{self, State};
-use crate::store::{Subscription, prepared, schema};
-use crate::supervisor::{check_continuity, reconcile};
+use crate::store::{Origin, Subscription, prepared, schema, tables};
+use crate::supervisor::{Notice, Rules, TableList, check_continuity, records_to_start_over};
 use crate::tablesync::{check_empty, mapping_for_copy};
-use crate::target::{Catalog, MemberKind, RelationMapping, SchemaMismatch, Writer};
+use crate::target::{Catalog, MemberKind, RelationMapping, Writer};
 
 pub(super) fn check(
     endpoints: &Endpoints,
@@ -30,20 +30,25 @@ pub(super) fn check(
         "the role may apply changes as a replica",
         Writer::act_as_replica(&mut endpoints.target.connect()?),
     );
-    if !schema::exists(&mut target)? {
-        report.check("the role may create pgmi's state", schema::check_may_create(&mut target));
+    if schema::version(&mut target)?.is_none() {
+        report.check("the role may create pgmi's state", schema::check_may_write(&mut target));
+    } else {
+        report.require(schema::check_may_write(&mut target));
     }
     report.require(prepared::check_room(&mut target, scope.apply_jobs.into()));
     let Some(source) = source else { return Ok(()) };
     report.require(source.info.check_is_not(&mut target));
 
-    let mut states = Vec::new();
+    let mut records = Vec::new();
     if let Some(saved) = Subscription::load(&mut target, &endpoints.slot)? {
-        states = tables::load(&mut target, &endpoints.slot)?;
+        records = tables::load(&mut target, &endpoints.slot)?;
         if let Some(replication) = &mut source.replication {
             let identity = Identity::read(replication)?;
-            let resumes = check_continuity(&saved, &states, &identity, &source.info, replication);
+            let resumes = check_continuity(&saved, &records, &identity, &source.info, replication);
             report.check("the source can continue where the target stopped", resumes);
+        }
+        if let Origin::StartsOver = saved.origin {
+            records = records_to_start_over(&records, &source.published);
         }
     } else if scope.no_copy
         && let Some(used) =
@@ -51,34 +56,35 @@ pub(super) fn check(
     {
         report.warn(&used.what, &used.fix);
     }
-    let states = reconcile(&states, &source.published, scope.no_copy)?;
     let mut catalog = Catalog::new(source.connection.major_version());
-    catalog.load(&mut target, source.published.names())?;
+    let rules = Rules { no_copy: scope.no_copy, copy_schema: scope.copy_schema };
+    let tables =
+        TableList::read(&records, source.published.clone(), rules, &mut catalog, &mut target)?;
+    catalog.load(&mut target, tables.iter().filter_map(|(_, record)| record.target))?;
     let failures = report.failures;
-    for (table, state) in source.published.tables.iter().zip(&states) {
+    check_names(&tables, report);
+    for (table, record) in tables.iter() {
         let types = &source.published.types;
-        let mapping = match catalog.get(&table.name) {
+        let mapping = match record.target.and_then(|oid| catalog.get(oid)) {
             Some(found) => mapping_for_copy(table, types, found),
-            None if scope.copy_schema => continue,
-            None => Err(SchemaMismatch::missing_table(&table.relation(types), &mut target)),
+            None if scope.copy_schema || tables.reconciled.blocked.contains(&table.oid()) => {
+                continue;
+            }
+            None => Err(mismatch::missing_table(&table.relation(types), &mut target)),
         };
         let Some(mapping) = report.require(mapping) else { continue };
         if report.require(check_privileges(&mut target, &mapping)).is_some()
-            && state.state == State::New
+            && record.state == TableState::New
         {
-            report.require(check_empty(&mut target, &[&mapping.table]));
+            report.require(check_empty(&mut target, std::slice::from_ref(&mapping.table)));
         }
         warn_of_differences(&mapping, scope, report);
     }
-    for warning in warnings::find(&source.published, &catalog, &mut source.connection, &mut target)?
-    {
+    let pairs: Vec<TablePair> = tables.pairs(&catalog).collect();
+    for warning in warnings::find(&pairs, &mut source.connection, &mut target)? {
         report.warn(&warning.what, &warning.fix);
     }
-    report.require(warnings::check_apply_jobs(
-        scope.apply_jobs.into(),
-        &source.published,
-        &catalog,
-    ));
+    report.require(warnings::check_apply_jobs(scope.apply_jobs.into(), &pairs));
     if report.failures == failures {
         let or_will = if scope.copy_schema { ", or will be created" } else { "" };
         report.check(&format!("the target's tables fit the source's{or_will}"), Ok(()));
@@ -90,12 +96,26 @@ pub(super) fn check(
     }
 }
 
+fn check_names(tables: &TableList, report: &mut Report) {
+    tables.reconciled.notices.iter().for_each(Notice::log);
+    if report.require(tables.check_not_blocked()).is_none() {
+        return;
+    }
+    if tables.rules.copy_schema {
+        report.require(tables.check_names_match());
+    } else if let Some(warning) = tables.rename_warning() {
+        report.warn(&warning.what, &warning.fix);
+    }
+}
+
 fn check_privileges(target: &mut Connection, mapping: &RelationMapping) -> Result<()> {
     const NEEDED: &str = "SELECT, INSERT, UPDATE, DELETE, TRUNCATE";
     let (oid, name, user) = (mapping.table.oid, &mapping.table.name, target.user());
-    let reply = target.query(&format!(
+    let reply = target.query(bind!(
         "SELECT (bool_and(has_table_privilege(oid, needed)) AND has_schema_privilege(min(relnamespace), 'USAGE'))::text, \
-         bool_or(row_security_active(oid))::text FROM pg_class, string_to_table('{NEEDED}', ', ') AS needed WHERE oid = {oid}"
+         bool_or(row_security_active(oid))::text FROM pg_class, string_to_table($1, ', ') AS needed WHERE oid = $2",
+        NEEDED,
+        oid
     ))?;
     if !reply.get::<bool>(0)? {
         let schema = pretty(&name.schema);
@@ -123,7 +143,7 @@ fn warn_of_differences(mapping: &RelationMapping, scope: &Scope, report: &mut Re
         match sent.iter().find(|source| source.name == column.name) {
             None if column.needs_value && !mapping.table.has_triggers => report.fail(&Error::stop(
                 format!("the target's {name} has the column {shown}, NOT NULL with no default, which the source does not send"),
-                mapping.table.allow_null(column),
+                mismatch::allow_null(&mapping.table, column),
             )),
             Some(source) if source.type_name != column.type_name => report.warn(
                 &format!(
@@ -133,7 +153,7 @@ fn warn_of_differences(mapping: &RelationMapping, scope: &Scope, report: &mut Re
                 &if mapping.table.family.iter().flat_map(|member| &member.partition_key).flatten().any(|key| *key == column.name) {
                     "unless that is meant, create the table again with the source's type; a partition key cannot be altered".to_owned()
                 } else {
-                    format!("unless that is meant, on the target, run: {}", mapping.table.change_type(source))
+                    format!("unless that is meant, on the target, run: {}", mismatch::change_type(&mapping.table, source))
                 },
             ),
             _ => {}
@@ -183,11 +203,11 @@ fn check_schema_needs(
     )?;
     let (user, failures) = (target.user(), report.failures);
     for (role, owns) in roles {
-        let (shown, role) = (pretty(&role), sql::literal(&role));
-        if !target.holds(&format!("EXISTS (SELECT FROM pg_roles WHERE rolname = {role})"))? {
+        let shown = pretty(&role);
+        if !target.holds(bind!("EXISTS (SELECT FROM pg_roles WHERE rolname = $1)", role))? {
             let cause = format!("the source's schema names role {shown}, which the target lacks");
             report.fail(&Error::stop(cause, format!("on the target, run: CREATE ROLE {shown};")));
-        } else if owns && !target.holds(&format!("pg_has_role({role}, 'MEMBER')"))? {
+        } else if owns && !target.holds(bind!("pg_has_role($1::name, 'MEMBER')", role))? {
             let cause = format!("role {user} may not give objects to their owner {shown}");
             report
                 .fail(&Error::stop(cause, format!("on the target, run: GRANT {shown} TO {user};")));
@@ -195,9 +215,9 @@ fn check_schema_needs(
     }
     let extensions: Vec<String> =
         source.column("SELECT extname FROM pg_extension WHERE extname <> 'pgmi_output'")?;
-    let lacking: Vec<String> = target.column(&format!(
-        "SELECT unnest({}) EXCEPT SELECT name FROM pg_available_extensions",
-        sql::text_array(extensions)
+    let lacking: Vec<String> = target.column(bind!(
+        "SELECT unnest($1::text[]) EXCEPT SELECT name FROM pg_available_extensions",
+        extensions
     ))?;
     for extension in lacking {
         let cause =

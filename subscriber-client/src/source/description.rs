@@ -1,0 +1,153 @@
+//! One published table, as the source's catalog describes it.
+
+use pgmi_wire::{Column, Relation};
+use serde::Deserialize;
+
+use crate::model::error::{Error, Result};
+use crate::model::fingerprint::{Fingerprint, Membership, Partition, RowFilter, Storage};
+use crate::model::oid::SourceOid;
+use crate::model::sql::{self, TableName};
+use crate::pg::types::{Type, Types};
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct SourceColumn {
+    number: i16,
+    pub name: String,
+    pub type_oid: u32,
+    pub type_name: String,
+    generated: String,
+    pub is_key: bool,
+}
+
+impl SourceColumn {
+    pub fn is_generated(&self) -> bool {
+        !self.generated.is_empty()
+    }
+}
+
+#[derive(Debug)]
+pub struct SourceTable {
+    pub name: TableName,
+    pub is_partitioned: bool,
+    /// The published columns. They may be out of date if nothing else about the table has changed.
+    pub columns: Vec<SourceColumn>,
+    pub fingerprint: Fingerprint,
+    /// The rows of `pg_publication_rel` whose filters a row may pass. Empty if all rows are sent.
+    pub(super) filter_rows: Vec<u32>,
+    /// It changes whenever the name or the fingerprint may have.
+    pub(super) digest: i64,
+}
+
+impl SourceTable {
+    pub fn oid(&self) -> SourceOid {
+        self.fingerprint.oid
+    }
+
+    /// The table as the stream would describe its inserts.
+    pub fn relation(&self, types: &Types) -> Relation {
+        let mut relation = Relation::default();
+        relation.oid = self.oid().0;
+        (relation.schema, relation.name) = (self.name.schema.clone(), self.name.name.clone());
+        for source in &self.columns {
+            let mut column = Column::default();
+            (column.name, column.type_name) = (source.name.clone(), source.type_name.clone());
+            column.type_shape = types.get(&source.type_oid).map(Type::shape).unwrap_or_default();
+            column.key = source.is_key;
+            relation.text |= column.type_shape.is_empty();
+            relation.columns.push(column);
+        }
+        relation
+    }
+}
+
+/// One catalog row by which a publication covers a table or one of its ancestors.
+#[derive(Deserialize)]
+struct Coverage {
+    publication: u32,
+    #[serde(flatten)]
+    membership: Membership,
+    is_own: bool,
+    is_whole: bool,
+    via_root: bool,
+    actions: String,
+    stored_generated: bool,
+    filter: Option<Filter>,
+    column_list: Option<Vec<i16>>,
+}
+
+#[derive(Deserialize)]
+struct Filter {
+    row: u32,
+    digest: String,
+}
+
+/// A row of `describe_tables.sql`.
+#[derive(Deserialize)]
+pub(super) struct Described {
+    oid: SourceOid,
+    name: TableName,
+    digest: i64,
+    is_partitioned: bool,
+    storage: Storage,
+    coverage: Vec<Coverage>,
+    partitions: Vec<Partition>,
+    columns: Vec<SourceColumn>,
+}
+
+impl Described {
+    /// Combines the publications' terms, by the same rules as the plugin's.
+    pub fn resolve(self) -> Result<SourceTable> {
+        let (mut filters, mut lists, mut choices) = (Vec::new(), Vec::new(), Vec::new());
+        for rows in self.coverage.chunk_by(|a, b| a.publication == b.publication) {
+            if self.is_partitioned && !rows[0].via_root {
+                continue;
+            }
+            let mut own = rows.iter().filter(|row| row.is_own);
+            let terms = own.clone().next().filter(|_| own.all(|row| !row.is_whole));
+            let list = terms.and_then(|terms| terms.column_list.clone());
+            let is_sent = |column: &&SourceColumn| match (&list, column.generated.as_str()) {
+                (Some(list), _) => list.contains(&column.number),
+                (None, "") => true,
+                (None, generated) => {
+                    generated == "s" && (rows[0].stored_generated || column.is_key)
+                }
+            };
+            choices.push(self.columns.iter().filter(is_sent).cloned().collect::<Vec<_>>());
+            filters.push(terms.and_then(|terms| terms.filter.as_ref()));
+            lists.push(list);
+        }
+        choices.dedup();
+        if choices.len() > 1 {
+            return Err(Error::stop(
+                format!("the publications have different column lists for {}", self.name),
+                "give them the same list, or name only one of them in --publication",
+            ));
+        }
+        // One publication without a filter cancels the others' filters.
+        let filters: Option<Vec<&Filter>> = filters.into_iter().collect();
+        let filter_rows = filters.iter().flatten().map(|filter| filter.row).collect();
+        let row_filter = match filters {
+            Some(all) => RowFilter::Digest(sql::join(all.iter().map(|filter| &filter.digest), " ")),
+            None => RowFilter::None,
+        };
+        let is_published =
+            |action: &char| self.coverage.iter().any(|row| row.actions.contains(*action));
+        let fingerprint = Fingerprint {
+            oid: self.oid,
+            memberships: self.coverage.iter().map(|row| row.membership.clone()).collect(),
+            actions: "iudt".chars().filter(is_published).collect(),
+            row_filter,
+            column_list: lists.pop().flatten(),
+            partitions: self.partitions,
+            storage: self.storage,
+        };
+        Ok(SourceTable {
+            name: self.name,
+            is_partitioned: self.is_partitioned,
+            columns: choices.pop().unwrap_or_default(),
+            fingerprint,
+            filter_rows,
+            digest: self.digest,
+        })
+    }
+}

@@ -1,0 +1,47 @@
+//! The target connections that may write for a subscription. Each holds a shared lock, by which the
+//! next session finds and ends them.
+
+use super::Activity;
+use super::locks::LockKind;
+use crate::model::error::{Error, Result};
+use crate::model::interrupt::Interrupt;
+use crate::pg::{Connection, Server, bind};
+
+#[derive(Clone)]
+pub struct TargetSession {
+    pub target: Server,
+    pub slot: String,
+    pub activity: Activity,
+    /// The backend that holds the `SubscriptionLock`.
+    pub(super) lock_pid: i32,
+}
+
+impl TargetSession {
+    pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
+        Self { target: self.target.interrupted_by(interrupt), ..self.clone() }
+    }
+
+    pub fn connect(&self) -> Result<Connection> {
+        let mut connection = self.target.connect()?;
+        self.join(&mut connection)?;
+        Ok(connection)
+    }
+
+    /// Commits there do not wait for the disk. Nothing is acknowledged before a later one has.
+    pub fn join(&self, connection: &mut Connection) -> Result<()> {
+        connection.run_all([
+            "SET synchronous_commit = off".into(),
+            LockKind::Session.lock_shared(&self.slot),
+        ])?;
+        self.check(connection)
+    }
+
+    /// Fails unless this process still holds the subscription.
+    pub fn check(&self, connection: &mut Connection) -> Result<()> {
+        let is_held = format!("$2 IN ({})", LockKind::Subscription.holders());
+        if connection.holds(bind!(is_held, self.slot, self.lock_pid))? {
+            return Ok(());
+        }
+        Err(Error::transient("lost the connection that holds the subscription on the target"))
+    }
+}

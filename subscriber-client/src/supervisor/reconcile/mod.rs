@@ -1,0 +1,268 @@
+//! Compares what is published now with what the target has recorded. For each table it decides
+//! which target table its rows go to (`targets`), and whether the stream still covers it (`gaps`).
+//! Nothing here talks to a server.
+
+mod gaps;
+mod targets;
+#[cfg(test)]
+mod tests;
+
+pub use gaps::{after_comparison, may_differ};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::targets::{Binding, Targets};
+use crate::model::error::Result;
+use crate::model::fingerprint::Fingerprint;
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::sql::TableName;
+use crate::model::table::{Contents, Suspicion, TableRecord, TableState, TargetNames};
+use crate::schema::renames::Rename;
+
+/// A table that the publications send now.
+#[derive(Clone, Copy)]
+pub struct Published<'a> {
+    pub name: &'a TableName,
+    pub source: &'a Fingerprint,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Rules {
+    pub no_copy: bool,
+    pub copy_schema: bool,
+}
+
+impl Rules {
+    fn first_state(self) -> TableState {
+        if self.no_copy {
+            TableState::Streaming { copy_lsn: None, contents: Contents::InStep }
+        } else {
+            TableState::New
+        }
+    }
+}
+
+/// What to tell the user once the records are saved.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Notice {
+    Info(String),
+    Warning(String),
+}
+
+impl Notice {
+    pub fn log(&self) {
+        match self {
+            Self::Info(text) => log::info!("{text}"),
+            Self::Warning(text) => log::warn!("{text}"),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Reconciled {
+    /// The published tables in the order given, then those that have left.
+    pub records: Vec<TableRecord>,
+    pub notices: Vec<Notice>,
+    /// Target tables whose source table has another name.
+    pub renames: Vec<Rename>,
+    /// Tables that have no target, and whose name there belongs to another table's target.
+    pub blocked: Vec<SourceOid>,
+    /// Target tables that have taken another's place. What happens to each depends on `names.empty`.
+    pub new_targets: Vec<TargetOid>,
+    /// Whether a partition is new under a published root, and the target has no table of its name.
+    pub lacks_partition: bool,
+}
+
+pub fn reconcile(
+    saved: &[TableRecord],
+    published: &[Published],
+    names: &TargetNames,
+    rules: Rules,
+) -> Result<Reconciled> {
+    let by_oid: FxHashMap<SourceOid, &TableRecord> =
+        saved.iter().map(|record| (record.oid(), record)).collect();
+    let listed: FxHashSet<SourceOid> = published.iter().map(|table| table.source.oid).collect();
+    let mut left: Vec<TableRecord> =
+        saved.iter().filter(|record| !listed.contains(&record.oid())).cloned().collect();
+    let mut targets = Targets::new(&by_oid, published, names);
+    left.iter_mut().for_each(|record| targets.find_for_unpublished(record));
+    let predecessors = latest_by_target(&left);
+
+    let mut out = Reconciled::default();
+    for &table in published {
+        let old = by_oid.get(&table.source.oid).copied();
+        let binding = targets.binding(table, old);
+        let mut record = TableRecord {
+            name: table.name.clone(),
+            source: table.source.clone(),
+            is_published: true,
+            target: binding.target(),
+            common_name: table.name.clone(),
+            state: rules.first_state(),
+        };
+        let predecessor =
+            record.target.and_then(|target| predecessors.get(&target)).map(|&at| &mut left[at]);
+        match old.filter(|old| old.state != TableState::New) {
+            Some(old) => out.carry_over(old, &mut record, binding, names, rules)?,
+            None => {
+                if let Some(old) = predecessor.as_deref().filter(|old| old.name == record.name) {
+                    record.state = gaps::after_replacement(old, &record, rules, &mut out.notices);
+                }
+            }
+        }
+        // The copy holds all that the table should, so the predecessor's backlog must not follow it.
+        if let Some(predecessor) = predecessor.filter(|_| record.awaits_copy()) {
+            (predecessor.target, predecessor.state) = (None, TableState::New);
+        }
+        if binding == Binding::Blocked {
+            out.blocked.push(record.oid());
+        }
+        if let Some(old) = old {
+            out.compare_names(old, &mut record, names, rules);
+        }
+        out.records.push(record);
+    }
+    out.keep_unpublished(left);
+    Ok(out)
+}
+
+/// Of the tables that have left, the last one to write to each target table, by its position.
+fn latest_by_target(left: &[TableRecord]) -> FxHashMap<TargetOid, usize> {
+    let mut order: Vec<usize> = (0..left.len()).collect();
+    order.sort_by_key(|&at| (left[at].is_published, left[at].oid()));
+    order.into_iter().filter_map(|at| Some((left[at].target?, at))).collect()
+}
+
+impl Reconciled {
+    /// Sets the state of a table that has had rows applied or copied.
+    fn carry_over(
+        &mut self,
+        old: &TableRecord,
+        record: &mut TableRecord,
+        binding: Binding,
+        names: &TargetNames,
+        rules: Rules,
+    ) -> Result<()> {
+        let (target, suspicion) = match binding {
+            Binding::Same(_) => {
+                record.state = gaps::next_state(old, record, rules, &mut self.notices)?;
+                return Ok(());
+            }
+            Binding::Missing | Binding::Blocked => {
+                // Nothing has to stop until a change needs the table that was dropped.
+                let is_dropped = old.target.is_some_and(|target| names.name_of(target).is_none());
+                if is_dropped && !rules.copy_schema || rules.no_copy {
+                    record.target = old.target.filter(|_| is_dropped);
+                    record.state = gaps::next_state(old, record, rules, &mut self.notices)?;
+                }
+                return Ok(());
+            }
+            Binding::Other(target) => (target, Suspicion::TargetReplaced),
+            Binding::Guessed(target) => (target, Suspicion::RenamedUnseen),
+        };
+        self.new_targets.push(target);
+        let name = &record.name;
+        let needs_copy =
+            !rules.no_copy && (names.empty.contains(&target) || !old.state.is_streaming());
+        let former = old.target.and_then(|oid| names.name_of(oid));
+        let former = former.map_or(String::new(), |former| {
+            format!("; the earlier one, now {former}, gets no more rows")
+        });
+        let next = if needs_copy { "it is copied" } else { "its changes go there" };
+        self.notices.push(Notice::Warning(format!(
+            "the target has another table named {name}, so {next}{former}"
+        )));
+        if !needs_copy {
+            record.state = gaps::next_state(old, record, rules, &mut self.notices)?;
+            match &mut record.state {
+                TableState::Streaming { contents, .. } => {
+                    *contents = gaps::suspect(name, &record.source, suspicion)
+                }
+                // These rows are not pgmi's to remove.
+                state => *state = TableState::New,
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_names(
+        &mut self,
+        old: &TableRecord,
+        record: &mut TableRecord,
+        names: &TargetNames,
+        rules: Rules,
+    ) {
+        if let Some(table) = record.target
+            && let Some(from) = names.name_of(table).filter(|name| **name != record.name)
+        {
+            record.common_name = old.common_name.clone();
+            self.renames.push(Rename { table, from: from.clone(), to: record.name.clone() });
+        }
+        if !rules.copy_schema {
+            return;
+        }
+        let before: FxHashMap<SourceOid, &Option<TableName>> = old
+            .source
+            .partitions
+            .iter()
+            .map(|partition| (partition.oid, &partition.name))
+            .collect();
+        for partition in &mut record.source.partitions {
+            let Some(to) = partition.name.clone().filter(|name| names.named(name).is_none()) else {
+                continue;
+            };
+            match before.get(&partition.oid) {
+                None => self.lacks_partition = true,
+                // A schema copy would create the partition a second time.
+                Some(Some(from)) if let Some(table) = names.named(from) => {
+                    partition.name = Some(from.clone());
+                    self.renames.push(Rename { table, from: from.clone(), to });
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// A table that has left keeps its record, since its earlier changes may still be in the stream.
+    /// Of tables that had the same name, only the last to leave does, which bounds their number.
+    fn keep_unpublished(&mut self, left: Vec<TableRecord>) {
+        let published: FxHashSet<TableName> =
+            self.records.iter().map(|record| record.name.clone()).collect();
+        let leaving: FxHashSet<TableName> = left
+            .iter()
+            .filter(|record| record.is_published)
+            .map(|record| record.name.clone())
+            .collect();
+        for mut record in left {
+            if !record.is_published && leaving.contains(&record.name) {
+                continue;
+            }
+            if record.is_published && !published.contains(&record.name) {
+                self.notices.push(Notice::Info(format!(
+                    "{} is no longer published; its rows stay on the target",
+                    record.name
+                )));
+            }
+            record.is_published = false;
+            self.records.push(record);
+        }
+    }
+}
+
+/// For `pgmi resync --all`, after which the source may be another server, with other OIDs. Gives the
+/// records that a published table has the name of, as that table's.
+pub fn match_by_name(saved: &[TableRecord], published: &[Published]) -> Vec<TableRecord> {
+    let mut by_name: Vec<&TableRecord> = saved.iter().collect();
+    by_name.sort_by_key(|record| record.is_published);
+    let by_name: FxHashMap<&TableName, &TableRecord> =
+        by_name.into_iter().map(|record| (&record.name, record)).collect();
+    let adopt = |table: &Published| {
+        let old = *by_name.get(table.name)?;
+        let state = if old.state == TableState::New {
+            TableState::New
+        } else {
+            TableState::Stale { previous_copy: None }
+        };
+        Some(TableRecord { source: table.source.clone(), is_published: true, state, ..old.clone() })
+    };
+    published.iter().filter_map(adopt).collect()
+}

@@ -1,0 +1,194 @@
+//! The subscription's tables as both servers have them now: reads what `reconcile` needs, and saves
+//! what it decides.
+
+use std::sync::Arc;
+
+use super::reconcile::{Published, Reconciled, Rules, match_by_name, reconcile};
+use crate::model::error::{Error, Result};
+use crate::model::oid::TargetOid;
+use crate::model::sql::{self, TableName};
+use crate::model::table::{TableRecord, TargetNames};
+use crate::pg::{Connection, Transaction};
+use crate::schema::warnings::{TablePair, Warning};
+use crate::schema::{mismatch, renames};
+use crate::source::{PublishedTables, SourceTable};
+use crate::store::tables;
+use crate::target::{Catalog, TargetTable, find_empty, read_names};
+
+pub struct TableList {
+    pub published: Arc<PublishedTables>,
+    pub names: TargetNames,
+    pub rules: Rules,
+    pub reconciled: Reconciled,
+}
+
+fn listed(published: &PublishedTables) -> Vec<Published<'_>> {
+    published
+        .tables
+        .iter()
+        .map(|table| Published { name: &table.name, source: &table.fingerprint })
+        .collect()
+}
+
+/// The records to go on from after `pgmi resync --all`.
+pub fn records_to_start_over(
+    saved: &[TableRecord],
+    published: &PublishedTables,
+) -> Vec<TableRecord> {
+    match_by_name(saved, &listed(published))
+}
+
+impl TableList {
+    /// It changes nothing on the target.
+    pub fn read(
+        saved: &[TableRecord],
+        published: Arc<PublishedTables>,
+        rules: Rules,
+        catalog: &mut Catalog,
+        target: &mut Connection,
+    ) -> Result<Self> {
+        let listed = listed(&published);
+        let mut wanted: Vec<&TableName> = listed.iter().map(|table| table.name).collect();
+        wanted.extend(
+            saved.iter().filter(|record| record.target.is_none()).map(|record| &record.name),
+        );
+        if rules.copy_schema {
+            let fingerprints = listed
+                .iter()
+                .map(|table| table.source)
+                .chain(saved.iter().map(|record| &record.source));
+            wanted.extend(
+                fingerprints
+                    .flat_map(|table| &table.partitions)
+                    .filter_map(|partition| partition.name.as_ref()),
+            );
+        }
+        let recorded: Vec<TargetOid> = saved.iter().filter_map(|record| record.target).collect();
+        let mut names = read_names(target, wanted.into_iter(), &recorded)?;
+        catalog.keep_if_named(&names);
+        let mut reconciled = reconcile(saved, &listed, &names, rules)?;
+        if !reconciled.new_targets.is_empty() {
+            catalog.load(target, reconciled.new_targets.iter().copied())?;
+            let new_targets: Vec<Arc<TargetTable>> = reconciled
+                .new_targets
+                .iter()
+                .filter_map(|&oid| catalog.get(oid).cloned())
+                .collect();
+            names.empty = find_empty(target, &new_targets)?;
+            reconciled = reconcile(saved, &listed, &names, rules)?;
+        }
+        Ok(Self { published, names, rules, reconciled })
+    }
+
+    pub fn records(&self) -> &[TableRecord] {
+        &self.reconciled.records
+    }
+
+    /// Each published table, with its record.
+    pub fn iter(&self) -> impl Iterator<Item = (&SourceTable, &TableRecord)> {
+        self.published.tables.iter().map(Arc::as_ref).zip(self.records())
+    }
+
+    /// The published tables whose target the catalog has loaded.
+    pub fn pairs<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = TablePair<'a>> {
+        self.iter().filter_map(|(source, record)| {
+            Some(TablePair { source, target: catalog.get(record.target?)? })
+        })
+    }
+
+    pub fn awaits_copy(&self) -> bool {
+        self.records().iter().any(TableRecord::awaits_copy)
+    }
+
+    pub fn lacks_target(&self, record: &TableRecord) -> bool {
+        record.target.is_none_or(|target| self.names.name_of(target).is_none())
+    }
+
+    /// Whether `--copy-schema` has a table or a partition to create.
+    pub fn needs_schema(&self) -> bool {
+        self.rules.copy_schema
+            && (self.reconciled.lacks_partition
+                || self.iter().any(|(_, record)| self.lacks_target(record)))
+    }
+
+    fn rename_statements(&self) -> String {
+        renames::statements(&self.reconciled.renames, &self.names)
+    }
+
+    /// Says which tables have another name on the target, if any has.
+    pub fn rename_warning(&self) -> Option<Warning> {
+        let renames = &self.reconciled.renames;
+        if renames.is_empty() {
+            return None;
+        }
+        let pairs = renames
+            .iter()
+            .map(|rename| format!("the source's {} is the target's {}", rename.to, rename.from));
+        Some(Warning {
+            what: format!("{}, after a rename on one side", sql::list(pairs)),
+            fix: format!("on the target, run: {}", self.rename_statements()),
+        })
+    }
+
+    /// Fails if a table's name on the target belongs to another table's rows.
+    pub fn check_not_blocked(&self) -> Result<()> {
+        let blocked: Vec<&SourceTable> = self
+            .iter()
+            .map(|(table, _)| table)
+            .filter(|table| self.reconciled.blocked.contains(&table.oid()))
+            .collect();
+        if blocked.is_empty() {
+            return Ok(());
+        }
+        let mut statements = vec![self.rename_statements()];
+        if !self.rules.copy_schema {
+            statements.extend(
+                blocked
+                    .iter()
+                    .map(|table| mismatch::create_table(&table.relation(&self.published.types))),
+            );
+        }
+        Err(Error::stop(
+            format!(
+                "the target has no table for the source's {}: the one of that name holds the rows of a table that was renamed",
+                sql::list(blocked.iter().map(|table| &table.name))
+            ),
+            format!("on the target, run: {}", statements.join(" ")),
+        ))
+    }
+
+    /// Fails if a table has another name on the target, where a schema copy would create it again.
+    pub fn check_names_match(&self) -> Result<()> {
+        match self.rename_warning() {
+            Some(Warning { what, fix }) => {
+                Err(Error::stop(format!("{what}, and --copy-schema does not rename tables"), fix))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// `saved` is what the target has. Call `announce` once the transaction has committed.
+    pub fn save(&self, target: &mut Transaction, slot: &str, saved: &[TableRecord]) -> Result<()> {
+        tables::save(target, slot, saved, self.records())
+    }
+
+    pub fn announce(&mut self) {
+        self.reconciled.notices.drain(..).for_each(|notice| notice.log());
+    }
+
+    /// As `save` and `announce`, in a transaction of its own.
+    pub fn commit(
+        &mut self,
+        target: &mut Connection,
+        slot: &str,
+        saved: &[TableRecord],
+    ) -> Result<()> {
+        if saved != self.records() {
+            let mut target = target.begin()?;
+            self.save(&mut target, slot, saved)?;
+            target.commit()?;
+        }
+        self.announce();
+        Ok(())
+    }
+}

@@ -1,0 +1,195 @@
+//! Reading the target's catalog: its tables' names, their descriptions, and whether they are empty.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Deserialize;
+
+use super::TargetTable;
+use super::equality::{self, DefaultEquality, Equality};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::oid::TargetOid;
+use crate::model::sql::{self, TableName};
+use crate::model::table::TargetNames;
+use crate::pg::settings::{self, INDEX_SCANS_ONLY, Scope};
+use crate::pg::{Connection, Json, bind, types};
+
+/// A statement names no more tables than this, since it locks each.
+pub const TABLES_PER_STATEMENT: usize = 100;
+const FIRST_USER_OID: u32 = 16_384;
+
+/// The descriptions that have been read. Each is read when it is first needed.
+pub struct Catalog {
+    tables: FxHashMap<TargetOid, Arc<TargetTable>>,
+    default_equalities: FxHashMap<u32, Equality>,
+    /// A digest of the replica triggers and rules, from before the descriptions were read.
+    triggers: Option<String>,
+    source_major: i32,
+}
+
+impl Catalog {
+    pub fn new(source_major: i32) -> Self {
+        Self {
+            tables: FxHashMap::default(),
+            default_equalities: FxHashMap::default(),
+            triggers: None,
+            source_major,
+        }
+    }
+
+    pub fn get(&self, oid: TargetOid) -> Option<&Arc<TargetTable>> {
+        self.tables.get(&oid)
+    }
+
+    pub fn forget(&mut self, oid: TargetOid) {
+        self.tables.remove(&oid);
+    }
+
+    pub fn forget_all(&mut self) {
+        self.tables.clear();
+    }
+
+    /// Forgets the tables that have been renamed or dropped.
+    pub fn keep_if_named(&mut self, names: &TargetNames) {
+        self.tables.retain(|&oid, table| names.name_of(oid) == Some(&table.name));
+    }
+
+    /// Whether a replica trigger or rule has been added or dropped since the last call.
+    pub fn have_triggers_changed(&mut self, target: &mut Connection) -> Result<bool> {
+        let now = target.query(
+            "SELECT concat((SELECT sum(oid::int8) FROM pg_trigger WHERE tgenabled IN ('R', 'A')), ' ', \
+             (SELECT sum(oid::int8) FROM pg_rewrite WHERE ev_enabled IN ('R', 'A')))",
+        )?;
+        let before = self.triggers.replace(now.get(0)?);
+        Ok(before.is_some() && before != self.triggers)
+    }
+
+    /// `None` if the table has been dropped.
+    pub fn find(
+        &mut self,
+        target: &mut Connection,
+        oid: TargetOid,
+    ) -> Result<Option<Arc<TargetTable>>> {
+        self.load(target, [oid])?;
+        Ok(self.get(oid).cloned())
+    }
+
+    /// The tables that have these names now.
+    pub fn find_named<'a>(
+        &mut self,
+        target: &mut Connection,
+        wanted: impl Iterator<Item = &'a TableName> + Clone,
+    ) -> Result<FxHashMap<TableName, Arc<TargetTable>>> {
+        let names = read_names(target, wanted.clone(), &[])?;
+        let oids: Vec<TargetOid> = wanted.filter_map(|name| names.named(name)).collect();
+        self.load(target, oids.iter().copied())?;
+        Ok(oids
+            .into_iter()
+            .filter_map(|oid| self.get(oid))
+            .map(|table| (table.name.clone(), table.clone()))
+            .collect())
+    }
+
+    /// Reads those of these tables that are not yet known.
+    pub fn load(
+        &mut self,
+        target: &mut Connection,
+        oids: impl IntoIterator<Item = TargetOid>,
+    ) -> Result<()> {
+        let oids: Vec<TargetOid> =
+            oids.into_iter().filter(|oid| !self.tables.contains_key(oid)).collect();
+        if oids.is_empty() {
+            return Ok(());
+        }
+        if self.triggers.is_none() {
+            self.have_triggers_changed(target)?;
+        }
+        let tables = format!(
+            include_str!("table.sql"),
+            index_equality = include_str!("index_equality.sql"),
+            name_digest = TargetTable::NAME_DIGEST
+        );
+        let column_types = bind!(
+            "SELECT atttypid FROM pg_attribute WHERE attrelid = ANY ($1) AND attnum > 0",
+            oids
+        );
+        let replies = target.run_all([
+            INDEX_SCANS_ONLY.into(),
+            bind!(tables, oids).rows_as_json(),
+            types::query(column_types),
+        ])?;
+        let [_, tables, types] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        let types = types::by_oid(types.json()?);
+        let may_be_new = |scalar: &u32| {
+            *scalar >= FIRST_USER_OID && !self.default_equalities.contains_key(scalar)
+        };
+        if self.default_equalities.is_empty()
+            || types.values().flat_map(|kind| &kind.scalars).any(may_be_new)
+        {
+            let defaults: Vec<DefaultEquality> = target.select(equality::DEFAULTS_QUERY)?;
+            self.default_equalities =
+                defaults.into_iter().map(|found| (found.type_oid, found.equality)).collect();
+        }
+        // Before 17, the binary form of an infinite interval reads as a finite one.
+        let misreads_intervals = self.source_major >= 17 && target.major_version() < 17;
+        for mut table in tables.json::<TargetTable>()? {
+            for column in &mut table.columns {
+                column.type_info = types.get(&column.type_oid).cloned().unwrap_or_default();
+                column.equality = Equality::default_of(&column.type_info, &self.default_equalities);
+                if misreads_intervals && column.type_info.contains_any_of(&["interval"]) {
+                    column.type_info.is_portable = false;
+                }
+            }
+            table.has_triggers = table.family.iter().any(|member| member.has_triggers);
+            table.has_rules = table.family.iter().any(|member| member.has_rules);
+            self.tables.insert(table.oid, Arc::new(table));
+        }
+        Ok(())
+    }
+}
+
+/// The tables that have one of these names or one of these OIDs.
+pub fn read_names<'a>(
+    target: &mut Connection,
+    names: impl Iterator<Item = &'a TableName>,
+    oids: &[TargetOid],
+) -> Result<TargetNames> {
+    #[derive(Deserialize)]
+    struct Row {
+        oid: TargetOid,
+        #[serde(flatten)]
+        name: TableName,
+    }
+    let query =
+        bind!(include_str!("names.sql"), Json(names.collect::<Vec<_>>()), oids).rows_as_json();
+    let rows: Vec<Row> =
+        target.run_all([INDEX_SCANS_ONLY.into(), query])?.pop().unwrap_or_default().json()?;
+    Ok(rows.into_iter().map(|row| (row.oid, row.name)).collect())
+}
+
+/// Those of these tables that hold no rows.
+pub fn find_empty(
+    target: &mut Connection,
+    tables: &[Arc<TargetTable>],
+) -> Result<FxHashSet<TargetOid>> {
+    let fix = format!(
+        "on the target, grant SELECT, INSERT, UPDATE, DELETE, TRUNCATE on the table to {}",
+        target.user()
+    );
+    let mut empty = FxHashSet::default();
+    for some in tables.chunks(TABLES_PER_STATEMENT) {
+        let probes = some.iter().map(|table| {
+            format!("SELECT {} WHERE NOT EXISTS (SELECT FROM {})", table.oid, table.own_rows())
+        });
+        // Planning can inline the function of an index.
+        let user_path = bind!(format!("SELECT {}", settings::user_search_path(Scope::Transaction)));
+        let replies =
+            target.run_all([user_path, bind!(sql::join(probes, " UNION ALL ")).column_as_json()]);
+        let mut replies =
+            replies.map_err(|error| error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, &fix))?;
+        empty.extend(replies.pop().unwrap_or_default().json::<TargetOid>()?);
+    }
+    Ok(empty)
+}

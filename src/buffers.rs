@@ -21,7 +21,7 @@ pub struct Destination {
 struct Lane {
     builder: Option<BatchBuilder>,
     is_waiting: bool,
-    most_bytes: usize,
+    max_bytes: usize,
 }
 
 pub struct Buffers {
@@ -104,8 +104,8 @@ impl Buffers {
             lane.is_waiting = false;
             let Some(builder) = &mut lane.builder else { continue };
             let bytes = builder.bytes() + builder.width() * EMPTY_COLUMN_BYTES;
-            self.retained_bytes += bytes.saturating_sub(lane.most_bytes);
-            lane.most_bytes = lane.most_bytes.max(bytes);
+            self.retained_bytes += bytes.saturating_sub(lane.max_bytes);
+            lane.max_bytes = lane.max_bytes.max(bytes);
             self.encoder.batch(builder);
         }
         self.buffered_bytes = 0;

@@ -79,10 +79,12 @@ impl Options {
     }
 
     fn set_publications(&mut self, list: &str) -> Result<(), String> {
-        const LONGEST_NAME: usize = pgrx::pg_sys::NAMEDATALEN as usize - 1;
+        const MAX_NAME_BYTES: usize = pgrx::pg_sys::NAMEDATALEN as usize - 1;
         for name in parse_names(list).map_err(|error| error.to_string())? {
-            let name = CString::new(narrow(&name)).ok().filter(|n| n.count_bytes() <= LONGEST_NAME);
-            self.publications.push(name.ok_or(format!("a name has at most {LONGEST_NAME} bytes"))?);
+            let name =
+                CString::new(narrow(&name)).ok().filter(|n| n.count_bytes() <= MAX_NAME_BYTES);
+            self.publications
+                .push(name.ok_or(format!("a name has at most {MAX_NAME_BYTES} bytes"))?);
         }
         Ok(())
     }
@@ -127,10 +129,10 @@ fn narrow(text: &str) -> Vec<u8> {
 
 /// Short, and ASCII, which is valid in a message whatever the database's encoding is.
 pub fn printable(bytes: &[u8]) -> String {
-    const LONGEST: usize = 200;
+    const MAX_BYTES: usize = 200;
     let escape = |&byte: &u8| match byte {
         b' '..=b'~' => char::from(byte).to_string(),
         _ => format!("\\x{byte:02x}"),
     };
-    bytes.iter().take(LONGEST).map(escape).collect()
+    bytes.iter().take(MAX_BYTES).map(escape).collect()
 }

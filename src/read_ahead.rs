@@ -43,17 +43,17 @@ impl Drop for ReadAhead {
     fn drop(&mut self) {
         if OWNER.get() == self.0 {
             OWNER.set(null_mut());
-            step_aside();
+            restore_decoders();
         }
     }
 }
 
 fn stand_in() {
-    step_aside();
+    restore_decoders();
     REPLACED.set(Some(KINDS.map(|kind| compat::replace_decoder(kind, Some(decode_run)))));
 }
 
-fn step_aside() {
+fn restore_decoders() {
     for (kind, decoder) in KINDS.into_iter().zip(REPLACED.take().into_iter().flatten()) {
         compat::replace_decoder(kind, decoder);
     }
@@ -62,7 +62,7 @@ fn step_aside() {
 /// The server calls this as the last step of a record, and then reads its position from the reader.
 #[pg_guard]
 unsafe extern "C-unwind" fn decode_run(decoding: *mut Decoding, _record: *mut c_void) {
-    step_aside();
+    restore_decoders();
     let is_ours = OWNER.get() == decoding;
     let mut complaint = null_mut();
     // SAFETY: the context and its reader are live. What the server has done for this record so far,

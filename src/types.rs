@@ -11,8 +11,8 @@ use crate::invalidation::Dependencies;
 /// OIDs below this mean the same type on every server.
 const FIRST_UNSTABLE_OID: u32 = 10_000;
 
-/// The type's shape, as `docs/format.md` defines it, or `None` if it has no portable binary form.
-pub fn shape(type_oid: Oid, dependencies: &mut Dependencies) -> Option<String> {
+/// The type's binary signature, as `docs/format.md` defines it, or `None` if it has no portable binary form.
+pub fn binary_signature(type_oid: Oid, dependencies: &mut Dependencies) -> Option<String> {
     let mut words = Vec::new();
     let mut pending = vec![type_oid];
     while let Some(oid) = pending.pop() {

@@ -59,18 +59,18 @@ impl Columns {
         wants_text: bool,
         dependencies: &mut Dependencies,
     ) -> Self {
-        let shapes: Vec<Option<String>> = attributes
+        let signatures: Vec<Option<String>> = attributes
             .iter()
-            .map(|(_, column)| types::shape(column.atttypid, dependencies))
+            .map(|(_, column)| types::binary_signature(column.atttypid, dependencies))
             .collect();
-        let text = wants_text || shapes.contains(&None);
+        let text = wants_text || signatures.contains(&None);
         let mut columns = Self { described: Vec::new(), readers: Vec::new(), text };
-        for (&(index, attribute), shape) in attributes.iter().zip(shapes) {
+        for (&(index, attribute), signature) in attributes.iter().zip(signatures) {
             let (method, layout) = choose_method(attribute.atttypid, text);
             let mut column = Column::default();
             column.name = catalog::to_utf8(catalog::name_bytes(&attribute.attname));
             column.type_name = catalog::type_name(attribute.atttypid, attribute.atttypmod);
-            column.type_shape = shape.unwrap_or_default();
+            column.type_shape = signature.unwrap_or_default();
             column.layout = layout;
             columns.described.push(column);
             let may_be_unchanged = origin == Origin::Wal && attribute.attlen == -1;

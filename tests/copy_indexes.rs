@@ -1,4 +1,4 @@
-//! Indexes that are set aside while a table is copied in parts. They always come back as they were.
+//! Indexes that are dropped for the load of a table that is copied in chunks. They always come back as they were.
 
 use crate::support::*;
 
@@ -64,7 +64,7 @@ fn plain_indexes_are_built_after_the_rows_and_the_others_stay() {
 fn the_stream_resolves_a_conflict_in_an_index_that_was_built_again() {
     let pair = with_target("CREATE UNIQUE INDEX ON t (n)");
     let mut client = pair.start("--copy-jobs 2 --on-conflict overwrite");
-    client.wait_for_log("aside");
+    client.wait_for_log("for the load");
     pair.target.sql("INSERT INTO t VALUES (0, 1, 1)");
     pair.source.sql("INSERT INTO t VALUES (0, 2, 2)");
     pair.settle();
@@ -107,7 +107,7 @@ fn a_role_that_could_not_build_an_index_again_leaves_it() {
     pair.target.sql("GRANT SET ON PARAMETER session_replication_role TO loader");
     pair.target.use_role("loader");
     let before = schema(&pair);
-    assert!(!pair.run(JOBS).succeeded().mentions("aside"));
+    assert!(!pair.run(JOBS).succeeded().mentions("for the load"));
     assert_eq!(schema(&pair), before);
     pair.assert_equal();
 }

@@ -45,7 +45,7 @@ fn a_crash_at_any_step_of_the_first_copy_neither_loses_nor_doubles_a_row() {
     let pair = Pair::new(TABLE);
     pair.source.sql("INSERT INTO t SELECT generate_series(1, 300000)");
     pair.publish();
-    for point in ["after-create-slot", "after-copy-part", "after-copy-part"] {
+    for point in ["after-create-slot", "after-copy-chunk", "after-copy-chunk"] {
         crash_at(&pair, point, "--copy-jobs 2");
         pair.source.sql("INSERT INTO t VALUES (0)");
     }

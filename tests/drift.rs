@@ -1,9 +1,9 @@
-//! When the source's table no longer fits the target's, pgmi stops before that transaction, and the
+//! When the source's table no longer matches the target's, pgmi stops before that transaction, and the
 //! statement that it names is the fix.
 
 use crate::support::*;
 
-/// Makes the change after a row that still fits, and follows the printed fix.
+/// Makes the change after a row that still matches, and follows the printed fix.
 fn check_drift(schema: &str, change: &str, words: &[&str]) -> Pair {
     let pair = Pair::streaming(&format!("CREATE TABLE other (n int); {schema}"));
     pair.catch_up();
@@ -83,27 +83,13 @@ fn renames_go_on_once_the_target_has_them() {
 }
 
 #[test]
-fn a_rewrite_says_that_only_a_new_copy_can_help() {
+fn a_column_added_with_a_volatile_default_gets_the_sources_values() {
     let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY)");
     pair.source.sql("INSERT INTO t VALUES (1)");
     pair.publish();
     pair.run("").succeeded();
     pair.source.each("ALTER TABLE t ADD r float8 DEFAULT random()\nINSERT INTO t VALUES (2)");
-    pair.target.sql(
-        &pair
-            .run("")
-            .failed(&["no column r", "only a new copy can help", "pgmi resync public.t"])
-            .fixes("target"),
-    );
-    pair.pgmi("resync public.t").succeeded();
+    pair.target.sql(&pair.run("").failed(&["no column r"]).fixes("target"));
+    pair.run("").succeeded().says(&["public.t was rewritten", "copied again"]);
     pair.assert_equal();
-
-    pair.source.sql("ALTER TABLE t ALTER r TYPE float8 USING r * 2");
-    pair.run("")
-        .succeeded()
-        .says(&["rewritten by an ALTER TABLE on column r", "only a new copy can help"]);
-    pair.pgmi("status").succeeded().says(&["pgmi resync public.t"]);
-    pair.pgmi("resync t").succeeded();
-    pair.source.each("VACUUM FULL t\nALTER TABLE t ADD plain int");
-    assert!(!pair.run("").succeeded().mentions("rewritten"));
 }

@@ -133,7 +133,7 @@ fn a_backlog_of_small_transactions_is_merged_and_collapsed() {
 }
 
 #[test]
-fn a_merge_that_fails_is_replayed_up_to_the_transaction_at_fault() {
+fn a_commit_group_that_fails_is_retried_serially_up_to_the_transaction_at_fault() {
     let pair = Pair::streaming(TABLES);
     pair.target.sql("ALTER TABLE t ADD CHECK (id <> 700)");
     pair.source.sql("DO $$ BEGIN FOR i IN 1..1000 LOOP INSERT INTO other VALUES (i); INSERT INTO t VALUES (i); COMMIT; END LOOP; END $$");

@@ -11,7 +11,8 @@ const PARTITIONED: &str = "CREATE TABLE t (id int PRIMARY KEY, n int) PARTITION 
 const LEAVES: &str = "FOR TABLE t";
 const ROOT: &str = "FOR TABLE t WITH (publish_via_partition_root)";
 
-const UNLOGGED: &str = "ALTER TABLE t SET UNLOGGED; INSERT INTO t VALUES (50, 50); ALTER TABLE t SET LOGGED";
+const UNLOGGED: &str =
+    "ALTER TABLE t SET UNLOGGED; INSERT INTO t VALUES (50, 50); ALTER TABLE t SET LOGGED";
 const USING: &str = "ALTER TABLE t ALTER n TYPE int USING n * 100";
 const DETACHED: &str = "ALTER TABLE mid DETACH PARTITION t0; INSERT INTO t0 VALUES (50, 50); \
                         ALTER TABLE mid ATTACH PARTITION t0 FOR VALUES FROM (0) TO (5000)";
@@ -98,13 +99,21 @@ fn a_rewrite_that_changes_no_row_sends_none_again_and_keeps_the_stream() {
         client.wait_for_log("public.t is equal on both servers");
         assert_no_note(&pair);
         let output = client.stop().says(&["copied 0 rows"]);
-        assert!(!output.mentions("warning") && output.stderr.matches("streaming from").count() == 1, "{output:?}");
+        assert!(
+            !output.mentions("warning") && output.stderr.matches("streaming from").count() == 1,
+            "{output:?}"
+        );
     }
 }
 
 #[test]
 fn maintenance_that_the_catalog_tells_from_a_gap_needs_no_comparison() {
-    for (schema, statement) in [(WITH_TOAST, "VACUUM FULL t"), (WITH_TOAST, "CLUSTER t USING t_pkey"), (WITH_TOAST, "TRUNCATE t"), (PLAIN, "TRUNCATE t")] {
+    for (schema, statement) in [
+        (WITH_TOAST, "VACUUM FULL t"),
+        (WITH_TOAST, "CLUSTER t USING t_pkey"),
+        (WITH_TOAST, "TRUNCATE t"),
+        (PLAIN, "TRUNCATE t"),
+    ] {
         let pair = filled(schema, "FOR ALL TABLES", "");
         pair.source.sql(statement);
         let output = pair.run("").succeeded();
@@ -134,7 +143,9 @@ fn until_an_lsn_applies_nothing_later_and_says_what_is_not_compared() {
     pair.source.sql(USING);
     let lsn = pair.source.value("SELECT pg_current_wal_lsn()");
     pair.source.sql("INSERT INTO t VALUES (99, 99)");
-    pair.pgmi(&format!("run --publication pub --until {lsn}")).succeeded().says(&["warning: public.t is not yet compared"]);
+    pair.pgmi(&format!("run --publication pub --until {lsn}"))
+        .succeeded()
+        .says(&["warning: public.t is not yet compared"]);
     assert_eq!(pair.target.count("t"), 10);
 }
 

@@ -129,13 +129,17 @@ fn partitions_are_published_as_themselves_or_through_their_root() {
         let pair = check_against_native(
             14,
             PARTITIONED,
-            &format!("CREATE PUBLICATION pub FOR TABLE t WITH (publish_via_partition_root = {via_root})"),
+            &format!(
+                "CREATE PUBLICATION pub FOR TABLE t WITH (publish_via_partition_root = {via_root})"
+            ),
             "INSERT INTO t VALUES (1, 'a'), (11, 'b')",
-            &format!("{MOVES}\nTRUNCATE t\nINSERT INTO t VALUES (1, 'f'), (11, 'g')\n{MOVES}\nTRUNCATE low"),
+            &format!("{MOVES}\nTRUNCATE t\nINSERT INTO t VALUES (1, 'f'), (11, 'g')\n{MOVES}"),
         )
         .unwrap();
-        // Through the root, a partition's own TRUNCATE is not published.
-        assert_eq!(pair.target.count("t"), if via_root { 4 } else { 3 });
+        // Through the root, a partition's own TRUNCATE is not published, so it takes a new copy.
+        pair.source.sql("TRUNCATE low");
+        assert_eq!(pair.run("--publication marks").succeeded().mentions("copied again"), via_root);
+        assert_eq!(pair.target.count("t"), 3);
     }
 }
 

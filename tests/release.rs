@@ -29,7 +29,8 @@ impl Release {
             skip("it needs the last release, which make test-release builds");
             return None;
         };
-        let pair = Pair::with(SMALL_BLOCKS, if flags.contains("--copy-schema") { "" } else { SCHEMA });
+        let pair =
+            Pair::with(SMALL_BLOCKS, if flags.contains("--copy-schema") { "" } else { SCHEMA });
         if flags.contains("--copy-schema") {
             pair.source.sql(SCHEMA);
         }
@@ -38,7 +39,9 @@ impl Release {
              INSERT INTO child SELECT g, g FROM generate_series(1, 100) g",
         );
         let filter = if pair.major() >= 15 { "WHERE (id > 0)" } else { "" };
-        pair.publish_as(&format!("FOR TABLE big, log, child {filter}, root, leaving WITH (publish_via_partition_root)"));
+        pair.publish_as(&format!(
+            "FOR TABLE big, log, child {filter}, root, leaving WITH (publish_via_partition_root)"
+        ));
         Some(Self { dir: dir.into(), pair })
     }
 
@@ -55,7 +58,8 @@ impl Release {
     }
 
     fn crash_at(&self, point: &str, flags: &str) {
-        let mut command = self.command("failpoints", &format!("run --publication pub --until now {flags}"));
+        let mut command =
+            self.command("failpoints", &format!("run --publication pub --until now {flags}"));
         let output = Process::spawn(command.env("FAILPOINTS", format!("{point}=return"))).wait();
         assert_eq!(output.code, None, "{point} was not reached: {output:?}");
     }
@@ -76,7 +80,10 @@ impl Release {
                        SELECT conname FROM pg_constraint WHERE contype = 'f' ORDER BY 1";
         assert_eq!(pair.target.rows(objects), pair.source.rows(objects));
         assert_eq!(pair.target.rows("TABLE pgmi.version"), ["2"]);
-        assert_eq!(pair.target.count("pgmi.deferred_ddl") + pair.target.count("pg_prepared_xacts"), 0);
+        assert_eq!(
+            pair.target.count("pgmi.deferred_ddl") + pair.target.count("pg_prepared_xacts"),
+            0
+        );
         pair.pgmi("verify").succeeded();
         output
     }
@@ -156,7 +163,14 @@ fn foreign_keys_that_waited_for_the_stream_are_created() {
 
 #[test]
 fn a_stream_that_was_killed_at_any_step_goes_on_with_no_copy() {
-    for point in ["after-receive", "before-commit", "after-commit", "before-acknowledge", "after-prepare", "after-commit-prepared"] {
+    for point in [
+        "after-receive",
+        "before-commit",
+        "after-commit",
+        "before-acknowledge",
+        "after-prepare",
+        "after-commit-prepared",
+    ] {
         let Some(release) = Release::new("") else { return };
         release.run("").succeeded();
         release.pair.source.each(&format!("ALTER PUBLICATION pub DROP TABLE leaving\n{TRAFFIC}"));
@@ -198,7 +212,8 @@ fn commands_work_beside_a_released_client_and_leave_its_state_alone() {
         pair.pgmi(command).succeeded();
     }
     assert_eq!(pair.target.rows("TABLE pgmi.version"), ["1"]);
-    let status = |output: Output| serde_json::from_str::<Value>(&output.succeeded().stdout).unwrap();
+    let status =
+        |output: Output| serde_json::from_str::<Value>(&output.succeeded().stdout).unwrap();
     let (old, new) = (status(release.pgmi("status --json")), status(pair.pgmi("status --json")));
     assert!(old.as_object().unwrap().keys().all(|key| new.get(key).is_some()));
     assert_eq!(old["tables"], new["tables"]);

@@ -4,7 +4,8 @@ use crate::support::*;
 
 const TABLES: &str = "CREATE SCHEMA app; CREATE TABLE a (n int); CREATE TABLE b (n int)";
 const ROTATE: &str = "ALTER TABLE a RENAME TO old; CREATE TABLE a (n int)";
-const SWAP: &str = "ALTER TABLE a RENAME TO x; ALTER TABLE b RENAME TO a; ALTER TABLE x RENAME TO b";
+const SWAP: &str =
+    "ALTER TABLE a RENAME TO x; ALTER TABLE b RENAME TO a; ALTER TABLE x RENAME TO b";
 /// Each migration, and whether it makes a new table.
 const MIGRATIONS: [(&str, bool); 6] = [
     ("ALTER TABLE a RENAME TO \"it's \"\"C\"\"\"", false),
@@ -39,7 +40,11 @@ fn a_backlog_reaches_its_own_tables_after_a_migration_on_both_sides() {
         let pair = copied();
         migrate_source(&pair, migration);
         pair.target.sql(migration);
-        let output = pair.run("").succeeded().says(&[if is_new { "copied 1 rows" } else { "copied 0 rows" }]);
+        let output = pair.run("").succeeded().says(&[if is_new {
+            "copied 1 rows"
+        } else {
+            "copied 0 rows"
+        }]);
         assert!(!output.mentions("warning"), "{output:?}");
         pair.assert_equal();
     }
@@ -53,7 +58,9 @@ fn after_a_migration_on_the_source_alone_the_printed_statements_complete_it() {
         let output = pair.run("");
         if is_new {
             pair.pgmi("check --publication pub").failed(&["RENAME TO"]);
-            pair.target.sql(&output.failed(&["holds the rows of a table that was renamed"]).fixes("target"));
+            pair.target.sql(
+                &output.failed(&["holds the rows of a table that was renamed"]).fixes("target"),
+            );
         } else {
             pair.pgmi("status").succeeded().says(&["its rows go to the target's public.a"]);
             pair.pgmi("verify").failed(&["its rows are in the target's public.a"]);
@@ -87,7 +94,11 @@ fn a_running_client_follows_a_migration_whichever_side_has_it_first() {
             let client = pair.start("");
             pair.source.sql(WRITE);
             pair.settle();
-            let [first, second] = if is_source_first { [&pair.source, &pair.target] } else { [&pair.target, &pair.source] };
+            let [first, second] = if is_source_first {
+                [&pair.source, &pair.target]
+            } else {
+                [&pair.target, &pair.source]
+            };
             for side in [first, second] {
                 side.sql(migration);
                 pair.source.sql(WRITE);
@@ -98,7 +109,11 @@ fn a_running_client_follows_a_migration_whichever_side_has_it_first() {
             }
             pair.pgmi("verify").succeeded();
             pair.assert_equal();
-            assert_eq!(client.stop().stderr.matches("streaming from").count(), 1 + usize::from(is_new), "{migration}");
+            assert_eq!(
+                client.stop().stderr.matches("streaming from").count(),
+                1 + usize::from(is_new),
+                "{migration}"
+            );
         }
     }
 }
@@ -110,7 +125,8 @@ fn an_empty_table_that_takes_the_name_on_the_target_is_copied() {
         let mut client = pair.start("");
         pair.target.sql(replacement);
         pair.source.sql(WRITE);
-        client.wait_for_log("warning: the target has another table named public.a, so it is copied");
+        client
+            .wait_for_log("warning: the target has another table named public.a, so it is copied");
         pair.pgmi("verify").succeeded();
         pair.assert_equal();
     }
@@ -122,7 +138,9 @@ fn a_filled_table_that_takes_the_name_on_the_target_is_compared_and_never_emptie
         let pair = copied();
         pair.target.sql(&format!("{ROTATE}; INSERT INTO a {rows}"));
         pair.source.sql(WRITE);
-        pair.run("").succeeded().says(&["the earlier one, now public.old, gets no more rows", "copied 0 rows"]);
+        pair.run("")
+            .succeeded()
+            .says(&["the earlier one, now public.old, gets no more rows", "copied 0 rows"]);
         assert_eq!((pair.target.count("a"), pair.target.count("old")), (2, 1));
         assert_eq!(pair.pgmi("status").succeeded().mentions("pgmi resync public.a"), !is_equal);
     }
@@ -157,8 +175,14 @@ fn a_dump_of_the_target_keeps_each_table_s_identity() {
     migrate_source(&pair, SWAP);
     pair.run("").succeeded();
     let restored = Db::create(&pair.target_server, "restored", "");
-    let dump = Process::spawn(pair.target_server.tool("pg_dump").args(["--inserts", &pair.target.conninfo])).wait().succeeded().stdout;
-    restored.sql(&dump.lines().filter(|line| !line.starts_with('\\')).collect::<Vec<_>>().join("\n"));
+    let dump = Process::spawn(
+        pair.target_server.tool("pg_dump").args(["--inserts", &pair.target.conninfo]),
+    )
+    .wait()
+    .succeeded()
+    .stdout;
+    restored
+        .sql(&dump.lines().filter(|line| !line.starts_with('\\')).collect::<Vec<_>>().join("\n"));
     pair.target = restored;
     pair.source.sql(WRITE);
     pair.run("").succeeded().says(&["copied 0 rows"]);

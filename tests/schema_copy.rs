@@ -85,7 +85,7 @@ fn a_crash_before_the_indexes_does_not_lose_them() {
     let pair = with_schema();
     let mut crashing = pair.command_from("failpoints", "run --publication pub --copy-schema");
     assert_eq!(
-        Process::spawn(crashing.env("FAILPOINTS", "after-copy-part=1*off->return")).wait().code,
+        Process::spawn(crashing.env("FAILPOINTS", "after-copy-chunk=1*off->return")).wait().code,
         None
     );
     pair.source.sql("INSERT INTO app.parent (name) VALUES ('new'); INSERT INTO app.child (parent, at) VALUES (2001, '2031-02-03')");

@@ -3,8 +3,10 @@
 
 use crate::support::*;
 
-#[test]
-fn a_version_1_state_resumes_where_it_stopped() {
+const VERSION_1: &str = include_str!("golden/state-v1.sql");
+const VERSION_2: &str = include_str!("golden/state-v2.sql");
+
+fn stopped_in_mid_copy(state: &str) -> Pair {
     let pair =
         Pair::streaming("CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE half (id int)");
     pair.source.sql("INSERT INTO t VALUES (1, 'applied'); INSERT INTO half VALUES (1), (2)");
@@ -17,22 +19,47 @@ fn a_version_1_state_resumes_where_it_stopped() {
         (":t_membership", "SELECT oid FROM pg_publication_rel WHERE prrelid = 't'::regclass"),
         (":half_oid", "SELECT 'half'::regclass::oid"),
     ];
-    let state = include_str!("golden/state-v1.sql").to_owned();
-    pair.target.sql(
-        &facts
-            .iter()
-            .fold(state, |state, (name, query)| state.replace(name, &pair.source.value(query))),
-    );
+    pair.target.sql(&facts.iter().fold(state.to_owned(), |state, (name, query)| {
+        state.replace(name, &pair.source.value(query))
+    }));
     pair.source.sql("INSERT INTO t VALUES (2, 'new')");
-    pair.pgmi("status").succeeded().says(&[
-        "streaming   public.t",
-        "copying     public.half",
-        "3 resolved",
-        "an old error",
-    ]);
-    pair.pgmi("cutover").succeeded().says(&["copying 1 table(s)"]);
+    pair
+}
+
+#[test]
+fn a_state_of_each_version_resumes_where_it_stopped() {
+    for state in [VERSION_1, VERSION_2] {
+        let pair = stopped_in_mid_copy(state);
+        pair.pgmi("status").succeeded().says(&[
+            "streaming   public.t",
+            "copying     public.half",
+            "3 resolved",
+            "an old error",
+        ]);
+        pair.pgmi("cutover").succeeded().says(&["copying 1 table(s)"]);
+        pair.assert_equal();
+        assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'half_id'"), 1);
+        assert_eq!(pair.target.rows("TABLE pgmi.version"), ["2"]);
+    }
+}
+
+#[test]
+fn a_role_that_may_not_migrate_the_state_is_told_how_it_can() {
+    let mut pair = stopped_in_mid_copy(VERSION_1);
+    if pair.target_server.install.major == 14 {
+        return skip("on 14, only a superuser can apply changes");
+    }
+    pair.target.sql(
+        "CREATE ROLE former; CREATE ROLE mover LOGIN; ALTER TABLE pgmi.table_state OWNER TO former;
+         GRANT SET ON PARAMETER session_replication_role TO mover; GRANT ALL ON SCHEMA pgmi, public TO mover;
+         GRANT ALL ON ALL TABLES IN SCHEMA pgmi, public TO mover; ALTER TABLE half OWNER TO mover",
+    );
+    pair.target.use_role("mover");
+    let stop = pair.run("").failed(&["need a migration"]);
+    assert_eq!(pair.target.rows("TABLE pgmi.version"), ["1"]);
+    pair.target.sql(&stop.fixes("target"));
+    pair.run("").succeeded();
     pair.assert_equal();
-    assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'half_id'"), 1);
 }
 
 #[test]

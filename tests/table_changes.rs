@@ -13,11 +13,19 @@ fn assert_streams(client: Process, streams: usize) {
 
 #[test]
 fn changes_that_need_no_copy_keep_the_stream_and_the_transaction_that_it_holds() {
-    let pair = Pair::streaming_with(SMALL_BLOCKS, "CREATE TABLE big (n int); CREATE TABLE a (n int); CREATE TABLE b (n int)");
+    let pair = Pair::streaming_with(
+        SMALL_BLOCKS,
+        "CREATE TABLE big (n int); CREATE TABLE a (n int); CREATE TABLE b (n int)",
+    );
     pair.both("CREATE TABLE added (n int)");
     let mut client = pair.start("--no-copy");
     let mut long = pair.source.open("BEGIN; INSERT INTO big SELECT generate_series(1, 20000)");
-    for statement in ["ALTER TABLE a RENAME TO c", "ALTER TABLE c ADD m int", "TRUNCATE c", "CREATE INDEX ON c (n)"] {
+    for statement in [
+        "ALTER TABLE a RENAME TO c",
+        "ALTER TABLE c ADD m int",
+        "TRUNCATE c",
+        "CREATE INDEX ON c (n)",
+    ] {
         pair.both(statement);
         pair.source.sql("INSERT INTO c VALUES (1)");
         pair.settle();
@@ -53,8 +61,16 @@ fn an_empty_partition_comes_and_goes_under_a_root_with_no_copy() {
 fn copy_schema_creates_each_new_partition_with_its_indexes() {
     const SCHEMA: &str = "SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' UNION ALL \
                           SELECT concat(inhrelid::regclass, ' ', inhparent::regclass) FROM pg_inherits ORDER BY 1";
-    let create = |n: u32| format!("CREATE TABLE ev{n} PARTITION OF ev FOR VALUES FROM ({n}00) TO ({n}99); INSERT INTO ev VALUES ({n}00)");
-    for (via_root, flags, streams) in [(false, "--copy-schema", 2), (true, "--copy-schema", 1), (false, "--copy-schema --no-copy", 1)] {
+    let create = |n: u32| {
+        format!(
+            "CREATE TABLE ev{n} PARTITION OF ev FOR VALUES FROM ({n}00) TO ({n}99); INSERT INTO ev VALUES ({n}00)"
+        )
+    };
+    for (via_root, flags, streams) in [
+        (false, "--copy-schema", 2),
+        (true, "--copy-schema", 1),
+        (false, "--copy-schema --no-copy", 1),
+    ] {
         let pair = Pair::new("");
         pair.source.sql(EVENTS);
         pair.publish_as(&format!("FOR ALL TABLES WITH (publish_via_partition_root = {via_root})"));
@@ -71,7 +87,9 @@ fn copy_schema_creates_each_new_partition_with_its_indexes() {
 
 #[test]
 fn a_locked_table_holds_up_neither_a_start_nor_the_reading_of_the_publications() {
-    let pair = Pair::new(&format!("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE other (n int); {EVENTS}"));
+    let pair = Pair::new(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE other (n int); {EVENTS}"
+    ));
     let filter = if pair.major() >= 15 { "WHERE (id > 0)" } else { "" };
     pair.publish_as(&format!("FOR TABLE t {filter}, ev, other WITH (publish_via_partition_root)"));
     pair.create_slot();
@@ -84,13 +102,20 @@ fn a_locked_table_holds_up_neither_a_start_nor_the_reading_of_the_publications()
 
 #[test]
 fn only_the_table_that_changed_is_described_again() {
-    let tables: String = (0..600).map(|n| format!("CREATE TABLE t{n} (id int PRIMARY KEY, a int, b int, c text);")).collect();
-    let mut pair = Pair::new(&format!("{tables} CREATE TABLE added (n int); CREATE TABLE scratch (n int)"));
-    pair.publish_as(&format!("FOR TABLE {}", (0..600).map(|n| format!("t{n}")).collect::<Vec<_>>().join(", ")));
+    let tables: String = (0..600)
+        .map(|n| format!("CREATE TABLE t{n} (id int PRIMARY KEY, a int, b int, c text);"))
+        .collect();
+    let mut pair =
+        Pair::new(&format!("{tables} CREATE TABLE added (n int); CREATE TABLE scratch (n int)"));
+    pair.publish_as(&format!(
+        "FOR TABLE {}",
+        (0..600).map(|n| format!("t{n}")).collect::<Vec<_>>().join(", ")
+    ));
     let source = Pair::link(&pair.source_server, &mut pair.source);
     let target = Pair::link(&pair.target_server, &mut pair.target);
     let mut client = pair.start("");
-    let (source_at_start, _) = (source.bytes(), pair.settle());
+    pair.settle();
+    let source_at_start = source.bytes();
     pair.source.sql("TRUNCATE scratch; ALTER PUBLICATION pub DROP TABLE t0");
     client.wait_for_log("no longer published");
     let (source_before, target_before) = (source.bytes(), target.bytes());
@@ -98,7 +123,11 @@ fn only_the_table_that_changed_is_described_again() {
     pair.source.sql("ALTER PUBLICATION pub ADD TABLE added; INSERT INTO added VALUES (1)");
     wait("a second stream", || client.log().matches("streaming from").count() == 2);
     // A description takes over 600 bytes from the source, and over 1,500 from the target.
-    let (from_source, from_target) = (source.bytes() - source_before, target.bytes() - target_before);
-    assert!(from_source < 600 * 200 && from_target < 600 * 1500, "{from_source} and {from_target} bytes");
+    let (from_source, from_target) =
+        (source.bytes() - source_before, target.bytes() - target_before);
+    assert!(
+        from_source < 600 * 200 && from_target < 600 * 1500,
+        "{from_source} and {from_target} bytes"
+    );
     assert_eq!(pair.target.count("added"), 1);
 }

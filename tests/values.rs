@@ -218,7 +218,7 @@ fn only_types_without_a_portable_binary_form_go_as_text() {
             .collect();
     as_text.retain(|name| !name.starts_with("reg"));
     assert_eq!(as_text, ["xml", "tsquery", "int2vector", "oidvector", "aclitem", "granted", "seg"]);
-    // The client words each type's shape as the plugin does, or it would have to reconnect.
+    // The client words each type's binary signature as the plugin does, or it would have to reconnect.
     assert!(!pair.catch_up().mentions("reconnecting"));
 }
 

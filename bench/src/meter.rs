@@ -6,7 +6,7 @@ use anyhow::Result;
 use pgmi_harness::{Cluster, connect, wait_until};
 use postgres::Client;
 
-use crate::peer::{PATIENCE, Subscriber};
+use crate::peer::{Subscriber, TIMEOUT};
 use crate::report::{Figure, Sample};
 use crate::servers::{Servers, value};
 use crate::usage::{self, MemoryWatch};
@@ -81,7 +81,7 @@ pub fn time_recovery(primary: &mut Cluster, mut standby: Cluster) -> Result<Samp
     let began = Instant::now();
     standby.resume()?;
     let mut replayed = connect(&standby.conninfo("postgres"))?;
-    wait_until("the standby", PATIENCE, || {
+    wait_until("the standby", TIMEOUT, || {
         Ok(value(&mut replayed, &format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"))? == "t")
     })?;
     let caught_up = began.elapsed();

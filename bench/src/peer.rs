@@ -11,7 +11,7 @@ use crate::choices::Peer;
 use crate::servers::{Database, Servers, value};
 use crate::workload::literal;
 
-pub const PATIENCE: Duration = Duration::from_secs(4 * 3600);
+pub const TIMEOUT: Duration = Duration::from_secs(4 * 3600);
 const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -144,7 +144,7 @@ impl Subscriber {
             _ => format!("SELECT true FROM pgmi_bench_marker WHERE n = {marker}"),
         };
         let mut looked = Instant::now();
-        wait_until("the target to catch up", PATIENCE, || {
+        wait_until("the target to catch up", TIMEOUT, || {
             crate::interrupt::check()?;
             if self.client.is_none() && looked.elapsed() > BETWEEN_LOOKS {
                 looked = Instant::now();

@@ -1,8 +1,7 @@
 //! The two servers: throwaway clusters, or the user's own. All work happens in databases that the
 //! benchmark makes and removes.
 
-use std::fs::{File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,7 +10,6 @@ use anyhow::{Context, Result};
 use pgmi_harness::{Cluster, Install, Role, connect, target_dir, wait_until};
 use postgres::config::Host;
 use postgres::{Client, Config, SimpleQueryMessage};
-use tempfile::NamedTempFile;
 
 use crate::choices::Peer;
 use crate::options::Options;
@@ -74,13 +72,6 @@ impl Servers {
     pub fn postmasters(&self) -> [Option<u32>; 2] {
         [&self.source, &self.target].map(|server| server.cluster.as_ref()?.pid())
     }
-}
-
-/// A temporary file that a server running as another user can read.
-pub fn readable_file() -> Result<NamedTempFile> {
-    let file = NamedTempFile::new()?;
-    file.as_file().set_permissions(Permissions::from_mode(0o644))?;
-    Ok(file)
 }
 
 /// The first column of the first row, as text.

@@ -1,11 +1,13 @@
 //! A table and its rows: generated, or the user's own.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use postgres::Client;
+use tempfile::NamedTempFile;
 use tpchgen::generators::LineItemGenerator;
 
 #[derive(clap::Args, Clone)]
@@ -112,7 +114,7 @@ impl Workload {
             Rows::Csv(csv) => load_csv(csv, scratch)?,
         };
         ensure!(rows > 0, "the table has no rows");
-        let mut file = crate::servers::readable_file()?;
+        let mut file = readable_file()?;
         let mut out = BufWriter::new(&mut file);
         io::copy(
             &mut scratch.copy_out("COPY pgmi_bench_rows TO STDOUT (FORMAT binary)")?,
@@ -167,4 +169,11 @@ fn load_csv(csv: &Csv, scratch: &mut Client) -> Result<u64> {
             place.unwrap_or_default().replace("COPY pgmi_bench_rows, ", "")
         ))
     })
+}
+
+/// A temporary file that a server running as another user can read.
+fn readable_file() -> Result<NamedTempFile> {
+    let file = NamedTempFile::new()?;
+    file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    Ok(file)
 }

@@ -163,7 +163,7 @@ impl Batch {
     }
 
     fn read_owners(&self, reader: &mut Reader) -> Result<Vec<(u32, Range<usize>)>> {
-        const MISFIT: Error = Error::Corrupt("a batch's owners do not match its rows");
+        const MISMATCH: Error = Error::Corrupt("a batch's owners do not match its rows");
         let runs = reader.input.count("owners in a batch", self.rows)?;
         if runs == 0 {
             return Ok(vec![(0, 0..self.rows)]);
@@ -173,9 +173,10 @@ impl Batch {
         let mut end = 0;
         for (xid, length) in xids.into_iter().zip(lengths) {
             let start = end;
-            end += usize::try_from(length).ok().filter(|&rows| rows <= self.rows).ok_or(MISFIT)?;
-            owners.push((u32::try_from(xid).map_err(|_| MISFIT)?, start..end));
+            end +=
+                usize::try_from(length).ok().filter(|&rows| rows <= self.rows).ok_or(MISMATCH)?;
+            owners.push((u32::try_from(xid).map_err(|_| MISMATCH)?, start..end));
         }
-        if end == self.rows { Ok(owners) } else { Err(MISFIT) }
+        if end == self.rows { Ok(owners) } else { Err(MISMATCH) }
     }
 }

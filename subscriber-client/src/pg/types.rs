@@ -35,7 +35,7 @@ pub struct BaseType {
 
 impl Type {
     /// As the plugin words it. Empty if the type has no portable binary form.
-    pub fn shape(&self) -> String {
+    pub fn binary_signature(&self) -> String {
         if self.is_portable { self.parts.join(" ") } else { String::new() }
     }
 
@@ -63,7 +63,7 @@ pub fn query(Query { text: oids, parameters }: Query) -> Query<'static> {
 
 /// Binary COPY checks no types, so this decides whether it may be used.
 pub fn share_binary_form(source_shape: &str, target_shape: &str) -> bool {
-    let is_text = |shape: &str| matches!(shape, "text" | "varchar");
+    let is_text = |signature: &str| matches!(signature, "text" | "varchar");
     !source_shape.is_empty()
         && (source_shape == target_shape || (is_text(source_shape) && is_text(target_shape)))
 }

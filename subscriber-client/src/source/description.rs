@@ -51,7 +51,8 @@ impl SourceTable {
         for source in &self.columns {
             let mut column = Column::default();
             (column.name, column.type_name) = (source.name.clone(), source.type_name.clone());
-            column.type_shape = types.get(&source.type_oid).map(Type::shape).unwrap_or_default();
+            column.type_shape =
+                types.get(&source.type_oid).map(Type::binary_signature).unwrap_or_default();
             column.key = source.is_key;
             relation.text |= column.type_shape.is_empty();
             relation.columns.push(column);

@@ -270,7 +270,7 @@ impl<'a> Copier<'a> {
                 None => error,
             }
         })?;
-        crash_point("after-copy-part");
+        crash_point("after-copy-chunk");
         Ok(())
     }
 

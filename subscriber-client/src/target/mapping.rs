@@ -44,7 +44,8 @@ impl RelationMapping {
         let targets: Vec<usize> = relation.columns.iter().map(find).collect::<Result<_, _>>()?;
         let mut pairs = relation.columns.iter().zip(targets.iter().map(|&at| &table.columns[at]));
         if !relation.text
-            && !pairs.all(|(a, b)| share_binary_form(&a.type_shape, &b.type_info.shape()))
+            && !pairs
+                .all(|(a, b)| share_binary_form(&a.type_shape, &b.type_info.binary_signature()))
         {
             return Err(SchemaMismatch::NeedsText);
         }

@@ -148,7 +148,7 @@ impl Writer {
     pub fn roll_back(&mut self) -> Result<()> {
         self.undo("ROLLBACK")?;
         self.written.clear();
-        // The error may have come from a statement that no longer fits its table.
+        // The error may have come from a statement that no longer matches its table.
         self.pipeline.forget_prepared()
     }
 

@@ -1,6 +1,6 @@
 //! A prefix and a suffix that all values share, and what lies between them.
 
-use super::bytes::{self, Shape, tag};
+use super::bytes::{self, Pattern, tag};
 use super::list::ByteList;
 use super::{Reader, Writer};
 use crate::Layout;
@@ -8,7 +8,7 @@ use crate::cursor::Put;
 use crate::error::Result;
 
 /// Longer affixes are left to the block compressor, since these are stored as they are.
-const LONGEST_AFFIX: usize = 255;
+const MAX_AFFIX: usize = 255;
 
 pub(super) struct Affix<'a> {
     prefix: &'a [u8],
@@ -26,7 +26,7 @@ pub(super) fn shared<'a>(
 fn common_length(sample: &[&[u8]], length: impl Fn(&[u8]) -> usize) -> usize {
     let mut lengths: Vec<usize> = sample.iter().map(|value| length(value)).collect();
     lengths.sort_unstable();
-    lengths[lengths.len() / 16].min(LONGEST_AFFIX)
+    lengths[lengths.len() / 16].min(MAX_AFFIX)
 }
 
 impl<'a> Affix<'a> {
@@ -53,7 +53,7 @@ impl<'a> Affix<'a> {
     }
 }
 
-impl Shape for Affix<'_> {
+impl Pattern for Affix<'_> {
     fn fits(&self, value: &[u8]) -> bool {
         self.middle(value).is_some()
     }

@@ -23,11 +23,11 @@ pub(super) mod tag {
 
 const SAMPLE_SIZE: usize = 32;
 /// With fewer values a sample says little, and a codec's tables cost more than they save.
-const FEWEST_SAMPLED: usize = 16;
+const MIN_SAMPLED: usize = 16;
 const DEEPEST_CHOICE: usize = 4;
 
 /// A codec for values of one form. The values that do not have it are split off.
-pub(super) trait Shape {
+pub(super) trait Pattern {
     fn fits(&self, value: &[u8]) -> bool;
 
     /// Writes nothing and gives `None` unless every value fits.
@@ -64,41 +64,41 @@ fn write_typed(values: &ByteList, layout: Layout, writer: &mut Writer) -> Option
     }
     let sample: Vec<&[u8]> =
         sample_positions(values.len(), SAMPLE_SIZE).map(|index| values.get(index)).collect();
-    let shaped = |shape: &dyn Shape, writer: &mut Writer| {
-        shape.fits_most(&sample).then(|| write_shaped(shape, values, writer))?
+    let patterned = |pattern: &dyn Pattern, writer: &mut Writer| {
+        pattern.fits_most(&sample).then(|| write_pattern(pattern, values, writer))?
     };
-    if layout == Layout::Numeric && shaped(&numeric::Scaled, writer).is_some() {
+    if layout == Layout::Numeric && patterned(&numeric::Scaled, writer).is_some() {
         return Some(());
     }
-    if values.len() < FEWEST_SAMPLED {
-        let long_hex = |writer: &mut Writer| shaped(&hex::Hex { upper: false }, writer);
+    if values.len() < MIN_SAMPLED {
+        let long_hex = |writer: &mut Writer| patterned(&hex::Hex { upper: false }, writer);
         return padded::write(values, &sample, writer)
             .or_else(|| (first.len() >= 8).then(|| long_hex(writer))?);
     }
     dictionary::write(values, layout, writer)
-        .or_else(|| shaped(&lanes::Lanes::of(layout)?, writer))
-        .or_else(|| shaped(&decimal::Decimal::of(&sample), writer))
-        .or_else(|| shaped(&hex::Hex { upper: false }, writer))
-        .or_else(|| shaped(&hex::Hex { upper: true }, writer))
-        .or_else(|| shaped(&hex::UuidText, writer))
+        .or_else(|| patterned(&lanes::Lanes::of(layout)?, writer))
+        .or_else(|| patterned(&decimal::Decimal::of(&sample), writer))
+        .or_else(|| patterned(&hex::Hex { upper: false }, writer))
+        .or_else(|| patterned(&hex::Hex { upper: true }, writer))
+        .or_else(|| patterned(&hex::UuidText, writer))
         .or_else(|| padded::write(values, &sample, writer))
-        .or_else(|| shaped(&affix::Affix::of(&sample)?, writer))
+        .or_else(|| patterned(&affix::Affix::of(&sample)?, writer))
         .or_else(|| front::write(values, writer))
 }
 
-fn write_shaped(shape: &dyn Shape, values: &ByteList, writer: &mut Writer) -> Option<()> {
-    shape.write(values, writer).or_else(|| {
+fn write_pattern(pattern: &dyn Pattern, values: &ByteList, writer: &mut Writer) -> Option<()> {
+    pattern.write(values, writer).or_else(|| {
         let mut parts = [ByteList::default(), ByteList::default()];
         let mut outliers = Vec::with_capacity(values.len());
         for value in values.iter() {
-            let outlier = !shape.fits(value);
+            let outlier = !pattern.fits(value);
             parts[usize::from(outlier)].push(value);
             outliers.push(outlier.into());
         }
         let start = writer.out.len();
         writer.out.push(tag::SPLIT);
         ints::write(&outliers, writer);
-        if shape.write(&parts[0], writer).is_none() {
+        if pattern.write(&parts[0], writer).is_none() {
             writer.out.truncate(start);
             return None;
         }

@@ -4,7 +4,7 @@ use faster_hex::{
     CheckCase, hex_check_with_case, hex_decode_with_case, hex_encode, hex_encode_upper,
 };
 
-use super::bytes::{self, Shape, tag};
+use super::bytes::{self, Pattern, tag};
 use super::list::ByteList;
 use super::{Reader, Writer, block, ints};
 use crate::Layout;
@@ -37,7 +37,7 @@ pub(super) struct Hex {
     pub upper: bool,
 }
 
-impl Shape for Hex {
+impl Pattern for Hex {
     fn fits(&self, value: &[u8]) -> bool {
         hex_check_with_case(value, case(self.upper))
     }
@@ -78,7 +78,7 @@ fn uuid_digits(value: &[u8]) -> Option<[u8; 2 * UUID_BYTES]> {
     Some(digits)
 }
 
-impl Shape for UuidText {
+impl Pattern for UuidText {
     fn fits(&self, value: &[u8]) -> bool {
         uuid_digits(value).is_some_and(|digits| hex_check_with_case(&digits, CheckCase::Lower))
     }

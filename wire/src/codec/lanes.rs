@@ -1,13 +1,13 @@
 //! Values made of big-endian integers, such as intervals and UUIDs, as one list per field.
 
-use super::bytes::{Shape, tag};
+use super::bytes::{Pattern, tag};
 use super::list::ByteList;
 use super::{Reader, Writer, ints};
 use crate::Layout;
 use crate::cursor::Put;
 use crate::error::{Error, Result};
 
-const MOST_LANES: usize = 8;
+const MAX_LANES: usize = 8;
 
 pub(super) struct Lanes(&'static [u8]);
 
@@ -26,7 +26,7 @@ fn total_width(widths: &[u8]) -> usize {
     widths.iter().map(|&width| usize::from(width)).sum()
 }
 
-impl Shape for Lanes {
+impl Pattern for Lanes {
     fn fits(&self, value: &[u8]) -> bool {
         value.len() == total_width(self.0)
     }
@@ -52,7 +52,7 @@ impl Shape for Lanes {
 
 pub(super) fn read(count: usize, reader: &mut Reader) -> Result<ByteList> {
     let widths = reader.input.bytes()?;
-    if widths.len() > MOST_LANES || widths.iter().any(|width| !(1..=8).contains(width)) {
+    if widths.len() > MAX_LANES || widths.iter().any(|width| !(1..=8).contains(width)) {
         return Err(Error::Corrupt("a lane's width is out of range"));
     }
     let size = total_width(widths);

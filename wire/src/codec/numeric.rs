@@ -1,6 +1,6 @@
 //! `numeric` values as a display scale and a scaled integer.
 
-use super::bytes::{self, Shape, tag};
+use super::bytes::{self, Pattern, tag};
 use super::list::ByteList;
 use super::{Reader, Writer, ints};
 use crate::error::{Error, Result};
@@ -9,7 +9,7 @@ const BASE: u64 = 10_000;
 const NEGATIVE: u16 = 0x4000;
 const LARGEST_SCALE: u8 = 18;
 /// A header and the five base-10,000 digits of a u64.
-const LONGEST_VALUE: usize = 18;
+const MAX_VALUE_BYTES: usize = 18;
 
 pub(super) struct Scaled;
 
@@ -49,7 +49,7 @@ fn scale(value: &[u8]) -> Option<(u8, i64)> {
 fn unscale(scale: u8, scaled: i64, values: &mut ByteList) -> Option<()> {
     let (places, filler) = fraction(scale);
     let mut magnitude = scaled.unsigned_abs().checked_mul(filler)?;
-    let mut words = [[0; 2]; LONGEST_VALUE / 2];
+    let mut words = [[0; 2]; MAX_VALUE_BYTES / 2];
     let (mut start, mut end) = (words.len(), words.len());
     while magnitude > 0 {
         let digit = (magnitude % BASE) as u16;
@@ -67,7 +67,7 @@ fn unscale(scale: u8, scaled: i64, values: &mut ByteList) -> Option<()> {
     Some(())
 }
 
-impl Shape for Scaled {
+impl Pattern for Scaled {
     fn fits(&self, value: &[u8]) -> bool {
         scale(value).is_some()
     }
@@ -90,7 +90,7 @@ impl Shape for Scaled {
 pub(super) fn read(count: usize, reader: &mut Reader) -> Result<ByteList> {
     let scales = ints::read_below(count, LARGEST_SCALE + 1, reader)?;
     let numbers = ints::read(count, reader)?;
-    let mut values = bytes::allocate(count, (count * LONGEST_VALUE) as u64, reader)?;
+    let mut values = bytes::allocate(count, (count * MAX_VALUE_BYTES) as u64, reader)?;
     for (scale, number) in scales.into_iter().zip(numbers) {
         unscale(scale, number, &mut values).ok_or(Error::Corrupt("a numeric overflows"))?;
     }

@@ -6,7 +6,7 @@ use super::{Reader, Writer, ints};
 use crate::Layout;
 use crate::error::{Error, Result};
 
-const FEWEST_SPACES: usize = 4;
+const MIN_SPACES: usize = 4;
 
 fn trim(value: &[u8]) -> &[u8] {
     &value[..value.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
@@ -14,7 +14,7 @@ fn trim(value: &[u8]) -> &[u8] {
 
 pub(super) fn write(values: &ByteList, sample: &[&[u8]], writer: &mut Writer) -> Option<()> {
     let spaces: usize = sample.iter().map(|value| value.len() - trim(value).len()).sum();
-    (spaces >= FEWEST_SPACES * sample.len()).then(|| {
+    (spaces >= MIN_SPACES * sample.len()).then(|| {
         writer.out.push(tag::PADDED);
         ints::write_lengths(values.lengths(), writer);
         bytes::write(&values.iter().map(trim).collect(), Layout::Bytes, writer);

@@ -6,24 +6,24 @@ use crate::Layout;
 use crate::column::ColumnData;
 use crate::error::Result;
 
-const FEWEST_VALUES: usize = 32;
+const MIN_VALUES: usize = 32;
 const SAMPLE_SIZE: usize = 64;
 /// Bounds the search in wide tables.
-const MOST_CANDIDATES: usize = 12;
+const MAX_CANDIDATES: usize = 12;
 /// The estimate is rough, so a difference must save this many bits per value.
 const LEAST_SAVING_BITS: usize = 2;
 
 /// The index of the earlier column to write this one against, if a sample shows that it pays.
 pub(crate) fn choose(column: &ColumnData, earlier: &[ColumnData]) -> Option<usize> {
     let count = column.value_count();
-    if count < FEWEST_VALUES {
+    if count < MIN_VALUES {
         return None;
     }
     let positions = sample_positions(count - 1, SAMPLE_SIZE);
     let sampled = positions.clone().count();
     let mut candidates = (earlier.iter().enumerate().rev())
         .filter(|(_, base)| base.int_width == column.int_width && base.value_count() == count)
-        .take(MOST_CANDIDATES);
+        .take(MAX_CANDIDATES);
     if column.int_width == 0 {
         let repeats = |base: &ColumnData| {
             let equal = positions.clone().filter(|&at| base.bytes.get(at) == column.bytes.get(at));

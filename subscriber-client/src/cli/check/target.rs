@@ -87,7 +87,7 @@ pub(super) fn check(
     report.require(warnings::check_apply_jobs(scope.apply_jobs.into(), &pairs));
     if report.failures == failures {
         let or_will = if scope.copy_schema { ", or will be created" } else { "" };
-        report.check(&format!("the target's tables fit the source's{or_will}"), Ok(()));
+        report.check(&format!("the target's tables match the source's{or_will}"), Ok(()));
     }
     if scope.copy_schema {
         check_schema_needs(&mut source.connection, &mut target, report)

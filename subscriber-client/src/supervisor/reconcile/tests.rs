@@ -20,12 +20,23 @@ fn fingerprint(oid: u32) -> Fingerprint {
         row_filter: RowFilter::None,
         column_list: None,
         partitions: Vec::new(),
-        storage: Storage { filenode: oid, toast_table: Some(50), tablespace: 0, is_from_truncate: false },
+        storage: Storage {
+            filenode: oid,
+            toast_table: Some(50),
+            tablespace: 0,
+            is_from_truncate: false,
+        },
     }
 }
 
 fn partition(oid: u32, called: &str, began_empty: bool) -> Partition {
-    Partition { oid: SourceOid(oid), attached: "7".into(), began_empty, name: Some(name(called)), filenode: Some(oid) }
+    Partition {
+        oid: SourceOid(oid),
+        attached: "7".into(),
+        began_empty,
+        name: Some(name(called)),
+        filenode: Some(oid),
+    }
 }
 
 fn streaming(contents: Contents) -> TableState {
@@ -52,7 +63,8 @@ fn pairs(text: &str) -> Vec<(TableName, u32)> {
 
 /// The target's tables from 90 on are empty.
 fn target(text: &str) -> TargetNames {
-    let mut names: TargetNames = pairs(text).into_iter().map(|(name, oid)| (TargetOid(oid), name)).collect();
+    let mut names: TargetNames =
+        pairs(text).into_iter().map(|(name, oid)| (TargetOid(oid), name)).collect();
     names.empty = (90..100).map(TargetOid).collect();
     names
 }
@@ -69,19 +81,27 @@ fn word(state: &TableState) -> &'static str {
 }
 
 fn run(saved: &[TableRecord], source: &str, on_target: &str, rules: Rules) -> Reconciled {
-    let tables: Vec<_> = pairs(source).into_iter().map(|(name, oid)| (name, fingerprint(oid))).collect();
-    let published: Vec<_> = tables.iter().map(|(name, source)| Published { name, source }).collect();
+    let tables: Vec<_> =
+        pairs(source).into_iter().map(|(name, oid)| (name, fingerprint(oid))).collect();
+    let published: Vec<_> =
+        tables.iter().map(|(name, source)| Published { name, source }).collect();
     reconcile(saved, &published, &target(on_target), rules).unwrap()
 }
 
 /// Each record as "source OID>target OID state", in brackets if it has left. Then what is to rename.
 fn summary(out: &Reconciled) -> String {
     let record = |record: &TableRecord| {
-        let state = if out.blocked.contains(&record.oid()) { "blocked" } else { word(&record.state) };
-        let text = format!("{}>{} {state}", record.oid(), record.target.map_or("-".into(), |oid| oid.to_string()));
+        let state =
+            if out.blocked.contains(&record.oid()) { "blocked" } else { word(&record.state) };
+        let text = format!(
+            "{}>{} {state}",
+            record.oid(),
+            record.target.map_or("-".into(), |oid| oid.to_string())
+        );
         if record.is_published { text } else { format!("[{text}]") }
     };
-    let renames = out.renames.iter().map(|rename| format!("rename {} {}", rename.from.name, rename.to.name));
+    let renames =
+        out.renames.iter().map(|rename| format!("rename {} {}", rename.from.name, rename.to.name));
     out.records.iter().map(record).chain(renames).collect::<Vec<_>>().join(", ")
 }
 
@@ -91,15 +111,63 @@ fn each_table_keeps_its_target_through_renames_on_either_side() {
     for (what, source, target, rules, expected) in [
         ("nothing", "a=1 b=2", "a=11 b=12", COPY, "1>11 streams, 2>12 streams"),
         ("rename on both", "c=1 b=2", "c=11 b=12", COPY, "1>11 streams, 2>12 streams"),
-        ("rename on the source", "c=1 b=2", "a=11 b=12", COPY, "1>11 streams, 2>12 streams, rename a c"),
-        ("rename onto a stranger", "c=1 b=2", "a=11 b=12 c=90", COPY, "1>11 streams, 2>12 streams, rename a c"),
-        ("rename on the target", "a=1 b=2", "c=11 b=12", COPY, "1>11 streams, 2>12 streams, rename c a"),
+        (
+            "rename on the source",
+            "c=1 b=2",
+            "a=11 b=12",
+            COPY,
+            "1>11 streams, 2>12 streams, rename a c",
+        ),
+        (
+            "rename onto a stranger",
+            "c=1 b=2",
+            "a=11 b=12 c=90",
+            COPY,
+            "1>11 streams, 2>12 streams, rename a c",
+        ),
+        (
+            "rename on the target",
+            "a=1 b=2",
+            "c=11 b=12",
+            COPY,
+            "1>11 streams, 2>12 streams, rename c a",
+        ),
         ("swap on both", "b=1 a=2", "b=11 a=12", COPY, "1>11 streams, 2>12 streams"),
-        ("swap on the source", "b=1 a=2", "a=11 b=12", COPY, "1>11 streams, 2>12 streams, rename a b, rename b a"),
-        ("swap on the target", "a=1 b=2", "b=11 a=12", COPY, "1>11 streams, 2>12 streams, rename b a, rename a b"),
-        ("rotation on both", "a=3 b=2 c=1", "a=90 b=12 c=11", COPY, "3>90 new, 2>12 streams, 1>11 streams"),
-        ("rotation, no copy", "a=3 b=2 c=1", "a=90 b=12 c=11", NO_COPY, "3>90 streams, 2>12 streams, 1>11 streams"),
-        ("rotation on the source", "a=3 b=2 c=1", "a=11 b=12", COPY, "3>- blocked, 2>12 streams, 1>11 streams, rename a c"),
+        (
+            "swap on the source",
+            "b=1 a=2",
+            "a=11 b=12",
+            COPY,
+            "1>11 streams, 2>12 streams, rename a b, rename b a",
+        ),
+        (
+            "swap on the target",
+            "a=1 b=2",
+            "b=11 a=12",
+            COPY,
+            "1>11 streams, 2>12 streams, rename b a, rename a b",
+        ),
+        (
+            "rotation on both",
+            "a=3 b=2 c=1",
+            "a=90 b=12 c=11",
+            COPY,
+            "3>90 new, 2>12 streams, 1>11 streams",
+        ),
+        (
+            "rotation, no copy",
+            "a=3 b=2 c=1",
+            "a=90 b=12 c=11",
+            NO_COPY,
+            "3>90 streams, 2>12 streams, 1>11 streams",
+        ),
+        (
+            "rotation on the source",
+            "a=3 b=2 c=1",
+            "a=11 b=12",
+            COPY,
+            "3>- blocked, 2>12 streams, 1>11 streams, rename a c",
+        ),
         ("rotation on the target", "a=1 b=2", "a=90 b=12 c=11", COPY, "1>90 new, 2>12 streams"),
         ("the same, no copy", "a=1 b=2", "a=90 b=12 c=11", NO_COPY, "1>90 compare, 2>12 streams"),
         ("target replaced, with rows", "a=1 b=2", "a=13 b=12", COPY, "1>13 compare, 2>12 streams"),
@@ -107,15 +175,31 @@ fn each_table_keeps_its_target_through_renames_on_either_side() {
         ("target dropped, to create", "a=1 b=2", "b=12", COPY_SCHEMA, "1>- new, 2>12 streams"),
         ("source dropped", "b=2", "a=11 b=12", COPY, "2>12 streams, [1>11 streams]"),
         ("source replaced", "a=3 b=2", "a=11 b=12", COPY, "3>11 stale, 2>12 streams, [1>- new]"),
-        ("source replaced, no copy", "a=3 b=2", "a=11 b=12", NO_COPY, "3>11 warned, 2>12 streams, [1>11 streams]"),
+        (
+            "source replaced, no copy",
+            "a=3 b=2",
+            "a=11 b=12",
+            NO_COPY,
+            "3>11 warned, 2>12 streams, [1>11 streams]",
+        ),
         ("both replaced", "a=3 b=2", "a=90 b=12", COPY, "3>90 new, 2>12 streams, [1>11 streams]"),
         ("b takes a's place", "a=2", "a=11 b=12", COPY, "2>12 streams, [1>11 streams], rename b a"),
-        ("a's target is given to c", "b=2 c=3", "c=11 b=12", COPY, "2>12 streams, 3>11 new, [1>- new]"),
+        (
+            "a's target is given to c",
+            "b=2 c=3",
+            "c=11 b=12",
+            COPY,
+            "2>12 streams, 3>11 new, [1>- new]",
+        ),
     ] {
         let out = run(&saved, source, target, rules);
         assert_eq!(summary(&out), expected, "{what}");
         let again = run(&out.records, source, target, rules);
-        assert_eq!((again.records, again.notices), (out.records, Vec::new()), "{what}, a second time");
+        assert_eq!(
+            (again.records, again.notices),
+            (out.records, Vec::new()),
+            "{what}, a second time"
+        );
     }
 }
 
@@ -155,26 +239,52 @@ fn each_kind_of_gap_ends_in_a_copy_a_comparison_a_warning_or_a_stop() {
     // The outcomes are for a copied table, for --no-copy, and for a table that publishes only inserts.
     let cases: [Case; 13] = [
         ("nothing", |_| {}, ["streams"; 3]),
-        ("one more publication", |t| t.memberships.push(Membership { row: "all 2".into(), attachments: None }), ["streams"; 3]),
+        (
+            "one more publication",
+            |t| t.memberships.push(Membership { row: "all 2".into(), attachments: None }),
+            ["streams"; 3],
+        ),
         ("VACUUM FULL", |t| t.storage.filenode = 70, ["streams"; 3]),
-        ("TRUNCATE", |t| t.storage = Storage { filenode: 70, is_from_truncate: true, ..Storage::default() }, ["streams"; 3]),
+        (
+            "TRUNCATE",
+            |t| t.storage = Storage { filenode: 70, is_from_truncate: true, ..Storage::default() },
+            ["streams"; 3],
+        ),
         ("a rewrite", rewrite, ["compare", "compare", "warned"]),
-        ("a row filter", |t| t.row_filter = RowFilter::Digest("x".into()), ["stale", "warned", "warned"]),
+        (
+            "a row filter",
+            |t| t.row_filter = RowFilter::Digest("x".into()),
+            ["stale", "warned", "warned"],
+        ),
         ("a column list", |t| t.column_list = Some(vec![1]), ["stale", "warned", "warned"]),
         ("other actions", |t| t.actions = "iu".into(), ["warned"; 3]),
         ("dropped and added", |t| t.memberships[0].row = "all 2".into(), ["stale", "stop", "stop"]),
-        ("detached and attached", |t| t.memberships[0].attachments = Some("8".into()), ["stale", "stop", "stop"]),
+        (
+            "detached and attached",
+            |t| t.memberships[0].attachments = Some("8".into()),
+            ["stale", "stop", "stop"],
+        ),
         ("a partition created", |t| t.partitions.push(partition(3, "q", true)), ["streams"; 3]),
-        ("a partition attached", |t| t.partitions.push(partition(3, "q", false)), ["compare", "compare", "warned"]),
+        (
+            "a partition attached",
+            |t| t.partitions.push(partition(3, "q", false)),
+            ["compare", "compare", "warned"],
+        ),
         ("a partition dropped", |t| t.partitions.clear(), ["compare", "compare", "warned"]),
     ];
     for (what, change, expected) in cases {
         let outcomes = [(COPY, "iudt"), (NO_COPY, "iudt"), (COPY, "i")].map(|(rules, actions)| {
             let mut old = record("a", 1, Some(11));
-            (old.source.actions, old.source.partitions) = (actions.into(), vec![partition(2, "p", true)]);
+            (old.source.actions, old.source.partitions) =
+                (actions.into(), vec![partition(2, "p", true)]);
             let mut source = old.source.clone();
             change(&mut source);
-            let out = reconcile(std::slice::from_ref(&old), &[Published { name: &old.name, source: &source }], &target("a=11"), rules);
+            let out = reconcile(
+                std::slice::from_ref(&old),
+                &[Published { name: &old.name, source: &source }],
+                &target("a=11"),
+                rules,
+            );
             out.map_or("stop", |out| word(&out.records[0].state))
         });
         assert_eq!(outcomes, expected, "{what}");
@@ -193,8 +303,14 @@ fn a_schema_copy_is_asked_for_a_new_partition_and_not_for_a_renamed_one() {
     ] {
         let source = Fingerprint { partitions, ..old.source.clone() };
         let published = [Published { name: &old.name, source: &source }];
-        let out = reconcile(std::slice::from_ref(&old), &published, &target(on_target), COPY_SCHEMA).unwrap();
-        assert_eq!((out.lacks_partition, out.renames.len()), (lacks_partition, renames), "{on_target}");
+        let out =
+            reconcile(std::slice::from_ref(&old), &published, &target(on_target), COPY_SCHEMA)
+                .unwrap();
+        assert_eq!(
+            (out.lacks_partition, out.renames.len()),
+            (lacks_partition, renames),
+            "{on_target}"
+        );
     }
 }
 
@@ -209,22 +325,43 @@ fn a_difference_leads_to_a_copy_only_where_the_table_may_be_emptied() {
         (Rewritten, different(), COPY, true, 1, Some("stale")),
         (Rewritten, different(), COPY, false, 1, Some("warned")),
         (Rewritten, different(), NO_COPY, true, 1, Some("warned")),
-        (Rewritten, Comparison::NotComparable { why: String::new() }, COPY, true, 1, Some("warned")),
+        (
+            Rewritten,
+            Comparison::NotComparable { why: String::new() },
+            COPY,
+            true,
+            1,
+            Some("warned"),
+        ),
         (TargetReplaced, equal(), COPY, true, 1, Some("streams")),
         (TargetReplaced, different(), COPY, true, 1, Some("warned")),
     ] {
-        let mut record = TableRecord { state: streaming(Contents::ToCompare(suspicion)), ..record("a", 1, Some(11)) };
-        let compared = Compared { source: record.source.clone(), target: TargetOid(11), comparison, can_be_reloaded };
+        let mut record = TableRecord {
+            state: streaming(Contents::ToCompare(suspicion)),
+            ..record("a", 1, Some(11))
+        };
+        let compared = Compared {
+            source: record.source.clone(),
+            target: TargetOid(11),
+            comparison,
+            can_be_reloaded,
+        };
         record.source.storage.filenode = filenode;
-        assert_eq!(after_comparison(&record, &compared, rules, &mut Vec::new()).as_ref().map(word), expected);
+        assert_eq!(
+            after_comparison(&record, &compared, rules, &mut Vec::new()).as_ref().map(word),
+            expected
+        );
     }
 }
 
 #[test]
 fn a_new_source_s_tables_are_matched_by_name_whatever_their_oids() {
     let saved = [record("a", 1, Some(11)), record("b", 2, Some(12)), record("gone", 3, Some(13))];
-    let tables = [(name("a"), fingerprint(2)), (name("b"), fingerprint(1)), (name("c"), fingerprint(3))];
-    let published: Vec<_> = tables.iter().map(|(name, source)| Published { name, source }).collect();
-    let out = run(&match_by_name(&saved, &published), "a=2 b=1 c=3", "a=11 b=12 gone=13 c=14", COPY);
+    let tables =
+        [(name("a"), fingerprint(2)), (name("b"), fingerprint(1)), (name("c"), fingerprint(3))];
+    let published: Vec<_> =
+        tables.iter().map(|(name, source)| Published { name, source }).collect();
+    let out =
+        run(&match_by_name(&saved, &published), "a=2 b=1 c=3", "a=11 b=12 gone=13 c=14", COPY);
     assert_eq!(summary(&out), "2>11 stale, 1>12 stale, 3>14 new");
 }

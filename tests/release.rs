@@ -231,8 +231,9 @@ fn commands_work_beside_a_released_client_and_leave_its_state_alone() {
 fn ddl_between_the_last_released_run_and_the_upgrade_is_seen() {
     let Some(release) = Release::new("") else { return };
     let pair = &release.pair;
+    pair.source.each(TRAFFIC);
     release.run("").succeeded();
-    pair.source.each("INSERT INTO leaving VALUES (1)\nALTER TABLE child ALTER n TYPE numeric USING n * 2\nGRANT SELECT ON child TO PUBLIC");
+    pair.source.each("INSERT INTO leaving VALUES (1)\nALTER TABLE log ALTER n TYPE int USING n * 2\nGRANT SELECT ON log TO PUBLIC");
     pair.both("ALTER TABLE leaving RENAME TO staying");
-    release.upgrade("").says(&["copying 1 table(s)", "copied public.child"]);
+    release.upgrade("").says(&["copying 1 table(s)", "copied public.log"]);
 }

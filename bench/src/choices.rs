@@ -41,13 +41,15 @@ pub enum Peer {
     PgmiNone,
     /// pgmi with --apply-jobs 2
     PgmiParallel,
+    /// The client and the plugin in --release, where that is given
+    Release,
     All,
 }
 
 impl Peer {
     pub fn pgmi_arguments(self) -> Option<&'static [&'static str]> {
         match self {
-            Self::Pgmi => Some(&[]),
+            Self::Pgmi | Self::Release => Some(&[]),
             Self::PgmiLz4 => Some(&["--compression", "lz4"]),
             Self::PgmiNone => Some(&["--compression", "none"]),
             Self::PgmiParallel => Some(&["--apply-jobs", "2"]),

@@ -55,6 +55,9 @@ pub struct Options {
     /// The pgmi to measure [default: the one beside this program]
     #[arg(long, value_name = "FILE")]
     pub pgmi: Option<PathBuf>,
+    /// An earlier release, as make test-release builds it in target/releases/
+    #[arg(long, value_name = "DIR", conflicts_with = "source")]
+    pub release: Option<PathBuf>,
     /// Print only time, wire bytes and target WAL, side by side
     #[arg(long)]
     pub demo: bool,

@@ -1,5 +1,6 @@
 //! The ways of moving rows that are compared, and how each is set up, started and stopped.
 
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -108,7 +109,7 @@ impl Subscriber {
         ))
     }
 
-    pub fn start(&mut self, target: &mut Client, servers: &Servers) -> Result<()> {
+    pub fn start(&mut self, target: &mut Client, pgmi: &Path) -> Result<()> {
         let name = &self.target.name;
         let Some(arguments) = self.peer.pgmi_arguments() else {
             return Ok(target.batch_execute(&match self.peer {
@@ -118,7 +119,7 @@ impl Subscriber {
                 _ => format!("ALTER SUBSCRIPTION {name} ENABLE"),
             })?);
         };
-        let mut command = Command::new(&servers.pgmi);
+        let mut command = Command::new(pgmi);
         command.args(["run", "--publication", "bench", "--slot", name]).args(arguments).args(
             match self.start {
                 Start::Backlog => ["--no-copy", "--until=now"].as_slice(),

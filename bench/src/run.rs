@@ -161,11 +161,12 @@ impl Run<'_> {
         servers: &Servers,
         meter: &Meter,
     ) -> Result<Duration> {
+        let pgmi = servers.install(subscriber.peer)?;
         let began = Instant::now();
         if let (Peer::Floor, Some(dump)) = (subscriber.peer, self.dump) {
             return subscriber.target.load(target, dump).map(|()| began.elapsed());
         }
-        subscriber.start(target, servers)?;
+        subscriber.start(target, &pgmi)?;
         subscriber.client.iter().for_each(|client| meter.memory.add_client(client.id()));
         if !matches!(self.case.scenario, Scenario::Live | Scenario::Latency) {
             return subscriber.wait_for(0, target).map(|()| began.elapsed());

@@ -23,6 +23,7 @@ impl<'a> Case<'a> {
                 Peer::Floor => matches!(scenario, CatchUp | FirstCopy | Recovery),
                 Peer::Pglogical => servers.has_pglogical && scenario == CatchUp,
                 Peer::PgmiParallel => matches!(scenario, CatchUp | Live),
+                Peer::Release => options.release.is_some(),
                 _ => true,
             };
             let peers: Vec<Peer> = options.peers().into_iter().filter(takes_part).collect();

@@ -32,7 +32,8 @@ pub struct Server {
 pub struct Servers {
     pub source: Server,
     pub target: Server,
-    pub pgmi: PathBuf,
+    pgmi: PathBuf,
+    release: Option<PathBuf>,
     pub has_pglogical: bool,
 }
 
@@ -49,7 +50,7 @@ impl Servers {
             };
             let (source, target) =
                 (own(source).context("--source")?, own(target).context("--target")?);
-            return Ok(Self { source, target, pgmi, has_pglogical: false });
+            return Ok(Self { source, target, pgmi, release: None, has_pglogical: false });
         }
         let installs = [Install::for_source()?, Install::for_target()?];
         let has_pglogical = options.peers().contains(&Peer::Pglogical)
@@ -65,7 +66,22 @@ impl Servers {
         };
         let (source, target) =
             (start(&installs[0], Role::Source)?, start(&installs[1], Role::Target)?);
-        Ok(Self { source, target, pgmi, has_pglogical })
+        Ok(Self { source, target, pgmi, release: options.release.clone(), has_pglogical })
+    }
+
+    /// Gives the source the plugin of a peer that is pgmi, and returns its client.
+    pub fn install(&self, peer: Peer) -> Result<PathBuf> {
+        let Some((release, source)) = self.release.as_ref().zip(self.source.cluster.as_ref())
+        else {
+            return Ok(self.pgmi.clone());
+        };
+        let (dir, client) = match peer {
+            Peer::Release => (release.clone(), release.join("release/pgmi")),
+            _ => (target_dir(), self.pgmi.clone()),
+        };
+        source
+            .replace_plugin(&dir.join(format!("plugin/{}/pgmi_output.so", source.install.major)))?;
+        Ok(client)
     }
 
     /// The source's and the target's, if they are throwaway clusters.

@@ -30,7 +30,7 @@ pub fn wait(what: &str, mut is_done: impl FnMut() -> bool) {
 /// Says that the running test does not apply here. It writes past the capture of a test's output.
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "skipped {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("skipped {test}: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn start_cluster(role: Role, settings: &str) -> Cluster {

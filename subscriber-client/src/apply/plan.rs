@@ -252,7 +252,7 @@ mod tests {
     fn the_copies_of_an_unchanged_value_are_counted() {
         let mut pending = PendingChanges::default();
         add(&mut pending, &format!("I 1 {} 1", "x".repeat(1000)));
-        (0..9).for_each(|_| drop(add(&mut pending, "U 1 _ 1")));
+        (0..9).for_each(|_| assert_eq!(add(&mut pending, "U 1 _ 1"), Collapsed::Yes));
         assert!(pending.bytes() >= 10_000);
     }
 }

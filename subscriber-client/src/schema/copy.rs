@@ -148,7 +148,7 @@ pub fn copy_schema(
     snapshot: Option<&Snapshot>,
 ) -> Result<()> {
     let (mut catalog, mut target) = (source.connect()?, target_session.connect()?);
-    let mut dump = Dump::dump(source, &mut catalog, snapshot)?;
+    let mut dump = Dump::take(source, &mut catalog, snapshot)?;
     let entries = dump.entries()?;
     let catalogs: BTreeSet<u32> = entries.iter().map(|entry| entry.address.0).collect();
     if let Some(snapshot) = snapshot {

@@ -83,7 +83,7 @@ impl Dump {
     /// pg_dump tells why it failed only in words. So after a failure, `catalog`, a connection that
     /// was open all along, shows whether the source or the snapshot was lost. If not, it is tried
     /// again a few times, which outlasts a concurrent DROP or the loss of pg_dump's own connection.
-    pub fn dump(
+    pub fn take(
         source: &Server,
         catalog: &mut Connection,
         snapshot: Option<&Snapshot>,

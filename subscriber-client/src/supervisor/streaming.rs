@@ -289,6 +289,7 @@ impl Session {
         deferred::run(&mut self.target_session.connect()?, slot, stage)?;
         Subscription::make_durable(&mut self.control, slot, self.start_lsn)?;
         self.catalog.forget_all();
-        Ok(stage)
+        let is_done = deferred::pending(&mut self.control, slot, Stage::CaughtUp)?.is_empty();
+        Ok(if is_done { Stage::CaughtUp } else { stage })
     }
 }

@@ -33,8 +33,8 @@ pub struct RelationMap {
     names: TargetNames,
     /// By the address of the relation, which the mapping keeps alive.
     mappings: FxHashMap<usize, Arc<RelationMapping>>,
-    /// The table that was last reported as unknown.
-    reported: Option<SourceOid>,
+    /// The tables that were reported as unknown since the list was last read.
+    reported: Vec<SourceOid>,
     /// Tables that a fresh table list did not have either. They have left the publications.
     unlisted: FxHashSet<SourceOid>,
     warned: FxHashSet<SourceOid>,
@@ -57,7 +57,7 @@ impl RelationMap {
             records: FxHashMap::default(),
             names: TargetNames::default(),
             mappings: FxHashMap::default(),
-            reported: None,
+            reported: Vec::new(),
             unlisted: FxHashSet::default(),
             warned: FxHashSet::default(),
         }
@@ -67,7 +67,7 @@ impl RelationMap {
     pub fn set_tables(&mut self, records: &[TableRecord], names: &TargetNames) {
         self.records = records.iter().map(|record| (record.oid(), record.clone())).collect();
         self.names = names.clone();
-        self.unlisted.extend(self.reported.take());
+        self.unlisted.extend(self.reported.drain(..));
         self.catalog.keep_if_named(names);
         self.mappings.retain(|_, mapping| {
             let target =
@@ -95,27 +95,42 @@ impl RelationMap {
             .is_some_and(|record| record.state.applies_at(lsn))
     }
 
-    /// Call this before `find`. A table that does not match is no obstacle here, because its rows may
-    /// have been rolled back. That is reported when a row needs it.
-    pub fn obstacle(&mut self, relation: &Arc<Relation>, lsn: Lsn) -> Result<Option<Obstacle>> {
-        if self.mappings.contains_key(&address(relation)) {
-            return Ok(None);
-        }
-        let oid = SourceOid(relation.oid);
-        if !self.records.contains_key(&oid) && !self.unlisted.contains(&oid) {
-            self.reported = Some(oid);
+    /// Call this before `find`. All unknown tables are reported at once, so that one reading of the
+    /// table list settles them.
+    pub fn obstacle<'a>(
+        &mut self,
+        relations: impl Iterator<Item = &'a Arc<Relation>>,
+        lsn: Lsn,
+    ) -> Result<Option<Obstacle>> {
+        let unmapped: Vec<&Arc<Relation>> =
+            relations.filter(|relation| !self.mappings.contains_key(&address(relation))).collect();
+        self.reported = (unmapped.iter().map(|relation| SourceOid(relation.oid)))
+            .filter(|oid| !self.records.contains_key(oid) && !self.unlisted.contains(oid))
+            .collect();
+        if !self.reported.is_empty() {
             return Ok(Some(Obstacle::UnknownTable));
         }
+        let mut needs = unmapped.into_iter().map(|relation| self.needed_option(relation, lsn));
+        Ok(needs.find_map(Result::transpose).transpose()?.map(Obstacle::NeedsOption))
+    }
+
+    /// A table that does not match is no obstacle here, because its rows may have been rolled back.
+    /// That is reported when a row needs it.
+    fn needed_option(
+        &mut self,
+        relation: &Arc<Relation>,
+        lsn: Lsn,
+    ) -> Result<Option<StreamOption>> {
         let table = match self.find_table(relation, lsn) {
             Ok(Some(table)) => table,
             Err(error) if !error.is_of_this_transaction() => return Err(error),
             _ => return Ok(None),
         };
         if table.observes_order() && self.ordering != Ordering::AcrossTables {
-            return Ok(Some(Obstacle::NeedsOption(StreamOption::Ordered(table.name.clone()))));
+            return Ok(Some(StreamOption::Ordered(table.name.clone())));
         }
         if let Err(SchemaMismatch::NeedsText) = self.map(relation, table) {
-            return Ok(Some(Obstacle::NeedsOption(StreamOption::Text(TableName::of(relation)))));
+            return Ok(Some(StreamOption::Text(TableName::of(relation))));
         }
         Ok(None)
     }

@@ -23,9 +23,7 @@ pub enum Step {
 impl Transaction {
     /// The first thing that keeps it from being applied as the stream now is.
     pub fn obstacle(&self, relations: &mut RelationMap) -> Result<Option<Obstacle>> {
-        let mut obstacles =
-            self.spool.relations().map(|relation| relations.obstacle(relation, self.commit.lsn));
-        obstacles.find_map(Result::transpose).transpose()
+        relations.obstacle(self.spool.relations(), self.commit.lsn)
     }
 
     /// What a change asks of the target. `None` if it rolled back, or a copy already holds it.

@@ -272,7 +272,7 @@ impl ApplyWorker {
             return Ok(());
         }
         // Finding this out now spares receiving the whole transaction twice.
-        if let Some(obstacle) = self.relations.obstacle(batch.relation(), lsn)? {
+        if let Some(obstacle) = self.relations.obstacle([batch.relation()].into_iter(), lsn)? {
             return Err(obstacle.into());
         }
         self.commit_group()?;

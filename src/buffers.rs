@@ -1,32 +1,53 @@
 //! One open batch per published table, and the rules for when batches are flushed.
 //! Nothing here calls the server, since flushing happens where the catalogs cannot be read.
 
-use pgmi_wire::internal::{BATCH_BYTES, BatchBuilder, ColumnData, Encoder};
+use pgmi_wire::internal::{BATCH_BYTES, ColumnData, Encoder, MixedBuilder};
 use pgmi_wire::{Operation, Relation};
 use rustc_hash::FxHashMap;
 
 /// Emptied builders keep their memory for the next batch, up to about this much in all.
 const RETAINED_BYTES: usize = 2 * BATCH_BYTES;
 const EMPTY_COLUMN_BYTES: usize = 256;
+/// This many rows of one operation in a row are a bulk change, which gets batches of its own.
+const BULK_ROWS: usize = 1024;
 
 /// Where a table's rows go.
 #[derive(Clone, Copy)]
 pub struct Destination {
     pub relation_id: u32,
     lane: usize,
+    keeps_order: bool,
 }
 
 /// Changes in one lane keep their order.
 #[derive(Default)]
 struct Lane {
-    builder: Option<BatchBuilder>,
+    builder: Option<MixedBuilder>,
     is_waiting: bool,
-    max_bytes: usize,
+    /// By operation.
+    max_bytes: [usize; 3],
+}
+
+impl Lane {
+    /// Queues its rows in the encoder. Returns how much more memory it now keeps than it did.
+    fn emit(&mut self, encoder: &mut Encoder) -> usize {
+        let Some(builder) = &mut self.builder else { return 0 };
+        let mut growth = 0;
+        for ((width, bytes), max_bytes) in builder.part_sizes().into_iter().zip(&mut self.max_bytes)
+        {
+            let bytes = bytes + width * EMPTY_COLUMN_BYTES;
+            growth += bytes.saturating_sub(*max_bytes);
+            *max_bytes = bytes.max(*max_bytes);
+        }
+        encoder.changes(builder);
+        growth
+    }
 }
 
 pub struct Buffers {
     pub encoder: Encoder,
-    ordered: bool,
+    /// Whether the last row was of a table that keeps its order among all others.
+    last_keeps_order: bool,
     lanes: Vec<Lane>,
     lanes_by_name: FxHashMap<(String, String), usize>,
     lanes_by_oid: FxHashMap<u32, usize>,
@@ -37,10 +58,10 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(encoder: Encoder, ordered: bool) -> Self {
+    pub fn new(encoder: Encoder) -> Self {
         Self {
             encoder,
-            ordered,
+            last_keeps_order: false,
             lanes: Vec::new(),
             lanes_by_name: FxHashMap::default(),
             lanes_by_oid: FxHashMap::default(),
@@ -51,7 +72,7 @@ impl Buffers {
     }
 
     /// Lanes go by name, so that a table stays in order with the one that it replaced.
-    pub fn destination(&mut self, relation: &Relation) -> Destination {
+    pub fn destination(&mut self, relation: &Relation, keeps_order: bool) -> Destination {
         let name = (relation.schema.clone(), relation.name.clone());
         let lane = *self.lanes_by_name.entry(name).or_insert_with(|| {
             self.lanes.push(Lane::default());
@@ -62,7 +83,7 @@ impl Buffers {
         if was_renamed {
             self.flush();
         }
-        Destination { relation_id: self.encoder.relation(relation), lane }
+        Destination { relation_id: self.encoder.relation(relation), lane, keeps_order }
     }
 
     /// Adds the row for which `fill` pushes a cell to each column.
@@ -74,25 +95,37 @@ impl Buffers {
         owner: u32,
         fill: impl FnOnce(&mut [ColumnData]),
     ) {
-        if self.ordered && self.waiting.first().is_some_and(|&lane| lane != destination.lane) {
+        let follows_ordered =
+            std::mem::replace(&mut self.last_keeps_order, destination.keeps_order);
+        if (follows_ordered || destination.keeps_order) && self.waiting != [destination.lane] {
             self.flush();
         }
         let lane = &mut self.lanes[destination.lane];
         if !std::mem::replace(&mut lane.is_waiting, true) {
             self.waiting.push(destination.lane);
         }
-        let differs = |builder: &mut BatchBuilder| {
-            builder.relation_id() != destination.relation_id || builder.operation() != operation
-        };
-        if let Some(mut previous) = lane.builder.take_if(differs) {
-            self.buffered_bytes -= previous.bytes();
-            self.encoder.batch(&mut previous);
+        if let Some(builder) = &mut lane.builder {
+            let is_of_other_relation = builder.relation_id() != destination.relation_id;
+            let ends_batch = builder.last_run().is_some_and(|(last, rows)| {
+                if last == operation {
+                    rows == BULK_ROWS && builder.rows() > rows
+                } else {
+                    rows >= BULK_ROWS || self.encoder.version() == 1
+                }
+            });
+            if is_of_other_relation || ends_batch {
+                self.buffered_bytes -= builder.bytes();
+                self.retained_bytes += lane.emit(&mut self.encoder);
+            }
+            lane.builder.take_if(|_| is_of_other_relation);
         }
-        let builder = lane
-            .builder
-            .get_or_insert_with(|| BatchBuilder::new(destination.relation_id, relation, operation));
-        self.buffered_bytes += builder.push_row(owner, fill);
-        if builder.is_full() || self.buffered_bytes >= BATCH_BYTES {
+        let builder =
+            lane.builder.get_or_insert_with(|| MixedBuilder::new(destination.relation_id));
+        self.buffered_bytes += builder.push_row(relation, operation, owner, fill);
+        if builder.is_full()
+            || self.buffered_bytes >= BATCH_BYTES
+            || self.retained_bytes > RETAINED_BYTES
+        {
             self.flush();
         }
     }
@@ -102,11 +135,7 @@ impl Buffers {
         for index in self.waiting.drain(..) {
             let lane = &mut self.lanes[index];
             lane.is_waiting = false;
-            let Some(builder) = &mut lane.builder else { continue };
-            let bytes = builder.bytes() + builder.width() * EMPTY_COLUMN_BYTES;
-            self.retained_bytes += bytes.saturating_sub(lane.max_bytes);
-            lane.max_bytes = lane.max_bytes.max(bytes);
-            self.encoder.batch(builder);
+            self.retained_bytes += lane.emit(&mut self.encoder);
         }
         self.buffered_bytes = 0;
         if self.retained_bytes > RETAINED_BYTES {

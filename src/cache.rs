@@ -53,6 +53,14 @@ impl TableCache {
         self.entries.get(&oid)?.published.as_ref()
     }
 
+    /// Whether a change to the table needs neither a load nor a row filter. Those two can fail on
+    /// what the user has defined.
+    pub fn is_ready_and_unfiltered(&self, oid: Oid) -> bool {
+        self.entries.get(&oid).is_some_and(|entry| {
+            entry.is_current() && entry.published.iter().all(|(table, _)| table.filter.is_none())
+        })
+    }
+
     #[cold]
     fn load(&mut self, oid: Oid, buffers: &mut Buffers) {
         if self.entries.len() >= self.next_sweep {
@@ -80,7 +88,7 @@ impl TableCache {
             &entry.memory,
         );
         entry.published = table.map(|table| {
-            let destination = buffers.destination(&table.relation);
+            let destination = buffers.destination(&table.relation, table.keeps_order);
             (table, destination)
         });
         entry.dependencies = Some(dependencies);

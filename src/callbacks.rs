@@ -38,15 +38,6 @@ unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut pg_sys::Outpu
     callbacks.stream_commit_cb = Some(stream_commit);
 }
 
-/// Runs `work` on the session. There is none while a slot is being created.
-#[inline]
-unsafe fn with_session(decoding: *mut Decoding, work: impl FnOnce(&mut Session)) {
-    // SAFETY: the pointer is null or was set by `startup`, and callbacks do not nest.
-    if let Some(session) = unsafe { (*decoding).output_plugin_private.cast::<Session>().as_mut() } {
-        work(session);
-    }
-}
-
 #[pg_guard]
 unsafe extern "C-unwind" fn startup(
     decoding: *mut Decoding,
@@ -85,7 +76,7 @@ unsafe extern "C-unwind" fn startup(
 #[pg_guard]
 unsafe extern "C-unwind" fn begin(decoding: *mut Decoding, _txn: *mut Transaction) {
     // SAFETY: the server passes its decoding context.
-    unsafe { with_session(decoding, Session::begin) }
+    unsafe { Session::with(decoding, Session::begin) }
 }
 
 #[pg_guard]
@@ -104,7 +95,7 @@ unsafe extern "C-unwind" fn change(
             other => pgrx::error!("pgmi_output got a change of the unknown kind {other}"),
         };
         let (tuples, xid) = (compat::change_tuples(&*change), (*(*change).txn).xid.into());
-        with_session(decoding, |session| session.change(relation, operation, tuples, xid));
+        Session::with(decoding, |session| session.change(relation, operation, tuples, xid));
     }
 }
 
@@ -120,7 +111,7 @@ unsafe extern "C-unwind" fn truncate(
     unsafe {
         let tables: Vec<Oid> = (0..count as usize).map(|at| (**relations.add(at)).rd_id).collect();
         let (restart, xid) = ((*change).data.truncate.restart_seqs, (*(*change).txn).xid.into());
-        with_session(decoding, |session| session.truncate(&tables, restart, xid));
+        Session::with(decoding, |session| session.truncate(&tables, restart, xid));
     }
 }
 
@@ -137,7 +128,7 @@ unsafe extern "C-unwind" fn message(
     // SAFETY: the prefix is a C string.
     unsafe {
         if is_transactional && bytes_of(prefix) == MARKER_PREFIX.as_bytes() {
-            with_session(decoding, Session::keep_transaction);
+            Session::with(decoding, Session::keep_transaction);
         }
     }
 }
@@ -157,19 +148,19 @@ unsafe extern "C-unwind" fn commit(
     lsn: XLogRecPtr,
 ) {
     // SAFETY: the transaction lives until this returns.
-    unsafe { with_session(decoding, |session| session.commit(&describe_commit(&*txn, lsn))) }
+    unsafe { Session::with(decoding, |session| session.commit(&describe_commit(&*txn, lsn))) }
 }
 
 #[pg_guard]
 unsafe extern "C-unwind" fn stream_start(decoding: *mut Decoding, txn: *mut Transaction) {
     // SAFETY: the transaction lives until this returns.
-    unsafe { with_session(decoding, |session| session.stream_start((*txn).xid.into())) }
+    unsafe { Session::with(decoding, |session| session.stream_start((*txn).xid.into())) }
 }
 
 #[pg_guard]
 unsafe extern "C-unwind" fn stream_stop(decoding: *mut Decoding, _txn: *mut Transaction) {
     // SAFETY: the server passes its decoding context.
-    unsafe { with_session(decoding, Session::stream_stop) }
+    unsafe { Session::with(decoding, Session::stream_stop) }
 }
 
 #[pg_guard]
@@ -181,7 +172,7 @@ unsafe extern "C-unwind" fn stream_abort(
     // SAFETY: the transaction and its top level, if it has one, live until this returns.
     unsafe {
         let top = (*aborted).toptxn.as_ref().unwrap_or(&*aborted);
-        with_session(decoding, |session| {
+        Session::with(decoding, |session| {
             session.stream_abort(top.xid.into(), (*aborted).xid.into())
         });
     }
@@ -206,6 +197,6 @@ unsafe extern "C-unwind" fn stream_commit(
         }
         let mut commit = describe_commit(&*txn, lsn);
         commit.set_streamed((*txn).xid.into(), subxids);
-        with_session(decoding, |session| session.commit(&commit));
+        Session::with(decoding, |session| session.commit(&commit));
     }
 }

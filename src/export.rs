@@ -98,7 +98,7 @@ impl Export {
         drop(in_memory);
         let mut relation = Relation::default();
         (relation.columns, relation.text) = (columns.described, columns.text);
-        let mut encoder = Encoder::new(compression, &catalog::encoding_name());
+        let mut encoder = Encoder::new(1, compression, &catalog::encoding_name());
         let builder = BatchBuilder::new(encoder.relation(&relation), &relation, Operation::Insert);
         let receiver = pg_sys::DestReceiver {
             receiveSlot: Some(receive_row),

@@ -5,12 +5,13 @@ use std::ffi::CString;
 use pgmi_wire::FORMAT_VERSION;
 use pgmi_wire::internal::{Compression, parse_names, parse_qualified_names};
 use pgrx::{PgSqlErrorCode, ereport};
+use rustc_hash::FxHashSet;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OptionError {
     #[error(
         "pgmi_output has no option \"{0}\"; its options are publication_names, format_version, \
-         compression, streaming, ordered, read_ahead and text_relations"
+         compression, streaming, ordered, ordered_relations, read_ahead and text_relations"
     )]
     Unknown(String),
     #[error("pgmi_output option \"{0}\" is given more than once")]
@@ -34,22 +35,29 @@ impl OptionError {
 /// Names are bytes in the database's encoding.
 pub struct Options {
     pub publications: Vec<CString>,
+    pub version: u32,
     pub compression: Compression,
     pub streaming: bool,
-    pub ordered: bool,
     pub read_ahead: bool,
-    text_relations: Vec<(Vec<u8>, Vec<u8>)>,
+    ordered: bool,
+    ordered_relations: TableNames,
+    text_relations: TableNames,
 }
+
+/// Schemas and names.
+type TableNames = FxHashSet<(Vec<u8>, Vec<u8>)>;
 
 impl Options {
     pub fn parse(given: &[(&[u8], Option<&[u8]>)]) -> Result<Self, OptionError> {
         let mut options = Self {
             publications: Vec::new(),
+            version: 1,
             compression: Compression::default(),
             streaming: true,
             ordered: false,
             read_ahead: true,
-            text_relations: Vec::new(),
+            ordered_relations: TableNames::default(),
+            text_relations: TableNames::default(),
         };
         for (index, &(name, value)) in given.iter().enumerate() {
             if given[..index].iter().any(|(earlier, _)| *earlier == name) {
@@ -58,8 +66,13 @@ impl Options {
             let text = value.map(widen);
             let applied = match name {
                 b"publication_names" => options.set_publications(&text.unwrap_or_default()),
-                b"text_relations" => options.set_text_relations(&text.unwrap_or_default()),
-                b"format_version" => check_version(&text.unwrap_or_default()),
+                b"text_relations" => {
+                    parse_tables(text).map(|tables| options.text_relations = tables)
+                }
+                b"ordered_relations" => {
+                    parse_tables(text).map(|tables| options.ordered_relations = tables)
+                }
+                b"format_version" => parse_version(text).map(|version| options.version = version),
                 b"compression" => (text.unwrap_or_default().parse().map_err(str::to_owned))
                     .map(|compression| options.compression = compression),
                 b"streaming" => parse_switch(text).map(|on| options.streaming = on),
@@ -75,7 +88,12 @@ impl Options {
     }
 
     pub fn wants_text(&self, schema: &[u8], table: &[u8]) -> bool {
-        self.text_relations.iter().any(|listed| listed.0 == schema && listed.1 == table)
+        self.text_relations.contains(&(schema.to_vec(), table.to_vec()))
+    }
+
+    /// Whether the table's changes keep their order among those of all other tables.
+    pub fn wants_order(&self, schema: &[u8], table: &[u8]) -> bool {
+        self.ordered || self.ordered_relations.contains(&(schema.to_vec(), table.to_vec()))
     }
 
     fn set_publications(&mut self, list: &str) -> Result<(), String> {
@@ -88,24 +106,21 @@ impl Options {
         }
         Ok(())
     }
-
-    fn set_text_relations(&mut self, list: &str) -> Result<(), String> {
-        if list.is_empty() {
-            return Ok(());
-        }
-        for (schema, table) in parse_qualified_names(list).map_err(|error| error.to_string())? {
-            let schema = schema.ok_or("name each table with its schema")?;
-            self.text_relations.push((narrow(&schema), narrow(&table)));
-        }
-        Ok(())
-    }
 }
 
-fn check_version(text: &str) -> Result<(), String> {
-    match text.parse::<u32>() {
-        Ok(1..=FORMAT_VERSION) => Ok(()),
+fn parse_tables(list: Option<String>) -> Result<TableNames, String> {
+    let Some(list) = list.filter(|list| !list.is_empty()) else { return Ok(TableNames::default()) };
+    let qualified = |(schema, table): (Option<String>, String)| {
+        Ok((narrow(&schema.ok_or("name each table with its schema")?), narrow(&table)))
+    };
+    parse_qualified_names(&list).map_err(|e| e.to_string())?.into_iter().map(qualified).collect()
+}
+
+fn parse_version(text: Option<String>) -> Result<u32, String> {
+    match text.unwrap_or_default().parse() {
+        Ok(version @ 1..=FORMAT_VERSION) => Ok(version),
         _ => Err(format!(
-            "this plugin writes format version {FORMAT_VERSION}; for a newer one, upgrade it"
+            "this plugin writes format versions 1 to {FORMAT_VERSION}; for a newer one, upgrade it"
         )),
     }
 }

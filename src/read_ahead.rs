@@ -13,6 +13,7 @@ use pgrx::pg_sys::{self, LogicalDecodingContext as Decoding, RmgrIds, XLogReader
 
 use crate::catalog::bytes_of;
 use crate::compat::{self, RecordDecoder};
+use crate::session::Session;
 
 /// The walsender answers its client between runs, so a run takes only about a millisecond.
 const RUN_BYTES: u64 = 256 << 10;
@@ -67,16 +68,23 @@ unsafe extern "C-unwind" fn decode_run(decoding: *mut Decoding, _record: *mut c_
     let mut complaint = null_mut();
     // SAFETY: the context and its reader are live. What the server has done for this record so far,
     // linking its transaction to the top level, may be repeated. The closure holds nothing to drop.
+    // No callback is running, so the session is free.
     unsafe {
         let reader = (*decoding).reader;
         let available = if is_ours { compat::wal_end().saturating_sub(MARGIN_BYTES) } else { 0 };
         let end = available.min((*reader).EndRecPtr + RUN_BYTES);
+        if is_ours {
+            Session::with(decoding, Session::begin_run);
+        }
         pg_sys::ffi::pg_guard_ffi_boundary(|| {
             LogicalDecodingProcessRecord(decoding, reader);
             while (*reader).EndRecPtr < end && !XLogReadRecord(reader, &mut complaint).is_null() {
                 LogicalDecodingProcessRecord(decoding, reader);
             }
         });
+        if is_ours {
+            Session::with(decoding, Session::end_run);
+        }
         if !complaint.is_null() {
             let complaint = String::from_utf8_lossy(bytes_of(complaint));
             pgrx::error!("could not read a WAL record: {complaint}");

@@ -13,7 +13,8 @@ use crate::system_caches::SystemCaches;
 use crate::tuple::TupleBuffer;
 use crate::{catalog, compat, values};
 
-/// Queued messages go out once they fill this much, and at the end of a transaction or block.
+/// Queued messages go out once they fill this much, and at the end of a transaction, a block
+/// or a run.
 const SEND_BYTES: usize = 32 << 10;
 /// The walsender reads replies and sends keepalives only when it is told of progress.
 const CHANGES_PER_PROGRESS: u32 = 128;
@@ -34,14 +35,19 @@ pub struct Session {
     has_output: bool,
     /// Open transactions of which a block was sent.
     streamed: FxHashSet<u32>,
+    /// Set during a run of WAL records, whose commits are sent together.
+    holds_commits: bool,
+    /// The commits that are queued and not sent, and the end of the last one.
+    held_commits: usize,
+    held_lsn: u64,
 }
 
 impl Session {
     /// # Safety
     /// `context` is valid, and outlives every use of the session.
     pub unsafe fn new(context: *mut pg_sys::LogicalDecodingContext, options: Options) -> Self {
-        let encoder = Encoder::new(options.compression, &catalog::encoding_name());
-        let buffers = Buffers::new(encoder, options.ordered);
+        let encoding = catalog::encoding_name();
+        let buffers = Buffers::new(Encoder::new(options.version, options.compression, &encoding));
         // SAFETY: the context's memory lives as long as the context.
         let (tables, scratch) = unsafe {
             let memory = (*context).context;
@@ -59,6 +65,39 @@ impl Session {
             block: None,
             has_output: false,
             streamed: FxHashSet::default(),
+            holds_commits: false,
+            held_commits: 0,
+            held_lsn: 0,
+        }
+    }
+
+    /// Runs `work` on the context's session. There is none while a slot is being created.
+    ///
+    /// # Safety
+    /// The context is live and uses this plugin, and no other method of its session is running.
+    #[inline]
+    pub unsafe fn with(context: *mut pg_sys::LogicalDecodingContext, work: impl FnOnce(&mut Self)) {
+        // SAFETY: the pointer is null or was set at the context's startup.
+        if let Some(session) = unsafe { (*context).output_plugin_private.cast::<Self>().as_mut() } {
+            work(session);
+        }
+    }
+
+    /// Small transactions compress well together, and then share one message's overhead.
+    pub fn begin_run(&mut self) {
+        self.holds_commits = self.buffers.encoder.version() >= 2;
+    }
+
+    /// It must come before the walsender moves its position past the run.
+    pub fn end_run(&mut self) {
+        self.holds_commits = false;
+        if self.held_commits > 0 {
+            // SAFETY: the context is live. The server sets these before each callback that writes.
+            unsafe {
+                (*self.context).accept_writes = true;
+                (*self.context).write_location = self.held_lsn;
+            }
+            self.send();
         }
     }
 
@@ -80,6 +119,13 @@ impl Session {
         self.changes = self.changes.wrapping_add(1);
         if self.changes.is_multiple_of(CHANGES_PER_PROGRESS) {
             self.report_progress(false);
+        }
+        // An error in this transaction must not keep the earlier ones from the reader.
+        // SAFETY: the relation is open.
+        if self.held_commits > 0
+            && !self.tables.is_ready_and_unfiltered(unsafe { (*relation).rd_id })
+        {
+            self.send();
         }
         let in_scratch = self.scratch.enter();
         // SAFETY: by the caller's promise.
@@ -145,6 +191,9 @@ impl Session {
     }
 
     pub fn truncate(&mut self, tables: &[Oid], restart_identity: bool, xid: u32) {
+        if self.held_commits > 0 {
+            self.send();
+        }
         let in_scratch = self.scratch.enter();
         let mut relation_ids = Vec::new();
         for &oid in tables {
@@ -185,11 +234,15 @@ impl Session {
             Some(xid) => self.streamed.remove(&xid),
             None => std::mem::take(&mut self.has_output),
         };
-        self.report_progress(!has_output);
+        // For a skipped transaction the server may report its position, which is past those held.
+        self.report_progress(!has_output && self.held_commits == 0);
         if has_output {
             self.buffers.flush();
             self.buffers.encoder.commit(commit);
-            self.send();
+            (self.held_commits, self.held_lsn) = (self.held_commits + 1, commit.end_lsn.0);
+            if !self.holds_commits || self.buffers.encoder.queued_bytes() >= SEND_BYTES {
+                self.send();
+            }
         }
     }
 
@@ -227,6 +280,9 @@ impl Session {
 
     fn send(&mut self) {
         let context = self.context;
+        if std::mem::take(&mut self.held_commits) > 1 {
+            self.buffers.encoder.group();
+        }
         // Only the last frame carries an LSN, so no reader acknowledges a part of a message.
         // SAFETY: every callback that reaches this may write, and a frame is far below 2 GB.
         self.buffers.encoder.drain_frames(|frame, is_last| unsafe {

@@ -17,6 +17,7 @@ pub struct Table {
     /// As the stream describes it: under the root's name, for a partition published through it.
     pub relation: Relation,
     pub actions: Actions,
+    pub keeps_order: bool,
     pub readers: Vec<ColumnReader>,
     pub key_readers: Vec<ColumnReader>,
     pub filter: Option<RowFilter>,
@@ -88,6 +89,7 @@ impl Table {
         Some(Self {
             relation,
             actions: published.actions,
+            keeps_order: options.wants_order(&schema, &name),
             readers: columns.readers,
             key_readers,
             filter: RowFilter::prepare(&published.terms, &named, &sources),

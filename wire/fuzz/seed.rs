@@ -7,21 +7,49 @@ mod support;
 use std::io;
 use std::path::PathBuf;
 
-use pgmi_wire::internal::Compression;
+use pgmi_wire::internal::{Compression, Encoder, MixedBuilder};
+use pgmi_wire::{Commit, Layout, Operation};
+
+const CHECKSUM_BYTES: usize = 4;
+
+/// The messages in one frame.
+fn payload(frame: &[u8]) -> &[u8] {
+    let header_bytes = 2 + frame[1..].iter().take_while(|&&byte| byte >= 0x80).count();
+    &frame[header_bytes..frame.len() - CHECKSUM_BYTES]
+}
+
+/// A mixed batch, and then a group with another.
+fn mixed(rows: u32, method: Compression) -> Vec<u8> {
+    let mut relation = support::relation(&vec![(Layout::Int32, Vec::new()); 2]);
+    relation.columns[0].key = true;
+    let mut encoder = Encoder::new(2, method, "UTF8");
+    let mut builder = MixedBuilder::new(encoder.relation(&relation));
+    let mut messages = Vec::new();
+    for _ in 0..2 {
+        for row in 0..=rows {
+            let operation = [Operation::Insert, Operation::Update, Operation::Delete][row as usize % 3];
+            builder.push_row(&relation, operation, row / 7, |cells| {
+                cells.iter_mut().for_each(|cell| cell.push_int(row.into()));
+            });
+        }
+        encoder.changes(&mut builder);
+        encoder.commit(&Commit::default());
+        encoder.group();
+        messages.extend(payload(&support::drain(&mut encoder)));
+    }
+    messages
+}
 
 fn main() -> io::Result<()> {
-    const CHECKSUM_BYTES: usize = 4;
     let dir = PathBuf::from(std::env::args().nth(1).unwrap_or_default());
     for (rows, method) in [(3, Compression::None), (40, Compression::Lz4), (100, Compression::Zstd)]
     {
-        for (index, pair) in support::showcase(rows).1.windows(2).enumerate() {
+        let columns = [support::showcase(rows).1, support::arrays(rows, 100 / rows + 3)].concat();
+        for (index, pair) in columns.windows(2).enumerate() {
             let frame = support::encode(&pair.to_vec(), method);
-            let header_bytes = 2 + frame[1..].iter().take_while(|&&byte| byte >= 0x80).count();
-            std::fs::write(
-                dir.join(format!("{rows}-{index}")),
-                &frame[header_bytes..frame.len() - CHECKSUM_BYTES],
-            )?;
+            std::fs::write(dir.join(format!("{rows}-{index}")), payload(&frame))?;
         }
+        std::fs::write(dir.join(format!("{rows}-mixed")), mixed(rows as u32, method))?;
     }
     let golden = include_bytes!("../tests/golden/v1.pgmi");
     std::fs::write(dir.join("golden"), golden)?;

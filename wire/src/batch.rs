@@ -12,6 +12,7 @@ use crate::column::{ColumnData, NULL, UNCHANGED, VALUE};
 use crate::cursor::{Cursor, Put, within};
 use crate::error::{Error, Result};
 use crate::limits::{BATCH_CELLS, BATCH_ROWS, TYPED_BATCH_BYTES};
+use crate::message::kind;
 use crate::rows::LoneRow;
 use crate::{Cell, Column, Relation, Rows};
 
@@ -27,6 +28,12 @@ pub enum Operation {
 }
 
 impl Operation {
+    pub(crate) const ALL: [Self; 3] = [Self::Insert, Self::Update, Self::Delete];
+
+    pub(crate) fn message_kind(self) -> u8 {
+        [kind::INSERT, kind::UPDATE, kind::DELETE][self as usize]
+    }
+
     /// The column of each cell in a row.
     pub fn cells(self, relation: &Relation) -> impl Iterator<Item = &Column> + Clone {
         let new = relation.columns.iter().filter(move |_| self != Self::Delete);
@@ -59,7 +66,14 @@ pub struct ColumnReport {
 pub(crate) fn write(builder: &BatchBuilder, compressor: &mut Compressor, out: &mut Vec<u8>) {
     out.put_uint(builder.relation_id().into());
     out.put_count(builder.rows());
-    let writer = &mut Writer::new(out, compressor, builder.bytes() <= TYPED_BATCH_BYTES);
+    write_contents(
+        builder,
+        &mut Writer::new(out, compressor, builder.bytes() <= TYPED_BATCH_BYTES),
+    );
+}
+
+/// The owners and the columns.
+pub(crate) fn write_contents(builder: &BatchBuilder, writer: &mut Writer) {
     let owners = match builder.owners.as_slice() {
         [(0, _)] => &[],
         owners => owners,
@@ -146,37 +160,45 @@ impl Batch {
     fn decode_with(
         &self,
         name_codecs: bool,
-        mut report: impl FnMut(&Column, String, usize),
+        report: impl FnMut(&Column, String, usize),
     ) -> Result<Rows> {
         let reader = &mut Reader::new(&self.encoded[self.contents_offset..], name_codecs);
-        let owners = self.read_owners(reader)?;
-        reader.take_codec_names();
-        let mut columns: Vec<ColumnData> = Vec::with_capacity(self.relation.columns.len() + 1);
-        for column in self.operation.cells(&self.relation) {
-            let before = reader.input.0.len();
-            let data = ColumnData::read(column.layout, self.rows, &columns, reader)?;
-            columns.push(data);
-            report(column, reader.take_codec_names(), before - reader.input.0.len());
-        }
-        reader.input.end()?;
-        Ok(Rows::transpose(&columns, self.rows, owners))
+        let rows = read_contents(self.operation.cells(&self.relation), self.rows, reader, report)?;
+        reader.input.end().map(|()| rows)
     }
+}
 
-    fn read_owners(&self, reader: &mut Reader) -> Result<Vec<(u32, Range<usize>)>> {
-        const MISMATCH: Error = Error::Corrupt("a batch's owners do not match its rows");
-        let runs = reader.input.count("owners in a batch", self.rows)?;
-        if runs == 0 {
-            return Ok(vec![(0, 0..self.rows)]);
-        }
-        let (xids, lengths) = (ints::read(runs, reader)?, ints::read(runs, reader)?);
-        let mut owners = Vec::with_capacity(runs);
-        let mut end = 0;
-        for (xid, length) in xids.into_iter().zip(lengths) {
-            let start = end;
-            end +=
-                usize::try_from(length).ok().filter(|&rows| rows <= self.rows).ok_or(MISMATCH)?;
-            owners.push((u32::try_from(xid).map_err(|_| MISMATCH)?, start..end));
-        }
-        if end == self.rows { Ok(owners) } else { Err(MISMATCH) }
+pub(crate) fn read_contents<'a>(
+    described: impl Iterator<Item = &'a Column>,
+    rows: usize,
+    reader: &mut Reader,
+    mut report: impl FnMut(&Column, String, usize),
+) -> Result<Rows> {
+    let owners = read_owners(rows, reader)?;
+    reader.take_codec_names();
+    let mut columns: Vec<ColumnData> = Vec::new();
+    for column in described {
+        let before = reader.input.0.len();
+        let data = ColumnData::read(column.layout, rows, &columns, reader)?;
+        columns.push(data);
+        report(column, reader.take_codec_names(), before - reader.input.0.len());
     }
+    Ok(Rows::transpose(&columns, rows, owners))
+}
+
+fn read_owners(rows: usize, reader: &mut Reader) -> Result<Vec<(u32, Range<usize>)>> {
+    const MISMATCH: Error = Error::Corrupt("a batch's owners do not match its rows");
+    let runs = reader.input.count("owners in a batch", rows)?;
+    if runs == 0 {
+        return Ok(vec![(0, 0..rows)]);
+    }
+    let (xids, lengths) = (ints::read(runs, reader)?, ints::read(runs, reader)?);
+    let mut owners = Vec::with_capacity(runs);
+    let mut end = 0;
+    for (xid, length) in xids.into_iter().zip(lengths) {
+        let start = end;
+        end += usize::try_from(length).ok().filter(|&length| length <= rows).ok_or(MISMATCH)?;
+        owners.push((u32::try_from(xid).map_err(|_| MISMATCH)?, start..end));
+    }
+    if end == rows { Ok(owners) } else { Err(MISMATCH) }
 }

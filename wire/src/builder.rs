@@ -85,3 +85,77 @@ impl BatchBuilder {
         (self.rows, self.bytes) = (0, 0);
     }
 }
+
+/// Collects one relation's changes of any operation, in their order.
+pub struct MixedBuilder {
+    relation_id: u32,
+    /// By operation.
+    pub(crate) parts: [Option<BatchBuilder>; 3],
+    pub(crate) runs: Vec<(Operation, usize)>,
+    rows: usize,
+    bytes: usize,
+}
+
+impl MixedBuilder {
+    pub fn new(relation_id: u32) -> Self {
+        Self { relation_id, parts: [None, None, None], runs: Vec::new(), rows: 0, bytes: 0 }
+    }
+
+    /// As `BatchBuilder::push_row`.
+    #[inline]
+    pub fn push_row(
+        &mut self,
+        relation: &Relation,
+        operation: Operation,
+        owner: u32,
+        fill: impl FnOnce(&mut [ColumnData]),
+    ) -> usize {
+        let new = || BatchBuilder::new(self.relation_id, relation, operation);
+        let bytes = self.parts[operation as usize].get_or_insert_with(new).push_row(owner, fill);
+        match self.runs.last_mut() {
+            Some((last, rows)) if *last == operation => *rows += 1,
+            _ => self.runs.push((operation, 1)),
+        }
+        self.rows += 1;
+        self.bytes += bytes;
+        bytes
+    }
+
+    pub fn relation_id(&self) -> u32 {
+        self.relation_id
+    }
+
+    /// The operation of the last rows, and how many have had it in a row.
+    pub fn last_run(&self) -> Option<(Operation, usize)> {
+        self.runs.last().copied()
+    }
+
+    /// Whether an operation comes back after another, so that a batch for each would lose the order.
+    pub fn is_interleaved(&self) -> bool {
+        self.runs.len() > self.parts.iter().flatten().filter(|part| part.rows > 0).count()
+    }
+
+    /// For each operation, the number of cells in a row and the size of the rows.
+    pub fn part_sizes(&self) -> [(usize, usize); 3] {
+        self.parts.each_ref().map(|part| part.as_ref().map_or((0, 0), |p| (p.width(), p.bytes)))
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The size of the rows as binary COPY.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.parts.iter_mut().flatten().filter(|part| part.rows > 0).for_each(BatchBuilder::clear);
+        self.runs.clear();
+        (self.rows, self.bytes) = (0, 0);
+    }
+}

@@ -1,10 +1,10 @@
 //! One column of a batch: which rows have a value, and those values.
 
-use crate::Layout;
 use crate::codec::list::ByteList;
 use crate::codec::{Reader, Writer, bytes, ints, related};
 use crate::cursor::Put;
 use crate::error::{Error, Result};
+use crate::{Cell, Layout};
 
 pub(crate) const VALUE: u8 = 0;
 pub(crate) const NULL: u8 = 1;
@@ -56,6 +56,20 @@ impl ColumnData {
     pub fn push_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.bytes.push_with(write);
         self.states.push(VALUE);
+    }
+
+    /// A value of an integer or float layout must have that layout's width.
+    #[inline]
+    pub(crate) fn push_cell(&mut self, cell: Cell) {
+        match cell {
+            Cell::Null => self.push_null(),
+            Cell::Unchanged => self.push_unchanged(),
+            Cell::Value([first, rest @ ..]) if self.int_width > 0 => {
+                let top = i64::from(*first as i8);
+                self.push_int(rest.iter().fold(top, |value, &byte| value << 8 | i64::from(byte)));
+            }
+            Cell::Value(value) => self.push_bytes(value),
+        }
     }
 
     #[inline]

@@ -1,11 +1,13 @@
 use rustc_hash::FxHashMap;
 
-use crate::builder::BatchBuilder;
-use crate::codec::block::{Compression, Compressor};
+use crate::builder::{BatchBuilder, MixedBuilder};
+use crate::codec::Writer;
+use crate::codec::block::{self, Compression, Compressor};
 use crate::cursor::Put;
 use crate::frame::write_frames;
+use crate::limits::GROUP_BYTES;
 use crate::message::kind;
-use crate::{Commit, Header, Operation, Relation, Truncate, batch};
+use crate::{Commit, Header, Relation, Truncate, batch, mixed};
 
 /// Queues messages, and hands them out as frames.
 pub struct Encoder {
@@ -19,14 +21,14 @@ pub struct Encoder {
 const RETAINED_BYTES: usize = 4 << 20;
 
 impl Encoder {
-    pub fn new(compression: Compression, encoding: &str) -> Self {
+    pub fn new(version: u32, compression: Compression, encoding: &str) -> Self {
         let mut encoder = Self {
-            compressor: Compressor::new(compression),
+            compressor: Compressor::new(compression, version),
             queued: Vec::new(),
             body: Vec::new(),
             relation_ids: FxHashMap::default(),
         };
-        Header::write(encoding, &mut encoder.body);
+        Header::write(version, encoding, &mut encoder.body);
         encoder.queue(kind::HEADER);
         encoder
     }
@@ -50,13 +52,42 @@ impl Encoder {
         builder.discard_open_row();
         if builder.rows() > 0 {
             batch::write(builder, &mut self.compressor, &mut self.body);
-            self.queue(match builder.operation() {
-                Operation::Insert => kind::INSERT,
-                Operation::Update => kind::UPDATE,
-                Operation::Delete => kind::DELETE,
-            });
+            self.queue(builder.operation().message_kind());
         }
         builder.clear();
+    }
+
+    /// As `batch`. Only version 2 can hold interleaved operations.
+    pub fn changes(&mut self, builder: &mut MixedBuilder) {
+        builder.parts.iter_mut().flatten().for_each(BatchBuilder::discard_open_row);
+        if builder.is_interleaved() {
+            mixed::write(builder, &mut self.compressor, &mut self.body);
+            self.queue(kind::MIXED);
+        } else {
+            for &(operation, _) in &builder.runs {
+                builder.parts[operation as usize].iter_mut().for_each(|part| self.batch(part));
+            }
+        }
+        builder.clear();
+    }
+
+    /// Compresses the queued messages together, which pays for those of many small transactions.
+    /// It takes version 2, and must come at most once before each `drain_frames`.
+    pub fn group(&mut self) {
+        if self.compressor.method == Compression::None
+            || self.queued.len() > GROUP_BYTES
+            || self.queued.first() == Some(&kind::HEADER)
+        {
+            return;
+        }
+        self.body.put_count(self.queued.len());
+        block::write(&self.queued, &mut Writer::new(&mut self.body, &mut self.compressor, false));
+        self.queued.clear();
+        self.queue(kind::GROUP);
+    }
+
+    pub fn version(&self) -> u32 {
+        self.compressor.version
     }
 
     pub fn truncate(&mut self, xid: u32, restart_identity: bool, relation_ids: &[u32]) {

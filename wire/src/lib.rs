@@ -38,6 +38,7 @@ mod frame;
 mod limits;
 mod lsn;
 mod message;
+mod mixed;
 #[doc(hidden)]
 mod names;
 mod relation;
@@ -48,16 +49,17 @@ pub use decoder::Decoder;
 pub use error::Error;
 pub use lsn::{Lsn, ParseLsnError};
 pub use message::{Change, Commit, Header, Message, Truncate};
+pub use mixed::{MixedBatch, RowChanges};
 pub use relation::{Column, Identity, Layout, Relation};
 pub use rows::{Cell, Row, Rows};
 
 /// The newest format version that this crate reads.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// What pgmi's own plugin and client share. Not part of the API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::builder::BatchBuilder;
+    pub use crate::builder::{BatchBuilder, MixedBuilder};
     pub use crate::codec::block::Compression;
     pub use crate::column::ColumnData;
     pub use crate::encoder::Encoder;

@@ -11,6 +11,7 @@ pub(crate) const FRAME_BYTES: usize = 1 << 20;
 pub(crate) const MESSAGE_BYTES: usize = u32::MAX as usize;
 pub(crate) const VALUE_BYTES: usize = 1 << 30;
 pub(crate) const BLOCK_BYTES: usize = 1 << 20;
+pub(crate) const GROUP_BYTES: usize = BLOCK_BYTES;
 pub(crate) const COLUMNS: usize = 1664;
 pub(crate) const BATCH_CELLS: usize = 1 << 22;
 pub(crate) const CODEC_DEPTH: usize = 12;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::cursor::{Cursor, Put};
 use crate::error::{Error, Result};
-use crate::{Batch, FORMAT_VERSION, Lsn, Relation};
+use crate::{Batch, FORMAT_VERSION, Lsn, MixedBatch, Relation, RowChanges};
 
 pub(crate) mod kind {
     pub const HEADER: u8 = b'H';
@@ -15,6 +15,8 @@ pub(crate) mod kind {
     pub const INSERT: u8 = b'I';
     pub const UPDATE: u8 = b'U';
     pub const DELETE: u8 = b'D';
+    pub const MIXED: u8 = b'M';
+    pub const GROUP: u8 = b'G';
     pub const TRUNCATE: u8 = b'T';
     pub const COMMIT: u8 = b'C';
     pub const STREAM_START: u8 = b'S';
@@ -60,6 +62,8 @@ pub enum Change {
     Batch(Batch),
     /// A `TRUNCATE`.
     Truncate(Truncate),
+    /// Several of those operations on one table, from a decoder that was asked for them.
+    Mixed(MixedBatch),
 }
 
 impl Change {
@@ -68,6 +72,34 @@ impl Change {
         match self {
             Self::Batch(batch) => &batch.encoded,
             Self::Truncate(truncate) => &truncate.encoded,
+            Self::Mixed(batch) => &batch.encoded,
+        }
+    }
+
+    /// The tables that it changes.
+    pub fn relations(&self) -> &[Arc<Relation>] {
+        match self {
+            Self::Batch(batch) => std::slice::from_ref(batch.relation()),
+            Self::Truncate(truncate) => &truncate.relations,
+            Self::Mixed(batch) => std::slice::from_ref(batch.relation()),
+        }
+    }
+
+    /// The number of rows, which is 0 for a `TRUNCATE`.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Batch(batch) => batch.rows(),
+            Self::Truncate(_) => 0,
+            Self::Mixed(batch) => batch.rows(),
+        }
+    }
+
+    /// Decompresses the rows of either kind of batch. A `TRUNCATE` has none.
+    pub fn decode(&self) -> Result<RowChanges> {
+        match self {
+            Self::Batch(batch) => Ok(RowChanges::of(batch.operation(), batch.decode()?)),
+            Self::Truncate(_) => Ok(RowChanges::default()),
+            Self::Mixed(batch) => batch.decode(),
         }
     }
 }
@@ -85,9 +117,9 @@ pub struct Header {
 const MAGIC: &[u8] = b"PGMI";
 
 impl Header {
-    pub(crate) fn write(encoding: &str, out: &mut Vec<u8>) {
+    pub(crate) fn write(version: u32, encoding: &str, out: &mut Vec<u8>) {
         out.extend_from_slice(MAGIC);
-        out.put_uint(FORMAT_VERSION.into());
+        out.put_uint(version.into());
         out.put_bytes(encoding.as_bytes());
     }
 

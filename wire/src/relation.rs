@@ -90,6 +90,11 @@ impl Layout {
         Self::Interval,
     ];
 
+    pub(crate) fn read(input: &mut Cursor) -> Result<Self> {
+        let layout = Self::ALL.get(usize::from(input.byte()?));
+        layout.copied().ok_or(Error::Corrupt("unknown column layout"))
+    }
+
     /// The bytes of one value, for the layouts that are held as integers.
     pub(crate) fn int_width(self) -> Option<usize> {
         match self {
@@ -134,9 +139,7 @@ impl Relation {
                     name: input.text()?,
                     type_name: input.text()?,
                     type_shape: input.text()?,
-                    layout: *Layout::ALL
-                        .get(usize::from(input.byte()?))
-                        .ok_or(Error::Corrupt("unknown column layout"))?,
+                    layout: Layout::read(input)?,
                     key: input.flag()?,
                 })
             })

@@ -130,6 +130,30 @@ impl Rows {
         self.ends.push(self.data.len());
     }
 
+    pub(crate) fn owner_of_each(&self) -> impl Iterator<Item = u32> {
+        self.owners.iter().flat_map(|(xid, rows)| std::iter::repeat_n(*xid, rows.len()))
+    }
+
+    /// For each number in `order`, the next row of that part.
+    pub(crate) fn interleave(parts: &[Self; 3], order: &[u8]) -> Self {
+        let mut out = Self {
+            data: Vec::with_capacity(parts.iter().map(|part| part.data.len()).sum()),
+            ends: Vec::with_capacity(order.len()),
+            owners: Vec::new(),
+            may_have_unchanged: parts.iter().any(|part| part.may_have_unchanged),
+        };
+        let mut parts = parts.each_ref().map(|part| part.iter().zip(part.owner_of_each()));
+        for (row, owner) in order.iter().filter_map(|&part| parts[usize::from(part)].next()) {
+            let index = out.len();
+            out.push_copy_tuple(row.0);
+            match out.owners.last_mut() {
+                Some((xid, rows)) if *xid == owner => rows.end += 1,
+                _ => out.owners.push((owner, index..index + 1)),
+            }
+        }
+        out
+    }
+
     fn start(&self, index: usize) -> usize {
         index.checked_sub(1).map_or(0, |previous| self.ends[previous])
     }

@@ -91,12 +91,29 @@ fn a_value_larger_than_a_frame_and_a_typed_batch_round_trips() {
 }
 
 #[test]
+fn arrays_take_their_codec_from_version_2_on() {
+    // The first has more elements than one piece of the codec holds.
+    for (rows, length) in [(3, 30_000), (5000, 20)] {
+        let columns = arrays(rows, length);
+        let [old, new] = [1, 2].map(|version| {
+            let batch = &batches(&encode_as(version, &columns, Compression::Zstd))[0];
+            assert!(columns_of(batch) == columns);
+            batch.report().unwrap()
+        });
+        for (old, new) in old.iter().zip(&new) {
+            assert!(!old.codec.contains("array") && new.codec.starts_with("array"), "{new:?}");
+            assert!(new.bytes < old.bytes, "{old:?} became {new:?}");
+        }
+    }
+}
+
+#[test]
 fn a_row_that_fails_halfway_leaves_nothing_behind() {
     let columns = vec![
         (Layout::Int32, vec![int(1, Layout::Int32), Value::Null]),
         (Layout::Bytes, vec![text("a"), text("b")]),
     ];
-    let (relation, mut encoder) = (relation(&columns), Encoder::new(Compression::None, "UTF8"));
+    let (relation, mut encoder) = (relation(&columns), Encoder::new(1, Compression::None, "UTF8"));
     let mut builder = BatchBuilder::new(encoder.relation(&relation), &relation, Operation::Insert);
     for row in 0..2 {
         push_row(&mut builder, &columns, row, 0);
@@ -147,13 +164,23 @@ fn values(kind: usize) -> (Layout, BoxedStrategy<Value>) {
         17 => (Bytes, pattern("(abab|ab)[a-z0-9]{0,6}ab")),
         18 => (Bytes, pattern("(x{30}|y)?z{40}[a-z]{0,4}")),
         19 => (Bytes, pattern("(a|bb|)")),
+        21 | 22 => {
+            let (oid, sizes) = if kind == 21 { (23, 4..5) } else { (25, 0..6) };
+            let element = prop::option::weighted(0.9, vec(any::<u8>(), sizes));
+            (Bytes, vec(element, 0..9).prop_map(move |elements| array(oid, &elements)).boxed())
+        }
+        // Elements that do not have the width of their type.
+        23 => (
+            Bytes,
+            vec(vec(any::<u8>(), 7..9).prop_map(Some), 1..3).prop_map(|e| array(20, &e)).boxed(),
+        ),
         _ => (Bytes, bytes(0..40)),
     }
 }
 
 /// A column, perhaps with absent values and outliers, and a near copy of it.
 fn column_pair(rows: usize) -> impl Strategy<Value = Columns> {
-    (0..21usize, 0..3u32, 0..3u32).prop_flat_map(move |(kind, absent, odd)| {
+    (0..24usize, 0..3u32, 0..3u32).prop_flat_map(move |(kind, absent, odd)| {
         let (layout, usual) = values(kind);
         let outlier = if width(layout).is_some() { usual.clone() } else { values(20).1 };
         let gaps = prop_oneof![Just(Value::Null), Just(Value::Unchanged)].boxed();

@@ -121,9 +121,9 @@ fn a_value_that_declares_a_gigabyte_fails_at_its_first_block() {
 
 #[test]
 fn a_newer_version_is_refused_by_name() {
-    let error = read(&framed(b"H\x08PGMI\x02new")).unwrap_err();
-    assert_eq!(error, Error::VersionTooNew(2));
-    assert!(error.to_string().contains("format version 2"));
+    let error = read(&framed(b"H\x08PGMI\x03new")).unwrap_err();
+    assert_eq!(error, Error::VersionTooNew(3));
+    assert!(error.to_string().contains("format version 3"));
 }
 
 #[test]
@@ -135,5 +135,27 @@ fn changes_need_a_header_and_their_relation() {
     assert_eq!(
         error_in_batch(b"\x01\x01"),
         Error::Corrupt("a change names a relation that was not described")
+    );
+}
+
+#[test]
+fn the_messages_of_version_2_are_checked_too() {
+    let error_in =
+        |message: &[u8]| read(&framed(&[HEADER, RELATION, message].concat())).unwrap_err();
+    assert_eq!(error_in(b"M\x03\0\x01\x06"), Error::Corrupt("a state or flag is out of range"));
+    assert_eq!(error_in(b"G\x05\x03\0G\x01\0"), Error::Corrupt("a group holds another group"));
+    assert_eq!(error_in(b"G\x04\x02\0C\x03"), Error::Truncated);
+    assert!(matches!(
+        error_in(b"G\x03\x81\x80\x40"),
+        Error::TooLarge { what: "bytes in a group", .. }
+    ));
+    // One array with an empty header, which declares 2^29 elements.
+    assert!(matches!(
+        error_in_batch(b"\0\x01\0\0\x0c\0\0\0\x80\x80\x80\x80\x04"),
+        Error::TooLarge { what: "bytes of expanded values", .. }
+    ));
+    assert_eq!(
+        error_in_batch(b"\0\x01\0\0\x0c\0\0\0\x02\x02"),
+        Error::Corrupt("an element of an array is unchanged")
     );
 }

@@ -3,11 +3,12 @@
 
 mod support;
 
-use pgmi_wire::internal::{BatchBuilder, Compression, Encoder};
-use pgmi_wire::{Change, Commit, Identity, Layout, Lsn, Message, Operation};
+use pgmi_wire::internal::{BatchBuilder, Compression, Encoder, MixedBuilder};
+use pgmi_wire::{Change, Commit, Decoder, Identity, Layout, Lsn, Message, Operation};
 use support::*;
 
 const V1: &[u8] = include_bytes!("golden/v1.pgmi");
+const V2: &[u8] = include_bytes!("golden/v2.pgmi");
 const ROWS: u64 = 100;
 
 fn keyed_rows(cells: usize) -> Columns {
@@ -25,9 +26,9 @@ fn commit() -> Commit {
     commit
 }
 
-/// Every message kind and every codec, then a second session.
+/// Every message kind and every codec of version 1, then a second session.
 fn sample_stream() -> Vec<u8> {
-    let mut encoder = Encoder::new(Compression::Zstd, "UTF8");
+    let mut encoder = Encoder::new(1, Compression::Zstd, "UTF8");
     add_batch(&mut encoder, &showcase(ROWS).1);
     encoder.commit(&commit());
     let mut stream = drain(&mut encoder);
@@ -51,7 +52,7 @@ fn sample_stream() -> Vec<u8> {
     encoder.commit(&streamed);
     stream.extend(drain(&mut encoder));
     stream.push(b'\n');
-    stream.extend(encode(&showcase(20).1, Compression::Lz4));
+    stream.extend(encode_as(1, &showcase(20).1, Compression::Lz4));
     stream
 }
 
@@ -81,17 +82,81 @@ fn check(stream: &[u8]) {
     assert_eq!(rows.get(1), batches[1].decode().unwrap().get(2));
 }
 
+/// Each change's operation, owner and key.
+fn mixed_changes() -> Vec<(Operation, u32, i64)> {
+    let operations = [Operation::Insert, Operation::Update, Operation::Update, Operation::Delete];
+    (0..40).map(|n| (operations[n % 4], 700 + n as u32 / 15, n as i64)).collect()
+}
+
+/// What version 2 adds: the codec for arrays, and a group that holds a mixed batch.
+fn sample_of_version_2() -> Vec<u8> {
+    let mut encoder = Encoder::new(2, Compression::Zstd, "UTF8");
+    add_batch(&mut encoder, &arrays(20, 8));
+    let mut stream = drain(&mut encoder);
+    let mut keyed = relation(&keyed_rows(2));
+    (keyed.identity, keyed.columns[0].key) = (Identity::Key, true);
+    let mut builder = MixedBuilder::new(encoder.relation(&keyed));
+    for (operation, owner, key) in mixed_changes() {
+        builder.push_row(&keyed, operation, owner, |cells| {
+            cells.iter_mut().for_each(|cell| cell.push_int(key));
+        });
+    }
+    encoder.changes(&mut builder);
+    (0..20).for_each(|_| encoder.commit(&commit()));
+    encoder.group();
+    stream.extend(drain(&mut encoder));
+    stream
+}
+
+fn check_version_2(stream: &[u8]) {
+    let key_of = |row: pgmi_wire::Row| match row.cells().last() {
+        Some(pgmi_wire::Cell::Value(value)) => i64::from(value[3]),
+        other => panic!("{other:?}"),
+    };
+    let kept: Vec<_> =
+        mixed_changes().into_iter().filter(|c| c.1 != 701).map(|(op, _, key)| (op, key)).collect();
+    // A program that knows only version 1 gets ordinary batches.
+    for (mut decoder, messages) in [(Decoder::new(), 30), (Decoder::with_mixed_batches(), 1)] {
+        decoder.push(stream);
+        let (mut changes, mut commits) = (Vec::new(), 0);
+        while let Some(message) = decoder.next_message().unwrap() {
+            match message {
+                Message::Change(change) => changes.push(change),
+                Message::Commit(read) => commits += usize::from(read == commit()),
+                _ => {}
+            }
+        }
+        assert_eq!((changes.len(), commits, decoder.finish()), (1 + messages, 20, Ok(())));
+        let mut seen = Vec::new();
+        for change in &changes[1..] {
+            assert_eq!(matches!(change, Change::Mixed(_)), messages == 1);
+            let mut rows = change.decode().unwrap();
+            rows.retain_owners(|xid| xid != 701);
+            seen.extend(rows.iter().map(|(operation, row)| (operation, key_of(row))));
+        }
+        assert_eq!(seen, kept);
+    }
+    let first = &batches(stream)[0];
+    assert_eq!(columns_of(first), arrays(20, 8));
+    assert!(first.report().unwrap().iter().all(|column| column.codec.starts_with("array")));
+}
+
 #[test]
 fn this_release_reads_what_it_writes() {
-    let stream = sample_stream();
+    check(&sample_stream());
+    let stream = sample_of_version_2();
     if std::env::var_os("PGMI_WRITE_GOLDEN").is_some() {
-        std::fs::write(format!("tests/golden/v{}.pgmi", pgmi_wire::FORMAT_VERSION), &stream)
-            .unwrap();
+        std::fs::write("tests/golden/v2.pgmi", &stream).unwrap();
     }
-    check(&stream);
+    check_version_2(&stream);
 }
 
 #[test]
 fn version_1_still_reads() {
     check(V1);
+}
+
+#[test]
+fn version_2_still_reads() {
+    check_version_2(V2);
 }

@@ -44,14 +44,16 @@ impl FromStr for Compression {
 }
 
 pub(crate) struct Compressor {
-    method: Compression,
+    pub method: Compression,
+    /// The format version, which says which codecs may be used.
+    pub version: u32,
     zstd: Option<CCtx<'static>>,
     scratch: Vec<u8>,
 }
 
 impl Compressor {
-    pub fn new(method: Compression) -> Self {
-        Self { method, zstd: None, scratch: Vec::new() }
+    pub fn new(method: Compression, version: u32) -> Self {
+        Self { method, version, zstd: None, scratch: Vec::new() }
     }
 
     /// `None` if the block is better stored as it is.
@@ -73,7 +75,7 @@ impl Compressor {
     }
 }
 
-pub(super) fn write(blob: &[u8], writer: &mut Writer) {
+pub(crate) fn write(blob: &[u8], writer: &mut Writer) {
     for block in blob.chunks(BLOCK_BYTES) {
         let method = writer.compressor.method;
         if let Some(compressed) = writer.compressor.compress(block) {
@@ -90,7 +92,7 @@ thread_local! {
     static ZSTD: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
 }
 
-pub(super) fn read(length: u64, reader: &mut Reader) -> Result<Vec<u8>> {
+pub(crate) fn read(length: u64, reader: &mut Reader) -> Result<Vec<u8>> {
     let length = reader.decompress(length)?;
     let mut blob = Vec::new();
     let mut methods = [false; Compression::ALL.len()];

@@ -2,7 +2,7 @@
 
 use super::list::ByteList;
 use super::{Reader, Writer, sample_positions};
-use super::{affix, block, decimal, dictionary, front, hex, ints, lanes, numeric, padded};
+use super::{affix, array, block, decimal, dictionary, front, hex, ints, lanes, numeric, padded};
 use crate::Layout;
 use crate::error::{Error, Result};
 
@@ -19,11 +19,14 @@ pub(super) mod tag {
     pub const PADDED: u8 = 9;
     pub const AFFIX: u8 = 10;
     pub const FRONT: u8 = 11;
+    pub const ARRAY: u8 = 12;
 }
 
 const SAMPLE_SIZE: usize = 32;
 /// With fewer values a sample says little, and a codec's tables cost more than they save.
 const MIN_SAMPLED: usize = 16;
+/// A few arrays of this size hold enough elements for the codecs.
+const LONG_ARRAY_BYTES: usize = 1024;
 const DEEPEST_CHOICE: usize = 4;
 
 /// A codec for values of one form. The values that do not have it are split off.
@@ -70,13 +73,20 @@ fn write_typed(values: &ByteList, layout: Layout, writer: &mut Writer) -> Option
     if layout == Layout::Numeric && patterned(&numeric::Scaled, writer).is_some() {
         return Some(());
     }
+    let arrays = |writer: &mut Writer| {
+        (writer.compressor.version >= 2).then(|| patterned(&array::Array, writer))?
+    };
     if values.len() < MIN_SAMPLED {
+        if values.data().len() >= LONG_ARRAY_BYTES && arrays(writer).is_some() {
+            return Some(());
+        }
         let long_hex = |writer: &mut Writer| patterned(&hex::Hex { upper: false }, writer);
         return padded::write(values, &sample, writer)
             .or_else(|| (first.len() >= 8).then(|| long_hex(writer))?);
     }
     dictionary::write(values, layout, writer)
         .or_else(|| patterned(&lanes::Lanes::of(layout)?, writer))
+        .or_else(|| arrays(writer))
         .or_else(|| patterned(&decimal::Decimal::of(&sample), writer))
         .or_else(|| patterned(&hex::Hex { upper: false }, writer))
         .or_else(|| patterned(&hex::Hex { upper: true }, writer))
@@ -125,6 +135,7 @@ pub(crate) fn read(count: usize, reader: &mut Reader) -> Result<ByteList> {
         tag::PADDED => ("padded", padded::read),
         tag::AFFIX => ("affix", affix::read),
         tag::FRONT => ("front", front::read),
+        tag::ARRAY => ("array", array::read),
         _ => return Err(Error::Corrupt("unknown byte codec")),
     };
     reader.codec(name, |reader| read(count, reader))

@@ -1,6 +1,7 @@
 //! Column codecs. Each file holds one codec's writer, its reader and the test for whether it pays.
 
 mod affix;
+mod array;
 pub(crate) mod block;
 pub(crate) mod bytes;
 mod decimal;

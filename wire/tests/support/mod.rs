@@ -38,6 +38,30 @@ pub fn numeric(decimal: &str) -> Value {
     Value::Bytes(header.iter().chain(kept).flat_map(|word| word.to_be_bytes()).collect())
 }
 
+/// The binary form of an array of one dimension.
+pub fn array(element_type: u32, elements: &[Option<Vec<u8>>]) -> Value {
+    let header = [1, elements.contains(&None).into(), element_type, elements.len() as u32, 1];
+    let mut bytes = header.map(u32::to_be_bytes).concat();
+    for element in elements {
+        bytes.extend(element.as_ref().map_or(-1, |value| value.len() as i32).to_be_bytes());
+        bytes.extend(element.iter().flatten());
+    }
+    Value::Bytes(bytes)
+}
+
+/// A column of integer arrays with a few NULLs, and one of text arrays.
+pub fn arrays(rows: u64, length: u64) -> Columns {
+    let column = |element_type, make: fn(u64) -> Option<Vec<u8>>| {
+        let row =
+            |row: u64| (0..length).map(|n| make(scramble(row * length + n))).collect::<Vec<_>>();
+        (Layout::Bytes, (0..rows).map(|n| array(element_type, &row(n))).collect())
+    };
+    vec![
+        column(23, |r| (r % 50 > 0).then(|| (r as u32 % 100_000).to_be_bytes().into())),
+        column(25, |r| Some(["red", "green", "blue"][r as usize % 3].into())),
+    ]
+}
+
 pub fn width(layout: Layout) -> Option<usize> {
     match layout {
         Layout::Int8 => Some(1),
@@ -100,7 +124,11 @@ pub fn add_batch(encoder: &mut Encoder, columns: &Columns) {
 }
 
 pub fn encode(columns: &Columns, compression: Compression) -> Vec<u8> {
-    let mut encoder = Encoder::new(compression, "UTF8");
+    encode_as(pgmi_wire::FORMAT_VERSION, columns, compression)
+}
+
+pub fn encode_as(version: u32, columns: &Columns, compression: Compression) -> Vec<u8> {
+    let mut encoder = Encoder::new(version, compression, "UTF8");
     add_batch(&mut encoder, columns);
     drain(&mut encoder)
 }

@@ -1,42 +1,70 @@
-//! Gathers the rows of many small changes by table, and writes each table with a few statements.
+//! Gathers many small changes by table, and decides when each table's are written.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use pgmi_wire::{Operation, Row, Rows};
+use pgmi_wire::{Lsn, Operation, RowChanges};
 use rustc_hash::FxHashMap;
 
 use super::RelationMap;
-use super::plan::{Collapsed, KeyedChange, PendingChanges, Write};
+use super::mismatched::MismatchedTables;
+use super::pending::PendingChanges;
+use super::reload::Reloads;
+use super::reports::Reports;
+use super::table_write::{Lookup, Outcome, TableWrite};
 use super::transaction::{Step, Transaction};
 use crate::model::error::Result;
 use crate::model::oid::TargetOid;
-use crate::model::options::Ordering;
-use crate::target::{RelationMapping, Writer};
+use crate::model::options::OnConflict;
+use crate::target::{Emptied, RelationMapping, Writer};
 use crate::telemetry::Tally;
 
 /// What waits, over all tables, is written once it takes this much memory.
-const MAX_PENDING_BYTES: usize = 8 << 20;
+const MAX_PENDING_BYTES: usize = 16 << 20;
 /// A batch above this holds a huge row, and is not copied to wait.
 const HUGE_BATCH_BYTES: usize = 16 << 20;
 /// This many inserts go straight to COPY.
 const BULK_ROWS: usize = 512;
-/// Changes to this many keys of a table are sent, so that the target works while more are decoded.
-const MAX_PENDING_KEYS: usize = 2048;
 
-struct Pending {
-    mapping: Arc<RelationMapping>,
-    changes: PendingChanges,
+/// Which tables' rows are looked up before they are written, and what may be resolved then.
+#[derive(Clone, Default)]
+pub struct Approach {
+    pub mismatched: MismatchedTables,
+    pub looks_up_all: bool,
+    /// With `None`, a conflict or a missing row is an error.
+    pub policy: Option<OnConflict>,
 }
 
+struct Table {
+    mapping: Arc<RelationMapping>,
+    lookup: Lookup,
+    pending: PendingChanges,
+}
+
+/// All that it is given goes into one target transaction. Call `finish` before that commits.
 pub struct ChangeBatcher {
-    ordering: Ordering,
-    tables: FxHashMap<TargetOid, Pending>,
+    approach: Approach,
+    tables: FxHashMap<TargetOid, Table>,
     bytes: usize,
+    /// The last table, if its triggers or rules can see the order of all changes.
+    observer: Option<TargetOid>,
+    reloads: Reloads,
+    pub reports: Reports,
+    /// The updates and deletes that could not be collapsed, whatever their keys.
+    pub uncollapsed: usize,
 }
 
 impl ChangeBatcher {
-    pub fn new(ordering: Ordering) -> Self {
-        Self { ordering, tables: FxHashMap::default(), bytes: 0 }
+    pub fn new(approach: Approach) -> Self {
+        Self {
+            approach,
+            tables: FxHashMap::default(),
+            bytes: 0,
+            observer: None,
+            reloads: Reloads::default(),
+            reports: Reports::default(),
+            uncollapsed: 0,
+        }
     }
 
     /// Takes a transaction's changes, after the first `skip`.
@@ -49,112 +77,140 @@ impl ChangeBatcher {
         tally: &mut Tally,
     ) -> Result<()> {
         tally.transactions += 1;
-        transaction.for_each_step(skip, relations, |step| match step {
-            Step::Rows(mapping, operation, rows) => {
-                tally.add_rows(operation, &rows);
-                self.add_rows(&mapping, operation, &rows, writer)
-            }
-            Step::Truncate { tables, identity } => {
-                self.flush(writer)?;
-                writer.empty(&tables, identity)
-            }
+        transaction.for_each_step(skip, relations, |step| {
+            step.count(tally);
+            self.add(&step, transaction.commit.lsn, writer)
         })
+    }
+
+    /// `lsn` names the source transaction in reports.
+    pub fn add(&mut self, step: &Step, lsn: Lsn, writer: &mut Writer) -> Result<()> {
+        let (tables, identity) = match step {
+            Step::Rows(mapping, changes) => return self.add_rows(mapping, changes, lsn, writer),
+            Step::Truncate { tables, identity } => (tables, *identity),
+        };
+        self.flush(writer)?;
+        if tables.iter().any(|table| table.observes_order()) {
+            self.reloads.end_all(writer)?;
+        }
+        tables.iter().try_for_each(|table| self.reloads.end(table.oid, writer))?;
+        if writer.empty(tables, identity)? == Emptied::Truncated {
+            for table in tables {
+                if self.lookup_for(table.oid) == Lookup::None && !table.observes_order() {
+                    self.reloads.begin(table);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn add_rows(
         &mut self,
         mapping: &Arc<RelationMapping>,
-        operation: Operation,
-        rows: &Rows,
+        changes: &RowChanges,
+        lsn: Lsn,
         writer: &mut Writer,
     ) -> Result<()> {
-        let (oid, is_ordered) = (mapping.table.oid, self.ordering == Ordering::AcrossTables);
-        if is_ordered && !self.tables.contains_key(&oid) {
-            self.flush(writer)?;
+        let (oid, rows) = (mapping.table.oid, changes.rows());
+        let observer = mapping.table.observes_order().then_some(oid);
+        if std::mem::replace(&mut self.observer, observer) != observer {
+            self.finish(writer)?;
         }
-        let collapses = mapping.has_independent_keys && !is_ordered;
-        let is_bulk = operation == Operation::Insert && rows.len() >= BULK_ROWS;
-        let has_huge_rows = rows.copy_tuples().len() > HUGE_BATCH_BYTES;
-        let waits = !is_bulk && !has_huge_rows && (collapses || operation == Operation::Insert);
-        if (!waits || self.tables.get(&oid).is_some_and(|pending| pending.mapping.id != mapping.id))
-            && let Some(mut pending) = self.tables.remove(&oid)
-        {
-            self.bytes -= pending.changes.bytes();
-            pending.write(writer)?;
+        let is_insert = changes.only_operation() == Some(Operation::Insert);
+        if is_insert {
+            self.reloads.before_inserts(&mapping.table, rows.len(), writer)?;
+        } else {
+            self.reloads.end(oid, writer)?;
+            self.uncollapsed += if mapping.rules.is_none() { rows.len() } else { 0 };
         }
-        if !waits && operation == Operation::Insert {
-            return writer.insert(mapping, rows);
-        } else if !waits {
-            return write_each(mapping, operation, rows.iter(), writer);
+        if self.tables.get(&oid).is_some_and(|table| table.mapping.id != mapping.id) {
+            self.write_table(oid, false, writer)?;
+            self.tables.remove(&oid);
         }
-        let new = || Pending { mapping: mapping.clone(), changes: PendingChanges::default() };
-        let pending = self.tables.entry(oid).or_insert_with(new);
-        let of_others = self.bytes - pending.changes.bytes();
-        let mut cells = Vec::new();
-        for row in rows.iter() {
-            if collapses {
-                mapping.spread(operation, row, &mut cells);
-                pending.collapse(
-                    KeyedChange { operation, row, cells: &cells, keys: &mapping.keys },
-                    writer,
-                )?;
-            } else {
-                pending.changes.push(operation, row);
+        let lookup = match self.tables.get(&oid) {
+            Some(table) => table.lookup,
+            None => self.lookup_for(oid),
+        };
+        let is_huge = rows.copy_tuples().len() > HUGE_BATCH_BYTES;
+        if is_huge || (is_insert && rows.len() >= BULK_ROWS && !lookup.resolves_conflicts()) {
+            self.write_table(oid, false, writer)?;
+            let (lsns, reports) = (&[(0, lsn)], &mut self.reports);
+            return TableWrite { mapping, changes, lsns, lookup, reports, writer }
+                .in_order(0..rows.len())
+                .map(drop);
+        }
+        let mut rest = changes.iter().peekable();
+        while rest.peek().is_some() {
+            let table = match self.tables.entry(oid) {
+                Entry::Occupied(table) => table.into_mut(),
+                Entry::Vacant(none) => none.insert(Table {
+                    mapping: mapping.clone(),
+                    lookup,
+                    pending: PendingChanges::new(mapping),
+                }),
+            };
+            self.bytes += table.pending.take_from(
+                &mut rest,
+                lsn,
+                MAX_PENDING_BYTES - self.bytes.min(MAX_PENDING_BYTES),
+            );
+            if table.pending.is_full() {
+                self.write_table(oid, true, writer)?;
             }
-            if pending.changes.bytes() >= MAX_PENDING_BYTES {
-                pending.write(writer)?;
+            if self.bytes >= MAX_PENDING_BYTES {
+                self.write_most(writer)?;
             }
         }
-        if operation != Operation::Insert && pending.changes.key_count() >= MAX_PENDING_KEYS {
-            pending.write(writer)?;
-        }
-        self.bytes = of_others + pending.changes.bytes();
-        if self.bytes >= MAX_PENDING_BYTES { self.flush(writer) } else { Ok(()) }
+        Ok(())
     }
 
-    pub fn flush(&mut self, writer: &mut Writer) -> Result<()> {
-        self.bytes = 0;
-        self.tables.drain().try_for_each(|(_, mut pending)| pending.write(writer))
+    /// Writes what waits, but for the last state of rows that change again and again.
+    pub fn write_most(&mut self, writer: &mut Writer) -> Result<()> {
+        self.write_tables(true, writer)?;
+        if self.bytes >= MAX_PENDING_BYTES / 2 { self.flush(writer) } else { Ok(()) }
     }
-}
 
-fn write_each<'a>(
-    mapping: &RelationMapping,
-    operation: Operation,
-    mut rows: impl Iterator<Item = Row<'a>>,
-    writer: &mut Writer,
-) -> Result<()> {
-    let mut cells = Vec::new();
-    rows.try_for_each(|row| {
-        mapping.spread(operation, row, &mut cells);
-        writer.change(mapping, operation, &cells)
-    })
-}
+    pub fn finish(&mut self, writer: &mut Writer) -> Result<()> {
+        self.flush(writer)?;
+        self.reloads.end_all(writer)
+    }
 
-impl Pending {
-    fn collapse(&mut self, change: KeyedChange, writer: &mut Writer) -> Result<()> {
-        loop {
-            match self.changes.collapse(change) {
-                Collapsed::Yes => return Ok(()),
-                Collapsed::WriteFirst => self.write(writer)?,
-                Collapsed::ChangesKey => {
-                    self.write(writer)?;
-                    return writer.change(&self.mapping, change.operation, change.cells);
-                }
-            }
+    fn flush(&mut self, writer: &mut Writer) -> Result<()> {
+        self.write_tables(false, writer)?;
+        self.tables.clear();
+        Ok(())
+    }
+
+    fn lookup_for(&self, table: TargetOid) -> Lookup {
+        let Approach { mismatched, looks_up_all, policy } = &self.approach;
+        if *looks_up_all || mismatched.contains(table) {
+            Lookup::First(*policy)
+        } else {
+            Lookup::None
         }
     }
 
-    fn write(&mut self, writer: &mut Writer) -> Result<()> {
-        let (mapping, changes) = (&self.mapping, std::mem::take(&mut self.changes));
-        changes.plan(mapping.width(), || mapping.takes_sets()).into_iter().try_for_each(|write| {
-            match write {
-                Write::Set(operation, rows) => writer.change_set(mapping, operation, &rows),
-                Write::Each(operation, rows) => {
-                    write_each(mapping, operation, rows.into_iter(), writer)
-                }
-                Write::Insert(rows) => writer.insert(mapping, &rows),
-            }
-        })
+    fn write_tables(&mut self, may_keep: bool, writer: &mut Writer) -> Result<()> {
+        let tables: Vec<TargetOid> = self.tables.keys().copied().collect();
+        tables.into_iter().try_for_each(|table| self.write_table(table, may_keep, writer))
+    }
+
+    fn write_table(&mut self, oid: TargetOid, may_keep: bool, writer: &mut Writer) -> Result<()> {
+        let Some(Table { mapping, lookup, pending }) = self.tables.get_mut(&oid) else {
+            return Ok(());
+        };
+        self.bytes -= pending.bytes();
+        let (changes, lsns) = pending.take();
+        let (lookup, reports) = (*lookup, &mut self.reports);
+        let mut write =
+            TableWrite { mapping, changes: &changes, lsns: &lsns, lookup, reports, writer };
+        let Outcome { kept, needed_lookup } = write.run(may_keep)?;
+        if needed_lookup {
+            self.approach.mismatched.add(oid);
+        }
+        if let Some((_, lsn)) = lsns.last() {
+            self.bytes += pending.take_from(&mut kept.iter(), *lsn, usize::MAX);
+        }
+        Ok(())
     }
 }

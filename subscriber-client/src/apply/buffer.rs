@@ -25,7 +25,12 @@ pub struct TransactionBuffer {
 
 impl TransactionBuffer {
     pub fn new(dir: SpoolDir) -> Self {
-        Self { decoder: Decoder::new(), dir, block: None, open: FxHashMap::default() }
+        Self {
+            decoder: Decoder::with_mixed_batches(),
+            dir,
+            block: None,
+            open: FxHashMap::default(),
+        }
     }
 
     pub fn push(&mut self, frames: &[u8]) {

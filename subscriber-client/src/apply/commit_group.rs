@@ -1,21 +1,22 @@
-//! The source transactions that share one open target transaction. They are kept for a serial retry.
+//! The source transactions that share one open target transaction. They are kept for a retry.
 
 use std::time::{Duration, Instant};
 
 use super::RelationMap;
-use super::batcher::ChangeBatcher;
+use super::batcher::{Approach, ChangeBatcher};
 use super::early_apply::EarlyApply;
 use super::early_load::SHORT_LOCK_TIMEOUT;
 use super::position::Position;
 use super::transaction::Transaction;
 use crate::model::error::Result;
-use crate::model::options::Ordering;
 use crate::target::Writer;
 use crate::telemetry::Tally;
 
 /// A group takes no more transactions past any of these.
 const MAX_TRANSACTIONS: usize = 10_000;
 const MAX_BYTES: u64 = 8 << 20;
+/// The target cannot prune the versions of a row until they commit, and each lookup passes them all.
+const MAX_UNCOLLAPSED: usize = 1000;
 const MAX_AGE: Duration = Duration::from_millis(250);
 
 pub struct CommitGroup {
@@ -29,7 +30,7 @@ pub struct CommitGroup {
 impl CommitGroup {
     pub fn begin(
         writer: &mut Writer,
-        ordering: Ordering,
+        approach: Approach,
         early_apply: &EarlyApply,
     ) -> Result<Self> {
         writer.queue("BEGIN")?;
@@ -38,7 +39,7 @@ impl CommitGroup {
         }
         Ok(Self {
             transactions: Vec::new(),
-            batcher: ChangeBatcher::new(ordering),
+            batcher: ChangeBatcher::new(approach),
             tally: Tally::default(),
             bytes: 0,
             began: Instant::now(),
@@ -59,8 +60,25 @@ impl CommitGroup {
         written
     }
 
+    /// Writes and commits the transactions of a group that failed. It keeps them all if it fails too.
+    pub fn apply_all(
+        &mut self,
+        transactions: Vec<Transaction>,
+        relations: &mut RelationMap,
+        writer: &mut Writer,
+        position: &mut Position,
+    ) -> Result<()> {
+        self.transactions = transactions;
+        for transaction in &self.transactions {
+            self.batcher.add_transaction(transaction, 0, relations, writer, &mut self.tally)?;
+        }
+        self.commit(writer, position)
+    }
+
     pub fn is_full(&self) -> bool {
-        self.bytes >= MAX_BYTES || self.transactions.len() >= MAX_TRANSACTIONS
+        self.bytes >= MAX_BYTES
+            || self.transactions.len() >= MAX_TRANSACTIONS
+            || self.batcher.uncollapsed >= MAX_UNCOLLAPSED
     }
 
     pub fn is_overdue(&self) -> bool {
@@ -68,8 +86,11 @@ impl CommitGroup {
     }
 
     pub fn commit(&mut self, writer: &mut Writer, position: &mut Position) -> Result<()> {
-        self.batcher.flush(writer)?;
+        self.batcher.finish(writer)?;
         let Some(last) = self.transactions.last() else { return Ok(()) };
-        position.commit(writer, &last.commit, &self.tally, &[])
+        let reports = &self.batcher.reports;
+        position.commit(writer, &last.commit, &reports.added_to(self.tally), &[])?;
+        reports.log();
+        Ok(())
     }
 }

@@ -3,9 +3,10 @@
 use pgmi_wire::{Change, Lsn};
 
 use super::RelationMap;
-use super::batcher::ChangeBatcher;
+use super::batcher::{Approach, ChangeBatcher};
 use super::buffer::Owner;
 use super::early_load::{EarlyLoad, Loaders};
+use super::mismatched::MismatchedTables;
 use super::position::Position;
 use super::spool::Spool;
 use super::transaction::Transaction;
@@ -33,12 +34,14 @@ impl EarlyApply {
         target_session: &TargetSession,
         encoding: &str,
         jobs: usize,
+        mismatched: &MismatchedTables,
         metrics: &Metrics,
     ) -> Self {
         let loaders = Loaders {
             target_session: target_session.clone(),
             encoding: encoding.to_owned(),
             jobs,
+            approach: Approach { mismatched: mismatched.clone(), ..Approach::default() },
             idle: Vec::new(),
         };
         Self { open: None, loaders, considered: Vec::new(), metrics: metrics.clone() }
@@ -71,12 +74,10 @@ impl EarlyApply {
         lsn: Lsn,
     ) -> Result<()> {
         let Some(first) = spool.changes().next().transpose()? else { return Ok(()) };
-        if EarlyLoad::mapping_for(&first, relations, lsn)?.is_none() {
+        if !EarlyLoad::can_take(&first, relations, lsn)? {
             return Ok(());
         }
-        // Only inserts are spread over several connections, which cannot see each other's rows.
-        let connections = if spool.has_only_inserts { self.loaders.jobs } else { 1 };
-        self.open = Some(EarlyLoad::begin(owner, connections, &mut self.loaders));
+        self.open = Some(EarlyLoad::begin(owner, spool, &mut self.loaders));
         spool.changes().try_for_each(|change| self.apply(&change?, relations, lsn))
     }
 
@@ -128,10 +129,10 @@ impl EarlyApply {
                     "a table has another target than when its rows were loaded",
                 ));
             }
-            let mut batcher = ChangeBatcher::new(relations.ordering);
+            let mut batcher = ChangeBatcher::new(self.loaders.approach.clone());
             if let Some(leader) = writers.first_mut() {
                 batcher.add_transaction(transaction, taken, relations, leader, &mut tally)?;
-                batcher.flush(leader)?;
+                batcher.finish(leader)?;
             }
             writers.iter_mut().try_for_each(Writer::finish_writing)?;
             Ok(writers)

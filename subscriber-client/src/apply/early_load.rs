@@ -8,20 +8,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, SendTimeoutError, Sender};
-use pgmi_wire::{Change, Commit, Lsn, Operation, Rows};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Select, Sender};
+use pgmi_wire::{Change, Commit, Lsn};
 use rustc_hash::FxHashSet;
 
 use super::RelationMap;
-use super::batcher::ChangeBatcher;
+use super::batcher::{Approach, ChangeBatcher};
 use super::buffer::Owner;
-use super::transaction::check_complete;
+use super::mismatched::MismatchedTables;
+use super::routing::Router;
+use super::spool::Spool;
+use super::transaction::{Step, check_complete};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::{Every, Interrupt, TICK, Task};
 use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::options::Ordering;
 use crate::store::TargetSession;
-use crate::target::{RelationMapping, Writer};
+use crate::target::{TargetTable, Writer};
 use crate::telemetry::Tally;
 
 /// No deadlock detector sees a wait between two of our connections, so every wait is cut short.
@@ -29,20 +31,22 @@ pub const SHORT_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '250ms'";
 /// How often a loader checks whether anyone waits for its locks.
 const BLOCKING_POLL: Duration = Duration::from_secs(1);
 
-type Load = (Arc<RelationMapping>, Operation, Rows);
-
 /// The connections of early apply, kept from one transaction to the next.
 pub struct Loaders {
     pub target_session: TargetSession,
     pub encoding: String,
     pub jobs: usize,
+    /// It has no policy. The source's locks do not cover a row that only the target has.
+    pub approach: Approach,
     pub idle: Vec<Writer>,
 }
 
 /// Dropping it rolls the load back.
 pub struct EarlyLoad {
     pub owner: Owner,
-    loads: Sender<Load>,
+    /// One for each connection. `None` says that the transaction has committed.
+    queues: Vec<Sender<Option<Step>>>,
+    router: Router,
     tasks: Vec<Task<Writer>>,
     has_failed: Arc<AtomicBool>,
     interrupt: Interrupt,
@@ -56,25 +60,36 @@ pub struct EarlyLoad {
 }
 
 impl EarlyLoad {
-    pub fn begin(owner: Owner, connections: usize, loaders: &mut Loaders) -> Self {
-        let (loads, queue) = crossbeam_channel::bounded(1);
+    /// `spool` has the transaction's changes so far.
+    pub fn begin(owner: Owner, spool: &Spool, loaders: &mut Loaders) -> Self {
+        let connections = if spool.has_truncate { 1 } else { loaders.jobs };
+        let (queues, receivers): (Vec<_>, Vec<_>) =
+            (0..connections).map(|_| crossbeam_channel::bounded(1)).unzip();
         let has_failed = Arc::new(AtomicBool::new(false));
         let interrupt = loaders.target_session.target.interrupt.clone();
-        let tasks = (0..connections).map(|_| {
-            let (idle, queue, has_failed) = (loaders.idle.pop(), queue.clone(), has_failed.clone());
+        let tasks = receivers.into_iter().map(|queue| {
+            let (idle, approach, has_failed) =
+                (loaders.idle.pop(), loaders.approach.clone(), has_failed.clone());
             let (target_session, encoding, outer) =
                 (loaders.target_session.clone(), loaders.encoding.clone(), interrupt.clone());
             Task::spawn(&interrupt, move |own| {
                 let connect = || Writer::connect(&target_session.interrupted_by(&own), &encoding);
                 let writer = idle.map_or_else(connect, Ok);
-                let outcome = writer.and_then(|writer| load(writer, &queue, &own, &outer));
+                let mut tables = FxHashSet::default();
+                let outcome = writer.and_then(|writer| {
+                    load(writer, &approach, &queue, &mut tables, (&own, &outer))
+                });
+                if outcome.as_ref().is_err_and(MismatchedTables::may_explain) {
+                    tables.into_iter().for_each(|table| approach.mismatched.add(table));
+                }
                 has_failed.fetch_or(outcome.is_err(), Relaxed);
                 outcome
             })
         });
         Self {
             owner,
-            loads,
+            queues,
+            router: Router::new(connections, spool.has_only_inserts),
             tasks: tasks.collect(),
             has_failed,
             interrupt,
@@ -86,56 +101,64 @@ impl EarlyLoad {
         }
     }
 
-    /// The mapping by which a change may be loaded early, now that the stream has reached `lsn`.
-    pub fn mapping_for(
-        change: &Change,
-        relations: &mut RelationMap,
-        lsn: Lsn,
-    ) -> Result<Option<Arc<RelationMapping>>> {
-        let Change::Batch(batch) = change else { return Ok(None) };
-        if !relations.is_streaming(batch.relation(), lsn) {
-            return Ok(None);
-        }
-        match relations.find(batch.relation(), lsn) {
-            Ok(mapping) => Ok(mapping.filter(|mapping| !mapping.table.observes_order())),
-            // The transaction may still roll back, or the user may correct the table in time.
-            Err(error) if error.is_of_this_transaction() => {
-                relations.forget();
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
+    /// Whether a change may be loaded early, now that the stream has reached `lsn`.
+    pub fn can_take(change: &Change, relations: &mut RelationMap, lsn: Lsn) -> Result<bool> {
+        Ok(targets_of(change, relations, lsn)?.is_some())
     }
 
     /// Loads the transaction's next change, if it and all before it can be.
     pub fn apply(&mut self, change: &Change, relations: &mut RelationMap, lsn: Lsn) -> Result<()> {
-        let mapping =
-            if self.is_closed { None } else { Self::mapping_for(change, relations, lsn)? };
-        let is_parallel = self.tasks.len() > 1;
-        let load = match (mapping, change) {
-            (Some(mapping), Change::Batch(batch))
-                if !is_parallel || batch.operation() == Operation::Insert =>
-            {
-                Some((mapping, batch.operation(), batch.decode()?))
+        let tables = if self.is_closed { None } else { targets_of(change, relations, lsn)? };
+        let (is_parallel, mut steps) = (self.queues.len() > 1, Vec::new());
+        match (change, change.relations(), &tables) {
+            (Change::Truncate(truncate), _, Some(tables)) if !is_parallel => {
+                self.xids.insert(truncate.xid);
+                steps.push((Some(0), Step::truncate(truncate, tables.clone())));
             }
-            _ => None,
-        };
-        let is_complete =
-            |(mapping, operation, rows): &Load| check_complete(mapping, *operation, rows).is_ok();
-        let Some(mut load) = load.filter(is_complete) else {
+            (Change::Truncate(_), ..) => {}
+            (_, [relation], Some(_)) => {
+                let changes = change.decode()?;
+                if let Some(mapping) = relations.find(relation, lsn)?
+                    && check_complete(&mapping, &changes).is_ok()
+                {
+                    self.xids.extend(changes.rows().owners());
+                    let parts = self.router.split(&mapping, changes).into_iter();
+                    steps.extend(
+                        parts.map(|(connection, part)| {
+                            (connection, Step::Rows(mapping.clone(), part))
+                        }),
+                    );
+                }
+            }
+            _ => {}
+        }
+        if steps.is_empty() {
             self.is_closed = true;
             self.has_failed.fetch_or(is_parallel, Relaxed);
             return Ok(());
-        };
-        let (mapping, operation, rows) = &load;
-        self.tables.insert((SourceOid(mapping.relation.oid), mapping.table.oid));
-        self.xids.extend(rows.owners());
-        self.tally.add_rows(*operation, rows);
+        }
+        let sources = change.relations().iter().map(|relation| SourceOid(relation.oid));
+        self.tables.extend(sources.zip(tables.iter().flatten().map(|table| table.oid)));
         self.taken += 1;
+        steps.into_iter().try_for_each(|(connection, step)| {
+            step.count(&mut self.tally);
+            self.send(connection, Some(step))
+        })
+    }
+
+    /// To the connection with this number, or else to the first that has room.
+    fn send(&self, connection: Option<usize>, step: Option<Step>) -> Result<()> {
+        let queues = connection.map_or(&self.queues[..], |at| &self.queues[at..=at]);
+        let mut select = Select::new();
+        for queue in queues {
+            select.send(queue);
+        }
         while !self.has_failed() {
-            match self.loads.send_timeout(load, TICK) {
-                Err(SendTimeoutError::Timeout(unsent)) => load = unsent,
-                Ok(()) | Err(SendTimeoutError::Disconnected(_)) => break,
+            if let Ok(ready) = select.select_timeout(TICK) {
+                let queue = &queues[ready.index()];
+                // A connection that has ended has also set `has_failed`.
+                let _ = ready.send(queue, step);
+                break;
             }
             self.interrupt.check()?;
         }
@@ -160,31 +183,68 @@ impl EarlyLoad {
         if self.has_failed() || !self.xids.iter().all(|&xid| commit.keeps(xid)) {
             return Err(Error::fatal("the early load cannot be used"));
         }
-        drop(self.loads);
+        (0..self.queues.len()).try_for_each(|connection| self.send(Some(connection), None))?;
+        if self.has_failed() {
+            return Err(Error::fatal("the early load has failed"));
+        }
         self.tasks.into_iter().map(Task::join).collect()
     }
 }
 
+/// The target of each of the change's tables, if it may be loaded early.
+fn targets_of(
+    change: &Change,
+    relations: &mut RelationMap,
+    lsn: Lsn,
+) -> Result<Option<Vec<Arc<TargetTable>>>> {
+    let mut tables = Vec::new();
+    for relation in change.relations() {
+        let found = match change {
+            _ if !relations.is_streaming(relation, lsn) => return Ok(None),
+            Change::Truncate(_) => relations.find_table(relation, lsn),
+            _ => relations
+                .find(relation, lsn)
+                .map(|found| found.map(|mapping| mapping.table.clone())),
+        };
+        match found {
+            // Triggers must see the other tables as they are at the commit.
+            Ok(Some(table)) if !table.observes_order() => tables.push(table),
+            Ok(_) => return Ok(None),
+            // The transaction may still roll back, or the user may correct the table in time.
+            Err(error) if error.is_of_this_transaction() => {
+                relations.forget();
+                return Ok(None);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(Some(tables))
+}
+
+/// `tables` gets each table that it writes rows to.
 fn load(
     mut writer: Writer,
-    queue: &Receiver<Load>,
-    own: &Interrupt,
-    outer: &Interrupt,
+    approach: &Approach,
+    queue: &Receiver<Option<Step>>,
+    tables: &mut FxHashSet<TargetOid>,
+    (own, outer): (&Interrupt, &Interrupt),
 ) -> Result<Writer> {
     writer.connection()?.interrupt_by(own);
     writer.execute(&format!("BEGIN; {SHORT_LOCK_TIMEOUT}"))?;
-    // No table whose triggers could see the order is loaded early.
-    let mut batcher = ChangeBatcher::new(Ordering::WithinTables);
+    let mut batcher = ChangeBatcher::new(approach.clone());
     let mut poll = Every::new(BLOCKING_POLL);
     loop {
         own.check()?;
         match queue.recv_timeout(TICK) {
-            Ok((mapping, operation, rows)) => {
-                batcher.add_rows(&mapping, operation, &rows, &mut writer)?;
-                batcher.flush(&mut writer)?;
+            Ok(Some(step)) => {
+                if let Step::Rows(mapping, _) = &step {
+                    tables.insert(mapping.table.oid);
+                }
+                batcher.add(&step, Lsn::default(), &mut writer)?;
             }
-            Err(RecvTimeoutError::Disconnected) => break,
-            Err(RecvTimeoutError::Timeout) => {}
+            Ok(None) => break,
+            Err(RecvTimeoutError::Disconnected) => return Err(Error::interrupted()),
+            Err(RecvTimeoutError::Timeout) => batcher.write_most(&mut writer)?,
         }
         if poll.is_due() {
             let blocks = "EXISTS (SELECT FROM pg_catalog.pg_locks WHERE NOT granted \
@@ -194,6 +254,7 @@ fn load(
             }
         }
     }
+    batcher.finish(&mut writer)?;
     writer.connection()?.interrupt_by(outer);
     Ok(writer)
 }

@@ -1,9 +1,10 @@
 //! Applying the stream: which transaction goes when, and by which path.
 //!
 //! Committed transactions join a `commit_group`, whose changes the `batcher` writes with few
-//! statements and no savepoints. If that fails, they are retried one at a time (`serial`), which
-//! resolves conflicts or names the row. A large transaction may be applied before its commit arrives
-//! (`early_apply`).
+//! statements and no savepoints. If the target's rows are not as they expect, the group is written
+//! again with a lookup first. If it still fails, its transactions are retried one at a time (`serial`),
+//! which resolves what is left or names the row. A large transaction may be applied before its commit
+//! arrives (`early_apply`).
 
 mod batcher;
 mod buffer;
@@ -11,12 +12,19 @@ mod commit_group;
 mod control_requests;
 mod early_apply;
 mod early_load;
+mod mismatched;
 mod old_rows;
+mod pending;
 mod plan;
+mod planned_write;
 mod position;
 mod relation_map;
+mod reload;
+mod reports;
+mod routing;
 mod serial;
 mod spool;
+mod table_write;
 mod transaction;
 mod worker;
 

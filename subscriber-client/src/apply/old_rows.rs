@@ -53,15 +53,13 @@ impl DroppedConstraints {
         if !constraint.can_be_dropped() {
             return Err(constraint.refusal(&mapping.table, &writer.connection()?.user()));
         }
-        writer.alter_constraint(&constraint, NotValid::drop)?;
+        writer.alter(&constraint, NotValid::drop)?;
         if is_shared { &mut self.for_transaction } else { &mut self.for_row }.push(constraint);
         Ok(true)
     }
 
     pub fn end_row(&mut self, writer: &mut Writer) -> Result<()> {
-        self.for_row
-            .drain(..)
-            .try_for_each(|dropped| writer.alter_constraint(&dropped, NotValid::restore))
+        self.for_row.drain(..).try_for_each(|dropped| writer.alter(&dropped, NotValid::restore))
     }
 
     pub fn end_transaction(&mut self, writer: &mut Writer) -> Result<()> {

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::error::Result;
 use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::options::{Ordering, StreamOption};
+use crate::model::options::{StreamOption, StreamOptions};
 use crate::model::sql::TableName;
 use crate::model::table::{TableRecord, TargetNames};
 use crate::pg::{Connection, Server};
@@ -26,8 +26,8 @@ pub struct RelationMap {
     pub control: Connection,
     pub catalog: Catalog,
     pub source: Server,
-    /// As the running stream has it.
-    pub ordering: Ordering,
+    /// As the running stream has them.
+    options: StreamOptions,
     no_copy: bool,
     records: FxHashMap<SourceOid, TableRecord>,
     names: TargetNames,
@@ -45,14 +45,14 @@ impl RelationMap {
         control: Connection,
         catalog: Catalog,
         source: &Server,
-        ordering: Ordering,
+        options: &StreamOptions,
         no_copy: bool,
     ) -> Self {
         Self {
             control,
             catalog,
             source: source.clone(),
-            ordering,
+            options: options.clone(),
             no_copy,
             records: FxHashMap::default(),
             names: TargetNames::default(),
@@ -126,11 +126,12 @@ impl RelationMap {
             Err(error) if !error.is_of_this_transaction() => return Err(error),
             _ => return Ok(None),
         };
-        if table.observes_order() && self.ordering != Ordering::AcrossTables {
-            return Ok(Some(StreamOption::Ordered(table.name.clone())));
+        let name = TableName::of(relation);
+        if table.observes_order() && !self.options.ordered_relations.contains(&name) {
+            return Ok(Some(StreamOption::Ordered(name)));
         }
         if let Err(SchemaMismatch::NeedsText) = self.map(relation, table) {
-            return Ok(Some(StreamOption::Text(TableName::of(relation))));
+            return Ok(Some(StreamOption::Text(name)));
         }
         Ok(None)
     }

@@ -3,23 +3,23 @@
 
 use std::sync::Arc;
 
-use pgmi_wire::{Cell, Identity, Lsn, Operation, Rows};
+use pgmi_wire::{Cell, Identity, Lsn, Operation, RowChanges};
 
 use super::RelationMap;
-use super::batcher::ChangeBatcher;
+use super::batcher::{Approach, ChangeBatcher};
 use super::old_rows::DroppedConstraints;
+use super::plan::Finding;
 use super::position::Position;
+use super::reports::{Reports, describe};
 use super::transaction::{Step, Transaction};
 use crate::model::error::{Error, Result, SqlState};
-use crate::model::options::{OnConflict, Ordering};
-use crate::model::sql::{self, pretty};
+use crate::model::options::OnConflict;
+use crate::model::sql;
 use crate::schema::mismatch;
 use crate::target::{Kind, RelationMapping, Writer};
 use crate::telemetry::Tally;
 
 const PIECES: usize = 32;
-/// Per transaction. The rest are only counted.
-const MAX_REPORTS: usize = 10;
 
 /// Applies and commits one transaction, and reports the conflicts and missing rows in it.
 pub fn apply(
@@ -31,32 +31,26 @@ pub fn apply(
 ) -> Result<()> {
     writer.queue("BEGIN")?;
     let lsn = transaction.commit.lsn;
-    let (mut tally, mut reports) = (Tally { transactions: 1, ..Tally::default() }, Vec::new());
+    let (mut tally, mut reports) =
+        (Tally { transactions: 1, ..Tally::default() }, Reports::default());
     let mut dropped = DroppedConstraints::new(&relations.source);
-    let ordering = relations.ordering;
     transaction.for_each_step(0, relations, |step| {
-        let (tally, reports, dropped) = (&mut tally, &mut reports, &mut dropped);
-        SerialApply { writer, dropped, ordering, policy, lsn, tally, reports }.apply(step)
+        step.count(&mut tally);
+        SerialApply { writer, dropped: &mut dropped, policy, lsn, reports: &mut reports }
+            .apply(step)
     })?;
     dropped.end_transaction(writer)?;
-    position.commit(writer, &transaction.commit, &tally, &[])?;
-    reports.iter().for_each(|report| log::warn!("{report}"));
-    match (tally.conflicts + tally.missing_rows).saturating_sub(reports.len() as u64) {
-        0 => {}
-        more => log::warn!("and {more} more such rows at commit LSN {lsn}"),
-    }
+    position.commit(writer, &transaction.commit, &reports.added_to(tally), &[])?;
+    reports.log();
     Ok(())
 }
 
 struct SerialApply<'a> {
     writer: &'a mut Writer,
     dropped: &'a mut DroppedConstraints,
-    ordering: Ordering,
     policy: OnConflict,
     lsn: Lsn,
-    tally: &'a mut Tally,
-    /// To be logged once the transaction has committed.
-    reports: &'a mut Vec<String>,
+    reports: &'a mut Reports,
 }
 
 fn is_conflict(error: &Error) -> bool {
@@ -69,44 +63,40 @@ fn is_conflict(error: &Error) -> bool {
 impl SerialApply<'_> {
     fn apply(&mut self, step: Step) -> Result<()> {
         match step {
-            Step::Rows(mapping, operation, rows) => {
-                self.tally.add_rows(operation, &rows);
-                self.apply_rows(&mapping, operation, &rows)
-            }
+            Step::Rows(mapping, changes) => self.apply_rows(&mapping, &changes),
             Step::Truncate { tables, identity } => {
                 let names = sql::list(tables.iter().map(|table| &table.name));
                 let emptied = self.writer.empty(&tables, identity);
-                emptied.map_err(|error| error.context(format!("TRUNCATE of {names} failed")))
+                emptied
+                    .map(drop)
+                    .map_err(|error| error.context(format!("TRUNCATE of {names} failed")))
             }
         }
     }
 
-    fn apply_rows(
-        &mut self,
-        mapping: &Arc<RelationMapping>,
-        operation: Operation,
-        rows: &Rows,
-    ) -> Result<()> {
-        let mut batcher = ChangeBatcher::new(self.ordering);
+    fn apply_rows(&mut self, mapping: &Arc<RelationMapping>, changes: &RowChanges) -> Result<()> {
+        let (mut batcher, rows) = (ChangeBatcher::new(Approach::default()), changes.rows().len());
         let together = |writer: &mut Writer| {
-            batcher.add_rows(mapping, operation, rows, writer)?;
-            batcher.flush(writer)
+            batcher.add_rows(mapping, changes, self.lsn, writer)?;
+            batcher.finish(writer)
         };
         if self.writer.attempt(together)?.is_ok() {
             return Ok(());
         }
-        if rows.len() <= PIECES {
+        if rows <= PIECES {
             let mut cells = Vec::new();
-            return rows.iter().try_for_each(|row| {
+            return changes.iter().try_for_each(|(operation, row)| {
                 mapping.spread(operation, row, &mut cells);
                 self.apply_row(mapping, operation, &cells)
             });
         }
-        let size = rows.len().div_ceil(PIECES).max(PIECES);
-        (0..rows.len()).step_by(size).try_for_each(|first| {
-            let mut piece = Rows::default();
-            (first..first + size).filter_map(|at| rows.get(at)).for_each(|row| piece.push_row(row));
-            self.apply_rows(mapping, operation, &piece)
+        let size = rows.div_ceil(PIECES).max(PIECES);
+        (0..rows).step_by(size).try_for_each(|first| {
+            let mut piece = RowChanges::default();
+            (first..first + size)
+                .filter_map(|at| changes.get(at))
+                .for_each(|(operation, row)| piece.push(operation, row));
+            self.apply_rows(mapping, &piece)
         })
     }
 
@@ -242,20 +232,14 @@ impl SerialApply<'_> {
         cells: &[Cell],
     ) -> Result<Result<()>> {
         self.check_not_rounded(mapping, operation, cells)?;
-        self.tally.missing_rows += 1;
         let new = &cells[..mapping.width()];
         if self.policy != OnConflict::Overwrite
             || operation == Operation::Delete
             || new.contains(&Cell::Unchanged)
         {
-            return self.report(mapping, operation, cells, "found no row on the target").map(Ok);
+            return self.report(mapping, operation, cells, Finding::Missing).map(Ok);
         }
-        self.report(
-            mapping,
-            operation,
-            cells,
-            "found no row on the target, so the new row was inserted",
-        )?;
+        self.report(mapping, operation, cells, Finding::MissingAndInserted)?;
         let as_insert: Vec<Cell> =
             new.iter().copied().chain(mapping.keys.iter().map(|&at| new[at])).collect();
         self.overwrite(mapping, Operation::Insert, &as_insert)
@@ -267,13 +251,10 @@ impl SerialApply<'_> {
         operation: Operation,
         cells: &[Cell],
     ) -> Result<Result<()>> {
-        self.tally.conflicts += 1;
         if self.policy == OnConflict::Skip {
-            return self
-                .report(mapping, operation, cells, "hit a conflict and was skipped")
-                .map(Ok);
+            return self.report(mapping, operation, cells, Finding::Skipped).map(Ok);
         }
-        self.report(mapping, operation, cells, "hit a conflict and overwrote the target's row")?;
+        self.report(mapping, operation, cells, Finding::Overwrote)?;
         self.overwrite(mapping, operation, cells)
     }
 
@@ -300,31 +281,23 @@ impl SerialApply<'_> {
         mapping: &RelationMapping,
         operation: Operation,
         cells: &[Cell],
-        what: &str,
+        finding: Finding,
     ) -> Result<()> {
-        if self.reports.len() < MAX_REPORTS {
+        if self.reports.count(self.lsn, finding) {
             let change = self.describe(mapping, operation, cells)?;
-            self.reports.push(format!("{change} {what} (commit LSN {})", self.lsn));
+            self.reports.name(self.lsn, finding, &change);
         }
         Ok(())
     }
 
-    /// The target prints the key, since only it knows the types.
     fn describe(
         &mut self,
         mapping: &RelationMapping,
         operation: Operation,
         cells: &[Cell],
     ) -> Result<String> {
-        let change =
-            format!("{} on {}", format!("{operation:?}").to_uppercase(), mapping.table.name);
-        if mapping.keys.is_empty() {
-            return Ok(change);
-        }
-        let names = sql::list(mapping.relation.key_columns().map(|column| pretty(&column.name)));
-        let shown = self
-            .writer
-            .attempt(|writer| writer.run(mapping, Kind::ShowKey, cells)?.get::<String>(0))?;
-        Ok(shown.map_or(change.clone(), |values| format!("{change} with key ({names})={values}")))
+        let show = |writer: &mut Writer| writer.run(mapping, Kind::ShowKey, cells)?.get(0);
+        let key = if mapping.keys.is_empty() { None } else { self.writer.attempt(show)?.ok() };
+        Ok(describe(mapping, operation, key))
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pgmi_wire::internal::write_frames;
-use pgmi_wire::{Change, Decoder, Message, Relation};
+use pgmi_wire::{Change, Decoder, Message, Operation, Relation};
 use rustc_hash::FxHashMap;
 
 use crate::model::error::{Error, Result};
@@ -68,6 +68,7 @@ pub struct Spool {
     recent_bytes: usize,
     pub rows: usize,
     pub has_only_inserts: bool,
+    pub has_truncate: bool,
 }
 
 impl Spool {
@@ -82,6 +83,7 @@ impl Spool {
             recent_bytes: 0,
             rows: 0,
             has_only_inserts: true,
+            has_truncate: false,
         }
     }
 
@@ -95,13 +97,10 @@ impl Spool {
 
     /// `stream` is the decoder that the change came from.
     pub fn push(&mut self, change: Change, stream: &Decoder) -> Result<()> {
-        match &change {
-            Change::Batch(batch) => {
-                self.rows += batch.rows();
-                self.has_only_inserts &= batch.operation() == pgmi_wire::Operation::Insert;
-            }
-            _ => self.has_only_inserts = false,
-        }
+        self.rows += change.rows();
+        self.has_only_inserts &=
+            matches!(&change, Change::Batch(batch) if batch.operation() == Operation::Insert);
+        self.has_truncate |= matches!(change, Change::Truncate(_));
         let bytes = change.encoded().len() + size_of::<Change>();
         self.recent.push(change);
         self.recent_bytes += bytes;
@@ -114,7 +113,7 @@ impl Spool {
 
     fn spill(&mut self, stream: &Decoder) -> io::Result<()> {
         self.decoder = stream.fork();
-        for relation in self.recent.iter().flat_map(relations_of) {
+        for relation in self.recent.iter().flat_map(Change::relations) {
             self.spilled_relations.insert(Arc::as_ptr(relation) as usize, relation.clone());
         }
         let file = match &mut self.file {
@@ -137,7 +136,7 @@ impl Spool {
 
     /// The relations that its changes name, some more than once.
     pub fn relations(&self) -> impl Iterator<Item = &Arc<Relation>> {
-        self.spilled_relations.values().chain(self.recent.iter().flat_map(relations_of))
+        self.spilled_relations.values().chain(self.recent.iter().flat_map(Change::relations))
     }
 
     /// The changes in order.
@@ -182,14 +181,6 @@ impl Spool {
             }
         }
         if length == 0 { decoder.finish().map_err(damaged) } else { Ok(()) }
-    }
-}
-
-fn relations_of(change: &Change) -> &[Arc<Relation>] {
-    match change {
-        Change::Batch(batch) => std::slice::from_ref(batch.relation()),
-        Change::Truncate(truncate) => &truncate.relations,
-        _ => &[],
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use pgmi_wire::{Change, Commit, Identity, Operation, Rows};
+use pgmi_wire::{Cell, Change, Commit, Identity, Operation, RowChanges, Truncate};
 
 use super::RelationMap;
 use super::relation_map::Obstacle;
 use super::spool::Spool;
 use crate::model::error::{Error, Result};
 use crate::target::{IdentityColumns, RelationMapping, TargetTable};
+use crate::telemetry::Tally;
 
 pub struct Transaction {
     pub commit: Commit,
@@ -16,8 +17,25 @@ pub struct Transaction {
 }
 
 pub enum Step {
-    Rows(Arc<RelationMapping>, Operation, Rows),
+    Rows(Arc<RelationMapping>, RowChanges),
     Truncate { tables: Vec<Arc<TargetTable>>, identity: IdentityColumns },
+}
+
+impl Step {
+    pub fn truncate(truncate: &Truncate, tables: Vec<Arc<TargetTable>>) -> Self {
+        let identity = if truncate.restart_identity {
+            IdentityColumns::Restart
+        } else {
+            IdentityColumns::Continue
+        };
+        Self::Truncate { tables, identity }
+    }
+
+    pub fn count(&self, tally: &mut Tally) {
+        if let Self::Rows(_, changes) = self {
+            tally.add_rows(changes);
+        }
+    }
 }
 
 impl Transaction {
@@ -29,33 +47,21 @@ impl Transaction {
     /// What a change asks of the target. `None` if it rolled back, or a copy already holds it.
     fn step(&self, change: &Change, relations: &mut RelationMap) -> Result<Option<Step>> {
         let commit = &self.commit;
-        match change {
-            Change::Batch(batch) => {
-                let mut rows = batch.decode()?;
-                rows.retain_owners(|xid| commit.keeps(xid));
-                if rows.is_empty() {
-                    return Ok(None);
-                }
-                let Some(mapping) = relations.find(batch.relation(), commit.lsn)? else {
-                    return Ok(None);
-                };
-                check_complete(&mapping, batch.operation(), &rows)?;
-                Ok(Some(Step::Rows(mapping, batch.operation(), rows)))
+        if let Change::Truncate(truncate) = change {
+            let mut tables = Vec::new();
+            for relation in truncate.relations.iter().filter(|_| commit.keeps(truncate.xid)) {
+                tables.extend(relations.find_table(relation, commit.lsn)?);
             }
-            Change::Truncate(truncate) if commit.keeps(truncate.xid) => {
-                let mut tables = Vec::new();
-                for relation in &truncate.relations {
-                    tables.extend(relations.find_table(relation, commit.lsn)?);
-                }
-                let identity = if truncate.restart_identity {
-                    IdentityColumns::Restart
-                } else {
-                    IdentityColumns::Continue
-                };
-                Ok((!tables.is_empty()).then_some(Step::Truncate { tables, identity }))
-            }
-            _ => Ok(None),
+            return Ok((!tables.is_empty()).then(|| Step::truncate(truncate, tables)));
         }
+        let mut changes = change.decode()?;
+        changes.retain_owners(|xid| commit.keeps(xid));
+        let ([relation], false) = (change.relations(), changes.rows().is_empty()) else {
+            return Ok(None);
+        };
+        let Some(mapping) = relations.find(relation, commit.lsn)? else { return Ok(None) };
+        check_complete(&mapping, &changes)?;
+        Ok(Some(Step::Rows(mapping, changes)))
     }
 
     /// Calls `apply` with each step, after the first `skip` changes.
@@ -78,19 +84,25 @@ impl Transaction {
 }
 
 /// Fails if the source did not log enough to apply these rows.
-pub fn check_complete(mapping: &RelationMapping, operation: Operation, rows: &Rows) -> Result<()> {
-    let name = &mapping.table.name;
-    let cause = match operation {
-        Operation::Insert if rows.has_unchanged() => format!(
+pub fn check_complete(mapping: &RelationMapping, changes: &RowChanges) -> Result<()> {
+    let (name, only) = (&mapping.table.name, changes.only_operation());
+    let lacks_values = |wanted: Operation| {
+        only.is_none_or(|only| only == wanted)
+            && changes.rows().has_unchanged()
+            && changes.iter().any(|(operation, row)| {
+                operation == wanted && row.cells().any(|cell| cell == Cell::Unchanged)
+            })
+    };
+    let cause = if lacks_values(Operation::Insert) {
+        format!(
             "an UPDATE moved a row of {name} into its row filter, and the source did not log the row's large values"
-        ),
-        Operation::Update | Operation::Delete
-            if mapping.relation.identity == Identity::Nothing
-                || (operation == Operation::Delete && rows.has_unchanged()) =>
-        {
-            format!("a row of {name} changed while the table had no replica identity")
-        }
-        _ => return Ok(()),
+        )
+    } else if (mapping.relation.identity == Identity::Nothing && only != Some(Operation::Insert))
+        || lacks_values(Operation::Delete)
+    {
+        format!("a row of {name} changed while the table had no replica identity")
+    } else {
+        return Ok(());
     };
     Err(Error::stop(
         cause,

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use pgmi_wire::{Change, Lsn};
 
+use super::batcher::Approach;
 use super::buffer::{Owner, StreamEvent, TransactionBuffer};
 use super::commit_group::CommitGroup;
 use super::control_requests::ControlRequests;
 use super::early_apply::EarlyApply;
+use super::mismatched::MismatchedTables;
 use super::position::{Position, Urgency};
 use super::relation_map::Obstacle;
 use super::spool::SpoolDir;
@@ -29,6 +31,10 @@ use crate::telemetry::{Metrics, Tally};
 /// How long `run` goes on before it yields: between groups, and at the latest.
 const TIME_SLICE: Duration = Duration::from_millis(200);
 const MAX_TIME_SLICE: Duration = Duration::from_secs(1);
+/// A commit that the source sends this long after it happened has a backlog behind it. The group then
+/// waits a moment for more.
+const BACKLOG_MICROS: i64 = 100_000;
+const BACKLOG_WAIT: Duration = Duration::from_millis(10);
 
 /// Why `run` returned. With each, no commit group is open on the target.
 pub enum ApplyOutcome {
@@ -93,6 +99,10 @@ pub struct ApplyWorker {
     next: Option<Transaction>,
     interrupt: Interrupt,
     policy: OnConflict,
+    mismatched: MismatchedTables,
+    /// The source's clock when it sent the last frames, and whether their last commit was old then.
+    sent_at: i64,
+    has_backlog: bool,
     end_lsn: Option<Lsn>,
     /// While it is set, `run` does not end, and a pause may ask for commits past `end_lsn`.
     pub awaits_comparison: bool,
@@ -106,7 +116,7 @@ impl ApplyWorker {
         mut relations: RelationMap,
         writer: Writer,
     ) -> Result<Self> {
-        let session = setup.target_session;
+        let (session, mismatched) = (setup.target_session, MismatchedTables::default());
         Ok(Self {
             stream,
             buffer: TransactionBuffer::new(setup.spool_dir.clone()),
@@ -118,6 +128,7 @@ impl ApplyWorker {
                 session,
                 setup.encoding,
                 setup.options.apply_jobs,
+                &mismatched,
                 setup.metrics,
             ),
             to_retry: VecDeque::new(),
@@ -125,6 +136,9 @@ impl ApplyWorker {
             next: None,
             interrupt: session.target.interrupt.clone(),
             policy: setup.options.subscription.on_conflict,
+            mismatched,
+            sent_at: 0,
+            has_backlog: false,
             end_lsn: setup.end_lsn,
             awaits_comparison: false,
             metrics: setup.metrics.clone(),
@@ -185,12 +199,16 @@ impl ApplyWorker {
     }
 
     fn receive(&mut self) -> Flow {
-        // A group never waits for more transactions: it takes only what has already arrived.
-        let timeout = if self.group.is_some() { Duration::ZERO } else { TICK };
+        let timeout = match self.group {
+            Some(_) if self.has_backlog => BACKLOG_WAIT,
+            Some(_) => Duration::ZERO,
+            None => TICK,
+        };
         match self.stream.next(timeout) {
-            Ok(Some(Event::Frames(frames))) => {
+            Ok(Some(Event::Frames { bytes, sent_at })) => {
                 crash_point("after-receive");
-                self.buffer.push(&frames);
+                self.buffer.push(&bytes);
+                self.sent_at = sent_at;
             }
             Ok(Some(Event::Position { lsn, wants_reply })) => {
                 self.position.advance_received(lsn);
@@ -246,6 +264,8 @@ impl ApplyWorker {
                 Some(StreamEvent::Abort { xid, subxid }) => self.early_apply.on_abort(xid, subxid),
                 Some(StreamEvent::Commit(transaction)) => {
                     self.position.advance_received(transaction.commit.lsn);
+                    self.has_backlog =
+                        self.sent_at.saturating_sub(transaction.commit.time) > BACKLOG_MICROS;
                     self.next = Some(transaction);
                 }
                 None => return Ok(()),
@@ -255,9 +275,7 @@ impl ApplyWorker {
 
     /// The change is already spooled, so this only concerns applying it before its commit.
     fn on_change(&mut self, owner: Owner, change: &Change) -> Flow {
-        if let Change::Batch(batch) = change {
-            self.metrics.received_rows.inc_by(batch.rows() as u64);
-        }
+        self.metrics.received_rows.inc_by(change.rows() as u64);
         let lsn = self.position.received_lsn;
         if self.early_apply.is_on(owner) {
             self.commit_group()?;
@@ -267,12 +285,13 @@ impl ApplyWorker {
             .buffer
             .spool(owner)
             .is_some_and(|spool| self.early_apply.should_begin(owner, spool));
-        let Change::Batch(batch) = change else { return Ok(()) };
-        if !is_large || !self.relations.is_streaming(batch.relation(), lsn) {
+        if !is_large
+            || !change.relations().iter().all(|relation| self.relations.is_streaming(relation, lsn))
+        {
             return Ok(());
         }
         // Finding this out now spares receiving the whole transaction twice.
-        if let Some(obstacle) = self.relations.obstacle([batch.relation()].into_iter(), lsn)? {
+        if let Some(obstacle) = self.relations.obstacle(change.relations().iter(), lsn)? {
             return Err(obstacle.into());
         }
         self.commit_group()?;
@@ -329,20 +348,27 @@ impl ApplyWorker {
     }
 
     fn add_to_group(&mut self, transaction: Transaction) -> Flow {
-        let group = match &mut self.group {
+        let mut group = match self.group.take() {
             Some(group) => group,
-            none => none.insert(CommitGroup::begin(
-                &mut self.writer,
-                self.relations.ordering,
-                &self.early_apply,
-            )?),
+            None => self.begin_group(false)?,
         };
         self.position.advance_received(transaction.commit.end_lsn);
-        match group.add(transaction, &mut self.relations, &mut self.writer) {
+        let added = group.add(transaction, &mut self.relations, &mut self.writer);
+        let group = self.group.insert(group);
+        match added {
             Err(error) => self.abort_group(error),
             Ok(()) if group.is_full() => self.commit_group(),
             Ok(()) => Ok(()),
         }
+    }
+
+    fn begin_group(&mut self, looks_up_all: bool) -> Result<CommitGroup> {
+        let approach = Approach {
+            mismatched: self.mismatched.clone(),
+            looks_up_all,
+            policy: Some(self.policy),
+        };
+        CommitGroup::begin(&mut self.writer, approach, &self.early_apply)
     }
 
     fn commit_group(&mut self) -> Flow {
@@ -354,8 +380,26 @@ impl ApplyWorker {
         Ok(())
     }
 
-    /// Rolls the group back, and applies its transactions one at a time.
-    fn abort_group(&mut self, error: Error) -> Flow {
+    /// Rolls the group back, and applies its transactions again: with a lookup first if that may help,
+    /// and else one at a time.
+    fn abort_group(&mut self, mut error: Error) -> Flow {
+        let mut transactions =
+            self.group.take().map(|group| group.transactions).unwrap_or_default();
+        if MismatchedTables::may_explain(&error) {
+            log::debug!("retrying with a lookup of the rows: {error}");
+            self.writer.roll_back()?;
+            self.early_apply.abort();
+            let mut group = self.begin_group(true)?;
+            match group.apply_all(
+                transactions,
+                &mut self.relations,
+                &mut self.writer,
+                &mut self.position,
+            ) {
+                Ok(()) => return Ok(()),
+                Err(again) => (error, transactions) = (again, group.transactions),
+            }
+        }
         let may_be_our_lock = error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE);
         if !error.is_of_this_transaction() && !may_be_our_lock {
             return Err(error.into());
@@ -365,7 +409,7 @@ impl ApplyWorker {
         self.writer.roll_back()?;
         self.early_apply.abort();
         self.relations.forget();
-        self.to_retry.extend(self.group.take().into_iter().flat_map(|group| group.transactions));
+        self.to_retry.extend(transactions);
         self.retry_serially()
     }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
-use pgmi_wire::{Batch, Change, Decoder, Message, Operation};
+use pgmi_wire::{Change, ColumnReport, Decoder, Message, Operation, Relation};
 
 use crate::model::error::{Error, Result};
 use crate::model::sql::{self, TableName, pretty};
@@ -23,7 +23,8 @@ pub fn inspect(file: Option<&Path>) -> Result<bool> {
         Some(path) => Box::new(File::open(path).map_err(unreadable)?),
         None => Box::new(io::stdin().lock()),
     };
-    let (mut out, mut decoder) = (BufWriter::new(io::stdout().lock()), Decoder::new());
+    let (mut out, mut decoder) =
+        (BufWriter::new(io::stdout().lock()), Decoder::with_mixed_batches());
     let (mut buffer, mut bytes, mut messages, mut rows) = (vec![0; READ_BYTES], 0, 0, 0);
     while let length @ 1.. = input.read(&mut buffer).map_err(unreadable)? {
         if bytes == 0 && buffer.trim_ascii_start().starts_with(b"\\x") {
@@ -36,8 +37,8 @@ pub fn inspect(file: Option<&Path>) -> Result<bool> {
         decoder.push(&buffer[..length]);
         while let Some(message) = decoder.next_message()? {
             messages += 1;
-            if let Message::Change(Change::Batch(batch)) = &message {
-                rows += batch.rows();
+            if let Message::Change(change) = &message {
+                rows += change.rows();
             }
             if writeln!(out, "{}", describe(&message)?).is_err() {
                 return Ok(true);
@@ -68,7 +69,16 @@ fn describe(message: &Message) -> Result<String> {
             format!("RELATION {} ({}) form={form}", TableName::of(relation), sql::list(columns))
         }
         Message::Change(change @ Change::Batch(batch)) => {
-            describe_batch(batch, change.encoded().len())?
+            let kind = match batch.operation() {
+                Operation::Insert => "MULTI_INSERT",
+                Operation::Update => "MULTI_UPDATE",
+                Operation::Delete => "MULTI_DELETE",
+            };
+            let old_from = batch.relation().columns.len();
+            describe_batch(kind, change, batch.relation(), &batch.report()?, old_from)
+        }
+        Message::Change(change @ Change::Mixed(batch)) => {
+            describe_batch("MULTI_CHANGE", change, batch.relation(), &batch.report()?, usize::MAX)
         }
         Message::Change(Change::Truncate(truncate)) => format!(
             "TRUNCATE {}{}",
@@ -88,22 +98,19 @@ fn describe(message: &Message) -> Result<String> {
     })
 }
 
-fn describe_batch(batch: &Batch, bytes: usize) -> Result<String> {
-    let kind = match batch.operation() {
-        Operation::Insert => "MULTI_INSERT",
-        Operation::Update => "MULTI_UPDATE",
-        Operation::Delete => "MULTI_DELETE",
-    };
-    let relation = batch.relation();
-    let mut text =
-        format!("{kind} {} rows={} bytes={bytes}", TableName::of(relation), batch.rows());
-    for (at, column) in batch.report()?.iter().enumerate() {
-        let name = format!(
-            "{}{}",
-            if at >= relation.columns.len() { "old " } else { "" },
-            pretty(&column.name)
-        );
+/// The columns from `old_from` on hold old values.
+fn describe_batch(
+    kind: &str,
+    change: &Change,
+    relation: &Relation,
+    columns: &[ColumnReport],
+    old_from: usize,
+) -> String {
+    let (table, rows, bytes) = (TableName::of(relation), change.rows(), change.encoded().len());
+    let mut text = format!("{kind} {table} rows={rows} bytes={bytes}");
+    for (at, column) in columns.iter().enumerate() {
+        let name = format!("{}{}", if at >= old_from { "old " } else { "" }, pretty(&column.name));
         text += &format!("\n  {name:<24} {:>9} bytes  {}", column.bytes, column.codec);
     }
-    Ok(text)
+    text
 }

@@ -189,6 +189,10 @@ impl Error {
         self.0.cause.downcast_ref()
     }
 
+    pub fn is_caused_by<T: std::error::Error + 'static>(&self) -> bool {
+        self.0.cause.is::<T>()
+    }
+
     pub fn sqlstate(&self) -> Option<SqlState> {
         self.server().map(|error| error.sqlstate)
     }

@@ -57,20 +57,12 @@ pub struct RunOptions {
 /// How long a command that is meant to end keeps trying to reach a server.
 pub const DEFAULT_RETRY: Duration = Duration::from_secs(30);
 
-/// In what order changes are applied.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Ordering {
-    /// Enough for any table's rows to end up right.
-    #[default]
-    WithinTables,
-    /// The source's order, which only replica triggers and rules can see.
-    AcrossTables,
-}
-
-/// What the target's tables need the plugin to do. Changing them takes a new stream.
-#[derive(Debug, Default)]
+/// What the target's tables need the plugin to do. Changing them takes a new stream. The names are
+/// the source's.
+#[derive(Debug, Clone, Default)]
 pub struct StreamOptions {
-    pub ordering: Ordering,
+    /// Their changes keep their place among all others, which replica triggers and rules can see.
+    pub ordered_relations: BTreeSet<TableName>,
     pub text_relations: BTreeSet<TableName>,
 }
 
@@ -84,7 +76,7 @@ pub enum StreamOption {
 impl StreamOptions {
     pub fn add(&mut self, option: StreamOption) {
         match option {
-            StreamOption::Ordered(_) => self.ordering = Ordering::AcrossTables,
+            StreamOption::Ordered(table) => drop(self.ordered_relations.insert(table)),
             StreamOption::Text(table) => drop(self.text_relations.insert(table)),
         }
     }

@@ -43,6 +43,10 @@ impl Type {
         matches!(self.parts.as_slice(), [only] if names.contains(&only.as_str()))
     }
 
+    pub fn is_array(&self) -> bool {
+        self.parts.first().is_some_and(|part| part == "array")
+    }
+
     pub fn contains_any_of(&self, names: &[&str]) -> bool {
         self.parts.iter().any(|part| names.contains(&part.as_str()))
     }

@@ -7,8 +7,8 @@ use pgmi_wire::Lsn;
 use crate::model::error::Result;
 
 pub enum Event {
-    /// Bytes in pgmi's stream format.
-    Frames(Vec<u8>),
+    /// Bytes in pgmi's stream format, and the source's clock when it sent the last of them.
+    Frames { bytes: Vec<u8>, sent_at: i64 },
     /// Every commit before this position has been sent.
     Position { lsn: Lsn, wants_reply: bool },
 }

@@ -1,6 +1,7 @@
 //! The thread that reads the replication stream and answers the source. It never waits for the
 //! target without also sending status, so a blocked target does not cost the connection.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -10,10 +11,10 @@ use pgmi_wire::internal::Compression;
 use pgmi_wire::{FORMAT_VERSION, Lsn};
 
 use super::{ChangeStream, Event, PublicationMonitor, ReplicationConnection, slot};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Interrupt, Task};
-use crate::model::options::{Ordering, StreamOptions};
-use crate::model::sql::{self, ident, literal};
+use crate::model::options::StreamOptions;
+use crate::model::sql::{self, TableName, ident, literal};
 use crate::pg::{Connection, CopyRead};
 use crate::telemetry::Metrics;
 
@@ -40,6 +41,30 @@ pub struct StreamRequest<'a> {
     pub read_ahead: bool,
     /// How long the source may be silent before the link counts as dead.
     pub timeout: Duration,
+}
+
+impl StreamRequest<'_> {
+    fn command(&self, version: u32) -> String {
+        let names =
+            |tables: &BTreeSet<TableName>| literal(sql::list(tables.iter().map(TableName::quoted)));
+        let ordered = &self.options.ordered_relations;
+        // A plugin that has only version 1 can keep the order of all tables, or of none.
+        let order = match version {
+            1 => format!("ordered '{}'", !ordered.is_empty()),
+            _ => format!("ordered_relations {}", names(ordered)),
+        };
+        format!(
+            "START_REPLICATION SLOT {} LOGICAL {} (publication_names {}, format_version '{version}', \
+             compression '{}', streaming 'on', {order}, text_relations {}{})",
+            ident(self.slot),
+            self.start,
+            literal(sql::list(self.publications.iter().map(|name| ident(name)))),
+            self.compression.name(),
+            names(&self.options.text_relations),
+            // An older plugin refuses the option, even at its default.
+            if self.read_ahead { "" } else { ", read_ahead 'off'" },
+        )
+    }
 }
 
 /// Microseconds since 2000-01-01, as the protocol counts time.
@@ -70,19 +95,19 @@ impl PluginStream {
         monitor: &PublicationMonitor,
         metrics: &Metrics,
     ) -> Result<Self> {
-        let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL {} (publication_names {}, format_version '{FORMAT_VERSION}', \
-             compression '{}', streaming 'on', ordered '{}', text_relations {}{})",
-            ident(request.slot),
-            request.start,
-            literal(sql::list(request.publications.iter().map(|name| ident(name)))),
-            request.compression.name(),
-            request.options.ordering == Ordering::AcrossTables,
-            literal(sql::list(request.options.text_relations.iter().map(|name| name.quoted()))),
-            // An older plugin refuses the option, even at its default.
-            if request.read_ahead { "" } else { ", read_ahead 'off'" },
-        );
-        connection.execute(&command).map_err(|error| slot::explain(error, &mut connection))?;
+        let mut started = connection.execute(&request.command(FORMAT_VERSION));
+        if started
+            .as_ref()
+            .is_err_and(|error| error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE))
+        {
+            started = connection.execute(&request.command(1));
+            if started.is_ok() {
+                log::info!(
+                    "the source's pgmi_output writes only format version 1; a newer one is faster and sends less"
+                );
+            }
+        }
+        started.map_err(|error| slot::explain(error, &mut connection))?;
         let (sender, events) = crossbeam_channel::bounded(QUEUED_CHUNKS);
         let feedback =
             Arc::new(Feedback { flushed_lsn: request.start.0.into(), is_eager: false.into() });
@@ -143,14 +168,14 @@ struct Link {
 
 impl Link {
     fn receive(&mut self, interrupt: &Interrupt) -> Result<()> {
-        let mut frames = Vec::new();
+        let (mut frames, mut sent_at) = (Vec::new(), 0);
         let mut last_heard = Instant::now();
         let (mut burst_began, mut burst) = (last_heard, 0);
         loop {
             let mut keepalive = Ok(None);
             let read = self.connection.read_copy(|message| {
                 self.metrics.count_message(message);
-                keepalive = parse(message, &mut frames);
+                keepalive = parse(message, &mut frames, &mut sent_at);
             })?;
             let keepalive = keepalive?;
             burst += u32::from(read == CopyRead::Message);
@@ -158,7 +183,10 @@ impl Link {
                 continue;
             }
             if !frames.is_empty() {
-                self.deliver(Event::Frames(std::mem::take(&mut frames)), interrupt)?;
+                self.deliver(
+                    Event::Frames { bytes: std::mem::take(&mut frames), sent_at },
+                    interrupt,
+                )?;
                 last_heard = Instant::now();
             }
             if let Some((lsn, wants_reply)) = keepalive {
@@ -260,12 +288,15 @@ impl Link {
     }
 }
 
-/// Appends the payload of XLogData to `frames`, or returns the contents of a keepalive.
-fn parse(message: &[u8], frames: &mut Vec<u8>) -> Result<Option<(Lsn, bool)>> {
+/// Appends the payload of XLogData to `frames` and notes its time, or returns the contents of a keepalive.
+fn parse(message: &[u8], frames: &mut Vec<u8>, sent_at: &mut i64) -> Result<Option<(Lsn, bool)>> {
     const XLOG_HEADER_BYTES: usize = 24;
     match message {
-        [b'w', rest @ ..] if rest.len() >= XLOG_HEADER_BYTES => {
-            frames.extend_from_slice(&rest[XLOG_HEADER_BYTES..]);
+        [b'w', rest @ ..]
+            if let Some((header, payload)) = rest.split_at_checked(XLOG_HEADER_BYTES) =>
+        {
+            *sent_at = header.last_chunk().map_or(0, |time| i64::from_be_bytes(*time));
+            frames.extend_from_slice(payload);
             Ok(None)
         }
         [b'k', fields @ .., wants_reply] if let ([lsn, _time], []) = fields.as_chunks() => {

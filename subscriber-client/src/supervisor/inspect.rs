@@ -30,7 +30,7 @@ impl Supervisor {
             pairs.push(TablePair { source, target });
             // Apply would find these out too, but only at the cost of a new stream.
             if target.observes_order() {
-                self.stream_options.add(StreamOption::Ordered(target.name.clone()));
+                self.stream_options.add(StreamOption::Ordered(source.name.clone()));
             }
             if mapping_for_copy(source, &tables.published.types, target)
                 .is_ok_and(|mapping| mapping.relation.text)

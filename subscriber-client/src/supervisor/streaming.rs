@@ -95,13 +95,12 @@ impl Supervisor {
             start_lsn: session.start_lsn,
             end_lsn,
         };
-        let (ordering, no_copy) = (self.stream_options.ordering, self.options.subscription.no_copy);
         let mut relations = RelationMap::new(
             session.control,
             session.catalog,
             &self.endpoints.source,
-            ordering,
-            no_copy,
+            &self.stream_options,
+            self.options.subscription.no_copy,
         );
         relations.set_tables(session.tables.records(), &session.tables.names);
         let streaming = Streaming {

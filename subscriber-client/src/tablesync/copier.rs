@@ -241,7 +241,7 @@ impl<'a> Copier<'a> {
             constraints.into_iter().partition(NotValid::can_be_dropped);
         let user = writer.connection()?.user();
         for constraint in &dropped {
-            writer.alter_constraint(constraint, NotValid::drop)?;
+            writer.alter(constraint, NotValid::drop)?;
         }
         thread::scope(|scope| {
             let (sender, batches) = crossbeam_channel::bounded(1);
@@ -257,7 +257,7 @@ impl<'a> Copier<'a> {
             }
             joined(reading.join())?;
             for constraint in &dropped {
-                writer.alter_constraint(constraint, NotValid::restore)?;
+                writer.alter(constraint, NotValid::restore)?;
             }
             writer.commit_copy()
         })

@@ -4,19 +4,11 @@
 //! pages half empty. An index is missing only while its table is unfinished, and the transaction that
 //! drops it records how to build it again.
 
-use serde::Deserialize;
-
 use crate::model::error::{Result, SqlState};
 use crate::model::oid::SourceOid;
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 use crate::store::deferred::{self, Stage};
-use crate::target::RelationMapping;
-
-#[derive(Deserialize)]
-struct Index {
-    drop: String,
-    build: String,
-}
+use crate::target::{RebuildableIndex, RelationMapping};
 
 /// Returns whether it did. The indexes stay in place if the role may not do this, or the table is in use.
 pub fn drop_for_load(
@@ -28,21 +20,19 @@ pub fn drop_for_load(
         return Ok(false);
     }
     let name = &mapping.table.name;
-    let indexes: Vec<Index> =
-        target.select(bind!(include_str!("indexes.sql"), mapping.table.oid))?;
+    let indexes = RebuildableIndex::of(&mapping.table, target)?;
     if indexes.is_empty() {
         return Ok(false);
     }
     let mut target = target.begin()?;
     target.execute("SET LOCAL lock_timeout = '250ms'")?;
-    // Building each one now, on no rows, proves that it can be built later.
-    let dropped = indexes.iter().try_for_each(|Index { drop, build }| {
-        target.execute(&format!("{drop}; {build}; {drop}"))?;
+    let dropped = indexes.iter().try_for_each(|index| {
+        index.drop(&mut target)?;
         deferred::add(
             &mut target,
             slot,
             Stage::DroppedIndex(SourceOid(mapping.relation.oid)),
-            build,
+            &index.build,
         )
     });
     match dropped {

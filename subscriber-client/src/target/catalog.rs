@@ -107,6 +107,8 @@ impl Catalog {
         let tables = format!(
             include_str!("table.sql"),
             index_equality = include_str!("index_equality.sql"),
+            nulls_collide =
+                if target.major_version() >= 15 { "indnullsnotdistinct" } else { "false" },
             name_digest = TargetTable::NAME_DIGEST
         );
         let column_types = bind!(

@@ -19,6 +19,15 @@ pub struct Equality {
     operand: Option<String>,
     /// An index's collation. Without one, the column's applies.
     collation: Option<String>,
+    /// Of a B-tree index.
+    ordering: Option<Ordering>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+struct Ordering {
+    less: String,
+    at_most: String,
+    at_least: String,
 }
 
 #[derive(Deserialize)]
@@ -34,19 +43,63 @@ impl Equality {
         if !kind.scalars.iter().all(|scalar| defaults.contains_key(scalar)) {
             return None;
         }
-        let polymorphic = || Self { operator: BUILT_IN.to_owned(), operand: None, collation: None };
+        let polymorphic = || Self {
+            operator: BUILT_IN.to_owned(),
+            operand: None,
+            collation: None,
+            ordering: None,
+        };
         Some(defaults.get(&kind.base.oid).cloned().unwrap_or_else(polymorphic))
     }
 
-    pub fn is_built_in(&self) -> bool {
+    /// Whether it is no coarser than the default equality of a column with a deterministic collation.
+    pub fn is_exact(&self) -> bool {
+        let is_usual = |name: &str| matches!(name, "\"default\"" | "\"C\"");
         self.operator == BUILT_IN
+            && self.operand.as_deref() != Some("bpchar")
+            && self.collation.as_deref().is_none_or(is_usual)
     }
 
     /// `base_type` is the type of both sides under their domains, on which no operator is defined.
     pub fn compare(&self, left: &str, right: &str, base_type: Option<&str>) -> String {
+        let (left, right, collate) = self.operands(left, right, base_type);
+        format!("{left} {} {right}{collate}", self.operator)
+    }
+
+    /// The same, in a form that only an index lookup can serve. Given a plain `=` between two tables,
+    /// the planner also considers scanning the whole index for the order of a merge join.
+    pub fn compare_for_index(&self, left: &str, right: &str, kind: &Type) -> String {
+        if kind.is_array() {
+            return self.compare(left, right, Some(&kind.base.name));
+        }
+        let (left, right, collate) = self.operands(left, right, Some(&kind.base.name));
+        format!("{left} {} ANY (ARRAY[{right}]{collate})", self.operator)
+    }
+
+    /// The same as a range, and an ORDER BY that only an index with this last column can give.
+    pub fn search_in_order(
+        &self,
+        left: &str,
+        right: &str,
+        base_type: Option<&str>,
+    ) -> Option<(String, String)> {
+        let Ordering { less, at_most, at_least } = self.ordering.as_ref()?;
+        let (left, right, collate) = self.operands(left, right, base_type);
+        Some((
+            format!("{left} {at_least} {right}{collate} AND {left} {at_most} {right}{collate}"),
+            format!("ORDER BY {left}{collate} USING {less}"),
+        ))
+    }
+
+    fn operands(
+        &self,
+        left: &str,
+        right: &str,
+        base_type: Option<&str>,
+    ) -> (String, String, String) {
         let cast = self.operand.as_deref().or(base_type).map(|name| format!("::{name}"));
         let collate = self.collation.as_ref().map(|name| format!(" COLLATE {name}"));
         let (cast, collate) = (cast.unwrap_or_default(), collate.unwrap_or_default());
-        format!("({left}){cast} {} ({right}){cast}{collate}", self.operator)
+        (format!("({left}){cast}"), format!("({right}){cast}"), collate)
     }
 }

@@ -1,9 +1,14 @@
--- The equality of the B-tree index i at its key column k, counted from 0.
+-- The equality of the B-tree or hash index i at its key column k, counted from 0.
 SELECT json_build_object(
-    'operator', format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname),
+    'operator', operators[CASE cardinality(operators) WHEN 1 THEN 1 ELSE 3 END],
+    'ordering', CASE WHEN cardinality(operators) = 5 THEN
+        json_build_object('less', operators[1], 'at_most', operators[2], 'at_least', operators[4]) END,
     'operand', (SELECT format_type(oid, -1) FROM pg_type WHERE oid = opcintype AND typtype <> 'p'),
     'collation', nullif(i.indcollation[k], 0)::regcollation)
-FROM pg_opclass class
-JOIN pg_amop ON amopfamily = opcfamily AND amoplefttype = opcintype AND amoprighttype = opcintype
-JOIN pg_operator o ON o.oid = amopopr
-WHERE class.oid = i.indclass[k] AND amopstrategy = 3
+FROM pg_opclass class, LATERAL (
+    SELECT ARRAY (
+        SELECT (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator WHERE oid = amopopr)
+        FROM pg_amop WHERE amopfamily = opcfamily AND amoplefttype = opcintype AND amoprighttype = opcintype
+        ORDER BY amopstrategy) OFFSET 0
+) AS by_strategy (operators)
+WHERE class.oid = i.indclass[k]

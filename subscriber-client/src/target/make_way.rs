@@ -6,6 +6,7 @@ use serde::Deserialize;
 use super::equality::Equality;
 use super::row_lookup::Precision;
 use super::statements::{Builder, Statement};
+use super::table::Index;
 use super::{RelationMapping, TargetTable};
 use crate::model::error::{Error, Result};
 use crate::model::sql::{self, ident};
@@ -14,27 +15,53 @@ use crate::pg::{Connection, bind};
 /// A table's unique indexes and columns, with their expressions as the catalog prints them.
 #[derive(Deserialize)]
 pub struct UniqueExpressions {
-    indexes: Vec<Index>,
+    indexes: Vec<UniqueExpression>,
     columns: Vec<Column>,
 }
 
 #[derive(Deserialize)]
-struct Index {
-    keys: Vec<Key>,
-    predicate: String,
+pub(super) struct UniqueExpression {
+    oid: u32,
+    pub keys: Vec<Key>,
+    pub predicate: String,
     nulls_collide: bool,
 }
 
 #[derive(Deserialize)]
-struct Key {
-    expression: String,
-    equality: Equality,
+pub(super) struct Key {
+    pub expression: String,
+    pub equality: Equality,
+}
+
+impl UniqueExpression {
+    /// For an index on plain columns, which needs nothing printed.
+    pub fn of_plain(index: &Index) -> Option<Self> {
+        let keys = index
+            .keys
+            .as_ref()?
+            .iter()
+            .map(|key| Key { expression: ident(&key.column), equality: key.equality.clone() });
+        Some(Self {
+            oid: index.oid,
+            keys: keys.collect(),
+            predicate: "true".to_owned(),
+            nulls_collide: false,
+        })
+    }
+}
+
+impl Key {
+    /// If it is a column, that column's type under its domains.
+    pub fn base_type<'a>(&self, table: &'a TargetTable) -> Option<&'a str> {
+        let column = (table.columns.iter())
+            .find(|column| [ident(&column.name), column.name.clone()].contains(&self.expression));
+        column.map(|column| column.type_info.base.name.as_str())
+    }
 }
 
 #[derive(Deserialize)]
 struct Column {
     name: String,
-    collation: Option<String>,
     generation: Option<String>,
 }
 
@@ -51,6 +78,10 @@ impl UniqueExpressions {
             .ok_or_else(|| Error::unexpected("no row"))
     }
 
+    pub(super) fn of(&self, index: &Index) -> Option<&UniqueExpression> {
+        self.indexes.iter().find(|found| found.oid == index.oid)
+    }
+
     /// Deletes the rows, other than the one with this key, that collide with this row's new values.
     pub fn statement(&self, mapping: &RelationMapping, row: &[Cell]) -> Statement {
         let mut builder = Builder::for_row(mapping, row);
@@ -58,9 +89,9 @@ impl UniqueExpressions {
         let has_key = mapping.relation.identity != Identity::Nothing;
         let own = if has_key { builder.find_row(Precision::AsSent) } else { "false".to_owned() };
         let (mut stored, mut generated) = (Vec::new(), Vec::new());
-        for Column { name, collation, generation } in &self.columns {
+        for Column { name, generation } in &self.columns {
             let Some(column) = mapping.table.column(name) else { continue };
-            let sent = (0..mapping.width()).find(|&at| mapping.column(at).name == *name);
+            let sent = mapping.cell_of(name);
             let name = ident(name);
             let value = match (generation, sent.filter(|&at| row[at] != Cell::Unchanged)) {
                 (Some(expression), _) => expression.clone(),
@@ -68,27 +99,27 @@ impl UniqueExpressions {
                 (None, None) => format!("SELECT {name} FROM {table} t WHERE {own} LIMIT 1"),
             };
             let collate =
-                collation.as_ref().map(|name| format!("COLLATE {name}")).unwrap_or_default();
+                column.collation.as_ref().map(|name| format!("COLLATE {name}")).unwrap_or_default();
             let list = if generation.is_some() { &mut generated } else { &mut stored };
             list.push(format!("({value})::{} {collate} AS {name}", column.stored_type()));
         }
-        let collisions = self.indexes.iter().map(|Index { keys, predicate, nulls_collide }| {
-            let same = keys.iter().map(|Key { expression, equality }| {
-                let column = (mapping.table.columns.iter())
-                    .find(|column| [ident(&column.name), column.name.clone()].contains(expression));
-                let base_type = column.map(|column| column.type_info.base.name.as_str());
-                let new = format!("(SELECT {expression} FROM new_row)");
-                format!(
-                    "({} OR {nulls_collide} AND ({expression}) IS NOT DISTINCT FROM NULL \
+        let collisions = self.indexes.iter().map(
+            |UniqueExpression { keys, predicate, nulls_collide, .. }| {
+                let same = keys.iter().map(|key @ Key { expression, equality }| {
+                    let base_type = key.base_type(&mapping.table);
+                    let new = format!("(SELECT {expression} FROM new_row)");
+                    format!(
+                        "({} OR {nulls_collide} AND ({expression}) IS NOT DISTINCT FROM NULL \
                      AND {new} IS NOT DISTINCT FROM NULL)",
-                    equality.compare(expression, &new, base_type)
+                        equality.compare(expression, &new, base_type)
+                    )
+                });
+                format!(
+                    "({} AND ({predicate}) AND (SELECT {predicate} FROM new_row))",
+                    sql::join(same, " AND ")
                 )
-            });
-            format!(
-                "({} AND ({predicate}) AND (SELECT {predicate} FROM new_row))",
-                sql::join(same, " AND ")
-            )
-        });
+            },
+        );
         builder.finish(format!(
             "WITH new_row AS (SELECT {} FROM (SELECT {}) AS stored) \
              DELETE FROM {table} t WHERE ({}) AND ({own}) IS NOT TRUE",

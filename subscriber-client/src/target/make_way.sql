@@ -1,6 +1,7 @@
 SELECT
     coalesce((
         SELECT json_agg(json_build_object(
+            'oid', indexrelid::int8,
             'keys', ARRAY (
                 SELECT json_build_object(
                     'expression', pg_get_indexdef(indexrelid, k + 1, false), 'equality', ({index_equality}))
@@ -11,7 +12,7 @@ SELECT
     ), '[]') AS indexes,
     ARRAY (
         SELECT json_build_object(
-            'name', attname, 'collation', nullif(attcollation, 0)::regcollation,
+            'name', attname,
             'generation', CASE WHEN attgenerated <> '' THEN (
                 SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum) END)
         FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped

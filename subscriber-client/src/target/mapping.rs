@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use pgmi_wire::{Cell, Column, Identity, Operation, Relation, Row};
 
-use super::table::{TargetColumn, TargetTable, UniqueIndex};
+use super::set_rules::SetRules;
+use super::table::{Index, TargetColumn, TargetTable};
 use crate::pg::settings::ValueSetting;
 use crate::pg::types::share_binary_form;
 
@@ -29,9 +30,8 @@ pub struct RelationMapping {
     lookup_index: Option<usize>,
     /// The settings under which its values must be read, whatever the target's own are.
     pub(super) fixed_settings: Vec<ValueSetting>,
-    /// Whether changes to different keys are independent, so that they may be collapsed and
-    /// reordered: the identity is the table's one unique index, and is immediate.
-    pub has_independent_keys: bool,
+    /// `None` if its changes cannot be written as sets.
+    pub rules: Option<SetRules>,
 }
 
 impl RelationMapping {
@@ -60,30 +60,18 @@ impl RelationMapping {
                     .as_ref()
                     .is_some_and(|keys| keys.iter().all(|key| is_sent(&key.column)))
         });
-        let has_independent_keys = relation.identity == Identity::Key
-            && !relation.text
-            && !table.has_partition_keys()
-            && lookup_index.is_some()
-            && matches!(table.unique_indexes.as_slice(), [index]
-                if relation.key_columns().all(|key| index.has_column(&key.name)));
         let mut fixed_settings = Vec::new();
         for (source, &at) in relation.columns.iter().zip(&targets) {
             fixed_settings.extend(settings_for(&relation, source, &table.columns[at]));
         }
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Ok(Self {
-            id,
-            relation,
-            table,
-            targets,
-            keys,
-            lookup_index,
-            fixed_settings,
-            has_independent_keys,
-        })
+        let mut mapping =
+            Self { id, relation, table, targets, keys, lookup_index, fixed_settings, rules: None };
+        mapping.rules = SetRules::of(&mapping);
+        Ok(mapping)
     }
 
-    pub fn lookup_index(&self) -> Option<&UniqueIndex> {
+    pub fn lookup_index(&self) -> Option<&Index> {
         self.table.unique_indexes.get(self.lookup_index?)
     }
 
@@ -106,32 +94,89 @@ impl RelationMapping {
         (0..self.width()).filter(|&index| !self.column(index).is_generated)
     }
 
-    /// Whether updates and deletes can go as arrays.
-    pub fn takes_sets(&self) -> bool {
-        let fits = |index: usize| {
-            let column = self.column(index);
-            if self.keys.contains(&index) {
-                column.type_info.base.array_oid != 0
-            } else {
-                column.type_info.array_oid != 0 && !column.is_always_identity
-            }
+    /// The cell of the target's column with this name, if the source sends it.
+    pub(super) fn cell_of(&self, column: &str) -> Option<usize> {
+        (0..self.width()).find(|&at| self.column(at).name == column)
+    }
+
+    /// The number of cells that `spread` lays out, after which a set's row has its note.
+    pub fn note_cell(&self) -> usize {
+        self.width() + self.keys.len()
+    }
+
+    pub fn unchanged_cells(&self, cells: &[Cell]) -> Vec<usize> {
+        (0..self.width()).filter(|&at| cells[at] == Cell::Unchanged).collect()
+    }
+
+    /// Whether the target's column may store another value than the one that was sent.
+    pub fn may_round(&self, index: usize) -> bool {
+        const LOSSLESS: [&str; 6] =
+            ["smallint", "integer", "bigint", "numeric", "text", "character varying"];
+        let name = self.column(index).type_name.as_str();
+        self.relation.columns[index].type_name != name && !LOSSLESS.contains(&name)
+    }
+
+    /// False if a row can also be found by its partition's own key, or by a converted value.
+    pub fn finds_only_identical(&self) -> bool {
+        let is_same_type =
+            |&at: &usize| self.relation.columns[at].type_name == self.column(at).type_name;
+        self.keys.iter().all(is_same_type)
+            && !(self.relation.identity == Identity::Full && self.table.has_partition_keys())
+    }
+
+    /// Whether every column of a set can go as a binary array.
+    pub(super) fn takes_arrays(&self) -> bool {
+        let fits = |at: usize| {
+            self.column(at).type_info.base.array_oid != 0
+                && self.column(at).type_info.array_oid != 0
         };
-        self.has_independent_keys && (0..self.width()).all(fits)
+        !self.relation.text && (0..self.width()).all(fits)
+    }
+
+    /// Fewer rows than this do not repay a set, whose plan covers every partition.
+    pub fn min_set_rows(&self) -> usize {
+        4 + self.table.family.len() / 4
+    }
+
+    /// The places, among `keys`, of the columns that the table or a partition is partitioned by.
+    pub(super) fn pruning_keys(&self) -> Vec<usize> {
+        let partitions_by = |&place: &usize| {
+            let name = &self.column(self.keys[place]).name;
+            let mut keys =
+                self.table.family.iter().flat_map(|member| member.partition_key.iter().flatten());
+            keys.any(|key| key == name)
+        };
+        self.rules
+            .iter()
+            .flat_map(|rules| &rules.identifying)
+            .copied()
+            .filter(partitions_by)
+            .collect()
     }
 
     /// Lays any row out as an update's: the new cells, then the key by which to find the row.
     pub fn spread<'a>(&self, operation: Operation, row: Row<'a>, cells: &mut Vec<Cell<'a>>) {
-        let width = self.width();
-        cells.clear();
-        if operation == Operation::Delete {
-            cells.resize(width, Cell::Unchanged);
-        }
-        cells.extend(row.cells());
-        cells.resize(width + self.keys.len(), Cell::Unchanged);
-        for (place, &key) in self.keys.iter().enumerate() {
-            if cells[width + place] == Cell::Unchanged {
-                cells[width + place] = cells[key];
-            }
+        spread(self.width(), &self.keys, operation, row, cells);
+    }
+}
+
+/// As `RelationMapping::spread`, for rows with this many new cells and these key columns.
+pub fn spread<'a>(
+    width: usize,
+    keys: &[usize],
+    operation: Operation,
+    row: Row<'a>,
+    cells: &mut Vec<Cell<'a>>,
+) {
+    cells.clear();
+    if operation == Operation::Delete {
+        cells.resize(width, Cell::Unchanged);
+    }
+    cells.extend(row.cells());
+    cells.resize(width + keys.len(), Cell::Unchanged);
+    for (place, &key) in keys.iter().enumerate() {
+        if cells[width + place] == Cell::Unchanged {
+            cells[width + place] = cells[key];
         }
     }
 }

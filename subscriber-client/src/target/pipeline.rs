@@ -7,7 +7,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::copy_format::{BINARY_HEADER, BINARY_TRAILER};
-use super::statements::{Kind, Parameter, Statement};
+use super::set_writer::SetKind;
+use super::statements::{Kind, Parameter};
 use crate::model::error::{Error, Result};
 use crate::pg::{Connection, Reply};
 use crate::store::Activity;
@@ -17,11 +18,40 @@ const MAX_QUEUED: usize = 1000;
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 const MAX_PREPARED: usize = 2000;
 
+/// Smaller statements are left to gather in libpq's buffer.
+const PROMPT_BYTES: usize = 8 << 10;
+
+/// A statement found other rows than its changes were planned for.
+#[derive(Debug)]
+pub struct UnexpectedRows;
+
+impl std::fmt::Display for UnexpectedRows {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the target's rows are not as the changes expect them")
+    }
+}
+
+impl std::error::Error for UnexpectedRows {}
+
+/// What is to become of a statement's reply.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Expect {
+    Anything,
+    /// Any other count is `UnexpectedRows`.
+    Rows(u64),
+    /// It is kept for `take_kept`.
+    Kept,
+}
+
+/// A statement's text, and the types of its parameters.
+pub type Sql = (String, Vec<u32>);
+
 /// What a prepared statement is known by.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Key {
     /// A mapping, a kind, and the cells that are unchanged.
     Row(u64, Kind, Vec<usize>),
+    Set(u64, SetKind, Vec<usize>),
     Fixed(&'static str),
 }
 
@@ -42,8 +72,11 @@ pub struct Pipeline {
     prepared: FxHashMap<Key, Arc<Prepared>>,
     next_name: u64,
     copy: Option<OpenCopy>,
-    /// For each queued statement, the number of rows that it must change.
-    expected: Vec<Option<u64>>,
+    /// One for each queued statement.
+    expected: Vec<Expect>,
+    kept: Vec<Reply>,
+    /// The statements that exist only if what is queued succeeds.
+    unconfirmed: Vec<Key>,
     unsent_bytes: usize,
 }
 
@@ -57,6 +90,8 @@ impl Pipeline {
             next_name: 0,
             copy: None,
             expected: Vec::new(),
+            kept: Vec::new(),
+            unconfirmed: Vec::new(),
             unsent_bytes: 0,
         }
     }
@@ -70,17 +105,31 @@ impl Pipeline {
     pub fn finish(&mut self) -> Result<Reply> {
         self.end_copy()?;
         let expected = std::mem::take(&mut self.expected);
-        let mut replies = self.connection.sync()?;
-        let is_off = |(reply, rows): (&Reply, Option<u64>)| rows.is_some_and(|n| n != reply.rows);
-        if replies.iter().zip(expected).any(is_off) {
-            return Err(Error::fatal("a statement changed an unexpected number of rows"));
+        let replies = self.connection.sync()?;
+        self.unconfirmed.clear();
+        let mut last = Reply::default();
+        for (reply, expect) in replies.into_iter().zip(expected) {
+            match expect {
+                Expect::Rows(rows) if rows != reply.rows => {
+                    return Err(Error::fatal(UnexpectedRows));
+                }
+                Expect::Kept => self.kept.push(reply),
+                _ => last = reply,
+            }
         }
-        Ok(replies.pop().unwrap_or_default())
+        Ok(last)
+    }
+
+    /// Waits for all that was sent, and returns the replies that were to be kept.
+    pub fn take_kept(&mut self) -> Result<Vec<Reply>> {
+        self.finish().map(|_| std::mem::take(&mut self.kept))
     }
 
     /// Ends what is in flight, whatever its outcome, so that it can be rolled back.
     pub fn abandon(&mut self) -> Result<()> {
         self.expected.clear();
+        self.kept.clear();
+        self.unconfirmed.drain(..).for_each(|key| drop(self.prepared.remove(&key)));
         let outcome = match self.copy.take() {
             Some(_) => self.connection.end_copy(true),
             None => self.connection.sync(),
@@ -94,27 +143,40 @@ impl Pipeline {
     pub fn prepare(
         &mut self,
         key: Key,
-        build: impl FnOnce() -> Statement,
+        build: impl FnOnce() -> (Sql, Vec<Parameter>),
     ) -> Result<Arc<Prepared>> {
         if let Some(prepared) = self.prepared.get(&key) {
             return Ok(prepared.clone());
         }
+        // Dropping the oldest would miss every time that more tables than fit take turns.
         if self.prepared.len() >= MAX_PREPARED {
-            self.forget_prepared()?;
+            let any = self.prepared.extract_if(|key, _| !matches!(key, Key::Fixed(_))).next();
+            if let Some((_, dropped)) = any {
+                self.prepare_once((
+                    format!("DEALLOCATE {}", dropped.name.to_string_lossy()),
+                    Vec::new(),
+                ))?;
+                self.send(c"", &[], false, Expect::Anything)?;
+            }
         }
-        let statement = build();
+        let (sql, parameters) = build();
         self.next_name += 1;
         let name = CString::new(format!("s{}", self.next_name)).unwrap_or_default();
+        self.queue_prepare(&name, &sql)?;
+        self.unconfirmed.push(key.clone());
+        Ok(self.prepared.entry(key).or_insert(Arc::new(Prepared { name, parameters })).clone())
+    }
+
+    /// Prepares the unnamed statement, for the next `send`.
+    pub fn prepare_once(&mut self, sql: Sql) -> Result<Prepared> {
+        self.queue_prepare(c"", &sql)?;
+        Ok(Prepared { name: CString::default(), parameters: Vec::new() })
+    }
+
+    fn queue_prepare(&mut self, name: &CStr, (text, types): &Sql) -> Result<()> {
         self.end_copy()?;
-        self.connection.queue_prepare(&name, &statement.sql, &statement.declared_types())?;
-        self.expected.push(None);
-        // It is remembered only once it exists.
-        self.finish()?;
-        Ok(self
-            .prepared
-            .entry(key)
-            .or_insert(Arc::new(Prepared { name, parameters: statement.parameters }))
-            .clone())
+        self.expected.push(Expect::Anything);
+        self.connection.queue_prepare(name, text, types)
     }
 
     pub fn forget_prepared(&mut self) -> Result<()> {
@@ -122,40 +184,29 @@ impl Pipeline {
         self.connection()?.execute("DEALLOCATE ALL").map(drop)
     }
 
-    /// Queues a prepared statement, with the number of rows that it must change.
+    /// Queues a prepared statement.
     pub fn send(
         &mut self,
         name: &CStr,
         values: &[Option<&[u8]>],
         binary: bool,
-        rows: Option<u64>,
+        expect: Expect,
     ) -> Result<()> {
         if self.copy.is_some() || self.expected.len() >= MAX_QUEUED {
             self.finish()?;
         }
-        self.expected.push(rows);
+        self.expected.push(expect);
         self.connection.queue(name, values, binary)?;
-        self.unsent_bytes += values.iter().flatten().map(|value| value.len()).sum::<usize>();
-        if self.unsent_bytes > MAX_UNSENT_BYTES {
+        let bytes = values.iter().flatten().map(|value| value.len()).sum::<usize>();
+        self.unsent_bytes += bytes;
+        if bytes > PROMPT_BYTES {
+            self.activity.report(bytes);
+        }
+        if bytes > PROMPT_BYTES || self.unsent_bytes > MAX_UNSENT_BYTES {
             self.unsent_bytes = 0;
             self.connection.flush()?;
         }
         Ok(())
-    }
-
-    /// As `send`, for a statement that is planned afresh, for the table's present size.
-    pub fn send_once(
-        &mut self,
-        statement: &Statement,
-        values: &[Option<&[u8]>],
-        binary: bool,
-        rows: Option<u64>,
-    ) -> Result<()> {
-        self.connection()?.queue_prepare(c"", &statement.sql, &statement.declared_types())?;
-        self.expected.push(None);
-        self.activity.report(values.iter().flatten().map(|value| value.len()).sum());
-        self.send(c"", values, binary, rows)?;
-        self.connection.flush()
     }
 
     pub fn open_copy(&self) -> Option<&OpenCopy> {

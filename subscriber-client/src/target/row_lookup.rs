@@ -8,9 +8,10 @@
 
 use pgmi_wire::Identity;
 
+use super::RelationMapping;
 use super::equality::Equality;
 use super::statements::Builder;
-use super::table::{MemberKind, TargetColumn};
+use super::table::{Index, IndexKey, MemberKind, TargetColumn};
 use crate::model::sql;
 
 /// Types whose `=` is true only for values that are the same in every way, given a deterministic
@@ -41,6 +42,15 @@ pub enum Precision {
     AsStored,
 }
 
+/// How the condition on the key's unique index is written.
+enum Search<'a> {
+    Plain,
+    /// So that only an index lookup can serve it.
+    ForIndex,
+    /// So that the index's order is of use. This gets the ORDER BY.
+    InOrder(&'a mut String),
+}
+
 /// A key column, and the cell that holds its old value.
 #[derive(Clone, Copy)]
 struct Key<'a> {
@@ -51,6 +61,41 @@ struct Key<'a> {
 
 impl<'a> Builder<'a> {
     pub(super) fn find_row(&mut self, precision: Precision) -> String {
+        self.find_row_with(precision, Search::Plain)
+    }
+
+    pub(super) fn find_row_by_index(&mut self) -> String {
+        self.find_row_with(Precision::AsSent, Search::ForIndex)
+    }
+
+    /// Whether the planner could take a worse index than the key's, or scan a whole one.
+    pub(super) fn needs_ordered_search(&self) -> bool {
+        let table = &self.mapping.table;
+        let Some(own) = self.mapping.lookup_index().filter(|_| !table.is_partitioned) else {
+            return false;
+        };
+        let names = || own.keys.iter().flatten().map(|key| &key.column);
+        let is_rival = |index: &Index| {
+            let leading = index.keys.iter().flatten().map(|key| &key.column).take(names().count());
+            index.columns.iter().flatten().any(|name| own.has_column(name)) && !leading.eq(names())
+        };
+        table.unique_indexes.iter().chain(&table.other_indexes).any(is_rival)
+            || names().take(1).filter_map(|name| table.column(name)).any(|c| c.type_info.is_array())
+    }
+
+    /// A query for `what` of the row with the key, through the key's unique index.
+    pub(super) fn search_by_key(&mut self, what: &str) -> String {
+        let mut order = String::new();
+        self.avoids_sorts = self.needs_ordered_search();
+        let search = if self.avoids_sorts { Search::InOrder(&mut order) } else { Search::Plain };
+        let found = self.find_row_with(Precision::AsSent, search);
+        format!(
+            "SELECT {what} FROM {} t WHERE {found} {order} LIMIT 1",
+            self.mapping.table.own_rows()
+        )
+    }
+
+    fn find_row_with(&mut self, precision: Precision, mut search: Search) -> String {
         let mapping = self.mapping;
         let keys: Vec<Key> = (mapping.keys.iter().zip(mapping.width()..))
             .map(|(&index, cell)| Key { column: mapping.column(index), index, cell })
@@ -61,18 +106,35 @@ impl<'a> Builder<'a> {
             return self.find_whole_row(&keys, precision);
         }
         let (mut conditions, mut unindexed) = (Vec::new(), Vec::new());
-        for &key in &keys {
-            let indexed = index.iter().flat_map(|index| index.keys.iter().flatten());
-            let equalities: Vec<&Equality> = indexed
-                .filter(|indexed| indexed.column == key.column.name)
-                .map(|indexed| &indexed.equality)
-                .collect();
-            if equalities.is_empty() && !is_full {
+        let indexed = index.and_then(|index| index.keys.as_deref()).unwrap_or_default();
+        for (at, IndexKey { column, equality }) in indexed.iter().enumerate() {
+            let Some(&key) = keys.iter().find(|key| key.column.name == *column) else { continue };
+            let (stored, sent) = (format!("t.{}", self.name(key.index)), self.value(key.cell));
+            let kind = &key.column.type_info;
+            let special = match &mut search {
+                Search::ForIndex if at == 0 => {
+                    Some(equality.compare_for_index(&stored, &sent, kind))
+                }
+                Search::InOrder(order) if at + 1 == indexed.len() => equality
+                    .search_in_order(&stored, &sent, Some(&kind.base.name))
+                    .map(|(range, by)| {
+                        **order = by;
+                        range
+                    }),
+                _ => None,
+            };
+            match special {
+                Some(condition) => conditions
+                    .extend([condition].into_iter().chain(self.survives_input(key, &stored))),
+                None => conditions.push(self.equal(key, equality, precision)),
+            }
+        }
+        for &key in keys.iter().filter(|_| !is_full) {
+            if !index.is_some_and(|index| index.has_column(&key.column.name)) {
                 unindexed.push(key);
                 conditions
                     .extend(key.column.equality.as_ref().map(|e| self.equal(key, e, precision)));
             }
-            conditions.extend(equalities.into_iter().map(|e| self.equal(key, e, precision)));
         }
         conditions
             .extend(self.identical(unindexed.into_iter().filter(|key| !is_exact(key.column))));
@@ -83,10 +145,8 @@ impl<'a> Builder<'a> {
     fn find_whole_row(&mut self, keys: &[Key<'a>], precision: Precision) -> String {
         let table = &self.mapping.table;
         // The target computes these from the others, and may compute another value than the source.
-        let is_computed = |key: &Key| {
-            table.family.iter().any(|member| member.generated.contains(&key.column.name))
-        };
-        let keys: Vec<Key> = keys.iter().copied().filter(|key| !is_computed(key)).collect();
+        let keys: Vec<Key> =
+            keys.iter().copied().filter(|key| !table.is_computed(&key.column.name)).collect();
         let mut choices = Vec::new();
         let equal = self.equal_or_null(&keys, precision);
         if keys.iter().any(|key| key.column.equality.is_some() && !is_exact(key.column)) {
@@ -178,25 +238,34 @@ impl<'a> Builder<'a> {
     /// The input functions of some types round or cut the text of another type. For those, this
     /// compares the key once more, in a type that holds all of it.
     fn survives_input(&mut self, key: Key, stored: &str) -> Option<String> {
-        let (source, target) = (&self.mapping.relation.columns[key.index], &key.column.type_info);
-        let [target] = target.parts.as_slice() else { return None };
-        if !self.mapping.relation.text || source.type_shape == *target {
-            return None;
-        }
-        let (via, wider) = match target.as_str() {
-            "float4" | "float8" => ("::text", "numeric"),
-            "money" => ("", "numeric"),
-            "date" => ("", "timestamp"),
-            "name" | "char" => ("", "text"),
-            "time" | "timetz" if source.type_shape.starts_with("timest") => ("", "text"),
-            "time" if source.type_shape == "timetz" => ("", "text"),
-            _ => return None,
-        };
+        let (via, wider) = wider_type(self.mapping, key.index)?;
         Some(format!("{stored}{via}::{wider} = {}::{wider}", self.text(key.cell)))
     }
 }
 
-fn is_exact(column: &TargetColumn) -> bool {
+/// A cast on the way to a type that holds all of the source's value, and that type.
+fn wider_type(mapping: &RelationMapping, index: usize) -> Option<(&'static str, &'static str)> {
+    let (source, target) = (&mapping.relation.columns[index], &mapping.column(index).type_info);
+    let [target] = target.parts.as_slice() else { return None };
+    if !mapping.relation.text || source.type_shape == *target {
+        return None;
+    }
+    Some(match target.as_str() {
+        "float4" | "float8" => ("::text", "numeric"),
+        "money" => ("", "numeric"),
+        "date" => ("", "timestamp"),
+        "name" | "char" => ("", "text"),
+        "time" | "timetz" if source.type_shape.starts_with("timest") => ("", "text"),
+        "time" if source.type_shape == "timetz" => ("", "text"),
+        _ => return None,
+    })
+}
+
+pub(super) fn is_rounded_by_input(mapping: &RelationMapping, index: usize) -> bool {
+    wider_type(mapping, index).is_some()
+}
+
+pub(super) fn is_exact(column: &TargetColumn) -> bool {
     column.is_deterministic && column.type_info.is_any_of(&EXACT_TYPES)
 }
 

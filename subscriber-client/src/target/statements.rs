@@ -1,12 +1,14 @@
-//! The SQL that changes one row, or a set of rows. It runs under the user's `search_path`.
+//! The SQL that changes one row. It runs under the user's `search_path`.
 
 use pgmi_wire::Cell;
 
 use super::RelationMapping;
 use super::row_lookup::Precision;
+use super::row_set::SetStatement;
 use crate::model::sql::{self, ident};
 
 const TEXT_OID: u32 = 25;
+const TEXT_ARRAY_OID: u32 = 1009;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -15,8 +17,6 @@ pub enum Kind {
     InsertIfNew,
     Update,
     Delete,
-    UpdateSet,
-    DeleteSet,
     /// Returns the row's key as text.
     ShowKey,
     /// Selects the rows that have the key.
@@ -40,30 +40,29 @@ pub struct Parameter {
     pub cell: usize,
     /// The type of the cell's value.
     pub value_type: u32,
-    /// The same, or the array of it in a statement for a set.
-    pub declared_type: u32,
+    /// The array of that type, or 0 if it has none.
+    pub array_type: u32,
 }
 
 pub(super) struct Builder<'a> {
     pub mapping: &'a RelationMapping,
     /// A row of the kind that the statement is for. Only which cells are unchanged matters.
-    row: &'a [Cell<'a>],
+    pub row: &'a [Cell<'a>],
     is_set: bool,
+    pub avoids_sorts: bool,
     parameters: Vec<Parameter>,
 }
 
 impl Statement {
     pub fn new(mapping: &RelationMapping, kind: Kind, row: &[Cell]) -> Self {
-        let is_set = matches!(kind, Kind::UpdateSet | Kind::DeleteSet);
-        let mut builder = Builder { is_set, ..Builder::for_row(mapping, row) };
+        let mut builder = Builder::for_row(mapping, row);
         let table = mapping.table.own_rows();
         let sql = match kind {
             Kind::Insert => builder.insert(),
             Kind::InsertIfNew => builder.insert() + " ON CONFLICT DO NOTHING",
-            Kind::Update | Kind::UpdateSet => builder.update(),
-            Kind::Delete | Kind::DeleteSet => {
-                let found = builder.find_row(Precision::AsSent);
-                format!("DELETE FROM {table} t {} WHERE {found}", builder.set_source("USING"))
+            Kind::Update => builder.update(),
+            Kind::Delete => {
+                format!("DELETE FROM {table} t WHERE {}", builder.find_row(Precision::AsSent))
             }
             Kind::ShowKey => {
                 let cells = mapping.width()..mapping.width() + mapping.keys.len();
@@ -92,14 +91,32 @@ impl Statement {
         builder.finish(sql)
     }
 
-    pub fn declared_types(&self) -> Vec<u32> {
-        self.parameters.iter().map(|parameter| parameter.declared_type).collect()
+    pub fn types(&self) -> Vec<u32> {
+        self.parameters.iter().map(|parameter| parameter.value_type).collect()
     }
+}
+
+/// The values of these parameters in a row.
+pub(super) fn values<'a>(
+    parameters: &[Parameter],
+    cells: &[Cell<'a>],
+) -> impl Iterator<Item = Option<&'a [u8]>> {
+    parameters.iter().map(|parameter| {
+        if let Cell::Value(value) = cells[parameter.cell] { Some(value) } else { None }
+    })
 }
 
 impl<'a> Builder<'a> {
     pub fn for_row(mapping: &'a RelationMapping, row: &'a [Cell<'a>]) -> Self {
-        Self { mapping, row, is_set: false, parameters: Vec::new() }
+        Self { mapping, row, is_set: false, avoids_sorts: false, parameters: Vec::new() }
+    }
+
+    pub fn for_set(mapping: &'a RelationMapping, row: &'a [Cell<'a>]) -> Self {
+        Self { is_set: true, ..Self::for_row(mapping, row) }
+    }
+
+    pub fn finish_set(self, sql: String, is_numbered: bool) -> SetStatement {
+        SetStatement { avoids_sorts: self.avoids_sorts, is_numbered, body: self.finish(sql) }
     }
 
     pub fn finish(self, sql: String) -> Statement {
@@ -119,13 +136,12 @@ impl<'a> Builder<'a> {
         } else {
             (kind.base.oid, kind.base.array_oid)
         };
-        let declared_type = if self.is_set { array_type } else { value_type };
-        self.parameter(Parameter { cell, value_type, declared_type })
+        self.parameter(Parameter { cell, value_type, array_type })
     }
 
-    /// A cell of a relation in text form, as that text.
+    /// A cell of a relation in text form, or a set's note, as that text.
     pub fn text(&mut self, cell: usize) -> String {
-        self.parameter(Parameter { cell, value_type: TEXT_OID, declared_type: TEXT_OID })
+        self.parameter(Parameter { cell, value_type: TEXT_OID, array_type: TEXT_ARRAY_OID })
     }
 
     fn parameter(&mut self, wanted: Parameter) -> String {
@@ -134,17 +150,6 @@ impl<'a> Builder<'a> {
             self.parameters.len() - 1
         });
         format!("{}{}", if self.is_set { "s.c" } else { "$" }, place + 1)
-    }
-
-    /// In a select list, unlike in FROM, unnest leaves composite values whole.
-    fn set_source(&self, keyword: &str) -> String {
-        let arrays = (1..=self.parameters.len())
-            .map(|place| format!("pg_catalog.unnest(${place}) AS c{place}"));
-        if self.is_set {
-            format!("{keyword} (SELECT {}) s", sql::list(arrays))
-        } else {
-            String::new()
-        }
     }
 
     fn insert(&mut self) -> String {
@@ -175,10 +180,7 @@ impl<'a> Builder<'a> {
     fn update(&mut self) -> String {
         let (mapping, table) = (self.mapping, self.mapping.table.own_rows());
         let found = self.find_row(Precision::AsSent);
-        // A set holds no key changes.
-        let is_sent = |&at: &usize| {
-            self.row[at] != Cell::Unchanged && !(self.is_set && mapping.keys.contains(&at))
-        };
+        let is_sent = |&at: &usize| self.row[at] != Cell::Unchanged;
         let (fixed, free): (Vec<usize>, Vec<usize>) = mapping
             .assigned()
             .filter(is_sent)
@@ -190,11 +192,8 @@ impl<'a> Builder<'a> {
             " AND ",
         );
         let update = |condition: &str, returning: &str| match assignments.as_str() {
-            "" => format!("SELECT FROM {table} t {} WHERE {condition}", self.set_source(",")),
-            _ => format!(
-                "UPDATE {table} t SET {assignments} {} WHERE {condition} {returning}",
-                self.set_source("FROM")
-            ),
+            "" => format!("SELECT FROM {table} t WHERE {condition}"),
+            _ => format!("UPDATE {table} t SET {assignments} WHERE {condition} {returning}"),
         };
         if fixed.is_empty() {
             return update(&found, "");

@@ -20,6 +20,7 @@ pub struct TargetColumn {
     pub needs_value: bool,
     /// False for a collation under which different strings can be equal.
     pub is_deterministic: bool,
+    pub collation: Option<String>,
     pub is_indexed: bool,
     #[serde(skip)]
     pub type_info: Type,
@@ -29,6 +30,10 @@ pub struct TargetColumn {
 }
 
 impl TargetColumn {
+    pub fn is_integer(&self) -> bool {
+        self.type_info.is_any_of(&["int2", "int4", "int8"])
+    }
+
     /// The type that its values are stored as, without a domain's constraints.
     pub fn stored_type(&self) -> &str {
         let base = &self.type_info.base;
@@ -42,17 +47,25 @@ pub struct IndexKey {
     pub equality: Equality,
 }
 
-/// A unique or exclusion index.
 #[derive(Debug, Deserialize)]
-pub struct UniqueIndex {
+pub struct Index {
+    /// 0 for one that may stand for the indexes of several partitions.
+    pub oid: u32,
+    /// Unique, or an exclusion constraint.
+    pub is_unique: bool,
     pub is_immediate: bool,
     /// The replica identity or the primary key.
     pub is_identity: bool,
-    /// `None` if it has an expression or a predicate, is not valid, or is an exclusion constraint.
+    /// Whether a lookup finds just the rows that collide with an entry.
+    pub can_be_searched: bool,
+    /// The columns in its keys, expressions and predicate, with `None` for the whole row.
+    pub columns: Vec<Option<String>>,
+    /// `None` unless it is a valid B-tree or hash index on plain columns, with no predicate, and is no
+    /// exclusion constraint.
     pub keys: Option<Vec<IndexKey>>,
 }
 
-impl UniqueIndex {
+impl Index {
     pub fn has_column(&self, name: &str) -> bool {
         self.keys.iter().flatten().any(|key| key.column == name)
     }
@@ -80,8 +93,6 @@ pub struct Member {
     pub(super) has_rules: bool,
     /// A CHECK or NOT NULL constraint that is NOT VALID.
     has_not_valid: bool,
-    /// A partition with a unique index that its parent does not have.
-    has_own_key: bool,
     /// The names of the generated columns.
     pub generated: Vec<String>,
     /// The columns that it is partitioned by, with `None` for an expression.
@@ -102,8 +113,10 @@ pub struct TargetTable {
     /// The table itself, then its partitions, each after its parent.
     pub family: Vec<Member>,
     pub columns: Vec<TargetColumn>,
-    /// The replica identity comes first, then the primary key.
-    pub unique_indexes: Vec<UniqueIndex>,
+    /// With exclusion constraints. The replica identity comes first, then the primary key.
+    pub unique_indexes: Vec<Index>,
+    /// Its other indexes, and those that only partitions have.
+    pub other_indexes: Vec<Index>,
     #[serde(skip)]
     pub has_triggers: bool,
     #[serde(skip)]
@@ -141,7 +154,12 @@ impl TargetTable {
 
     /// Whether a partition has a unique index of its own.
     pub fn has_partition_keys(&self) -> bool {
-        self.family.iter().any(|member| member.has_own_key)
+        self.other_indexes.iter().any(|index| index.is_unique)
+    }
+
+    /// Whether the target computes the column from the others, here or in a partition.
+    pub fn is_computed(&self, column: &str) -> bool {
+        self.family.iter().any(|member| member.generated.iter().any(|name| name == column))
     }
 
     /// False if no NOT VALID constraint can apply to its rows.

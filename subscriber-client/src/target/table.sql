@@ -9,20 +9,12 @@ SELECT c.oid::int8, json_build_object('schema', nspname, 'name', c.relname) AS n
         SELECT oid::regclass FROM ancestor ORDER BY level DESC LIMIT 1
     ) END AS partition_root,
     (
-        WITH RECURSIVE family (oid) AS (
-            SELECT c.oid
-            UNION ALL
-            SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid WHERE c.relkind = 'p')
         SELECT json_agg(json_build_object(
             'name', m.oid::regclass, 'kind', m.relkind, 'is_unlogged', m.relpersistence = 'u',
             'has_triggers', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A')),
             'has_rules', EXISTS (SELECT FROM pg_rewrite WHERE ev_class = m.oid AND ev_enabled IN ('R', 'A')),
             'has_not_valid', EXISTS (
                 SELECT FROM pg_constraint WHERE conrelid = m.oid AND contype IN ('c', 'n') AND NOT convalidated),
-            'has_own_key', m.oid <> c.oid AND EXISTS (
-                SELECT FROM pg_index
-                WHERE indrelid = m.oid AND (indisunique OR indisexclusion)
-                    AND NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid)),
             'generated', ARRAY (
                 SELECT attname FROM pg_attribute WHERE attrelid = m.oid AND attnum > 0 AND attgenerated <> ''),
             'partition_key', ARRAY (
@@ -34,7 +26,8 @@ SELECT c.oid::int8, json_build_object('schema', nspname, 'name', c.relname) AS n
                     WHERE attrelid = m.oid AND attnum = ANY (indkey[:indnkeyatts - 1]))
                 FROM pg_index WHERE indrelid = m.oid AND indimmediate AND (indisreplident OR indisprimary)
                 ORDER BY indisreplident DESC LIMIT 1)
-        )) FROM family JOIN pg_class m USING (oid)
+        )) FROM unnest(members) AS family (oid), LATERAL (
+            SELECT oid, relkind, relpersistence FROM pg_class WHERE oid = family.oid OFFSET 0) AS m
     ) AS family,
     coalesce((
         SELECT json_agg(json_build_object(
@@ -44,25 +37,56 @@ SELECT c.oid::int8, json_build_object('schema', nspname, 'name', c.relname) AS n
             'needs_value', attnotnull AND NOT atthasdef AND attidentity = '',
             'is_deterministic', coalesce(
                 (SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true),
+            'collation', nullif(attcollation, 0)::regcollation,
             'is_indexed', EXISTS (
                 SELECT FROM pg_index WHERE indrelid = c.oid AND attnum = ANY (indkey[:indnkeyatts - 1]))
         ) ORDER BY attnum)
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
     ), '[]') AS columns,
-    coalesce((
-        SELECT json_agg(json_build_object(
-            'is_immediate', indimmediate, 'is_identity', indisreplident OR indisprimary,
-            'keys', CASE WHEN indexprs IS NULL AND indpred IS NULL AND indisvalid AND NOT indisexclusion
-            THEN ARRAY (
-                SELECT json_build_object(
-                    'column', (SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum = indkey[k]),
-                    'equality', ({index_equality}))
-                FROM generate_series(0, indnkeyatts - 1) AS k) END
-        ) ORDER BY indisreplident DESC, indisprimary DESC, indexrelid)
-        FROM pg_index i WHERE indrelid = c.oid AND (indisunique OR indisexclusion)
-    ), '[]') AS unique_indexes
+    indexes.*
 FROM unnest($1::oid[]) AS wanted (id), LATERAL (
-    SELECT oid, relname, relkind, relispartition, (SELECT nspname FROM pg_namespace WHERE oid = relnamespace)
+    SELECT oid, relname, relkind, relispartition, (SELECT nspname FROM pg_namespace WHERE oid = relnamespace),
+        CASE WHEN relkind <> 'p' THEN ARRAY[oid] ELSE ARRAY (
+            WITH RECURSIVE family (oid) AS (
+                SELECT wanted.id
+                UNION ALL
+                SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid)
+            SELECT oid FROM family) END AS members
     FROM pg_class WHERE oid = wanted.id OFFSET 0
-) AS c
+) AS c, LATERAL (
+    SELECT coalesce(json_agg(description ORDER BY rank) FILTER (WHERE is_own_unique), '[]') AS unique_indexes,
+        coalesce(jsonb_agg(DISTINCT description::jsonb) FILTER (WHERE NOT is_own_unique), '[]') AS other_indexes
+    FROM unnest(members) AS family (oid), LATERAL (
+        SELECT indrelid = c.oid AND (indisunique OR indisexclusion) AS is_own_unique,
+            ROW(NOT indisreplident, NOT indisprimary, indexrelid) AS rank,
+            json_build_object(
+                'oid', CASE WHEN indrelid = c.oid THEN indexrelid::int8 ELSE 0 END,
+                'is_unique', indisunique OR indisexclusion, 'is_immediate', indimmediate,
+                'is_identity', indisreplident OR indisprimary,
+                'can_be_searched', indisvalid AND NOT indisexclusion AND NOT {nulls_collide},
+                'columns', ARRAY (
+                    SELECT (SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = number)
+                    FROM (
+                        SELECT number FROM unnest(indkey[:indnkeyatts - 1]) AS number WHERE number <> 0
+                        UNION
+                        SELECT found[1]::int2
+                        FROM regexp_matches(indexprs::text || ' ', ':varattno (\d+)', 'g') AS found
+                        UNION
+                        SELECT found[1]::int2
+                        FROM regexp_matches(indpred::text || ' ', ':varattno (\d+)', 'g') AS found) AS used),
+                'keys', CASE WHEN indexprs IS NULL AND indpred IS NULL AND indisvalid AND NOT indisexclusion
+                    AND (SELECT amname IN ('btree', 'hash') FROM pg_am WHERE oid = (
+                        SELECT relam FROM pg_class WHERE oid = indexrelid))
+                THEN ARRAY (
+                    SELECT json_build_object(
+                        'column', (SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = indkey[k]),
+                        'equality', ({index_equality}))
+                    FROM generate_series(0, indnkeyatts - 1) AS k) END
+            ) AS description
+        FROM pg_index i
+        WHERE indrelid = family.oid
+            AND (indrelid = c.oid OR NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid))
+        OFFSET 0
+    ) AS described
+) AS indexes
 WHERE c.relkind IN ('r', 'p')

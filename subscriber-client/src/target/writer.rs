@@ -2,15 +2,14 @@
 
 use std::sync::{Arc, LazyLock};
 
-use pgmi_wire::{Cell, Operation, Row, Rows};
+use pgmi_wire::{Cell, Operation, Rows};
 use rustc_hash::FxHashMap;
 
-use super::copy_format::{ArrayBuilder, copy_data};
-use super::key_range::KeyRange;
+use super::copy_format::copy_data;
 use super::make_way::UniqueExpressions;
-use super::not_valid::NotValid;
-use super::pipeline::{Key, Pipeline};
-use super::statements::{Kind, Parameter, Statement};
+use super::pipeline::{Expect, Key, Pipeline};
+use super::row_set::RowSet;
+use super::statements::{Kind, Statement, values};
 use super::{RelationMapping, TargetTable};
 use crate::model::error::{Result, SqlState};
 use crate::model::interrupt::Task;
@@ -24,27 +23,34 @@ use crate::store::{Advance, TargetSession};
 const COPY_BYTES: usize = 64 << 20;
 /// Fewer rows than this go as statements, which need no round trips of their own.
 const MIN_COPIED: usize = 12;
+/// Fewer than this go as one statement, if their columns can be arrays.
+const MIN_COPIED_OVER_SET: usize = 200;
+const MAX_INSERT_SET_BYTES: usize = 1 << 20;
 
 /// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
 const SETTINGS: &str = "SET session_replication_role = replica; SET enable_seqscan = off; \
                         SET enable_mergejoin = off; SET enable_hashjoin = off";
-
-const JOIN_BY_HASH: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'on', true), \
-    pg_catalog.set_config('enable_nestloop', 'off', true), pg_catalog.set_config('work_mem', '32MB', true)";
-const JOIN_BY_LOOKUP: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'off', true), \
-    pg_catalog.set_config('enable_nestloop', 'on', true)";
 
 /// Its session has the target's own settings, for the checks, defaults and triggers that it runs. So
 /// all SQL on it must be safe under any `search_path`; see `settings::user_search_path`.
 ///
 /// After an error, call `roll_back`, or drop the writer.
 pub struct Writer {
-    pipeline: Pipeline,
+    pub(super) pipeline: Pipeline,
     /// The settings for which the target's own value is not pgmi's.
     differing: Vec<ValueSetting>,
     fixed: FixedSettings,
     /// The tables that the open transaction has written to, with the digests of their names.
     written: FxHashMap<TargetOid, i64>,
+    /// By mapping, for the open transaction, whose locks keep them true.
+    unique_expressions: FxHashMap<u64, Arc<UniqueExpressions>>,
+}
+
+/// How tables were emptied.
+#[derive(PartialEq)]
+pub enum Emptied {
+    Truncated,
+    Deleted,
 }
 
 /// What TRUNCATE does with the sequences of a table's columns.
@@ -81,6 +87,7 @@ impl Writer {
             differing,
             fixed: FixedSettings::NeverAny,
             written: FxHashMap::default(),
+            unique_expressions: FxHashMap::default(),
         })
     }
 
@@ -117,7 +124,7 @@ impl Writer {
 
     /// Queues a statement that has no parameters.
     pub fn queue(&mut self, statement: &'static str) -> Result<()> {
-        self.queue_fixed(statement, &[], None)
+        self.queue_fixed(statement, &[], Expect::Anything)
     }
 
     /// Waits for all that was sent, and fails unless it reached the tables that it was meant for.
@@ -137,7 +144,7 @@ impl Writer {
         // Deferred triggers run at the commit.
         self.fix_settings(&[])?;
         self.queue_name_check()?;
-        self.queue_fixed(Advance::STATEMENT, &advance.parameters(), None)?;
+        self.queue_fixed(Advance::STATEMENT, &advance.parameters(), Expect::Anything)?;
         if self.finish()?.rows != 1 {
             return Err(Advance::conflict());
         }
@@ -178,96 +185,80 @@ impl Writer {
     pub fn insert(&mut self, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
         let continues_copy =
             self.pipeline.open_copy().is_some_and(|copy| copy.mapping == mapping.id);
+        let (bytes, has_columns) = (rows.copy_tuples().len(), mapping.assigned().next().is_some());
+        let suits_set = (2..MIN_COPIED_OVER_SET).contains(&rows.len())
+            && bytes <= MAX_INSERT_SET_BYTES
+            && !continues_copy
+            && mapping.rules.is_some()
+            && mapping.takes_arrays();
         // COPY, like PostgreSQL's own apply, leaves rules out.
         let suits_copy = rows.len() >= MIN_COPIED
-            || rows.copy_tuples().len() > COPY_BYTES
+            || bytes > COPY_BYTES
             || continues_copy
             || mapping.table.has_rules;
-        if suits_copy && mapping.assigned().next().is_some() {
+        if has_columns && suits_copy && !suits_set {
             return self.copy(mapping, rows);
         }
-        let mut cells = Vec::new();
+        let (mut cells, mut set) = (Vec::new(), RowSet::new(mapping));
         for row in rows.iter() {
             mapping.spread(Operation::Insert, row, &mut cells);
-            self.queue_row(mapping, Kind::Insert, &cells, None)?;
-        }
-        Ok(())
-    }
-
-    /// Queues an update or a delete that must find its row.
-    pub fn change(
-        &mut self,
-        mapping: &RelationMapping,
-        operation: Operation,
-        cells: &[Cell],
-    ) -> Result<()> {
-        let kind = if operation == Operation::Delete { Kind::Delete } else { Kind::Update };
-        self.queue_row(mapping, kind, cells, Some(1))
-    }
-
-    /// Queues updates or deletes as one statement. They have distinct keys that do not change, and
-    /// the same unchanged cells.
-    pub fn change_set(
-        &mut self,
-        mapping: &RelationMapping,
-        operation: Operation,
-        rows: &[Row],
-    ) -> Result<()> {
-        let Some(&first) = rows.first() else { return Ok(()) };
-        let kind = if operation == Operation::Delete { Kind::DeleteSet } else { Kind::UpdateSet };
-        let mut cells = Vec::new();
-        mapping.spread(operation, first, &mut cells);
-        let mut statement = Statement::new(mapping, kind, &cells);
-        let mut keys = KeyRange::of(mapping);
-        let mut arrays: Vec<_> = (statement.parameters.iter())
-            .map(|parameter| ArrayBuilder::new(parameter.value_type, rows.len()))
-            .collect();
-        for &row in rows {
-            mapping.spread(operation, row, &mut cells);
-            keys.add(&cells);
-            for (array, parameter) in arrays.iter_mut().zip(&statement.parameters) {
-                array.push(cells[parameter.cell]);
+            if has_columns && suits_set {
+                set.push(cells.iter().copied(), "");
+            } else {
+                self.queue_row(mapping, Kind::Insert, &cells, Expect::Anything)?;
             }
         }
-        self.turn_to(mapping)?;
-        let values: Vec<_> = arrays.iter().map(|array| Some(array.0.as_slice())).collect();
-        let expected = Some(rows.len() as u64);
-        let Some(range) = keys.condition_if_dense(rows.len()) else {
-            return self.pipeline.send_once(&statement, &values, true, expected);
-        };
-        statement.sql += &format!(" AND {range}");
-        self.queue(JOIN_BY_HASH)?;
-        self.pipeline.send_once(&statement, &values, true, expected)?;
-        self.queue(JOIN_BY_LOOKUP)
+        self.insert_set(mapping, &set)
+    }
+
+    /// Waits for all that was sent, and returns the replies that were to be kept.
+    pub fn take_kept(&mut self) -> Result<Vec<Reply>> {
+        self.pipeline.take_kept()
     }
 
     /// Runs one statement on one row now.
     pub fn run(&mut self, mapping: &RelationMapping, kind: Kind, cells: &[Cell]) -> Result<Reply> {
-        self.queue_row(mapping, kind, cells, None)?;
+        self.queue_row(mapping, kind, cells, Expect::Anything)?;
         self.finish()
     }
 
     /// Deletes the other rows that unique indexes have in the way of this one.
     pub fn make_way(&mut self, mapping: &RelationMapping, cells: &[Cell]) -> Result<()> {
-        let statement =
-            UniqueExpressions::read(&mapping.table, self.connection()?)?.statement(mapping, cells);
+        let statement = self.unique_expressions(mapping)?.statement(mapping, cells);
         self.turn_to(mapping)?;
-        let values = values(&statement.parameters, cells);
-        self.pipeline.send_once(&statement, &values, !mapping.relation.text, None)
+        let values: Vec<_> = values(&statement.parameters, cells).collect();
+        let prepared = self.pipeline.prepare_once((statement.sql.clone(), statement.types()))?;
+        self.pipeline.send(&prepared.name, &values, !mapping.relation.text, Expect::Anything)
     }
 
-    /// Runs `NotValid::drop` or `NotValid::restore`, under the settings that printed the constraint.
-    pub fn alter_constraint(
+    pub(super) fn unique_expressions(
         &mut self,
-        constraint: &NotValid,
-        alter: fn(&NotValid, &mut Connection) -> Result<()>,
+        mapping: &RelationMapping,
+    ) -> Result<Arc<UniqueExpressions>> {
+        if let Some(known) = self.unique_expressions.get(&mapping.id) {
+            return Ok(known.clone());
+        }
+        let read = Arc::new(UniqueExpressions::read(&mapping.table, self.connection()?)?);
+        self.unique_expressions.insert(mapping.id, read.clone());
+        Ok(read)
+    }
+
+    /// Drops or restores a constraint or an index, under the settings that printed it.
+    pub fn alter<T>(
+        &mut self,
+        object: &T,
+        alter: fn(&T, &mut Connection) -> Result<()>,
     ) -> Result<()> {
         self.fix_settings(&ValueSetting::ALL)?;
-        alter(constraint, self.connection()?)
+        alter(object, self.connection()?)
     }
 
     /// Empties tables, inside a transaction. TRUNCATE refuses a table that another one refers to.
-    pub fn empty(&mut self, tables: &[Arc<TargetTable>], identity: IdentityColumns) -> Result<()> {
+    pub fn empty(
+        &mut self,
+        tables: &[Arc<TargetTable>],
+        identity: IdentityColumns,
+    ) -> Result<Emptied> {
         let restart = if identity == IdentityColumns::Restart { "RESTART IDENTITY" } else { "" };
         let truncate =
             format!("TRUNCATE {} {restart}", sql::list(tables.iter().map(|t| t.own_rows())));
@@ -278,9 +269,9 @@ impl Writer {
             Err(error) if error.sqlstate() == Some(SqlState::FEATURE_NOT_SUPPORTED) => {
                 let deletes =
                     tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
-                self.execute(&sql::join(deletes, "; ")).map(drop)
+                self.execute(&sql::join(deletes, "; ")).map(|_| Emptied::Deleted)
             }
-            outcome => outcome.map(drop),
+            outcome => outcome.map(|_| Emptied::Truncated),
         }
     }
 
@@ -291,8 +282,16 @@ impl Writer {
 
     /// Comes before every statement on the mapping's table.
     fn turn_to(&mut self, mapping: &RelationMapping) -> Result<()> {
+        self.turn_to_with(mapping, &mapping.fixed_settings)
+    }
+
+    pub(super) fn turn_to_with(
+        &mut self,
+        mapping: &RelationMapping,
+        fixed: &[ValueSetting],
+    ) -> Result<()> {
         self.written.insert(mapping.table.oid, mapping.table.name_digest);
-        self.fix_settings(&mapping.fixed_settings)
+        self.fix_settings(fixed)
     }
 
     /// A statement finds its table by name, and another table may have taken that name. The one that
@@ -305,15 +304,21 @@ impl Writer {
                 TargetTable::NAME_DIGEST
             )
         });
+        self.unique_expressions.clear();
         if self.written.is_empty() {
             return Ok(());
         }
         let (oids, digests): (Vec<TargetOid>, Vec<i64>) = self.written.drain().unzip();
-        self.queue_fixed(&CHECK, &[oids.to_sql(), digests.to_sql()], Some(oids.len() as u64))
+        self.queue_fixed(
+            &CHECK,
+            &[oids.to_sql(), digests.to_sql()],
+            Expect::Rows(oids.len() as u64),
+        )
     }
 
     fn undo(&mut self, rollback: &str) -> Result<()> {
         self.pipeline.abandon()?;
+        self.unique_expressions.clear();
         if self.fixed != FixedSettings::NeverAny {
             self.fixed = FixedSettings::Unknown;
         }
@@ -370,43 +375,35 @@ impl Writer {
         Err(mapping.table.changed())
     }
 
-    fn queue_row(
+    /// Queues a statement on one row.
+    pub fn queue_row(
         &mut self,
         mapping: &RelationMapping,
         kind: Kind,
         cells: &[Cell],
-        rows: Option<u64>,
+        expect: Expect,
     ) -> Result<()> {
         self.turn_to(mapping)?;
-        let new_cells = cells.iter().take(if kind == Kind::Update { mapping.width() } else { 0 });
-        let unchanged = new_cells.enumerate().filter(|(_, cell)| **cell == Cell::Unchanged);
-        let key = Key::Row(mapping.id, kind, unchanged.map(|(at, _)| at).collect());
-        let prepared = self.pipeline.prepare(key, || Statement::new(mapping, kind, cells))?;
-        self.pipeline.send(
-            &prepared.name,
-            &values(&prepared.parameters, cells),
-            !mapping.relation.text,
-            rows,
-        )
+        let unchanged =
+            if kind == Kind::Update { mapping.unchanged_cells(cells) } else { Vec::new() };
+        let prepared = self.pipeline.prepare(Key::Row(mapping.id, kind, unchanged), || {
+            let statement = Statement::new(mapping, kind, cells);
+            ((statement.sql.clone(), statement.types()), statement.parameters)
+        })?;
+        let values: Vec<_> = values(&prepared.parameters, cells).collect();
+        self.pipeline.send(&prepared.name, &values, !mapping.relation.text, expect)
     }
 
     fn queue_fixed(
         &mut self,
         sql: &'static str,
         parameters: &[Option<String>],
-        rows: Option<u64>,
+        expect: Expect,
     ) -> Result<()> {
         let values: Vec<Option<&[u8]>> =
             parameters.iter().map(|value| value.as_ref().map(String::as_bytes)).collect();
-        let statement = || Statement { sql: sql.into(), parameters: Vec::new() };
+        let statement = || ((sql.into(), Vec::new()), Vec::new());
         let prepared = self.pipeline.prepare(Key::Fixed(sql), statement)?;
-        self.pipeline.send(&prepared.name, &values, false, rows)
+        self.pipeline.send(&prepared.name, &values, false, expect)
     }
-}
-
-fn values<'a>(parameters: &[Parameter], cells: &[Cell<'a>]) -> Vec<Option<&'a [u8]>> {
-    let value = |parameter: &Parameter| {
-        if let Cell::Value(value) = cells[parameter.cell] { Some(value) } else { None }
-    };
-    parameters.iter().map(value).collect()
 }

@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 use std::sync::atomic::AtomicU64;
 
-use pgmi_wire::Operation;
+use pgmi_wire::RowChanges;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -22,8 +22,12 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn add_rows(&mut self, operation: Operation, rows: &pgmi_wire::Rows) {
-        self.rows[operation as usize] += rows.len() as u64;
+    pub fn add_rows(&mut self, changes: &RowChanges) {
+        let rows = changes.rows();
+        match changes.only_operation() {
+            Some(operation) => self.rows[operation as usize] += rows.len() as u64,
+            None => changes.iter().for_each(|(operation, _)| self.rows[operation as usize] += 1),
+        }
         self.row_bytes += rows.copy_tuples().len() as u64;
     }
 }

@@ -1,0 +1,34 @@
+//! The tables whose rows were lately not as their changes expected. Their rows are looked up before
+//! they are written, which costs less than a failed commit group.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use crate::model::error::{Error, SqlState};
+use crate::model::oid::TargetOid;
+use crate::target::UnexpectedRows;
+
+const REMEMBERED_FOR: Duration = Duration::from_secs(10);
+
+/// Clones share one set.
+#[derive(Clone, Default)]
+pub struct MismatchedTables(Arc<Mutex<FxHashMap<TargetOid, Instant>>>);
+
+impl MismatchedTables {
+    /// Whether looking rows up first may avoid the error.
+    pub fn may_explain(error: &Error) -> bool {
+        error.is_caused_by::<UnexpectedRows>()
+            || error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION)
+    }
+
+    pub fn add(&self, table: TargetOid) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(table, Instant::now());
+    }
+
+    pub fn contains(&self, table: TargetOid) -> bool {
+        let tables = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        tables.get(&table).is_some_and(|added| added.elapsed() < REMEMBERED_FOR)
+    }
+}

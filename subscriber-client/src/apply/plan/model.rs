@@ -1,0 +1,330 @@
+//! The model of a table's rows on which its changes are played.
+
+use pgmi_wire::{Cell, Operation};
+use rustc_hash::FxHashMap;
+
+use super::{
+    ChangeId, Changes, Finding, Found, KeyId, Origin, Plan, Round, Unplanned, Update, ValueId,
+};
+use crate::model::options::OnConflict;
+use crate::target::{FindBy, Place};
+
+type RowId = usize;
+type Played<T = ()> = Result<T, Unplanned>;
+
+#[derive(Default)]
+struct Row {
+    /// `None` while the target does not have it.
+    origin: Option<Origin>,
+    /// The key that it has now, and the one that it had at first.
+    key: Option<KeyId>,
+    first_key: Option<KeyId>,
+    /// The next row with the same key.
+    twin: Option<RowId>,
+    /// The change whose values it must still get.
+    pending: Option<ChangeId>,
+    is_deleted: bool,
+    is_in_round: bool,
+    /// Counts its changes, each of which frees the values that it had.
+    version: usize,
+    /// Whether its key is only assumed to be free on the target.
+    has_assumed_key: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Key {
+    row: Option<RowId>,
+    /// The row that had it on the target when the round began.
+    stored_in: Option<RowId>,
+    is_known: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Value {
+    /// A row and a version of it that no other row with this value can stand beside.
+    holder: Option<(RowId, usize)>,
+    stored_in: Option<RowId>,
+    is_known: bool,
+}
+
+/// The order of the writes in a round.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Phase {
+    Deletes,
+    Updates,
+    Inserts,
+}
+
+struct Model<'m, 'a> {
+    changes: &'m mut Changes<'a>,
+    policy: Option<OnConflict>,
+    is_assumed: bool,
+    rows: Vec<Row>,
+    keys: Vec<Key>,
+    values: Vec<Value>,
+    /// The rows that this round writes, in the order of their first changes.
+    round: Vec<RowId>,
+    phase: Phase,
+    plan: Plan,
+}
+
+/// Conflicts and missing rows are resolved only with a `policy`, and only if rows were `found`.
+pub fn plan(
+    changes: &mut Changes,
+    found: Option<&Found>,
+    policy: Option<OnConflict>,
+) -> Played<Plan> {
+    let is_known = found.is_some();
+    let mut model = Model {
+        policy: policy.filter(|_| is_known),
+        is_assumed: !is_known,
+        rows: Vec::new(),
+        keys: vec![Key { is_known, ..Key::default() }; changes.key_count()],
+        values: vec![Value { is_known, ..Value::default() }; changes.first_uses.len()],
+        round: Vec::new(),
+        phase: Phase::Deletes,
+        plan: Plan::default(),
+        changes,
+    };
+    if let Some(found) = found {
+        model.add_found(found)?;
+    }
+    (0..model.changes.list.len()).try_for_each(|change| model.play(change))?;
+    model.end_round();
+    model.plan.needed_lookup |= !model.plan.findings.is_empty();
+    Ok(model.plan)
+}
+
+impl Model<'_, '_> {
+    fn find_by(&self) -> FindBy {
+        self.changes.rules.find_by
+    }
+
+    fn add_found(&mut self, found: &Found) -> Played {
+        let mut by_place: FxHashMap<&Place, RowId> = FxHashMap::default();
+        for (key, places) in found.by_key.iter().enumerate() {
+            for place in places {
+                // The target takes two different keys for the same one.
+                if by_place.insert(place, self.add_stored(key)).is_some() {
+                    return Err(Unplanned::Ambiguous);
+                }
+            }
+        }
+        for (value, places) in found.by_value.iter().enumerate() {
+            let Some(place) = places.first() else { continue };
+            let row = *by_place.entry(place).or_insert_with(|| {
+                self.rows.push(Row { origin: Some(Origin::Holder(value)), ..Row::default() });
+                self.rows.len() - 1
+            });
+            (self.values[value].holder, self.values[value].stored_in) = (Some((row, 0)), Some(row));
+        }
+        Ok(())
+    }
+
+    fn add_stored(&mut self, key: KeyId) -> RowId {
+        let row = self.rows.len();
+        self.rows.push(Row {
+            origin: Some(Origin::Key(key)),
+            first_key: Some(key),
+            ..Row::default()
+        });
+        (self.keys[key].is_known, self.keys[key].stored_in) = (true, Some(row));
+        self.take_key(row, key);
+        row
+    }
+
+    fn play(&mut self, id: ChangeId) -> Played {
+        let change = self.changes.list[id];
+        let Some(key) = change.old_key else { return self.write(id, None, true) };
+        let row = match self.keys[key].row {
+            Some(row) if self.find_by() == FindBy::OtherKey && self.rows[row].twin.is_some() => {
+                return Err(Unplanned::Ambiguous);
+            }
+            Some(row) => row,
+            None if self.is_assumed
+                && (!self.keys[key].is_known || self.find_by() == FindBy::WholeRow) =>
+            {
+                self.add_stored(key)
+            }
+            None => return self.miss(id),
+        };
+        if change.operation == Operation::Delete {
+            self.delete(row);
+            return Ok(());
+        }
+        if self.find_by() == FindBy::OtherKey && change.new_key != change.old_key {
+            return Err(Unplanned::Ambiguous);
+        }
+        self.write(id, Some(row), true)
+    }
+
+    fn miss(&mut self, id: ChangeId) -> Played {
+        let policy = self.policy.ok_or(Unplanned::Missing(id))?;
+        let is_whole = self.changes.list[id].operation == Operation::Update
+            && !self.changes.new_cells(id).contains(&Cell::Unchanged);
+        if policy != OnConflict::Overwrite || !is_whole {
+            self.plan.findings.push((id, Finding::Missing));
+            return Ok(());
+        }
+        self.plan.findings.push((id, Finding::MissingAndInserted));
+        // Overwriting updates a row that has the new key, and here no index says which that is.
+        let new_key = self.changes.list[id].new_key;
+        if self.changes.rules.needs_places() && new_key != self.changes.list[id].old_key {
+            return Err(Unplanned::Ambiguous);
+        }
+        self.write(id, None, false)
+    }
+
+    /// Gives the change's new values to a row, or with `None` to a new one.
+    fn write(&mut self, id: ChangeId, mut own: Option<RowId>, counts_conflict: bool) -> Played {
+        let new_key = self.changes.list[id].new_key;
+        let is_other = |row: &RowId| Some(*row) != own;
+        let with_key = (new_key.filter(|_| self.find_by() == FindBy::UniqueKey))
+            .and_then(|key| self.keys[key].row)
+            .filter(is_other);
+        let holders = self.changes.values(id).filter_map(|value| self.values[value].holder);
+        let in_the_way: Vec<RowId> = (holders
+            .filter(|&(row, version)| self.rows[row].version == version))
+        .map(|(row, _)| row)
+        .filter(is_other)
+        .chain(with_key)
+        .collect();
+        if counts_conflict && !in_the_way.is_empty() {
+            match self.policy {
+                None | Some(OnConflict::Stop) => return Err(Unplanned::Conflict),
+                Some(OnConflict::Skip) => {
+                    self.plan.findings.push((id, Finding::Skipped));
+                    return Ok(());
+                }
+                Some(OnConflict::Overwrite) => self.plan.findings.push((id, Finding::Overwrote)),
+            }
+        }
+        // An insert overwrites the row with its key in place, which keeps the target's extra columns.
+        own = own.or(with_key);
+        for row in in_the_way {
+            if Some(row) != own && !self.rows[row].is_deleted {
+                self.delete(row);
+            }
+        }
+        let row = own.unwrap_or_else(|| {
+            self.rows.push(Row { first_key: new_key, ..Row::default() });
+            self.rows.len() - 1
+        });
+        if self.must_end_round(id, row) {
+            self.end_round();
+        }
+        self.assign(id, row);
+        Ok(())
+    }
+
+    fn must_end_round(&mut self, id: ChangeId, row: RowId) -> bool {
+        let (changes, own) = (&*self.changes, &self.rows[row]);
+        if let Some(constrained) = &changes.rules.ordered_by {
+            let is_kept = |earlier: ChangeId| {
+                let (before, now) = (changes.new_cells(earlier), changes.new_cells(id));
+                constrained
+                    .iter()
+                    .all(|&cell| now[cell] == Cell::Unchanged || now[cell] == before[cell])
+            };
+            let phase = if own.origin.is_some() { Phase::Updates } else { Phase::Inserts };
+            return own.pending.map_or(phase < self.phase, |earlier| !is_kept(earlier));
+        }
+        let of_values = changes.values(id).filter_map(|value| self.values[value].stored_in);
+        let mut others = of_values.filter(|&other| other != row).peekable();
+        self.plan.needed_lookup |= others.peek().is_some();
+        let key = changes.list[id].new_key.filter(|_| self.find_by() == FindBy::UniqueKey);
+        let is_updated = |other: RowId| {
+            other != row && self.rows[other].pending.is_some() && !self.rows[other].is_deleted
+        };
+        own.origin.is_some()
+            && others.chain(key.and_then(|key| self.keys[key].stored_in)).any(is_updated)
+    }
+
+    fn assign(&mut self, id: ChangeId, row: RowId) {
+        if let Some(key) =
+            self.changes.list[id].new_key.filter(|&key| self.rows[row].key != Some(key))
+        {
+            self.free_key(row);
+            let was_known = std::mem::replace(&mut self.keys[key].is_known, true);
+            self.rows[row].has_assumed_key = !was_known && self.find_by() == FindBy::UniqueKey;
+            self.take_key(row, key);
+        }
+        if let Some(earlier) = self.rows[row].pending.replace(id) {
+            self.changes.inherit(id, earlier);
+        }
+        self.join_round(
+            row,
+            if self.rows[row].origin.is_some() { Phase::Updates } else { Phase::Inserts },
+        );
+        let Row { version, first_key, .. } = self.rows[row];
+        for id in self.changes.values(id) {
+            let value = &mut self.values[id];
+            // Under an expression or a predicate, only the target can say that a value is exclusive.
+            if self.changes.rules.uniques[self.changes.first_uses[id].0].is_plain
+                || value.holder.is_some()
+            {
+                value.holder = Some((row, version));
+            }
+            if !std::mem::replace(&mut value.is_known, true) {
+                self.plan.free_values.push((id, first_key));
+            }
+        }
+    }
+
+    fn delete(&mut self, row: RowId) {
+        if self.changes.rules.ordered_by.is_some() && self.phase > Phase::Deletes {
+            self.end_round();
+        }
+        self.free_key(row);
+        self.rows[row].is_deleted = true;
+        self.join_round(row, Phase::Deletes);
+    }
+
+    fn join_round(&mut self, row: RowId, phase: Phase) {
+        self.rows[row].version += 1;
+        if !std::mem::replace(&mut self.rows[row].is_in_round, true) {
+            self.round.push(row);
+            self.phase = phase;
+        }
+    }
+
+    fn take_key(&mut self, row: RowId, key: KeyId) {
+        self.rows[row].key = Some(key);
+        self.rows[row].twin = self.keys[key].row.replace(row);
+    }
+
+    /// A change always takes the first of the rows that have its key.
+    fn free_key(&mut self, row: RowId) {
+        let row = &mut self.rows[row];
+        let Some(key) = row.key.take() else { return };
+        self.keys[key].row = row.twin.take();
+        if std::mem::take(&mut row.has_assumed_key) {
+            self.plan.absent_keys.push(key);
+        }
+    }
+
+    fn end_round(&mut self) {
+        let mut round = Round::default();
+        for id in self.round.drain(..) {
+            let row = &mut self.rows[id];
+            (row.is_in_round, row.has_assumed_key) = (false, false);
+            let Some(change) = row.pending.take().filter(|_| !row.is_deleted) else {
+                round.deletes.extend(row.origin);
+                continue;
+            };
+            match row.origin {
+                Some(Origin::Key(key)) => {
+                    round.updates.push(Update { key, change, changes_key: row.key != Some(key) });
+                }
+                _ => round.inserts.push(change),
+            }
+            row.origin = row.key.map(Origin::Key);
+            row.key.into_iter().for_each(|key| self.keys[key].stored_in = Some(id));
+            self.changes
+                .values(change)
+                .for_each(|value: ValueId| self.values[value].stored_in = Some(id));
+        }
+        self.phase = Phase::Deletes;
+        self.plan.rounds.push(round);
+    }
+}

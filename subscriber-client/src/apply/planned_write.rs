@@ -1,0 +1,221 @@
+//! The statements for a plan: the lookups before it, the checks of what it assumes, and its writes.
+
+use std::iter::repeat_n;
+
+use pgmi_wire::{Cell, Operation, RowChanges, Rows};
+
+use super::plan::{ChangeId, Changes, Found, KeyId, Origin, Plan, Round, Update};
+use crate::model::error::{Error, Result};
+use crate::target::{FindBy, FoundBy, Place, RelationMapping, RowSet, UnexpectedRows, Writer};
+
+pub struct PlannedWrite<'w> {
+    pub mapping: &'w RelationMapping,
+    pub writer: &'w mut Writer,
+}
+
+/// A row for a statement, with NULL for what is not given.
+fn row<'a>(
+    changes: &Changes<'a>,
+    new: Option<ChangeId>,
+    key: Option<KeyId>,
+) -> impl Iterator<Item = Cell<'a>> {
+    let rules = changes.rules;
+    let nulls =
+        |is_needed: bool, count: usize| repeat_n(Cell::Null, if is_needed { count } else { 0 });
+    (new.map(|change| changes.new_cells(change)).unwrap_or_default().iter().copied())
+        .chain(nulls(new.is_none(), rules.width))
+        .chain(key.into_iter().flat_map(|key| changes.key_cells(key)))
+        .chain(nulls(key.is_none(), rules.keys.len()))
+}
+
+impl PlannedWrite<'_> {
+    /// All the rows that the changes may meet.
+    pub fn look_up(&mut self, changes: &Changes) -> Result<Found> {
+        let rules = changes.rules;
+        let by_key = if rules.find_by == FindBy::UniqueKey {
+            self.writer.find_keys(self.mapping, &self.keys(changes, 0..changes.key_count()))?
+        } else {
+            let mut wanted = vec![0; changes.key_count()];
+            for key in changes.list.iter().filter_map(|change| change.old_key) {
+                // A second row shows that a key is not unique.
+                wanted[key] = if rules.find_by == FindBy::OtherKey { 2 } else { wanted[key] + 1 };
+            }
+            self.find_identical(changes, &wanted)?
+        };
+        let mut by_value = vec![Vec::new(); changes.first_uses.len()];
+        for (at, unique) in rules.uniques.iter().enumerate() {
+            let uses =
+                || changes.first_uses.iter().enumerate().filter(|(_, (index, _))| *index == at);
+            let mut set = RowSet::new(self.mapping);
+            uses().for_each(|(_, &(_, change))| set.push(row(changes, Some(change), None), ""));
+            for ((value, _), places) in
+                uses().zip(self.writer.find_holders(self.mapping, unique, &set)?)
+            {
+                by_value[value] = places;
+            }
+        }
+        Ok(Found { by_key, by_value })
+    }
+
+    /// The rows that a plan has assumed, or else the cells of one that is not there.
+    pub fn look_up_origins<'a>(
+        &mut self,
+        changes: &Changes<'a>,
+        plan: &Plan,
+    ) -> Result<std::result::Result<Found, Vec<Cell<'a>>>> {
+        let mut wanted = vec![0; changes.key_count()];
+        for round in &plan.rounds {
+            let updated = round.updates.iter().map(|update| Origin::Key(update.key));
+            for origin in round.deletes.iter().copied().chain(updated) {
+                if let Origin::Key(key) = origin {
+                    wanted[key] += 1;
+                }
+            }
+        }
+        let by_key = self.find_identical(changes, &wanted)?;
+        Ok(match (0..wanted.len()).find(|&key| by_key[key].len() < wanted[key]) {
+            Some(key) => Err(row(changes, None, Some(key)).collect()),
+            None => Ok(Found { by_key, by_value: Vec::new() }),
+        })
+    }
+
+    pub fn check_assumptions(&mut self, changes: &Changes, plan: &Plan) -> Result<()> {
+        if !plan.absent_keys.is_empty() {
+            self.writer.expect_no_keys(
+                self.mapping,
+                &self.keys(changes, plan.absent_keys.iter().copied()),
+            )?;
+        }
+        for (at, unique) in changes.rules.uniques.iter().enumerate() {
+            let mut set = RowSet::new(self.mapping);
+            for &(value, own_key) in &plan.free_values {
+                if let (index, change) = changes.first_uses[value]
+                    && index == at
+                {
+                    set.push(row(changes, Some(change), own_key), "");
+                }
+            }
+            self.writer.expect_no_holders(self.mapping, unique, &set)?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, changes: &Changes, plan: &Plan, found: Option<Found>) -> Result<()> {
+        log::debug!(
+            "writing {} changes to {} as {} rows in {} round(s), found by {:?} with {} other unique index(es)",
+            changes.list.len(),
+            self.mapping.table.name,
+            plan.writes(),
+            plan.rounds.len(),
+            changes.rules.find_by,
+            changes.rules.uniques.len(),
+        );
+        let mut taken = vec![0; if changes.rules.needs_places() { changes.key_count() } else { 0 }];
+        // `None` for a row that is written by its key.
+        let mut place_of = |origin: Origin| {
+            let place = match origin {
+                Origin::Key(_) if !changes.rules.needs_places() => return Ok(None),
+                Origin::Key(key) => {
+                    taken[key] += 1;
+                    found.as_ref().and_then(|found| found.by_key[key].get(taken[key] - 1))
+                }
+                Origin::Holder(value) => {
+                    found.as_ref().and_then(|found| found.by_value[value].first())
+                }
+            };
+            place.map(Some).ok_or_else(|| Error::fatal(UnexpectedRows))
+        };
+        for round in &plan.rounds {
+            let (mut by_key, mut by_place) = (RowSet::new(self.mapping), RowSet::new(self.mapping));
+            for &origin in &round.deletes {
+                let key = if let Origin::Key(key) = origin { Some(key) } else { None };
+                match place_of(origin)? {
+                    Some(Place(place)) => by_place.push(row(changes, None, key), place),
+                    None => by_key.push(row(changes, None, key), ""),
+                }
+            }
+            self.writer.delete_set(self.mapping, FoundBy::Key, &by_key)?;
+            self.writer.delete_set(self.mapping, FoundBy::Place, &by_place)?;
+            let placed = round
+                .updates
+                .iter()
+                .map(|&update| Ok((update, place_of(Origin::Key(update.key))?)));
+            self.update(changes, placed.collect::<Result<_>>()?)?;
+            let mut inserts = Rows::default();
+            round
+                .inserts
+                .iter()
+                .for_each(|&change| inserts.push_cells(changes.new_cells(change).iter().copied()));
+            if !inserts.is_empty() {
+                self.writer.insert(self.mapping, &inserts)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The round's writes, as changes.
+    pub fn as_changes(&self, changes: &Changes, round: &Round) -> RowChanges {
+        let mut kept = RowChanges::default();
+        for origin in &round.deletes {
+            if let Origin::Key(key) = origin {
+                kept.push_cells(Operation::Delete, changes.key_cells(*key));
+            }
+        }
+        for update in &round.updates {
+            kept.push_cells(Operation::Update, row(changes, Some(update.change), Some(update.key)));
+        }
+        for &change in &round.inserts {
+            kept.push_cells(Operation::Insert, changes.new_cells(change).iter().copied());
+        }
+        kept
+    }
+
+    /// A statement assigns the same columns in all its rows.
+    fn update(&mut self, changes: &Changes, updates: Vec<(Update, Option<&Place>)>) -> Result<()> {
+        let by = if changes.rules.needs_places() { FoundBy::Place } else { FoundBy::Key };
+        let columns_of = |update: &Update| {
+            (
+                update.changes_key || by == FoundBy::Place,
+                self.mapping.unchanged_cells(changes.cells(update.change)),
+            )
+        };
+        let mut updates: Vec<_> = updates
+            .into_iter()
+            .map(|(update, place)| (columns_of(&update), update, place))
+            .collect();
+        if changes.rules.ordered_by.is_none() {
+            updates.sort_by(|a, b| a.0.cmp(&b.0));
+        }
+        for alike in updates.chunk_by(|a, b| a.0 == b.0) {
+            let mut set = RowSet::new(self.mapping);
+            for (_, update, place) in alike {
+                set.push(
+                    row(changes, Some(update.change), Some(update.key)),
+                    place.map_or("", |place| &place.0),
+                );
+            }
+            let ((changes_key, _), ..) = alike[0];
+            self.writer.update_set(self.mapping, by, changes_key, &set)?;
+        }
+        Ok(())
+    }
+
+    fn keys<'a>(&self, changes: &Changes<'a>, keys: impl Iterator<Item = KeyId>) -> RowSet<'a> {
+        let mut set = RowSet::new(self.mapping);
+        keys.for_each(|key| set.push(row(changes, None, Some(key)), ""));
+        set
+    }
+
+    /// For each key, up to as many rows as are `wanted`.
+    fn find_identical(&mut self, changes: &Changes, wanted: &[usize]) -> Result<Vec<Vec<Place>>> {
+        let keys = || (0..wanted.len()).filter(|&key| wanted[key] > 0);
+        let (set, counts) =
+            (self.keys(changes, keys()), keys().map(|key| wanted[key]).collect::<Vec<_>>());
+        let mut by_key = vec![Vec::new(); wanted.len()];
+        if !counts.is_empty() {
+            let found = self.writer.find_identical(self.mapping, changes.rules, &set, &counts)?;
+            keys().zip(found).for_each(|(key, places)| by_key[key] = places);
+        }
+        Ok(by_key)
+    }
+}

@@ -1,0 +1,71 @@
+//! Conflicts and missing rows: counted as they are resolved, and logged once they have committed.
+
+use std::collections::BTreeMap;
+
+use pgmi_wire::{Lsn, Operation};
+
+use super::plan::Finding;
+use crate::model::sql::{self, pretty};
+use crate::target::RelationMapping;
+use crate::telemetry::Tally;
+
+/// Per source transaction. The rest are only counted.
+const MAX_NAMED: usize = 10;
+
+#[derive(Default)]
+pub struct Reports {
+    /// By commit LSN: how many there are, and the lines for the first ones.
+    transactions: BTreeMap<Lsn, (usize, Vec<String>)>,
+    conflicts: u64,
+    missing_rows: u64,
+}
+
+impl Reports {
+    /// Returns whether the change is to be named too.
+    pub fn count(&mut self, lsn: Lsn, finding: Finding) -> bool {
+        match finding {
+            Finding::Missing | Finding::MissingAndInserted => self.missing_rows += 1,
+            Finding::Skipped | Finding::Overwrote => self.conflicts += 1,
+        }
+        let (count, _) = self.transactions.entry(lsn).or_default();
+        *count += 1;
+        *count <= MAX_NAMED
+    }
+
+    /// `change` is from `describe`.
+    pub fn name(&mut self, lsn: Lsn, finding: Finding, change: &str) {
+        let what = match finding {
+            Finding::Missing => "found no row on the target",
+            Finding::MissingAndInserted => {
+                "found no row on the target, so the new row was inserted"
+            }
+            Finding::Skipped => "hit a conflict and was skipped",
+            Finding::Overwrote => "hit a conflict and overwrote the target's row",
+        };
+        self.transactions
+            .entry(lsn)
+            .or_default()
+            .1
+            .push(format!("{change} {what} (commit LSN {lsn})"));
+    }
+
+    pub fn added_to(&self, tally: Tally) -> Tally {
+        Tally { conflicts: self.conflicts, missing_rows: self.missing_rows, ..tally }
+    }
+
+    pub fn log(&self) {
+        for (lsn, (count, lines)) in &self.transactions {
+            lines.iter().for_each(|line| log::warn!("{line}"));
+            if let more @ 1.. = count.saturating_sub(lines.len()) {
+                log::warn!("and {more} more such rows at commit LSN {lsn}");
+            }
+        }
+    }
+}
+
+/// `key` is as the target prints it, since only the target knows the types.
+pub fn describe(mapping: &RelationMapping, operation: Operation, key: Option<String>) -> String {
+    let change = format!("{} on {}", format!("{operation:?}").to_uppercase(), mapping.table.name);
+    let names = sql::list(mapping.relation.key_columns().map(|column| pretty(&column.name)));
+    key.map_or(change.clone(), |values| format!("{change} with key ({names})={values}"))
+}

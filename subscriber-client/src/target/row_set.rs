@@ -1,0 +1,95 @@
+//! The rows of one statement, and how they become its parameters.
+
+use pgmi_wire::Cell;
+
+use super::RelationMapping;
+use super::copy_format::ArrayBuilder;
+use super::statements::{Parameter, Statement};
+use crate::model::sql;
+
+/// Where a version of a row is: its table's OID, its `ctid` and its `xmin`, with spaces between. The
+/// last one tells it from another row that has since taken its place.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Place(pub String);
+
+impl Place {
+    /// The expression for the place of the row `t`.
+    pub(super) const OF_ROW: &str = "pg_catalog.concat(t.tableoid, ' ', t.ctid, ' ', t.xmin)";
+}
+
+/// Each row has the cells that `RelationMapping::spread` lays out, and then a note in text form.
+pub struct RowSet<'a> {
+    cells: Vec<Cell<'a>>,
+    stride: usize,
+}
+
+impl<'a> RowSet<'a> {
+    pub fn new(mapping: &RelationMapping) -> Self {
+        Self { cells: Vec::new(), stride: mapping.note_cell() + 1 }
+    }
+
+    pub fn push(&mut self, cells: impl IntoIterator<Item = Cell<'a>>, note: &'a str) {
+        self.cells.extend(cells);
+        self.cells.push(Cell::Value(note.as_bytes()));
+    }
+
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = &[Cell<'a>]> + Clone {
+        self.cells.chunks(self.stride)
+    }
+}
+
+/// The SQL of a statement that reads its rows from `s`, with the columns `c1`, `c2` and so on, and the
+/// row's number `n` if it `is_numbered`.
+pub(super) struct SetStatement {
+    pub body: Statement,
+    pub is_numbered: bool,
+    /// It relies on ORDER BY to pick an index.
+    pub avoids_sorts: bool,
+}
+
+impl SetStatement {
+    /// Arrays are the cheaper form, but there is no array of arrays.
+    pub fn takes_arrays(&self, mapping: &RelationMapping) -> bool {
+        !mapping.relation.text && self.body.parameters.iter().all(|p| p.array_type != 0)
+    }
+
+    /// The whole statement and its parameters' types, with an array for each column.
+    pub fn with_arrays(&self) -> (String, Vec<u32>) {
+        let parameters = &self.body.parameters;
+        // In a select list, unlike in FROM, unnest leaves composite values whole.
+        let columns = (1..=parameters.len()).map(|at| format!("pg_catalog.unnest(${at}) AS c{at}"));
+        let number = "pg_catalog.generate_series(0, pg_catalog.cardinality($1) - 1) AS n";
+        let columns = sql::list(columns.chain(self.is_numbered.then(|| number.to_owned())));
+        let types = parameters.iter().map(|parameter| parameter.array_type).collect();
+        (format!("WITH s AS (SELECT {columns}) {}", self.body.sql), types)
+    }
+
+    /// The same, with a parameter for each cell of this many rows.
+    pub fn with_values(&self, rows: usize) -> (String, Vec<u32>) {
+        let width = self.body.parameters.len();
+        let names = sql::list((1..=width).map(|at| format!("c{at}")));
+        let row = |n: usize| {
+            format!("({n}, {})", sql::list((1..=width).map(|at| format!("${}", n * width + at))))
+        };
+        let values = sql::list((0..rows).map(row));
+        (
+            format!("WITH s (n, {names}) AS (VALUES {values}) {}", self.body.sql),
+            self.body.types().repeat(rows),
+        )
+    }
+
+    pub fn arrays<'a>(
+        &self,
+        rows: impl ExactSizeIterator<Item = &'a [Cell<'a>]>,
+    ) -> Vec<ArrayBuilder> {
+        let parameters = &self.body.parameters;
+        let new = |parameter: &Parameter| ArrayBuilder::new(parameter.value_type, rows.len());
+        let mut arrays: Vec<ArrayBuilder> = parameters.iter().map(new).collect();
+        for row in rows {
+            for (array, parameter) in arrays.iter_mut().zip(parameters) {
+                array.push(row[parameter.cell]);
+            }
+        }
+        arrays
+    }
+}

@@ -13,11 +13,13 @@ use crate::target::Writer;
 use crate::telemetry::Tally;
 
 /// A group takes no more transactions past any of these.
-const MAX_TRANSACTIONS: usize = 10_000;
+const MAX_TRANSACTIONS: usize = 32_768;
 const MAX_BYTES: u64 = 8 << 20;
 /// The target cannot prune the versions of a row until they commit, and each lookup passes them all.
 const MAX_UNCOLLAPSED: usize = 1000;
 const MAX_AGE: Duration = Duration::from_millis(250);
+/// Each table of a group costs a few statements, however few rows it has.
+const MAX_AGE_IN_BACKLOG: Duration = Duration::from_secs(1);
 
 pub struct CommitGroup {
     pub transactions: Vec<Transaction>,
@@ -81,8 +83,8 @@ impl CommitGroup {
             || self.batcher.uncollapsed >= MAX_UNCOLLAPSED
     }
 
-    pub fn is_overdue(&self) -> bool {
-        self.began.elapsed() >= MAX_AGE
+    pub fn is_overdue(&self, has_backlog: bool) -> bool {
+        self.began.elapsed() >= if has_backlog { MAX_AGE_IN_BACKLOG } else { MAX_AGE }
     }
 
     pub fn commit(&mut self, writer: &mut Writer, position: &mut Position) -> Result<()> {

@@ -238,7 +238,7 @@ impl ApplyWorker {
         let is_paused = self.requests.pause.is_some();
         self.stream.set_eager(self.end_lsn.is_some() || is_paused);
         self.early_apply.abort_if_failed();
-        if self.group.as_ref().is_some_and(CommitGroup::is_overdue) {
+        if self.group.as_ref().is_some_and(|group| group.is_overdue(self.has_backlog)) {
             self.commit_group()?;
         }
         if self.group.is_some() {

@@ -29,7 +29,7 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
         .ok_or_else(|| {
             Error::stop(format!("a client is still running for slot {name}"), "stop pgmi run first")
         })?;
-    let (_, mut target) = lock.open_session(&target)?;
+    let (_, mut target) = lock.open_session(&target, target.connect()?)?;
     let saved = Subscription::load(&mut target, name)?;
     if arguments.target_only {
         say(

@@ -39,11 +39,38 @@ pub struct StreamRequest<'a> {
     pub compression: Compression,
     pub options: &'a StreamOptions,
     pub read_ahead: bool,
-    /// How long the source may be silent before the link counts as dead.
-    pub timeout: Duration,
 }
 
 impl StreamRequest<'_> {
+    /// Starts the stream before anyone reads it. A refusal is left for `PluginStream::start` to meet.
+    pub fn send_ahead(&self, replication: &mut ReplicationConnection) -> Result<()> {
+        let command = self.command(FORMAT_VERSION);
+        match replication.connection.execute(&command) {
+            Ok(_) => replication.stream = Some(command),
+            Err(error) if error.server().is_some_and(|error| !error.ends_session) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    pub fn was_sent_ahead(&self, replication: &ReplicationConnection) -> bool {
+        replication.stream == Some(self.command(FORMAT_VERSION))
+    }
+
+    /// Asks for the newest format version, and then for the one that every plugin has.
+    fn send(&self, connection: &mut Connection) -> Result<()> {
+        match connection.execute(&self.command(FORMAT_VERSION)) {
+            Err(error) if error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE) => {
+                connection.execute(&self.command(1))?;
+                log::info!(
+                    "the source's pgmi_output writes only format version 1; a newer one is faster and sends less"
+                );
+                Ok(())
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
     fn command(&self, version: u32) -> String {
         let names =
             |tables: &BTreeSet<TableName>| literal(sql::list(tables.iter().map(TableName::quoted)));
@@ -88,26 +115,18 @@ pub struct PluginStream {
 }
 
 impl PluginStream {
-    /// `request.start` must be durable on the target, since it is acknowledged at once.
+    /// `request.start` must be durable on the target, since it is acknowledged at once. `timeout` is
+    /// how long the source may be silent before the link counts as dead.
     pub fn start(
-        ReplicationConnection { mut connection, .. }: ReplicationConnection,
+        ReplicationConnection { mut connection, stream, .. }: ReplicationConnection,
         request: &StreamRequest,
+        timeout: Duration,
         monitor: &PublicationMonitor,
         metrics: &Metrics,
     ) -> Result<Self> {
-        let mut started = connection.execute(&request.command(FORMAT_VERSION));
-        if started
-            .as_ref()
-            .is_err_and(|error| error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE))
-        {
-            started = connection.execute(&request.command(1));
-            if started.is_ok() {
-                log::info!(
-                    "the source's pgmi_output writes only format version 1; a newer one is faster and sends less"
-                );
-            }
+        if stream.is_none() {
+            request.send(&mut connection).map_err(|error| slot::explain(error, &mut connection))?;
         }
-        started.map_err(|error| slot::explain(error, &mut connection))?;
         let (sender, events) = crossbeam_channel::bounded(QUEUED_CHUNKS);
         let feedback =
             Arc::new(Feedback { flushed_lsn: request.start.0.into(), is_eager: false.into() });
@@ -117,7 +136,7 @@ impl PluginStream {
             feedback: feedback.clone(),
             monitor: monitor.clone(),
             metrics: metrics.clone(),
-            timeout: request.timeout,
+            timeout,
             last_status: None,
             reported: (Lsn(0), false),
         };

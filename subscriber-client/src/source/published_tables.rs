@@ -43,6 +43,11 @@ impl PublishedTables {
         Self::resolve(source, arguments, &replies)
     }
 
+    /// The publications that `arguments` name, unless one of them is an exact name.
+    pub fn likely_names(arguments: &[String]) -> Vec<String> {
+        names_in(arguments)
+    }
+
     /// The first half of `read`, for a caller who sends it along with other statements.
     pub fn request(major: i32, arguments: &[String]) -> Vec<Query<'static>> {
         describe(major, &names_in(arguments), None)

@@ -16,11 +16,17 @@ const DECODING_MEMORY_KB: u32 = 8 << 10;
 pub struct ReplicationConnection {
     pub(super) connection: Connection,
     database: String,
+    /// The command of the stream that has been started on it.
+    pub(super) stream: Option<String>,
 }
 
 impl ReplicationConnection {
     pub fn open(source: &Server) -> Result<Self> {
-        Ok(Self { connection: source.connect_for_replication()?, database: String::new() })
+        Ok(Self {
+            connection: source.connect_for_replication()?,
+            database: String::new(),
+            stream: None,
+        })
     }
 
     /// Opens the connection that will stream, while the caller goes on.
@@ -32,7 +38,7 @@ impl ReplicationConnection {
                 "SELECT {THIS_DATABASE}, set_config(name, least(setting::int, {DECODING_MEMORY_KB})::text, false) \
                  FROM pg_settings WHERE name = 'logical_decoding_work_mem'"
             ))?;
-            Ok(Self { connection, database: reply.get(0)? })
+            Ok(Self { connection, database: reply.get(0)?, stream: None })
         })
     }
 
@@ -42,6 +48,10 @@ impl ReplicationConnection {
             return Ok(());
         }
         Err(Error::transient("two connections to the source reached different servers"))
+    }
+
+    pub fn has_stream(&self) -> bool {
+        self.stream.is_some()
     }
 
     pub fn backend_pid(&self) -> i32 {

@@ -110,8 +110,12 @@ impl SubscriptionLock {
     }
 
     /// Ends the connections of earlier sessions, whose COMMIT may still be on its way, and returns
-    /// the first connection of a new one.
-    pub fn open_session(&self, target: &Server) -> Result<(TargetSession, Connection)> {
+    /// `connection` as the first of a new one.
+    pub fn open_session(
+        &self,
+        target: &Server,
+        mut connection: Connection,
+    ) -> Result<(TargetSession, Connection)> {
         let slot = &self.slot;
         let session = TargetSession {
             target: target.clone(),
@@ -119,7 +123,6 @@ impl SubscriptionLock {
             activity: self.activity.clone(),
             lock_pid: self.pid,
         };
-        let mut connection = target.connect()?;
         session.check(&mut connection)?;
         while !LockKind::Session.try_lock(&mut connection, slot)? {
             connection.end_backends(bind!(LockKind::Session.holders(), slot), Duration::ZERO)?;

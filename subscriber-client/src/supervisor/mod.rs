@@ -2,6 +2,7 @@
 
 mod comparisons;
 mod copying;
+mod head_start;
 mod inspect;
 mod opening;
 mod reconcile;

@@ -15,7 +15,7 @@ use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{SubscriptionOptions, Until};
 use crate::model::table::{TableRecord, TableState};
-use crate::pg::{Connection, Server, bind};
+use crate::pg::{Connection, Reply, Server, bind};
 use crate::schema::{copy_schema, find_pg_dump, mismatch, warnings};
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, mark_queries, marked,
@@ -69,11 +69,22 @@ impl Supervisor {
         let expects_copy =
             saved.is_none() && !no_copy || records.iter().any(TableRecord::awaits_copy);
         let spare = expects_copy.then(|| self.endpoints.source.in_background(Server::connect));
+        // With nothing to do before the stream, the source decodes and both catalogs are read at once.
+        let goes_straight_on = known.is_none() && !expects_copy && !copy_schema;
+        let describer =
+            goes_straight_on.then(|| self.endpoints.target.in_background(Server::connect));
         let identifying = Task::spawn(self.endpoints.interrupt(), move |_| {
             let mut replication = replication.join()?;
             Ok((Identity::read(&mut replication)?, replication))
         });
-        let (info, published) = self.read_source(&mut source, known.as_ref(), records)?;
+        let (mut info, replies) =
+            self.read_source(&mut source, known.is_none() && !goes_straight_on)?;
+        let used_slot = match saved {
+            None if no_copy => warnings::of_used_slot(&info, &self.endpoints.slot, &mut source)?,
+            _ => None,
+        };
+        let (source_major, listing) =
+            (source.major_version(), self.list_tables(source, replies, known.as_ref(), records));
         info.check_is_not(&mut control)?;
         let (identity, mut replication) = identifying.join()?;
         replication.check_same_server(&info)?;
@@ -83,10 +94,23 @@ impl Supervisor {
             }
             None => Continuity::Anew,
         };
-        let published = published?;
+        if goes_straight_on
+            && let Some(start) = adopt_slot(
+                &mut info,
+                source_major,
+                continuity,
+                &self.endpoints.slot,
+                &mut replication,
+            )?
+        {
+            self.take_head_start(&mut replication, start)?;
+        }
+        // An error in the publications comes only now, since a wrong source explains it better.
+        let (mut source, published) = listing.join()?;
+        source.interrupt_by(self.endpoints.interrupt());
         let (mut catalog, inspected) = match known {
             Some(known) => (known.catalog, known.inspected),
-            None => (Catalog::new(source.major_version()), Inspected::default()),
+            None => (Catalog::new(source_major), Inspected::default()),
         };
         let renumbered = saved
             .as_ref()
@@ -115,12 +139,19 @@ impl Supervisor {
             start_lsn: identity.wal_end,
         };
         self.check(&mut session, saved.as_ref())?;
+        used_slot.into_iter().for_each(|warning| self.warn_once(warning));
+        let describing = describer.map(|connection| session.describe_targets(connection));
         let snapshot = session.take_slot(continuity, saved.as_ref())?;
         self.save(&mut session, identity, continuity, saved.as_ref())?;
+        // If this has failed, the tables are described when they are needed.
+        if let Some(Ok(catalog)) = describing.map(Task::join) {
+            session.catalog = catalog;
+        }
         Ok((session, snapshot))
     }
 
     fn lock_subscription(&mut self) -> Result<(TargetSession, Connection)> {
+        let control = self.endpoints.target.in_background(Server::connect);
         let lock = match self.lock.take().filter(|lock| !lock.is_lost()) {
             Some(lock) => lock,
             None => SubscriptionLock::acquire(
@@ -130,26 +161,28 @@ impl Supervisor {
             )?,
         };
         // A lock that a new connection does not find is gone, whatever its own connection says.
-        let opened = lock.open_session(&self.endpoints.target)?;
+        let mut control = control.join()?;
+        control.interrupt_by(self.endpoints.interrupt());
+        let opened = lock.open_session(&self.endpoints.target, control)?;
         self.lock = Some(lock);
         Ok(opened)
     }
 
-    /// Reads all of it in one round trip. An error in the publications is left for the caller to
-    /// raise, since a wrong source explains it better.
+    /// With `lists_tables`, it also returns the replies for `list_tables`, from the same round trip.
     fn read_source(
         &mut self,
         source: &mut Connection,
-        known: Option<&Descriptions>,
-        records: &[TableRecord],
-    ) -> Result<(SourceInfo, Result<Arc<PublishedTables>>)> {
-        let arguments = self.options.subscription.publications.clone();
+        lists_tables: bool,
+    ) -> Result<(SourceInfo, Option<Vec<Reply>>)> {
         let needs_mark = matches!(self.options.until, Some(Until::Now)) && self.end_lsn.is_none();
         let mut queries = if needs_mark { mark_queries().to_vec() } else { Vec::new() };
         let info_at = queries.len();
         queries.push(SourceInfo::query(&self.endpoints.slot));
-        if known.is_none() {
-            queries.extend(PublishedTables::request(source.major_version(), &arguments));
+        if lists_tables {
+            queries.extend(PublishedTables::request(
+                source.major_version(),
+                &self.options.subscription.publications,
+            ));
         }
         let replies = source.run_all(queries)?;
         if needs_mark {
@@ -158,20 +191,35 @@ impl Supervisor {
         let info = SourceInfo::parse(
             replies.get(info_at).ok_or_else(|| Error::unexpected("too few results"))?,
         )?;
-        let info = self.wait_for_slot(source, info)?;
-        let Some(Descriptions { published, .. }) = known else {
-            return Ok((
-                info,
-                PublishedTables::resolve(source, &arguments, &replies).map(Arc::new),
-            ));
-        };
-        let to_copy: Vec<SourceOid> =
-            records.iter().filter(|record| record.awaits_copy()).map(TableRecord::oid).collect();
-        let updated = published.updated(source, &to_copy);
-        Ok((info, updated.map(|updated| updated.map_or_else(|| published.clone(), Arc::new))))
+        Ok((self.wait_for_slot(source, info)?, lists_tables.then_some(replies)))
     }
 
-    fn wait_for_slot(
+    /// It gives the connection back with the tables.
+    fn list_tables(
+        &self,
+        mut source: Connection,
+        replies: Option<Vec<Reply>>,
+        known: Option<&Descriptions>,
+        records: &[TableRecord],
+    ) -> Task<(Connection, Arc<PublishedTables>)> {
+        let arguments = self.options.subscription.publications.clone();
+        let known = known.map(|known| known.published.clone());
+        let to_copy: Vec<SourceOid> =
+            records.iter().filter(|record| record.awaits_copy()).map(TableRecord::oid).collect();
+        Task::spawn(self.endpoints.interrupt(), move |own| {
+            source.interrupt_by(&own);
+            let published = match (known, replies) {
+                (Some(known), _) => known.updated(&mut source, &to_copy)?.map_or(known, Arc::new),
+                (None, Some(replies)) => {
+                    PublishedTables::resolve(&mut source, &arguments, &replies)?.into()
+                }
+                (None, None) => PublishedTables::read(&mut source, &arguments)?.into(),
+            };
+            Ok((source, published))
+        })
+    }
+
+    pub(super) fn wait_for_slot(
         &mut self,
         source: &mut Connection,
         mut info: SourceInfo,
@@ -222,11 +270,6 @@ impl Supervisor {
             return Err(mismatch::missing_table(&table.relation(&tables.published.types), control));
         }
         session.check_copies()?;
-        if saved.is_none() && session.tables.rules.no_copy {
-            let used =
-                warnings::of_used_slot(&session.info, &self.endpoints.slot, &mut session.source)?;
-            used.into_iter().for_each(|warning| self.warn_once(warning));
-        }
         session.tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));
         Ok(())
     }
@@ -308,6 +351,19 @@ impl Session {
         check_empty(&mut self.control, &new)
     }
 
+    /// It takes the session's catalog, and returns it with all published tables.
+    fn describe_targets(&mut self, connection: Task<Connection>) -> Task<Catalog> {
+        let targets: Vec<TargetOid> =
+            self.tables.iter().filter_map(|(_, record)| record.target).collect();
+        let mut catalog =
+            std::mem::replace(&mut self.catalog, Catalog::new(self.source.major_version()));
+        Task::spawn(&self.target_session.target.interrupt, move |own| {
+            let mut connection = connection.join()?;
+            connection.interrupt_by(&own);
+            catalog.load(&mut connection, targets).map(|()| catalog)
+        })
+    }
+
     /// Sets `start_lsn`. Returns a snapshot if it made the slot.
     fn take_slot(
         &mut self,
@@ -315,20 +371,13 @@ impl Session {
         saved: Option<&Saved>,
     ) -> Result<Option<Snapshot>> {
         let (name, replication) = (&self.target_session.slot, &mut self.replication);
+        if let Some(start) =
+            adopt_slot(&mut self.info, self.source.major_version(), continuity, name, replication)?
+        {
+            self.start_lsn = start;
+            return Ok(None);
+        }
         match &self.info.slot {
-            Some(found) if !found.is_invalid => {
-                if self.source.major_version() >= 17 && !found.failover && !self.info.is_standby {
-                    slot::enable_failover(replication, name)?;
-                }
-                let start_lsn: Option<Lsn> = match continuity {
-                    Continuity::Resume(lsn) => Some(lsn),
-                    Continuity::Anew => found.confirmed,
-                };
-                self.start_lsn = start_lsn.ok_or_else(|| {
-                    Error::transient(format!("slot {name} is still being created"))
-                })?;
-                return Ok(None);
-            }
             Some(_) if saved.is_some() => slot::drop_slot(replication, name)?,
             Some(_) => {
                 return Err(Error::stop(
@@ -347,4 +396,24 @@ impl Session {
         self.start_lsn = snapshot.lsn;
         Ok(Some(snapshot))
     }
+}
+
+/// If the source has a valid slot of this name, returns where its stream starts.
+fn adopt_slot(
+    info: &mut SourceInfo,
+    source_major: i32,
+    continuity: Continuity,
+    name: &str,
+    replication: &mut ReplicationConnection,
+) -> Result<Option<Lsn>> {
+    let Some(found) = info.slot.as_mut().filter(|found| !found.is_invalid) else { return Ok(None) };
+    if source_major >= 17 && !found.failover && !info.is_standby {
+        slot::enable_failover(replication, name)?;
+        found.failover = true;
+    }
+    let start = match continuity {
+        Continuity::Resume(lsn) => Some(lsn),
+        Continuity::Anew => found.confirmed,
+    };
+    start.map(Some).ok_or_else(|| Error::transient(format!("slot {name} is still being created")))
 }

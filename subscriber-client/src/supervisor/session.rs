@@ -91,6 +91,9 @@ impl Supervisor {
         let (mut session, snapshot) = self.open()?;
         self.progress.opened_at = Some(Instant::now());
         self.metrics.healthy.set(1);
+        if session.tables.awaits_copy() {
+            self.give_up_head_start(&mut session)?;
+        }
         self.copy(&mut session, snapshot)?;
         self.stream(session)
     }

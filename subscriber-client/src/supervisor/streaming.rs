@@ -14,7 +14,7 @@ use crate::apply::{ApplyOutcome, ApplyWorker, RelationMap, Setup};
 use crate::model::error::Result;
 use crate::model::options::Until;
 use crate::schema::copy_schema;
-use crate::source::{PluginStream, PublicationMonitor, StreamRequest};
+use crate::source::{PluginStream, PublicationMonitor};
 use crate::store::deferred::{self, Stage};
 use crate::store::{Subscription, TargetSession, tables};
 use crate::tablesync::Compared;
@@ -62,19 +62,17 @@ impl Supervisor {
         };
         self.metrics.end_lsn.set(end_lsn.map_or(0, |end_lsn| end_lsn.0));
 
-        let (published, slot) = (session.tables.published.clone(), &self.endpoints.slot);
+        let (published, start_lsn) = (session.tables.published.clone(), session.start_lsn);
         let timeout = Duration::from_millis(session.info.sender_timeout_ms);
         let timeout = if timeout.is_zero() { DEFAULT_TIMEOUT } else { timeout.max(MIN_TIMEOUT) };
-        let request = StreamRequest {
-            slot,
-            start: session.start_lsn,
-            publications: &published.publications,
-            compression: self.options.compression,
-            options: &self.stream_options,
-            read_ahead: !self.options.subscription.no_read_ahead,
-            // A walsender that is only slow must not be cut off at the same place every time.
-            timeout: timeout * (1 + self.failures.min(16) / 2),
-        };
+        // A walsender that is only slow must not be cut off at the same place every time.
+        let timeout = timeout * (1 + self.failures.min(16) / 2);
+        if !self
+            .stream_request(start_lsn, &published.publications)
+            .was_sent_ahead(&session.replication)
+        {
+            self.give_up_head_start(&mut session)?;
+        }
         let (monitor, _polling) = PublicationMonitor::start(
             session.source,
             published.clone(),
@@ -83,8 +81,10 @@ impl Supervisor {
             self.endpoints.interrupt(),
         );
         self.walsender = Some(session.replication.backend_pid());
-        let stream = PluginStream::start(session.replication, &request, &monitor, &self.metrics)?;
-        log::info!("streaming from {} with slot {slot}", session.start_lsn);
+        let request = self.stream_request(start_lsn, &published.publications);
+        let stream =
+            PluginStream::start(session.replication, &request, timeout, &monitor, &self.metrics)?;
+        log::info!("streaming from {start_lsn} with slot {}", request.slot);
         let setup = Setup {
             options: &self.options,
             target_session: &session.target_session,

@@ -16,12 +16,13 @@ use crate::pg::{Connection, Json, bind, types};
 
 /// A statement names no more tables than this, since it locks each.
 pub const TABLES_PER_STATEMENT: usize = 100;
-const FIRST_USER_OID: u32 = 16_384;
 
 /// The descriptions that have been read. Each is read when it is first needed.
 pub struct Catalog {
     tables: FxHashMap<TargetOid, Arc<TargetTable>>,
+    /// By type, and by operator class.
     default_equalities: FxHashMap<u32, Equality>,
+    class_equalities: FxHashMap<u32, Equality>,
     /// A digest of the replica triggers and rules, from before the descriptions were read.
     triggers: Option<String>,
     source_major: i32,
@@ -32,6 +33,7 @@ impl Catalog {
         Self {
             tables: FxHashMap::default(),
             default_equalities: FxHashMap::default(),
+            class_equalities: FxHashMap::default(),
             triggers: None,
             source_major,
         }
@@ -106,7 +108,6 @@ impl Catalog {
         }
         let tables = format!(
             include_str!("table.sql"),
-            index_equality = include_str!("index_equality.sql"),
             nulls_collide =
                 if target.major_version() >= 15 { "indnullsnotdistinct" } else { "false" },
             name_digest = TargetTable::NAME_DIGEST
@@ -124,19 +125,24 @@ impl Catalog {
             return Err(Error::unexpected("too few results"));
         };
         let types = types::by_oid(types.json()?);
-        let may_be_new = |scalar: &u32| {
-            *scalar >= FIRST_USER_OID && !self.default_equalities.contains_key(scalar)
-        };
-        if self.default_equalities.is_empty()
-            || types.values().flat_map(|kind| &kind.scalars).any(may_be_new)
-        {
-            let defaults: Vec<DefaultEquality> = target.select(equality::DEFAULTS_QUERY)?;
-            self.default_equalities =
-                defaults.into_iter().map(|found| (found.type_oid, found.equality)).collect();
-        }
+        let tables: Vec<TargetTable> = tables.json()?;
+        let classes = tables
+            .iter()
+            .flat_map(TargetTable::indexes)
+            .flat_map(|index| index.keys.iter().flatten());
+        let scalars = types.values().flat_map(|kind| kind.scalars.iter().copied());
+        self.load_equalities(target, scalars.collect(), classes.map(|key| key.class).collect())?;
         // Before 17, the binary form of an infinite interval reads as a finite one.
         let misreads_intervals = self.source_major >= 17 && target.major_version() < 17;
-        for mut table in tables.json::<TargetTable>()? {
+        for mut table in tables {
+            for key in (table.unique_indexes.iter_mut().chain(&mut table.other_indexes))
+                .flat_map(|index| index.keys.iter_mut().flatten())
+            {
+                let equality = self.class_equalities.get(&key.class).ok_or_else(|| {
+                    Error::concurrent_ddl("an operator class was dropped".to_owned())
+                })?;
+                key.equality = equality.with_collation(key.collation.take());
+            }
             for column in &mut table.columns {
                 column.type_info = types.get(&column.type_oid).cloned().unwrap_or_default();
                 column.equality = Equality::default_of(&column.type_info, &self.default_equalities);
@@ -148,6 +154,38 @@ impl Catalog {
             table.has_rules = table.family.iter().any(|member| member.has_rules);
             self.tables.insert(table.oid, Arc::new(table));
         }
+        Ok(())
+    }
+
+    /// Reads those that are not yet known. A type that had none may have got one since.
+    fn load_equalities(
+        &mut self,
+        target: &mut Connection,
+        types: FxHashSet<u32>,
+        classes: FxHashSet<u32>,
+    ) -> Result<()> {
+        let types: Vec<u32> =
+            types.into_iter().filter(|oid| !self.default_equalities.contains_key(oid)).collect();
+        let classes: Vec<u32> =
+            classes.into_iter().filter(|oid| !self.class_equalities.contains_key(oid)).collect();
+        if types.is_empty() && classes.is_empty() {
+            return Ok(());
+        }
+        let of_classes = format!(
+            "SELECT json_build_array(id::int8, ({})) FROM unnest($1::oid[]) AS id",
+            equality::of_class("id", "NULL")
+        );
+        let replies = target.run_all([
+            bind!(equality::DEFAULTS_QUERY, types).rows_as_json(),
+            bind!(of_classes, classes).column_as_json(),
+        ])?;
+        let [defaults, of_classes] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        let defaults = defaults.json::<DefaultEquality>()?;
+        self.default_equalities
+            .extend(defaults.into_iter().map(|found| (found.type_oid, found.equality)));
+        self.class_equalities.extend(of_classes.json::<(u32, Equality)>()?);
         Ok(())
     }
 }

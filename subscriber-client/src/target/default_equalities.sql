@@ -13,5 +13,5 @@ LATERAL (
     UNION ALL
     SELECT castsource FROM pg_cast WHERE casttarget = opcintype AND castmethod = 'b' AND castcontext = 'i'
 ) AS served (type_oid)
-WHERE opcdefault AND typtype <> 'p' AND (amname, amopstrategy) IN (('btree', 3), ('hash', 1))
+WHERE type_oid = ANY ($1::oid[]) AND opcdefault AND typtype <> 'p' AND (amname, amopstrategy) IN (('btree', 3), ('hash', 1))
 ORDER BY type_oid, amname, type_oid <> opcintype, NOT typispreferred

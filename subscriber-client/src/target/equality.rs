@@ -7,11 +7,16 @@ use crate::pg::types::Type;
 
 const BUILT_IN: &str = "OPERATOR(pg_catalog.=)";
 
-/// Selects the equality of each type's default operator class, as the server itself picks it.
+/// Selects the equality of each of these types' default operator class, as the server itself picks it.
 pub const DEFAULTS_QUERY: &str = include_str!("default_equalities.sql");
 
+/// A subquery for an `Equality`, from expressions for a class's OID and a collation's name.
+pub fn of_class(class: &str, collation: &str) -> String {
+    format!(include_str!("class_equality.sql"), class = class, collation = collation)
+}
+
 /// The equality of an operator class.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 pub struct Equality {
     /// With its schema, so that it does not depend on the `search_path`.
     operator: String,
@@ -50,6 +55,10 @@ impl Equality {
             ordering: None,
         };
         Some(defaults.get(&kind.base.oid).cloned().unwrap_or_else(polymorphic))
+    }
+
+    pub fn with_collation(&self, collation: Option<String>) -> Self {
+        Self { collation, ..self.clone() }
     }
 
     /// Whether it is no coarser than the default equality of a column with a deterministic collation.

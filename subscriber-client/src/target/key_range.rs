@@ -36,3 +36,19 @@ pub(super) fn condition_if_dense(mapping: &RelationMapping, set: &RowSet) -> Opt
     (high.abs_diff(low) < MAX_KEYS_PER_ROW * rows as u64)
         .then(|| format!("t.{name} OPERATOR(pg_catalog.>=) '{low}'::int8 AND t.{name} OPERATOR(pg_catalog.<=) '{high}'::int8"))
 }
+
+/// Sorts the rows by the first column of the partition key, if neighbours in that order share
+/// partitions and the order of the writes is free. Returns that column's place among the keys.
+pub(super) fn sort_by_partition(mapping: &RelationMapping, rows: &mut [&[Cell]]) -> Option<usize> {
+    let root = mapping.table.family.first().filter(|root| !root.is_hash_partitioned)?;
+    let cell = mapping.cell_of(root.partition_key.first()?.as_ref()?)?;
+    let place = mapping.pruning_keys().into_iter().find(|&place| mapping.keys[place] == cell)?;
+    let key = |row: &&[Cell]| integer(row[mapping.width() + place]);
+    let column = mapping.column(cell);
+    let fits = (column.is_integer()
+        || column.type_info.is_any_of(&["date", "timestamp", "timestamptz"]))
+        && mapping.takes_arrays()
+        && mapping.rules.as_ref()?.ordered_by.is_none()
+        && rows.iter().all(|row| key(row).is_some());
+    fits.then(|| rows.sort_by_key(key)).map(|()| place)
+}

@@ -3,7 +3,7 @@
 use pgmi_wire::{Cell, Identity};
 use serde::Deserialize;
 
-use super::equality::Equality;
+use super::equality::{self, Equality};
 use super::row_lookup::Precision;
 use super::statements::{Builder, Statement};
 use super::table::Index;
@@ -70,7 +70,8 @@ impl UniqueExpressions {
     pub fn read(table: &TargetTable, writer: &mut Connection) -> Result<Self> {
         let query = format!(
             include_str!("make_way.sql"),
-            index_equality = include_str!("index_equality.sql")
+            equality =
+                equality::of_class("i.indclass[k]", "nullif(i.indcollation[k], 0)::regcollation")
         );
         writer
             .select_deparsed(bind!(query, table.oid))?

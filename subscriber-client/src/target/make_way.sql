@@ -4,7 +4,7 @@ SELECT
             'oid', indexrelid::int8,
             'keys', ARRAY (
                 SELECT json_build_object(
-                    'expression', pg_get_indexdef(indexrelid, k + 1, false), 'equality', ({index_equality}))
+                    'expression', pg_get_indexdef(indexrelid, k + 1, false), 'equality', ({equality}))
                 FROM generate_series(0, indnkeyatts - 1) AS k),
             'predicate', coalesce(pg_get_expr(indpred, indrelid), 'true'),
             'nulls_collide', coalesce((to_json(i)->>'indnullsnotdistinct')::bool, false)))

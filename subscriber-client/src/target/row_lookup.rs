@@ -79,15 +79,16 @@ impl<'a> Builder<'a> {
             let leading = index.keys.iter().flatten().map(|key| &key.column).take(names().count());
             index.columns.iter().flatten().any(|name| own.has_column(name)) && !leading.eq(names())
         };
-        table.unique_indexes.iter().chain(&table.other_indexes).any(is_rival)
+        table.indexes().any(is_rival)
             || names().take(1).filter_map(|name| table.column(name)).any(|c| c.type_info.is_array())
     }
 
     /// A query for `what` of the row with the key, through the key's unique index.
     pub(super) fn search_by_key(&mut self, what: &str) -> String {
         let mut order = String::new();
-        self.avoids_sorts = self.needs_ordered_search();
-        let search = if self.avoids_sorts { Search::InOrder(&mut order) } else { Search::Plain };
+        self.needs_plain_scans = self.needs_ordered_search();
+        let search =
+            if self.needs_plain_scans { Search::InOrder(&mut order) } else { Search::Plain };
         let found = self.find_row_with(Precision::AsSent, search);
         format!(
             "SELECT {what} FROM {} t WHERE {found} {order} LIMIT 1",
@@ -107,7 +108,7 @@ impl<'a> Builder<'a> {
         }
         let (mut conditions, mut unindexed) = (Vec::new(), Vec::new());
         let indexed = index.and_then(|index| index.keys.as_deref()).unwrap_or_default();
-        for (at, IndexKey { column, equality }) in indexed.iter().enumerate() {
+        for (at, IndexKey { column, equality, .. }) in indexed.iter().enumerate() {
             let Some(&key) = keys.iter().find(|key| key.column.name == *column) else { continue };
             let (stored, sent) = (format!("t.{}", self.name(key.index)), self.value(key.cell));
             let kind = &key.column.type_info;

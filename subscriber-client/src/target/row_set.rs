@@ -43,8 +43,8 @@ impl<'a> RowSet<'a> {
 pub(super) struct SetStatement {
     pub body: Statement,
     pub is_numbered: bool,
-    /// It relies on ORDER BY to pick an index.
-    pub avoids_sorts: bool,
+    /// Its plan is right only with sorts and bitmap scans turned off.
+    pub needs_plain_scans: bool,
 }
 
 impl SetStatement {

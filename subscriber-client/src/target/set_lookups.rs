@@ -60,7 +60,7 @@ pub(super) fn find_holders(
         {
             Some((condition, by)) => {
                 conditions.push(condition);
-                (order, builder.avoids_sorts) = (by, true);
+                (order, builder.needs_plain_scans) = (by, true);
             }
             None => conditions.push(key.equality.compare(&key.expression, &value, base_type)),
         }
@@ -123,7 +123,8 @@ impl<'a> Candidates<'a> {
             Some((*identifying.iter().find(is_it)?, key))
         };
         let table = &mapping.table;
-        let prefixes = (table.unique_indexes.iter().chain(&table.other_indexes))
+        let prefixes = table
+            .indexes()
             .map(|index| index.keys.iter().flatten().map_while(place_of).collect::<Vec<_>>())
             .filter(|prefix| !prefix.is_empty());
         let rank = |prefix: &Vec<(usize, &IndexKey)>| {

@@ -31,8 +31,15 @@ pub enum SetWrite {
 
 impl SetWrite {
     /// `row` is one of the set's rows. All have the same unchanged cells.
-    pub fn statement(&self, mapping: &RelationMapping, row: &[Cell]) -> SetStatement {
+    /// If they are `sorted_by` the key column at this place, the plan has only their partitions.
+    pub fn statement(
+        &self,
+        mapping: &RelationMapping,
+        row: &[Cell],
+        sorted_by: Option<usize>,
+    ) -> SetStatement {
         let mut builder = Builder::for_set(mapping, row);
+        let span = sorted_by.map(|place| builder.span(place)).unwrap_or_default();
         let table = mapping.table.own_rows();
         let sql = match self {
             Self::Insert => {
@@ -49,7 +56,7 @@ impl SetWrite {
             }
             Self::Update { target, changes_key } => builder.update_set(target, *changes_key),
         };
-        builder.finish_set(sql, false)
+        builder.finish_set(sql + &span, false)
     }
 }
 
@@ -81,6 +88,18 @@ impl Builder<'_> {
             return format!("SELECT FROM {table} t, {from} WHERE {conditions}");
         }
         format!("UPDATE {table} t SET {} FROM {from} WHERE {conditions}", sql::list(assignments))
+    }
+
+    /// A further condition, by which the planner prunes partitions. With its OR only a bitmap scan
+    /// could use it, and those are off.
+    fn span(&mut self, place: usize) -> String {
+        let column = self.mapping.column(self.mapping.keys[place]);
+        let stored = format!("t.{}::{}", sql::ident(&column.name), column.type_info.base.name);
+        let array = self.array(self.mapping.width() + place);
+        self.needs_plain_scans = true;
+        format!(
+            " AND ({stored} BETWEEN ({array})[1] AND ({array})[pg_catalog.cardinality({array})] OR {stored} IS NULL)"
+        )
     }
 
     /// What the table `t` is joined to, and on which condition.

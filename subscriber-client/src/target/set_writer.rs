@@ -24,12 +24,19 @@ const VALUES_ROWS: usize = 256;
 /// Before a set of this size, the writer waits for what it has sent, to learn of a failure early.
 const LARGE_SET_ROWS: usize = 1024;
 
+/// For each row, the executor visits every partition of the plan. So a set for many is cut into pieces
+/// that each have about this many partitions, and at least this many rows.
+const PARTITIONS_PER_PIECE: usize = 32;
+const MIN_PIECE_ROWS: usize = 64;
+
 const JOIN_BY_HASH: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'on', true), \
     pg_catalog.set_config('enable_nestloop', 'off', true), pg_catalog.set_config('work_mem', '32MB', true)";
 const JOIN_BY_LOOKUP: &str = "SELECT pg_catalog.set_config('enable_hashjoin', 'off', true), \
     pg_catalog.set_config('enable_nestloop', 'on', true)";
-const AVOID_SORTS: &str = "SELECT pg_catalog.set_config('enable_sort', 'off', true)";
-const ALLOW_SORTS: &str = "SELECT pg_catalog.set_config('enable_sort', NULL, true)";
+const PLAIN_SCANS: &str = "SELECT pg_catalog.set_config('enable_sort', 'off', true), \
+    pg_catalog.set_config('enable_bitmapscan', 'off', true)";
+const ANY_SCANS: &str = "SELECT pg_catalog.set_config('enable_sort', NULL, true), \
+    pg_catalog.set_config('enable_bitmapscan', NULL, true)";
 /// Room to hash a set's values.
 const BEGIN_MATCHING: &str = "SELECT pg_catalog.set_config('work_mem', '32MB', true)";
 
@@ -227,17 +234,28 @@ impl Writer {
         write: SetWrite,
         set: &RowSet,
     ) -> Result<()> {
-        let rows: Vec<&[Cell]> = set.rows().collect();
-        let Some(first) = rows.first() else { return Ok(()) };
-        let statement = write.statement(mapping, first);
-        let is_hashed = matches!(
-            write,
-            SetWrite::Delete(Target::KeyInRange(_))
-                | SetWrite::Update { target: Target::KeyInRange(_), .. }
-        );
+        let mut rows: Vec<&[Cell]> = set.rows().collect();
+        let Some(&first) = rows.first() else { return Ok(()) };
         if rows.len() >= LARGE_SET_ROWS {
             self.finish()?;
         }
+        let target = match &write {
+            SetWrite::Insert => None,
+            SetWrite::Update { target, .. } | SetWrite::Delete(target) => Some(target),
+        };
+        let is_hashed = matches!(target, Some(Target::KeyInRange(_)));
+        let pieces = mapping.table.family.len() / PARTITIONS_PER_PIECE;
+        if target.is_some()
+            && !is_hashed
+            && pieces > 1
+            && let Some(place) = key_range::sort_by_partition(mapping, &mut rows)
+        {
+            let statement = write.statement(mapping, first, Some(place));
+            return (rows.chunks(rows.len().div_ceil(pieces).max(MIN_PIECE_ROWS))).try_for_each(
+                |piece| self.send_set(mapping, None, &statement, piece, Answer::EveryRow).map(drop),
+            );
+        }
+        let statement = write.statement(mapping, first, None);
         if !is_hashed {
             return self
                 .send_set(mapping, Some(SetKind::Write(write)), &statement, &rows, Answer::EveryRow)
@@ -297,8 +315,8 @@ impl Writer {
                 .max(16 * mapping.min_set_rows())
                 .min(MAX_PARAMETERS / parameters.len().max(1))
         };
-        if statement.avoids_sorts {
-            self.queue(AVOID_SORTS)?;
+        if statement.needs_plain_scans {
+            self.queue(PLAIN_SCANS)?;
         }
         for piece in rows.chunks(piece_rows) {
             let build = || {
@@ -332,8 +350,8 @@ impl Writer {
             };
             self.pipeline.send(&name.name, &values, !mapping.relation.text, expect)?;
         }
-        if statement.avoids_sorts {
-            self.queue(ALLOW_SORTS)?;
+        if statement.needs_plain_scans {
+            self.queue(ANY_SCANS)?;
         }
         Ok(piece_rows)
     }

@@ -49,7 +49,7 @@ pub(super) struct Builder<'a> {
     /// A row of the kind that the statement is for. Only which cells are unchanged matters.
     pub row: &'a [Cell<'a>],
     is_set: bool,
-    pub avoids_sorts: bool,
+    pub needs_plain_scans: bool,
     parameters: Vec<Parameter>,
 }
 
@@ -108,7 +108,7 @@ pub(super) fn values<'a>(
 
 impl<'a> Builder<'a> {
     pub fn for_row(mapping: &'a RelationMapping, row: &'a [Cell<'a>]) -> Self {
-        Self { mapping, row, is_set: false, avoids_sorts: false, parameters: Vec::new() }
+        Self { mapping, row, is_set: false, needs_plain_scans: false, parameters: Vec::new() }
     }
 
     pub fn for_set(mapping: &'a RelationMapping, row: &'a [Cell<'a>]) -> Self {
@@ -116,7 +116,11 @@ impl<'a> Builder<'a> {
     }
 
     pub fn finish_set(self, sql: String, is_numbered: bool) -> SetStatement {
-        SetStatement { avoids_sorts: self.avoids_sorts, is_numbered, body: self.finish(sql) }
+        SetStatement {
+            needs_plain_scans: self.needs_plain_scans,
+            is_numbered,
+            body: self.finish(sql),
+        }
     }
 
     pub fn finish(self, sql: String) -> Statement {
@@ -142,6 +146,11 @@ impl<'a> Builder<'a> {
     /// A cell of a relation in text form, or a set's note, as that text.
     pub fn text(&mut self, cell: usize) -> String {
         self.parameter(Parameter { cell, value_type: TEXT_OID, array_type: TEXT_ARRAY_OID })
+    }
+
+    /// In a statement for a set that goes as arrays: the parameter that has all rows' cells.
+    pub fn array(&mut self, cell: usize) -> String {
+        self.value(cell).replace("s.c", "$")
     }
 
     fn parameter(&mut self, wanted: Parameter) -> String {

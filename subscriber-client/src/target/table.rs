@@ -21,7 +21,6 @@ pub struct TargetColumn {
     /// False for a collation under which different strings can be equal.
     pub is_deterministic: bool,
     pub collation: Option<String>,
-    pub is_indexed: bool,
     #[serde(skip)]
     pub type_info: Type,
     /// `None` for a type that has no equality.
@@ -44,6 +43,10 @@ impl TargetColumn {
 #[derive(Debug, Deserialize)]
 pub struct IndexKey {
     pub column: String,
+    /// The OID of its operator class.
+    pub(super) class: u32,
+    pub(super) collation: Option<String>,
+    #[serde(skip)]
     pub equality: Equality,
 }
 
@@ -97,7 +100,8 @@ pub struct Member {
     pub generated: Vec<String>,
     /// The columns that it is partitioned by, with `None` for an expression.
     pub partition_key: Vec<Option<String>>,
-    /// The columns of its replica identity index, or else of its primary key.
+    pub is_hash_partitioned: bool,
+    /// In a partitioned table: the columns of its replica identity index, or else of its primary key.
     pub identity_key: Option<Vec<String>>,
 }
 
@@ -155,6 +159,17 @@ impl TargetTable {
     /// Whether a partition has a unique index of its own.
     pub fn has_partition_keys(&self) -> bool {
         self.other_indexes.iter().any(|index| index.is_unique)
+    }
+
+    pub fn indexes(&self) -> impl Iterator<Item = &Index> {
+        self.unique_indexes.iter().chain(&self.other_indexes)
+    }
+
+    /// Whether an index of the table itself, and not only of a partition, depends on the column.
+    pub fn is_indexed(&self, column: &str) -> bool {
+        self.indexes().any(|index| {
+            index.oid != 0 && index.columns.iter().flatten().any(|name| name == column)
+        })
     }
 
     /// Whether the target computes the column from the others, here or in a partition.

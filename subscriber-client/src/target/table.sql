@@ -19,12 +19,15 @@ SELECT c.oid::int8, json_build_object('schema', nspname, 'name', c.relname) AS n
                 SELECT attname FROM pg_attribute WHERE attrelid = m.oid AND attnum > 0 AND attgenerated <> ''),
             'partition_key', ARRAY (
                 SELECT (SELECT attname FROM pg_attribute WHERE attrelid = m.oid AND attnum = number)
-                FROM pg_partitioned_table, unnest(partattrs) AS number WHERE partrelid = m.oid),
+                FROM pg_partitioned_table, unnest(partattrs) AS number WHERE m.relkind = 'p' AND partrelid = m.oid),
+            'is_hash_partitioned', m.relkind = 'p' AND EXISTS (
+                SELECT FROM pg_partitioned_table WHERE partrelid = m.oid AND partstrat = 'h'),
             'identity_key', (
                 SELECT ARRAY (
                     SELECT attname FROM pg_attribute
                     WHERE attrelid = m.oid AND attnum = ANY (indkey[:indnkeyatts - 1]))
-                FROM pg_index WHERE indrelid = m.oid AND indimmediate AND (indisreplident OR indisprimary)
+                FROM pg_index
+                WHERE c.relkind = 'p' AND indrelid = m.oid AND indimmediate AND (indisreplident OR indisprimary)
                 ORDER BY indisreplident DESC LIMIT 1)
         )) FROM unnest(members) AS family (oid), LATERAL (
             SELECT oid, relkind, relpersistence FROM pg_class WHERE oid = family.oid OFFSET 0) AS m
@@ -35,11 +38,9 @@ SELECT c.oid::int8, json_build_object('schema', nspname, 'name', c.relname) AS n
             'is_generated', attgenerated <> '', 'is_virtual', attgenerated = 'v',
             'is_always_identity', attidentity = 'a',
             'needs_value', attnotnull AND NOT atthasdef AND attidentity = '',
-            'is_deterministic', coalesce(
+            'is_deterministic', attcollation = 0 OR coalesce(
                 (SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true),
-            'collation', nullif(attcollation, 0)::regcollation,
-            'is_indexed', EXISTS (
-                SELECT FROM pg_index WHERE indrelid = c.oid AND attnum = ANY (indkey[:indnkeyatts - 1]))
+            'collation', nullif(attcollation, 0)::regcollation
         ) ORDER BY attnum)
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
     ), '[]') AS columns,
@@ -69,18 +70,15 @@ FROM unnest($1::oid[]) AS wanted (id), LATERAL (
                     FROM (
                         SELECT number FROM unnest(indkey[:indnkeyatts - 1]) AS number WHERE number <> 0
                         UNION
-                        SELECT found[1]::int2
-                        FROM regexp_matches(indexprs::text || ' ', ':varattno (\d+)', 'g') AS found
-                        UNION
-                        SELECT found[1]::int2
-                        FROM regexp_matches(indpred::text || ' ', ':varattno (\d+)', 'g') AS found) AS used),
+                        SELECT found[1]::int2 FROM regexp_matches(concat(indexprs, indpred), ':varattno (\d+)', 'g') AS found
+                        WHERE indexprs IS NOT NULL OR indpred IS NOT NULL) AS used),
                 'keys', CASE WHEN indexprs IS NULL AND indpred IS NULL AND indisvalid AND NOT indisexclusion
                     AND (SELECT amname IN ('btree', 'hash') FROM pg_am WHERE oid = (
                         SELECT relam FROM pg_class WHERE oid = indexrelid))
                 THEN ARRAY (
                     SELECT json_build_object(
                         'column', (SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = indkey[k]),
-                        'equality', ({index_equality}))
+                        'class', indclass[k]::int8, 'collation', nullif(indcollation[k], 0)::regcollation)
                     FROM generate_series(0, indnkeyatts - 1) AS k) END
             ) AS description
         FROM pg_index i

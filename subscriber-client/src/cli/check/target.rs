@@ -172,7 +172,7 @@ fn warn_if_unindexed(mapping: &RelationMapping, report: &mut Report) {
         !table.is_partitioned
             || !keys().any(|key| member.identity_key.iter().flatten().any(|name| *name == key.name))
     });
-    if keys().next().is_none() || keys().any(|key| key.is_indexed) || !lacks_index {
+    if keys().next().is_none() || keys().any(|key| table.is_indexed(&key.name)) || !lacks_index {
         return;
     }
     // A unique index on a partitioned table must hold the partition key, and cannot have foreign partitions.

@@ -4,7 +4,7 @@
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::copy_format::{BINARY_HEADER, BINARY_TRAILER};
 use super::set_writer::SetKind;
@@ -17,6 +17,7 @@ const MAX_QUEUED: usize = 1000;
 /// libpq buffers whatever the socket does not take, so sending waits for the target after this much.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 const MAX_PREPARED: usize = 2000;
+const MAX_USED_ONCE: usize = 16 * MAX_PREPARED;
 
 /// Smaller statements are left to gather in libpq's buffer.
 const PROMPT_BYTES: usize = 8 << 10;
@@ -70,6 +71,8 @@ pub struct Pipeline {
     connection: Connection,
     activity: Activity,
     prepared: FxHashMap<Key, Arc<Prepared>>,
+    /// The statements that have run without a name. Keeping a plan pays only from the second use on.
+    used_once: FxHashSet<Key>,
     next_name: u64,
     copy: Option<OpenCopy>,
     /// One for each queued statement.
@@ -87,6 +90,7 @@ impl Pipeline {
             connection,
             activity,
             prepared,
+            used_once: FxHashSet::default(),
             next_name: 0,
             copy: None,
             expected: Vec::new(),
@@ -140,6 +144,7 @@ impl Pipeline {
         }
     }
 
+    /// The statement must be sent before another is prepared.
     pub fn prepare(
         &mut self,
         key: Key,
@@ -147,6 +152,14 @@ impl Pipeline {
     ) -> Result<Arc<Prepared>> {
         if let Some(prepared) = self.prepared.get(&key) {
             return Ok(prepared.clone());
+        }
+        if self.used_once.len() >= MAX_USED_ONCE {
+            self.used_once.clear();
+        }
+        if !self.used_once.remove(&key) {
+            let (sql, parameters) = build();
+            self.used_once.insert(key);
+            return Ok(Arc::new(Prepared { parameters, ..self.prepare_once(sql)? }));
         }
         // Dropping the oldest would miss every time that more tables than fit take turns.
         if self.prepared.len() >= MAX_PREPARED {

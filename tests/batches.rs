@@ -1,7 +1,7 @@
 //! How changes are gathered into batches, and that their order survives it.
 
-use pgmi_wire::Operation;
 use pgmi_wire::internal::{BATCH_BYTES, BATCH_ROWS};
+use pgmi_wire::{Change, Decoder, Message, Operation};
 
 use crate::support::*;
 
@@ -58,6 +58,8 @@ fn inserts_that_alternate_between_tables_still_fill_batches() {
         shape(", 'ordered', 'on'")[..3],
         [("a".into(), 1), ("b".into(), 1), ("a".into(), 1)]
     );
+    assert_eq!(shape(", 'ordered_relations', 'public.b'").len(), 4000);
+    assert_eq!(shape(", 'ordered_relations', 'public.other'").len(), 2);
     pair.catch_up();
     pair.assert_equal();
 }
@@ -75,6 +77,69 @@ fn one_row_is_inserted_updated_and_deleted_in_one_transaction() {
     assert_eq!(operations, [Insert, Update, Delete, Insert, Update]);
     pair.catch_up();
     assert_eq!(pair.target.rows("SELECT * FROM t ORDER BY id"), ["1|c", "3|b"]);
+}
+
+#[test]
+fn version_2_batches_mixed_operations_and_leaves_a_bulk_load_its_own_message() {
+    let pair = Pair::streaming("CREATE TABLE t (id int PRIMARY KEY, v text)");
+    pair.source.sql(
+        "DO $$ BEGIN FOR i IN 1..500 LOOP INSERT INTO t VALUES (-i); UPDATE t SET v = 'x' WHERE id = -i; END LOOP; END $$;
+         INSERT INTO t SELECT generate_series(1, 5000); DELETE FROM t WHERE id = 1",
+    );
+    let [old, new] = ["", ", 'format_version', '2'"].map(|options| pair.peek(options));
+    let mut decoder = Decoder::with_mixed_batches();
+    decoder.push(&new);
+    let kinds: Vec<_> = std::iter::from_fn(|| decoder.next_message().unwrap())
+        .filter_map(|message| match message {
+            Message::Change(Change::Batch(batch)) => Some((Some(batch.operation()), batch.rows())),
+            Message::Change(mixed) => Some((None, mixed.rows())),
+            _ => None,
+        })
+        .collect();
+    assert_eq!(
+        kinds,
+        [(None, 2024), (Some(Operation::Insert), 3976), (Some(Operation::Delete), 1)]
+    );
+    let rows = |stream: &[u8]| -> Vec<u8> {
+        batches(stream)
+            .iter()
+            .flat_map(|batch| batch.decode().unwrap().copy_tuples().to_vec())
+            .collect()
+    };
+    assert!(batches(&old).len() > 1000 && rows(&old) == rows(&new) && new.len() * 10 < old.len());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, new).unwrap();
+    pair.pgmi(&format!("inspect {}", file.path().display()))
+        .succeeded()
+        .says(&["version=2", "MULTI_CHANGE public.t rows=2024"]);
+}
+
+#[test]
+fn a_backlog_of_small_transactions_shares_messages_and_all_arrive_before_an_error() {
+    let pair =
+        Pair::new("CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE failing (n int)");
+    if !pair.needs(15) {
+        return;
+    }
+    pair.publish_as("FOR TABLE t, failing WHERE (1 / n > 0)");
+    pair.create_slot();
+    pair.source.each(
+        "DO $$ BEGIN FOR i IN 1..5000 LOOP INSERT INTO t VALUES (i, 'a word or two'); COMMIT; END LOOP; END $$
+         INSERT INTO failing VALUES (1)
+         INSERT INTO t VALUES (0)",
+    );
+    let client = pair.start("--no-copy");
+    pair.settle();
+    // A message of its own has 30 bytes of protocol alone.
+    assert!(client.metric("wire_bytes_total") < 5000.0 * 30.0);
+    client.stop();
+    pair.source.each(
+        "DO $$ BEGIN FOR i IN 1..100 LOOP INSERT INTO t VALUES (-i); INSERT INTO failing SELECT 1 WHERE i = 1; COMMIT; END LOOP; END $$
+         INSERT INTO failing VALUES (0)
+         INSERT INTO t SELECT generate_series(10000, 20000)",
+    );
+    pair.run("--no-copy").failed(&["division by zero"]);
+    assert_eq!(pair.target.count("t"), 5101);
 }
 
 #[test]

@@ -39,8 +39,17 @@ fn the_link_delays_caps_counts_and_cuts() {
 #[test]
 fn every_scenario_reports_its_figures() {
     let dir = tempfile::tempdir().unwrap();
-    let scenarios =
-        ["catch-up", "first-copy", "live", "update", "delete", "pgbench", "latency", "recovery"];
+    let scenarios = [
+        "catch-up",
+        "first-copy",
+        "live",
+        "update",
+        "delete",
+        "pgbench",
+        "latency",
+        "recovery",
+        "reload",
+    ];
     let arguments = format!(
         "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --scale 1 --peers pgmi --links same-region",
         scenarios.join(",")
@@ -70,6 +79,21 @@ fn every_scenario_reports_its_figures() {
         fs::read_to_string(dir.path().join("out/catch-up-same-region.svg"))
             .unwrap()
             .contains("bench_copy")
+    );
+}
+
+#[test]
+fn every_shape_of_traffic_ends_equal() {
+    let dir = tempfile::tempdir().unwrap();
+    Process::spawn(&mut bench(
+        "--scenarios traffic --changes 1000 --peers pgmi --no-bytes",
+        dir.path(),
+    ))
+    .wait()
+    .succeeded();
+    assert_eq!(
+        results(dir.path()).len(),
+        include_str!("../bench/traffic.sql").matches("\n-- shape ").count()
     );
 }
 

@@ -3,6 +3,36 @@
 use crate::support::*;
 
 const JOBS: &str = "--copy-jobs 2";
+pub const EVERY_KIND: &str = r#"SET allow_in_place_tablespaces = on
+    CREATE TABLESPACE far LOCATION ''
+    ALTER TABLE t ADD PRIMARY KEY (n) INCLUDE (a) WITH (fillfactor = 70) USING INDEX TABLESPACE far
+    ALTER TABLE t ADD CONSTRAINT "it's ""Ü"" $$ %s" UNIQUE (a, n)
+    CREATE INDEX ordered ON t (a DESC NULLS LAST, h COLLATE "POSIX" text_pattern_ops)
+    CREATE INDEX hashed ON t USING hash (b)
+    CREATE UNIQUE INDEX referenced ON t (a); CREATE TABLE child (a int REFERENCES t (a))
+    CREATE UNIQUE INDEX identity ON t (b); ALTER TABLE t REPLICA IDENTITY USING INDEX identity
+    CREATE INDEX clustered ON t (a); ALTER TABLE t CLUSTER ON clustered
+    CREATE INDEX described ON t (a); COMMENT ON INDEX described IS 'why'
+    ALTER TABLE t ADD CONSTRAINT noted UNIQUE (b, n); COMMENT ON CONSTRAINT noted ON t IS 'why'
+    CREATE INDEX owned ON t (a); ALTER INDEX owned DEPENDS ON EXTENSION plpgsql
+    CREATE INDEX ON t ((a + 1)); CREATE INDEX ON t (a) WHERE b > 0
+    CREATE INDEX analyzed ON t ((b + 1)); ALTER INDEX analyzed ALTER 1 SET STATISTICS 5
+    CREATE FUNCTION own(int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT $1'; CREATE INDEX ON t (own(a))
+    ALTER TABLE t ADD UNIQUE (b, a) DEFERRABLE, ADD EXCLUDE (a WITH =)
+    ALTER DATABASE postgres SET default_tablespace = far"#;
+/// Those of them that can be built again.
+pub const REBUILT: [&str; 10] = [
+    "clustered",
+    "described",
+    "hashed",
+    "identity",
+    r#"it's "Ü" $$ %s"#,
+    "noted",
+    "ordered",
+    "t_a_idx",
+    "t_expr_idx",
+    "t_pkey",
+];
 
 /// The source's `t` is large enough to be split.
 fn with_target(statements: &str) -> Pair {
@@ -15,47 +45,31 @@ fn with_target(statements: &str) -> Pair {
 }
 
 /// All that pg_dump says of the user's objects.
-fn schema(pair: &Pair) -> Vec<String> {
+pub fn schema(pair: &Pair) -> Vec<String> {
     let mut dump = pair.target_server.tool("pg_dump");
     dump.args(["--schema-only", "--exclude-schema=pgmi", &pair.target.conninfo]);
     let dump = Process::spawn(&mut dump).wait().succeeded().stdout;
     dump.lines().filter(|line| !line.contains("restrict ")).map(str::to_owned).collect()
 }
 
-fn indexes_since(pair: &Pair, oid: &str) -> Vec<String> {
+pub fn indexes_since(pair: &Pair, oid: &str) -> Vec<String> {
     pair.target.rows(&format!(
         "SELECT relname FROM pg_index JOIN pg_class c ON c.oid = indexrelid \
          WHERE indrelid = 't'::regclass AND c.oid > {oid} ORDER BY 1"
     ))
 }
 
-fn newest_oid(pair: &Pair) -> String {
+pub fn newest_oid(pair: &Pair) -> String {
     pair.target.value("SELECT max(oid) FROM pg_class")
 }
 
 #[test]
-fn plain_indexes_are_built_after_the_rows_and_the_others_stay() {
-    let pair = with_target(
-        r#"SET allow_in_place_tablespaces = on
-        CREATE TABLESPACE far LOCATION ''
-        ALTER TABLE t ADD PRIMARY KEY (n) INCLUDE (a) WITH (fillfactor = 70) USING INDEX TABLESPACE far
-        ALTER TABLE t ADD CONSTRAINT "it's ""Ü"" $$ %s" UNIQUE (a, n)
-        CREATE INDEX ordered ON t (a DESC NULLS LAST, h COLLATE "POSIX" text_pattern_ops)
-        CREATE INDEX hashed ON t USING hash (b)
-        CREATE UNIQUE INDEX referenced ON t (a); CREATE TABLE child (a int REFERENCES t (a))
-        CREATE UNIQUE INDEX identity ON t (b); ALTER TABLE t REPLICA IDENTITY USING INDEX identity
-        CREATE INDEX clustered ON t (a); ALTER TABLE t CLUSTER ON clustered
-        CREATE INDEX described ON t (a); COMMENT ON INDEX described IS 'why'
-        ALTER TABLE t ADD CONSTRAINT noted UNIQUE (b, n); COMMENT ON CONSTRAINT noted ON t IS 'why'
-        CREATE INDEX owned ON t (a); ALTER INDEX owned DEPENDS ON EXTENSION plpgsql
-        CREATE INDEX ON t ((a + 1)); CREATE INDEX ON t (a) WHERE b > 0
-        ALTER TABLE t ADD UNIQUE (b, a) DEFERRABLE, ADD EXCLUDE (a WITH =)
-        ALTER DATABASE postgres SET default_tablespace = far"#,
-    );
+fn indexes_are_built_after_the_rows_unless_something_would_be_lost() {
+    let pair = with_target(EVERY_KIND);
     let (before, oid) = (schema(&pair), newest_oid(&pair));
-    pair.run(JOBS).succeeded().says(&["dropped 4 index(es) of public.t for the load"]);
+    pair.run(JOBS).succeeded().says(&["dropped 10 index(es) of public.t for the load"]);
     assert_eq!(schema(&pair), before);
-    assert_eq!(indexes_since(&pair, &oid), ["hashed", r#"it's "Ü" $$ %s"#, "ordered", "t_pkey"]);
+    assert_eq!(indexes_since(&pair, &oid), REBUILT);
     assert_eq!(pair.target.count("pgmi.deferred_ddl"), 0);
     pair.assert_equal();
 }

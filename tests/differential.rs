@@ -145,7 +145,7 @@ impl Generator {
             .collect();
         let names: String = table.columns.iter().map(|(column, _)| format!(", {column}")).collect();
         let insert = format!("INSERT INTO {name} (id{names}) SELECT id{} FROM", values.concat());
-        match self.random.random_range(0..40) {
+        match self.random.random_range(0..46) {
             0..16 => {
                 let first = self.fresh(rows);
                 format!("{insert} generate_series({first}, {}) id", first + rows - 1)
@@ -162,6 +162,12 @@ impl Generator {
             31..36 => format!("DELETE FROM {name} WHERE {picked}"),
             36..39 => format!(
                 "WITH gone AS (DELETE FROM {name} WHERE {picked} RETURNING id) {insert} gone"
+            ),
+            39..45 => format!(
+                "DO $$ DECLARE key int; BEGIN FOR key IN SELECT id FROM {name} WHERE {picked} LIMIT 100 LOOP
+                    UPDATE {name} SET id = id WHERE id = key; DELETE FROM {name} WHERE id = key;
+                    {insert} (SELECT key WHERE key % 4 > 0) AS again (id); UPDATE {name} SET id = id WHERE id = key;
+                 END LOOP; END $$"
             ),
             _ => format!("TRUNCATE {name}"),
         }

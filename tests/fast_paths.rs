@@ -100,12 +100,35 @@ fn parallel_apply_loads_over_several_connections_and_commits_them_all() {
 }
 
 #[test]
-fn parallel_apply_falls_back_for_a_transaction_that_does_more_than_insert() {
+fn parallel_apply_falls_back_for_an_update_of_rows_that_were_spread() {
     let (pair, client, mut session) = with_early_load("--apply-jobs 2");
     session.sql("UPDATE t SET v = 1; COMMIT");
     assert_eq!(finish(&pair, &client), [0.0, 1.0]);
     drop(client);
     pair.run("--apply-jobs 20").failed(&["max_prepared_transactions"]);
+}
+
+#[test]
+fn parallel_apply_splits_updates_and_deletes_by_key_where_rows_are_independent() {
+    let pair = Pair::streaming_with(
+        SMALL_BLOCKS,
+        &format!("{TABLES}; CREATE TABLE two (id int PRIMARY KEY, v int UNIQUE)"),
+    );
+    let client = pair.start("--no-copy --apply-jobs 2");
+    pair.source
+        .sql("INSERT INTO t SELECT g, g FROM generate_series(1, 20000) g; INSERT INTO two TABLE t");
+    pair.source.sql(
+        "UPDATE t SET v = -v; UPDATE two SET v = -v; DELETE FROM t WHERE id % 3 = 0;
+         INSERT INTO t SELECT g, 0 FROM generate_series(3, 20000, 6) g; UPDATE t SET v = v - 1",
+    );
+    pair.target.wait_for("(SELECT max(v) < 0 FROM t)");
+    assert_eq!(finish(&pair, &client), [2.0, 0.0]);
+    let writers =
+        |table: &str| pair.target.value(&format!("SELECT count(DISTINCT xmin::text) FROM {table}"));
+    assert_eq!([writers("t"), writers("two")], ["2", "1"]);
+    // A new key may belong to another connection.
+    pair.source.sql("UPDATE t SET v = 0; UPDATE t SET id = -id");
+    assert_eq!(finish(&pair, &client), [2.0, 1.0]);
 }
 
 #[test]
@@ -156,12 +179,19 @@ fn a_set_that_went_ahead_of_its_merge_is_rolled_back_with_it() {
 }
 
 #[test]
-fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
+fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_is_written_again() {
     let pair = Pair::streaming(TABLES);
     pair.target.each("ALTER SYSTEM SET log_statement = 'mod'\nALTER SYSTEM SET log_parameter_max_length = 0\nSELECT pg_reload_conf()");
     let client = pair.start("--no-copy");
-    pair.source.each("INSERT INTO t SELECT generate_series(1, 5000)\nUPDATE t SET v = id\nDELETE FROM t WHERE id > 4000");
-    finish(&pair, &client);
+    // Each is applied before the next, or they would collapse.
+    for change in [
+        "INSERT INTO t SELECT generate_series(1, 5000)",
+        "UPDATE t SET v = id",
+        "DELETE FROM t WHERE id > 4000",
+    ] {
+        pair.source.sql(change);
+        finish(&pair, &client);
+    }
     let log = pair.target_server.log();
     let statements = |verb: &str| {
         log.lines()
@@ -169,9 +199,11 @@ fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
             .map(|line| line.contains("unnest"))
             .collect::<Vec<_>>()
     };
-    assert_eq!([statements("UPDATE ONLY"), statements("DELETE FROM ONLY")], [[true], [true]]);
+    assert_eq!(
+        [statements("UPDATE ONLY"), statements("DELETE FROM ONLY")],
+        [vec![true; 2], vec![true]]
+    );
 
-    // Each is applied before the next, or they would collapse.
     for change in [
         "INSERT INTO t SELECT -g FROM generate_series(1, 300) g",
         "UPDATE t SET v = 0 WHERE id < 200",
@@ -191,7 +223,7 @@ fn updates_and_deletes_go_as_sets_and_a_set_that_misses_a_row_falls_back() {
     pair.target.sql("DELETE FROM t WHERE id = 77");
     pair.source.sql("UPDATE t SET v = -id");
     pair.settle();
-    assert_eq!((client.metric("replays_total"), client.metric("missing_rows_total")), (1.0, 1.0));
+    assert_eq!((client.metric("replays_total"), client.metric("missing_rows_total")), (0.0, 1.0));
     assert_eq!(pair.target.count("t WHERE v = -id"), 3999);
 }
 

@@ -26,12 +26,12 @@ fn updates_that_leave_a_large_value_unchanged_do_not_multiply_it() {
 
 #[test]
 fn large_rows_do_not_pile_up_before_a_target_that_is_blocked() {
-    // The second unique index has each update go as a statement of its own.
+    // A new value in an exclusion constraint has each update go as a statement of its own.
     let pair = Pair::streaming(&format!(
-        "CREATE TABLE t (id int PRIMARY KEY, n int UNIQUE, payload text); INSERT INTO t VALUES (1); {GATE}"
+        "CREATE TABLE t (id int PRIMARY KEY, n int, payload text, EXCLUDE (n WITH =)); INSERT INTO t VALUES (1); {GATE}"
     ));
     pair.target.sql("ALTER TABLE t ADD CHECK (gate())");
-    pair.source.sql("DO $$ BEGIN FOR i IN 1..400 LOOP UPDATE t SET payload = repeat('x', 1000000) || i; END LOOP; END $$");
+    pair.source.sql("DO $$ BEGIN FOR i IN 1..400 LOOP UPDATE t SET n = i, payload = repeat('x', 1000000) || i; END LOOP; END $$");
     let gate = pair.target.close_gate();
     let mut client = pair.start("--no-copy");
     client.wait_for_log("waiting on the target");

@@ -115,7 +115,7 @@ fn this_client_works_with_the_released_plugin() {
     pair.source.each(TRAFFIC);
     pair.both("ALTER TABLE child ALTER n TYPE text; ALTER TABLE child ALTER n TYPE numeric USING n::numeric");
     for flags in ["", "--compression lz4 --apply-jobs 2", "--compression none"] {
-        release.upgrade(flags);
+        release.upgrade(flags).says(&["writes only format version 1"]);
     }
     pair.assert_no_crash();
     pair.pgmi("cutover").succeeded();

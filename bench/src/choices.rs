@@ -13,7 +13,11 @@ pub enum Scenario {
     FirstCopy,
     /// Follow a bulk load as it runs; the time is from the source's commit to the target's
     Live,
-    /// Apply an UPDATE of every row of bench_copy
+    /// Apply a TRUNCATE and a bulk load in one transaction
+    Reload,
+    /// Apply a backlog of each shape of ordinary traffic
+    Traffic,
+    /// Apply an UPDATE of every row of bench_copy and of payments
     Update,
     /// Apply a DELETE of every row of bench_copy
     Delete,

@@ -11,6 +11,7 @@ mod report;
 mod run;
 mod scenario;
 mod servers;
+mod traffic;
 mod usage;
 mod workload;
 
@@ -35,7 +36,8 @@ fn main() -> Result<()> {
         );
     }
     let mut report = Report::new(&options, &servers)?;
-    let cases = Case::plan(&options, &workloads, &servers);
+    let shapes = options.shapes();
+    let cases = Case::plan(&options, &workloads, &shapes, &servers);
     anyhow::ensure!(
         !cases.is_empty(),
         "no chosen peer and workload takes part in the chosen scenarios"

@@ -29,13 +29,17 @@ impl Case<'_> {
     }
 
     pub fn measure(&self, servers: &mut Servers, bar: &ProgressBar) -> Result<Vec<Measured>> {
-        let (scenario, workload) = (name_of(&self.scenario), self.workload.map_or("", |w| &w.name));
+        let (scenario, workload) = (
+            name_of(&self.scenario),
+            self.traffic.map_or(self.workload.map_or("", |w| &w.name), |t| t.name),
+        );
         bar.set_message(format!("making the rows of {workload}"));
         let dump = self
             .workload
             .map(|w| w.dump(&mut servers.source.create_database()?.connect()?))
             .transpose()?;
         let rows = match self.scenario {
+            Scenario::Traffic => self.options.changes,
             Scenario::Latency => LONE_TRANSACTIONS as u64,
             _ => dump.as_ref().map_or(self.options.transactions, |dump| dump.rows),
         };

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
 use crate::choices::{Peer, Profile, Scenario};
+use crate::traffic::{self, Traffic};
 use crate::workload::{Csv, GENERATED, Workload};
 
 /// Measures pgmi beside its peers in one run, and checks that every copy is equal
@@ -28,6 +29,12 @@ pub struct Options {
     /// Rows of each generated table
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     pub rows: u64,
+    /// The shapes of the traffic scenario [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = traffic::names())]
+    shapes: Vec<String>,
+    /// The size of each such shape: about this many rows, and as many changes
+    #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u64).range(100..=1_000_000))]
+    pub changes: u64,
     /// Transactions of the pgbench scenario
     #[arg(long, default_value_t = 50_000)]
     pub transactions: u64,
@@ -80,6 +87,13 @@ impl Options {
             |name: &str| self.workloads.is_empty() || self.workloads.iter().any(|w| w == name);
         let chosen = GENERATED.into_iter().filter(|(name, _)| is_chosen(name));
         Ok(chosen.map(|(name, sql)| Workload::generated(name, sql, self.rows)).collect())
+    }
+
+    pub fn shapes(&self) -> Vec<Traffic> {
+        let is_chosen = |shape: &Traffic| {
+            self.shapes.is_empty() || self.shapes.iter().any(|name| name == shape.name)
+        };
+        Traffic::all(self.changes).filter(is_chosen).collect()
     }
 
     pub fn peers(&self) -> Vec<Peer> {

@@ -13,11 +13,9 @@ use crate::peer::{Start, Subscriber};
 use crate::report::{Figure, Sample};
 use crate::scenario::Case;
 use crate::servers::{Database, Servers};
-use crate::workload::Dump;
+use crate::workload::{Dump, Workload};
 
 pub const LONE_TRANSACTIONS: i32 = 200;
-const PGBENCH_TABLES: [&str; 4] =
-    ["pgbench_accounts", "pgbench_branches", "pgbench_tellers", "pgbench_history"];
 
 pub struct Run<'a> {
     pub case: &'a Case<'a>,
@@ -36,14 +34,23 @@ impl Run<'_> {
         let mut samples = Vec::new();
         for peers in self.case.peers.chunks(if start == Start::Follow { 1 } else { usize::MAX }) {
             let source = self.set_up(servers.source.create_database()?, true, servers)?;
-            let tables =
-                self.dump.map_or_else(|| self.fixed_tables(), |dump| vec![dump.table.clone()]);
+            let tables = match self.dump {
+                Some(dump) => vec![dump.table.clone()],
+                None => source.tables()?,
+            };
             // Not FOR ALL TABLES, which would take in pglogical's own.
-            let marker = if start == Start::FirstCopy { "" } else { ", pgmi_bench_marker" };
-            source.execute(&format!(
-                "CREATE PUBLICATION bench FOR TABLE {}{marker}",
-                tables.join(", ")
-            ))?;
+            let marker = if start == Start::FirstCopy || self.dump.is_none() {
+                ""
+            } else {
+                ", pgmi_bench_marker"
+            };
+            source.execute(&match self.case.traffic {
+                Some(_) => {
+                    "CREATE PUBLICATION bench FOR ALL TABLES WITH (publish_via_partition_root)"
+                        .to_owned()
+                }
+                None => format!("CREATE PUBLICATION bench FOR TABLE {}{marker}", tables.join(", ")),
+            })?;
             let mut subscribers = Vec::new();
             for &peer in peers {
                 let target = self.set_up(servers.target.create_database()?, false, servers)?;
@@ -77,14 +84,6 @@ impl Run<'_> {
         Ok(samples)
     }
 
-    fn fixed_tables(&self) -> Vec<String> {
-        let is_pgbench = self.case.scenario == Scenario::Pgbench;
-        (if is_pgbench { PGBENCH_TABLES.as_slice() } else { &["pgmi_bench_marker"] })
-            .iter()
-            .map(|&t| t.into())
-            .collect()
-    }
-
     /// Gives a database its tables, and the rows that exist before replication starts.
     fn set_up(&self, database: Database, is_source: bool, servers: &Servers) -> Result<Database> {
         let scenario = self.case.scenario;
@@ -98,6 +97,9 @@ impl Run<'_> {
             let scale = format!("--scale={}", self.case.options.scale);
             pgbench(&database, servers, &["--initialize", &scale, "--quiet"])?;
         }
+        if let Some(traffic) = self.case.traffic {
+            traffic.set_up(&database, is_source)?;
+        }
         let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete)
             || (scenario == Scenario::FirstCopy && is_source);
         if let Some(dump) = self.dump.filter(|_| is_filled) {
@@ -110,8 +112,14 @@ impl Run<'_> {
     /// Makes the changes that are to be replicated.
     fn write(&self, database: &Database, client: &mut Client, servers: &Servers) -> Result<()> {
         match (self.case.scenario, self.dump) {
-            (Scenario::Update, _) => {
-                Ok(client.batch_execute("UPDATE bench_copy SET val = random()")?)
+            _ if let Some(traffic) = self.case.traffic => traffic.write(database, client),
+            (Scenario::Update, _) => Ok(client.batch_execute(
+                self.case.workload.and_then(Workload::update).unwrap_or_default(),
+            )?),
+            (Scenario::Reload, Some(dump)) => {
+                client.batch_execute(&format!("BEGIN; TRUNCATE {}", dump.table))?;
+                database.load(client, dump)?;
+                Ok(client.batch_execute("COMMIT")?)
             }
             (Scenario::Delete, _) => Ok(client.batch_execute("DELETE FROM bench_copy")?),
             (_, Some(dump)) => database.load(client, dump),

@@ -13,7 +13,7 @@ use postgres::{Client, Config, SimpleQueryMessage};
 
 use crate::choices::Peer;
 use crate::options::Options;
-use crate::workload::{Dump, literal};
+use crate::workload::{Dump, USER_TABLES, literal};
 
 /// No checkpoint or vacuum may fall into a timed run. Durability stays on.
 const SETTINGS: &str = "shared_buffers = 1GB\nmax_wal_size = 24GB\nmin_wal_size = 2GB\ncheckpoint_timeout = 1h\n\
@@ -179,6 +179,11 @@ impl Database {
         let mut writer = client.copy_in(&copy("STDIN"))?;
         std::io::copy(&mut File::open(dump.file.path())?, &mut writer)?;
         Ok(writer.finish().map(drop)?)
+    }
+
+    /// Without partitions.
+    pub fn tables(&self) -> Result<Vec<String>> {
+        Ok(self.connect()?.query(USER_TABLES, &[])?.iter().map(|row| row.get(0)).collect())
     }
 
     /// The row count and a sum of row hashes for each table.

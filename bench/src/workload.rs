@@ -44,6 +44,8 @@ pub const GENERATED: [(&str, &str); 7] = [
     ("lineitem", include_str!("../workloads/lineitem.sql")),
 ];
 
+pub const USER_TABLES: &str = "SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384 AND NOT relispartition";
+
 const LINEITEMS_AT_SCALE_ONE: f64 = 6e6;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -92,13 +94,19 @@ impl Workload {
         })
     }
 
+    /// An UPDATE of every row, for the tables that the update scenario takes.
+    pub fn update(&self) -> Option<&'static str> {
+        match self.name.as_str() {
+            "bench_copy" => Some("UPDATE bench_copy SET val = random()"),
+            "payments" => Some("UPDATE payments SET amount = amount + 1"),
+            _ => None,
+        }
+    }
+
     /// `scratch` is an empty database.
     pub fn dump(&self, scratch: &mut Client) -> Result<Dump> {
         scratch.batch_execute(&self.definition).context("cannot create the table")?;
-        let tables = scratch.query(
-            "SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384 AND NOT relispartition",
-            &[],
-        )?;
+        let tables = scratch.query(USER_TABLES, &[])?;
         ensure!(
             tables.len() == 1,
             "--table must create exactly one table, and it creates {}",

@@ -27,7 +27,8 @@ fn mixed(rows: u32, method: Compression) -> Vec<u8> {
     let mut messages = Vec::new();
     for _ in 0..2 {
         for row in 0..=rows {
-            let operation = [Operation::Insert, Operation::Update, Operation::Delete][row as usize % 3];
+            let operation =
+                [Operation::Insert, Operation::Update, Operation::Delete][row as usize % 3];
             builder.push_row(&relation, operation, row / 7, |cells| {
                 cells.iter_mut().for_each(|cell| cell.push_int(row.into()));
             });

@@ -96,7 +96,7 @@ impl ChangeBatcher {
         tables.iter().try_for_each(|table| self.reloads.end(table.oid, writer))?;
         if writer.empty(tables, identity)? == Emptied::Truncated {
             for table in tables {
-                if self.lookup_for(table.oid) == Lookup::None && !table.observes_order() {
+                if !self.lookup_for(table.oid).resolves_conflicts() && !table.observes_order() {
                     self.reloads.begin(table);
                 }
             }

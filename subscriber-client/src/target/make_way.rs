@@ -21,7 +21,7 @@ pub struct UniqueExpressions {
 
 #[derive(Deserialize)]
 pub(super) struct UniqueExpression {
-    oid: u32,
+    name: Option<String>,
     pub keys: Vec<Key>,
     pub predicate: String,
     nulls_collide: bool,
@@ -42,7 +42,7 @@ impl UniqueExpression {
             .iter()
             .map(|key| Key { expression: ident(&key.column), equality: key.equality.clone() });
         Some(Self {
-            oid: index.oid,
+            name: index.name.clone(),
             keys: keys.collect(),
             predicate: "true".to_owned(),
             nulls_collide: false,
@@ -80,7 +80,7 @@ impl UniqueExpressions {
     }
 
     pub(super) fn of(&self, index: &Index) -> Option<&UniqueExpression> {
-        self.indexes.iter().find(|found| found.oid == index.oid)
+        self.indexes.iter().find(|found| found.name == index.name)
     }
 
     /// Deletes the rows, other than the one with this key, that collide with this row's new values.

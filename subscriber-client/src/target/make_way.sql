@@ -1,7 +1,7 @@
 SELECT
     coalesce((
         SELECT json_agg(json_build_object(
-            'oid', indexrelid::int8,
+            'name', (SELECT relname FROM pg_class WHERE oid = indexrelid),
             'keys', ARRAY (
                 SELECT json_build_object(
                     'expression', pg_get_indexdef(indexrelid, k + 1, false), 'equality', ({equality}))

@@ -124,7 +124,9 @@ impl SetRules {
                 && cells.len() == self.identifying.len()
                 && self.key_cells().all(|cell| cells.contains(&cell));
             let is_the_key = match self.find_by {
-                FindBy::UniqueKey => mapping.lookup_index().is_some_and(|key| key.oid == index.oid),
+                FindBy::UniqueKey => {
+                    mapping.lookup_index().is_some_and(|key| key.name == index.name)
+                }
                 FindBy::OtherKey => true,
                 _ => false,
             };
@@ -158,7 +160,7 @@ fn cells_of(index: &Index, mapping: &RelationMapping) -> Option<Vec<usize>> {
         let name = name.as_ref()?;
         let cell = mapping.cell_of(name);
         let is_key = cell.is_some_and(|cell| mapping.keys.contains(&cell))
-            && mapping.lookup_index().is_some_and(|key| key.oid == index.oid);
+            && mapping.lookup_index().is_some_and(|key| key.name == index.name);
         if mapping.table.is_computed(name) && !is_key {
             return None;
         }

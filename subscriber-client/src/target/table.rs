@@ -52,8 +52,9 @@ pub struct IndexKey {
 
 #[derive(Debug, Deserialize)]
 pub struct Index {
-    /// 0 for one that may stand for the indexes of several partitions.
-    pub oid: u32,
+    /// `None` for one that may stand for the indexes of several partitions. Unlike the OID, the name
+    /// outlasts a reload.
+    pub name: Option<String>,
     /// Unique, or an exclusion constraint.
     pub is_unique: bool,
     pub is_immediate: bool,
@@ -168,7 +169,7 @@ impl TargetTable {
     /// Whether an index of the table itself, and not only of a partition, depends on the column.
     pub fn is_indexed(&self, column: &str) -> bool {
         self.indexes().any(|index| {
-            index.oid != 0 && index.columns.iter().flatten().any(|name| name == column)
+            index.name.is_some() && index.columns.iter().flatten().any(|name| name == column)
         })
     }
 

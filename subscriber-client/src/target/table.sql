@@ -61,7 +61,7 @@ FROM unnest($1::oid[]) AS wanted (id), LATERAL (
         SELECT indrelid = c.oid AND (indisunique OR indisexclusion) AS is_own_unique,
             ROW(NOT indisreplident, NOT indisprimary, indexrelid) AS rank,
             json_build_object(
-                'oid', CASE WHEN indrelid = c.oid THEN indexrelid::int8 ELSE 0 END,
+                'name', (SELECT relname FROM pg_class WHERE oid = indexrelid AND indrelid = c.oid),
                 'is_unique', indisunique OR indisexclusion, 'is_immediate', indimmediate,
                 'is_identity', indisreplident OR indisprimary,
                 'can_be_searched', indisvalid AND NOT indisexclusion AND NOT {nulls_collide},

@@ -16,12 +16,13 @@ const CLIENT: [&str; 11] = [
     "supervisor",
     "cli",
 ];
-const BENCH: [&str; 13] = [
+const BENCH: [&str; 14] = [
     "interrupt",
     "choices",
     "workload",
     "options",
     "servers",
+    "traffic",
     "usage",
     "peer",
     "report",

@@ -208,3 +208,23 @@ fn more_tables_than_prepared_statements_take_turns() {
     pair.source.assert_same(&pair.target, &[1, 555, 1100].map(|n| format!("public.t_{n}")));
     assert_eq!(client.metric("updated_rows_total"), 3300.0);
 }
+
+#[test]
+fn a_unique_value_that_many_swaps_pass_through_is_not_written_without_bound_in_one_commit() {
+    let pair = Pair::new(
+        "CREATE TABLE t (id int PRIMARY KEY, v int UNIQUE); INSERT INTO t SELECT g, g FROM generate_series(1, 12000) g",
+    );
+    pair.publish();
+    pair.create_slot();
+    pair.source.each(
+        "SET synchronous_commit = off
+         DO $$ BEGIN FOR i IN 1..6000 LOOP UPDATE t SET v = 0 WHERE id = 2 * i; UPDATE t SET v = 2 * i WHERE id = 2 * i - 1; \
+            UPDATE t SET v = 2 * i - 1 WHERE id = 2 * i; COMMIT; END LOOP; END $$",
+    );
+    pair.catch_up();
+    pair.assert_equal();
+    assert_eq!(
+        pair.target.count("(SELECT FROM t GROUP BY xmin::text HAVING count(*) > 4200) q"),
+        0
+    );
+}

@@ -50,7 +50,7 @@ pub struct ChangeBatcher {
     observer: Option<TargetOid>,
     reloads: Reloads,
     pub reports: Reports,
-    /// The updates and deletes that could not be collapsed, whatever their keys.
+    /// The writes that could not be collapsed, whatever their keys.
     pub uncollapsed: usize,
 }
 
@@ -204,7 +204,8 @@ impl ChangeBatcher {
         let (lookup, reports) = (*lookup, &mut self.reports);
         let mut write =
             TableWrite { mapping, changes: &changes, lsns: &lsns, lookup, reports, writer };
-        let Outcome { kept, needed_lookup } = write.run(may_keep)?;
+        let Outcome { kept, needed_lookup, uncollapsed } = write.run(may_keep)?;
+        self.uncollapsed += uncollapsed;
         if needed_lookup {
             self.approach.mismatched.add(oid);
         }

@@ -37,6 +37,8 @@ pub struct Outcome {
     /// Fewer changes to the same effect, which have not been written.
     pub kept: RowChanges,
     pub needed_lookup: bool,
+    /// How many of its writes may each have left a dead version of the same row or unique value.
+    pub uncollapsed: usize,
 }
 
 pub struct TableWrite<'a> {
@@ -60,8 +62,11 @@ impl<'a> TableWrite<'a> {
         if let Some(outcome) = self.by_plan(rules, all.clone(), may_keep)? {
             return Ok(outcome);
         }
-        let runs = self.runs(all);
-        let mut outcome = Outcome::default();
+        let runs = self.runs(all.clone());
+        let is_small = all.len() < self.mapping.min_set_rows();
+        let has_only_inserts = self.changes.only_operation() == Some(Operation::Insert);
+        let uncollapsed = if is_small || has_only_inserts { 0 } else { all.len() };
+        let mut outcome = Outcome { uncollapsed, ..Outcome::default() };
         let mut unplanned = 0;
         // A run of one operation may have a plan where the whole has none.
         for run in
@@ -166,6 +171,7 @@ impl<'a> TableWrite<'a> {
             return Ok(Some(Outcome {
                 kept: write.as_changes(&changes, round),
                 needed_lookup: plan.needed_lookup,
+                uncollapsed: 0,
             }));
         }
         let found = match found {
@@ -180,7 +186,8 @@ impl<'a> TableWrite<'a> {
         }
         PlannedWrite { mapping, writer: self.writer }.write(&changes, &plan, found)?;
         self.report(range.start, &plan.findings)?;
-        Ok(Some(Outcome { needed_lookup: plan.needed_lookup, ..Outcome::default() }))
+        let uncollapsed = plan.rounds.len().saturating_sub(1);
+        Ok(Some(Outcome { needed_lookup: plan.needed_lookup, uncollapsed, ..Outcome::default() }))
     }
 
     /// For a change that found no identical row. A statement of its own may still find an equal one.

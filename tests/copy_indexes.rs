@@ -1,8 +1,7 @@
-//! Indexes that are dropped for the load of a table that is copied in chunks. They always come back as they were.
+//! Indexes that are dropped for the load of a first copy. They always come back as they were.
 
 use crate::support::*;
 
-const JOBS: &str = "--copy-jobs 2";
 pub const EVERY_KIND: &str = r#"SET allow_in_place_tablespaces = on
     CREATE TABLESPACE far LOCATION ''
     ALTER TABLE t ADD PRIMARY KEY (n) INCLUDE (a) WITH (fillfactor = 70) USING INDEX TABLESPACE far
@@ -34,7 +33,7 @@ pub const REBUILT: [&str; 10] = [
     "t_pkey",
 ];
 
-/// The source's `t` is large enough to be split.
+/// The source's `t` is large enough for that to pay.
 fn with_target(statements: &str) -> Pair {
     let pair = Pair::new("CREATE TABLE t (n int NOT NULL, a int NOT NULL, b int NOT NULL, h text)");
     pair.source
@@ -67,7 +66,7 @@ pub fn newest_oid(pair: &Pair) -> String {
 fn indexes_are_built_after_the_rows_unless_something_would_be_lost() {
     let pair = with_target(EVERY_KIND);
     let (before, oid) = (schema(&pair), newest_oid(&pair));
-    pair.run(JOBS).succeeded().says(&["dropped 10 index(es) of public.t for the load"]);
+    pair.run("").succeeded().says(&["dropped 10 index(es) of public.t for the load"]);
     assert_eq!(schema(&pair), before);
     assert_eq!(indexes_since(&pair, &oid), REBUILT);
     assert_eq!(pair.target.count("pgmi.deferred_ddl"), 0);
@@ -77,7 +76,7 @@ fn indexes_are_built_after_the_rows_unless_something_would_be_lost() {
 #[test]
 fn the_stream_resolves_a_conflict_in_an_index_that_was_built_again() {
     let pair = with_target("CREATE UNIQUE INDEX ON t (n)");
-    let mut client = pair.start("--copy-jobs 2 --on-conflict overwrite");
+    let mut client = pair.start("--on-conflict overwrite");
     client.wait_for_log("for the load");
     pair.target.sql("INSERT INTO t VALUES (0, 1, 1)");
     pair.source.sql("INSERT INTO t VALUES (0, 2, 2)");
@@ -89,20 +88,20 @@ fn the_stream_resolves_a_conflict_in_an_index_that_was_built_again() {
 fn indexes_stay_in_place_wherever_their_absence_could_be_felt() {
     const WATCH: &str = "CREATE FUNCTION watch() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END'; \
                          CREATE EVENT TRIGGER watch ON sql_drop EXECUTE FUNCTION watch()";
-    for (flags, in_use, statements) in [
-        ("", false, ""),
-        (JOBS, true, ""),
-        (JOBS, false, "CREATE PUBLICATION onward FOR TABLE t"),
-        (JOBS, false, WATCH),
-        (JOBS, false, "CREATE VIEW v AS SELECT n, a FROM t GROUP BY n"),
+    for (in_use, statements) in [
+        (false, "ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES t"),
+        (true, ""),
+        (false, "CREATE PUBLICATION onward FOR TABLE t"),
+        (false, WATCH),
+        (false, "CREATE VIEW v AS SELECT n, a FROM t GROUP BY n"),
     ] {
         let pair = with_target(&format!("ALTER TABLE t ADD PRIMARY KEY (n)\n{statements}"));
         let oid = newest_oid(&pair);
         let reader = in_use.then(|| pair.target.open("BEGIN; TABLE t"));
-        pair.run(flags).succeeded();
+        pair.run("").succeeded();
         drop(reader);
         pair.pgmi("resync t").succeeded();
-        assert!(indexes_since(&pair, &oid).is_empty(), "{flags} {statements}");
+        assert!(indexes_since(&pair, &oid).is_empty(), "{statements}");
         pair.assert_equal();
     }
 }
@@ -115,13 +114,13 @@ fn a_role_that_could_not_build_an_index_again_leaves_it() {
     );
     if pair.target_server.install.major == 14 {
         pair.target.use_role("loader");
-        pair.run(JOBS).failed(&["only a superuser"]);
+        pair.run("").failed(&["only a superuser"]);
         return;
     }
     pair.target.sql("GRANT SET ON PARAMETER session_replication_role TO loader");
     pair.target.use_role("loader");
     let before = schema(&pair);
-    assert!(!pair.run(JOBS).succeeded().mentions("for the load"));
+    assert!(!pair.run("").succeeded().mentions("for the load"));
     assert_eq!(schema(&pair), before);
     pair.assert_equal();
 }
@@ -132,31 +131,25 @@ fn rows_that_break_a_unique_index_leave_the_table_empty_with_its_indexes() {
         with_target("ALTER TABLE t ADD PRIMARY KEY (n); CREATE UNIQUE INDEX strict ON t (a)");
     pair.source.sql("INSERT INTO t VALUES (0, 1, 0)");
     let before = schema(&pair);
-    pair.run(JOBS).failed(&["cannot copy public.t", "\"strict\"", "23505", "drop that index"]);
+    pair.run("").failed(&["cannot copy public.t", "\"strict\"", "23505", "drop that index"]);
     assert_eq!((schema(&pair), pair.target.count("t")), (before, 0));
     pair.target.sql("DROP INDEX strict");
-    pair.run(JOBS).succeeded();
+    pair.run("").succeeded();
     pair.assert_equal();
 }
 
 #[test]
-fn indexes_come_back_after_a_signal_and_with_the_next_command_after_a_kill() {
-    for next in ["signal", "run --publication pub --until now", "drop"] {
+fn indexes_come_back_with_the_next_run_or_drop_after_a_kill() {
+    for next in ["run --publication pub --until now", "drop"] {
         let pair = with_target(&format!(
             "{GATE}; ALTER TABLE t ADD PRIMARY KEY (n), ADD CHECK (n <> 9000 OR public.gate())"
         ));
         let (before, gate) = (schema(&pair), pair.target.close_gate());
-        let client = pair.spawn(JOBS);
+        let client = pair.spawn("");
         pair.target.wait_at_gate();
-        pair.target.wait_for("EXISTS (SELECT FROM t)");
         assert_eq!(pair.target.count("pg_indexes WHERE tablename = 't'"), 0);
-        if next == "signal" {
-            client.stop();
-            assert_eq!(pair.target.count("t"), 0);
-        } else {
-            drop((client, gate));
-            pair.pgmi(next).succeeded();
-        }
+        drop((client, gate));
+        pair.pgmi(next).succeeded();
         assert_eq!(schema(&pair), before, "{next}");
         if next.starts_with("run") {
             pair.assert_equal();

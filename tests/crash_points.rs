@@ -3,6 +3,19 @@
 use crate::support::*;
 
 const TABLE: &str = "CREATE TABLE t (n int)";
+/// In the order in which a sync that is stopped at each reaches them.
+pub const SYNC_POINTS: [&str; 10] = [
+    "after-mark-copying",
+    "after-begin-copy",
+    "before-commit-chunk",
+    "after-copy-chunk",
+    "before-commit-repair",
+    "after-repair",
+    "after-build-indexes",
+    "after-apply-queue",
+    "before-take-over",
+    "after-take-over",
+];
 
 fn crash_at(pair: &Pair, point: &str, flags: &str) {
     let mut command =
@@ -51,6 +64,28 @@ fn a_crash_at_any_step_of_the_first_copy_neither_loses_nor_doubles_a_row() {
     }
     pair.run("").succeeded();
     assert_clean(&pair);
+}
+
+#[test]
+fn a_crash_at_any_step_of_a_sync_neither_loses_nor_doubles_a_row() {
+    for crashes_target in [false, true] {
+        let mut pair = Pair::new("CREATE TABLE t (n int PRIMARY KEY, v int)");
+        pair.source.sql("INSERT INTO t SELECT g, 0 FROM generate_series(1, 100000) g");
+        pair.publish();
+        for (step, point) in SYNC_POINTS.into_iter().enumerate() {
+            crash_at(&pair, point, "");
+            if crashes_target && step % 2 == 0 && point != "after-build-indexes" {
+                pair.target_server.crash().unwrap();
+                pair.target_server.resume().unwrap();
+            }
+            pair.source.sql(&format!(
+                "UPDATE t SET v = v + 1 WHERE n % 97 = 0; UPDATE t SET n = -n WHERE n % 1000 = {step} + 1; DELETE FROM t WHERE n % 1000 = 500 + {step}"
+            ));
+        }
+        pair.run("").succeeded().says(&["copied 0 rows"]);
+        assert_clean(&pair);
+        assert_eq!(pair.target.value("SELECT missing_rows FROM pgmi.subscription"), "0");
+    }
 }
 
 #[test]

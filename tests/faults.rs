@@ -1,5 +1,6 @@
 //! Transfers, keyless inserts and bulk loads, while the client is killed, either server crashes and
-//! the link is cut. `PGMI_FAULTS` sets how many faults there are, and `PGMI_FIRST_SEED` which.
+//! the link is cut. Tables are added and copied again meanwhile, and the client dies at each step of that.
+//! `PGMI_FAULTS` sets how many faults there are, and `PGMI_FIRST_SEED` which.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use pgmi_harness::connect;
 use rand::prelude::*;
 
+use crate::crash_points::SYNC_POINTS;
 use crate::support::*;
 
 /// Each round starts from an empty target, so that faults also hit the first copy.
@@ -40,16 +42,17 @@ impl Drop for EndsRound<'_> {
     }
 }
 
-/// Returns how often the balances were checked, and how many faults hit the first copy.
+/// Returns how often the balances were checked, and how many faults hit a copy.
 fn run_round(seed: u64, faults: u64) -> (u64, u64) {
     let mut pair = Pair::with(
         SMALL_BLOCKS,
         "CREATE TABLE checking (id int PRIMARY KEY, balance int8); CREATE TABLE savings (LIKE checking INCLUDING ALL);
-         CREATE TABLE log (n int); CREATE TABLE bulk (n int, h text)",
+         CREATE TABLE log (n int); CREATE TABLE bulk (n int, h text); CREATE TABLE moving (id int PRIMARY KEY, h text)",
     );
     pair.source.sql(
         "INSERT INTO checking SELECT g, 100 FROM generate_series(0, 499) g; INSERT INTO savings TABLE checking;
-         INSERT INTO bulk SELECT g, md5(g::text) FROM generate_series(1, 150000) g",
+         INSERT INTO bulk SELECT g, md5(g::text) FROM generate_series(1, 50000) g;
+         INSERT INTO moving SELECT g, md5(g::text) FROM generate_series(1, 150000) g",
     );
     pair.publish();
     let links = [
@@ -65,9 +68,12 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
         scope.spawn(|| {
             keep_doing(&source, &is_over, 3, |session| {
                 let [from, to, amount] = [0; 3].map(|_| transfers.random_range(0..500));
+                let row = transfers.random_range(1..150_000);
                 session.0.batch_execute(&format!(
                     "UPDATE checking SET balance = balance - {amount} WHERE id = {from}; INSERT INTO log VALUES ({amount});
-                     UPDATE savings SET balance = balance + {amount} WHERE id = {to}"
+                     UPDATE savings SET balance = balance + {amount} WHERE id = {to};
+                     UPDATE moving SET id = -id, h = h || 'x' WHERE id IN ({row}, -{row});
+                     DELETE FROM moving WHERE id = {row} + 1; INSERT INTO moving VALUES ({row} + 200000) ON CONFLICT DO NOTHING"
                 ))
             });
         });
@@ -97,17 +103,33 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
             format!("--copy-jobs 2 --apply-jobs {}", random.random_range(1..=3))
         };
         let mut client = pair.spawn(&flags(&mut random));
+        let mut resyncs = Vec::new();
         for fault in 0..faults {
             // The first faults come quickly. The later ones wait for the stream, most of the time.
             if fault >= 4 && random.random_bool(0.7) {
                 pair.settle();
+            }
+            match random.random_range(0..6) {
+                0 => {
+                    let table = format!("added{fault}");
+                    pair.both(&format!("CREATE TABLE {table} (LIKE moving INCLUDING ALL)"));
+                    pair.source.sql(&format!(
+                        "INSERT INTO {table} SELECT * FROM moving LIMIT 30000; ALTER PUBLICATION pub ADD TABLE {table}"
+                    ));
+                    pair.source.sql(&format!("UPDATE {table} SET h = '' WHERE id % 100 = 0"));
+                }
+                1 | 2 => {
+                    let table = ["moving", "moving", "savings", "log"].choose(&mut random).unwrap();
+                    resyncs.push(Process::spawn(&mut pair.command(&format!("resync {table}"))));
+                }
+                _ => {}
             }
             thread::sleep(Duration::from_millis(random.random_range(20..450)));
             assert!(client.is_running());
             let is_copied =
                 target.session().try_rows("SELECT bool_and(state = 'ready') FROM pgmi.table_state");
             during_copy += u64::from(!is_copied.is_ok_and(|rows| rows == ["t"]));
-            match random.random_range(0..6) {
+            match random.random_range(0..8) {
                 side @ (0 | 1) => links[side].cut(),
                 side @ (2 | 3) => {
                     let server =
@@ -115,8 +137,18 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
                     server.crash().unwrap();
                     server.resume().unwrap();
                 }
-                _ => {
+                kind => {
                     drop(client);
+                    if kind >= 6 {
+                        let point = SYNC_POINTS.choose(&mut random).unwrap();
+                        resyncs.push(Process::spawn(&mut pair.command("resync moving")));
+                        let mut command =
+                            pair.command_from("failpoints", "run --publication pub --until now");
+                        let end =
+                            Process::spawn(command.env("FAILPOINTS", format!("{point}=return")))
+                                .wait();
+                        assert!(matches!(end.code, None | Some(0)), "{end:?}");
+                    }
                     client = pair.spawn(&flags(&mut random));
                 }
             }
@@ -141,7 +173,7 @@ fn no_fault_loses_or_doubles_a_row_or_shows_half_a_transfer() {
     for round in 0..faults.div_ceil(FAULTS_PER_ROUND) {
         let (checks, during_copy) = run_round(first + round, FAULTS_PER_ROUND);
         eprintln!(
-            "seed {}: {FAULTS_PER_ROUND} faults, {during_copy} of them before the copy ended; {checks} balance checks",
+            "seed {}: {FAULTS_PER_ROUND} faults, {during_copy} of them during a copy; {checks} balance checks",
             first + round
         );
         assert!(checks > 0);

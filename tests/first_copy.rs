@@ -4,14 +4,14 @@ use pgmi_harness::Role;
 
 use crate::support::*;
 
-/// `early` is larger, so it goes first. `t` does not compress, so it outlasts every buffer.
+/// `early` is smaller, so it goes first. `t` does not compress, so it outlasts every buffer.
 fn gated_copy() -> (Pair, Session) {
     let pair = Pair::new(
         "CREATE EXTENSION pgcrypto; CREATE TABLE early (n int, h text); CREATE TABLE t (n int, h bytea)",
     );
     pair.source.sql(
-        "INSERT INTO early SELECT g, repeat('x', 1900) FROM generate_series(1, 30000) g;
-         INSERT INTO t SELECT g, gen_random_bytes(1000) FROM generate_series(1, 50000) g",
+        "INSERT INTO early SELECT g, 'x' FROM generate_series(1, 3000) g;
+         INSERT INTO t SELECT g, gen_random_bytes(1000) FROM generate_series(1, 30000) g",
     );
     pair.target.sql(&format!("{GATE}; ALTER TABLE t ADD CHECK (n <> 1000 OR public.gate())"));
     pair.publish();
@@ -21,30 +21,31 @@ fn gated_copy() -> (Pair, Session) {
 
 fn wait_at_gate(pair: &Pair) {
     pair.target.wait_at_gate();
-    pair.pgmi("status").succeeded().says(&["streaming   public.early", "copying     public.t"]);
+    wait("the first table", || pair.pgmi("status").mentions("streaming   public.early"));
+    pair.pgmi("status").succeeded().says(&["copying     public.t"]);
 }
 
 /// A run that waits at the gate, and has yet to copy the table `late`.
 fn stopped_before_late() -> (Pair, Session, Process) {
     let (pair, gate) = gated_copy();
-    pair.both("CREATE TABLE late (n int)");
-    pair.source.sql("INSERT INTO late VALUES (1); ALTER PUBLICATION pub ADD TABLE late");
+    pair.both("CREATE TABLE late (n int, h text)");
+    pair.source.sql("INSERT INTO late SELECT 1, repeat('x', 1900) FROM generate_series(1, 20000); ALTER PUBLICATION pub ADD TABLE late");
     let client = pair.spawn("--until now");
     wait_at_gate(&pair);
     (pair, gate, client)
 }
 
 #[test]
-fn an_interrupted_copy_starts_again_and_finished_tables_stay_finished() {
+fn an_interrupted_copy_goes_on_and_finished_tables_stay_finished() {
     for fault in ["source backend", "target restart", "client"] {
         let (mut pair, gate) = gated_copy();
         let mut client = pair.spawn("");
         wait_at_gate(&pair);
         match fault {
             "source backend" => {
-                let end_reader =
-                    "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 't'::regclass";
-                assert_eq!(pair.source.rows(end_reader), ["t"]);
+                let end_readers = "SELECT bool_and(pg_terminate_backend(pid)) FROM pg_stat_activity \
+                                   WHERE query LIKE '%pgmi_export(%' AND pid <> pg_backend_pid()";
+                assert_eq!(pair.source.rows(end_readers), ["t"]);
             }
             "target restart" => {
                 pair.target_server.stop().unwrap();
@@ -70,7 +71,7 @@ fn an_interrupted_copy_starts_again_and_finished_tables_stay_finished() {
 #[test]
 fn a_snapshot_that_is_lost_with_its_connection_is_taken_again() {
     let (pair, gate, client) = stopped_before_late();
-    pair.source.sql("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_replication");
+    pair.source.sql("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE state = 'idle in transaction'");
     drop(gate);
     client.wait().succeeded().says(&["held the snapshot"]);
     pair.assert_equal();
@@ -112,7 +113,7 @@ fn a_table_that_is_rewritten_after_the_snapshot_is_not_copied_as_empty() {
     pair.source.sql("ALTER TABLE late ALTER n TYPE int USING n + 1");
     drop(gate);
     client.wait().succeeded().says(&["rewritten or renamed after"]);
-    assert_eq!(pair.target.rows("TABLE late"), ["2"]);
+    assert_eq!(pair.target.rows("SELECT DISTINCT n FROM late"), ["2"]);
 }
 
 #[test]
@@ -120,10 +121,11 @@ fn jobs_copy_the_parts_of_a_large_table_side_by_side_and_it_is_analyzed() {
     let pair = Pair::new("CREATE TABLE t (n int PRIMARY KEY, h text)");
     pair.source.sql("INSERT INTO t SELECT g, md5(g::text) FROM generate_series(1, 200000) g");
     pair.publish();
+    pair.target.sql("ALTER TABLE t ADD loader int DEFAULT pg_backend_pid()");
     pair.run("--copy-jobs 3").succeeded().says(&["copied 200,000 rows", "saved"]);
     pair.assert_equal();
-    assert_eq!(pair.target.value("SELECT count(DISTINCT xmin::text) FROM t"), "3");
-    assert_eq!(pair.target.count("pg_stats WHERE tablename = 't'"), 2);
+    assert_ne!(pair.target.value("SELECT count(DISTINCT loader) FROM t"), "1");
+    assert_eq!(pair.target.count("pg_stats WHERE tablename = 't'"), 3);
 }
 
 #[test]

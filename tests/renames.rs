@@ -109,11 +109,7 @@ fn a_running_client_follows_a_migration_whichever_side_has_it_first() {
             }
             pair.pgmi("verify").succeeded();
             pair.assert_equal();
-            assert_eq!(
-                client.stop().stderr.matches("streaming from").count(),
-                1 + usize::from(is_new),
-                "{migration}"
-            );
+            assert_eq!(client.stop().stderr.matches("streaming from").count(), 1, "{migration}");
         }
     }
 }

@@ -17,6 +17,7 @@ fn stopped_in_mid_copy(state: &str) -> Pair {
         (":lsn", "SELECT pg_current_wal_lsn()"),
         (":t_oid", "SELECT 't'::regclass::oid"),
         (":t_membership", "SELECT oid FROM pg_publication_rel WHERE prrelid = 't'::regclass"),
+        (":half_membership", "SELECT oid FROM pg_publication_rel WHERE prrelid = 'half'::regclass"),
         (":half_oid", "SELECT 'half'::regclass::oid"),
     ];
     pair.target.sql(&facts.iter().fold(state.to_owned(), |state, (name, query)| {
@@ -59,6 +60,10 @@ fn a_role_that_may_not_migrate_the_state_is_told_how_it_can() {
     assert_eq!(pair.target.rows("TABLE pgmi.version"), ["1"]);
     pair.target.sql(&stop.fixes("target"));
     pair.run("").succeeded();
+    assert_eq!(
+        pair.target.value("SELECT has_table_privilege('former', 'pgmi.queue', 'INSERT')"),
+        "t"
+    );
     pair.assert_equal();
 }
 

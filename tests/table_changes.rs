@@ -6,9 +6,9 @@ const EVENTS: &str = "CREATE TABLE ev (id int PRIMARY KEY, v text) PARTITION BY 
     CREATE TABLE ev0 PARTITION OF ev FOR VALUES FROM (-10) TO (0); CREATE TABLE ev1 PARTITION OF ev FOR VALUES FROM (0) TO (100)";
 
 #[track_caller]
-fn assert_streams(client: Process, streams: usize) {
+fn assert_one_stream(client: Process) {
     let output = client.stop();
-    assert_eq!(output.stderr.matches("streaming from").count(), streams, "{output:?}");
+    assert_eq!(output.stderr.matches("streaming from").count(), 1, "{output:?}");
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn changes_that_need_no_copy_keep_the_stream_and_the_transaction_that_it_holds()
     long.sql("COMMIT");
     pair.settle();
     pair.assert_equal();
-    assert_streams(client, 1);
+    assert_one_stream(client);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn an_empty_partition_comes_and_goes_under_a_root_with_no_copy() {
     }
     pair.assert_equal();
     assert_eq!(pair.target.value(stored), before);
-    assert_streams(client, 1);
+    assert_one_stream(client);
 }
 
 #[test]
@@ -66,11 +66,9 @@ fn copy_schema_creates_each_new_partition_with_its_indexes() {
             "CREATE TABLE ev{n} PARTITION OF ev FOR VALUES FROM ({n}00) TO ({n}99); INSERT INTO ev VALUES ({n}00)"
         )
     };
-    for (via_root, flags, streams) in [
-        (false, "--copy-schema", 2),
-        (true, "--copy-schema", 1),
-        (false, "--copy-schema --no-copy", 1),
-    ] {
+    for (via_root, flags) in
+        [(false, "--copy-schema"), (true, "--copy-schema"), (false, "--copy-schema --no-copy")]
+    {
         let pair = Pair::new("");
         pair.source.sql(EVENTS);
         pair.publish_as(&format!("FOR ALL TABLES WITH (publish_via_partition_root = {via_root})"));
@@ -81,7 +79,7 @@ fn copy_schema_creates_each_new_partition_with_its_indexes() {
         pair.target.wait_for("(SELECT count(*) = 2 FROM ev)");
         pair.pgmi("verify").succeeded();
         assert_eq!(pair.target.rows(SCHEMA), pair.source.rows(SCHEMA));
-        assert_streams(client, streams);
+        assert_one_stream(client);
     }
 }
 
@@ -121,7 +119,7 @@ fn only_the_table_that_changed_is_described_again() {
     let (source_before, target_before) = (source.bytes(), target.bytes());
     assert!(source_before - source_at_start < 50_000, "{} bytes", source_before - source_at_start);
     pair.source.sql("ALTER PUBLICATION pub ADD TABLE added; INSERT INTO added VALUES (1)");
-    wait("a second stream", || client.log().matches("streaming from").count() == 2);
+    client.wait_for_log("copied public.added");
     // A description takes over 600 bytes from the source, and over 1,500 from the target.
     let (from_source, from_target) =
         (source.bytes() - source_before, target.bytes() - target_before);

@@ -39,11 +39,11 @@ pub enum Peer {
     Native,
     /// pglogical with batched inserts, where it is installed
     Pglogical,
-    /// pgmi with its defaults, and --copy-jobs 2 for a first copy
+    /// pgmi with its defaults
     Pgmi,
     PgmiLz4,
     PgmiNone,
-    /// pgmi with --apply-jobs 2
+    /// pgmi with --apply-jobs 2 and --copy-jobs 2
     PgmiParallel,
     /// The client and the plugin in --release, where that is given
     Release,
@@ -56,7 +56,7 @@ impl Peer {
             Self::Pgmi | Self::Release => Some(&[]),
             Self::PgmiLz4 => Some(&["--compression", "lz4"]),
             Self::PgmiNone => Some(&["--compression", "none"]),
-            Self::PgmiParallel => Some(&["--apply-jobs", "2"]),
+            Self::PgmiParallel => Some(&["--apply-jobs", "2", "--copy-jobs", "2"]),
             _ => None,
         }
     }

@@ -124,7 +124,7 @@ impl Subscriber {
             match self.start {
                 Start::Backlog => ["--no-copy", "--until=now"].as_slice(),
                 Start::Follow => &["--no-copy"],
-                Start::FirstCopy => &["--copy-jobs=2", "--until=now"],
+                Start::FirstCopy => &["--until=now"],
             },
         );
         command

@@ -98,7 +98,7 @@ impl Run<'_> {
             pgbench(&database, servers, &["--initialize", &scale, "--quiet"])?;
         }
         if let Some(traffic) = self.case.traffic {
-            traffic.set_up(&database, is_source)?;
+            traffic.set_up(&mut database.connect()?, is_source)?;
         }
         let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete)
             || (scenario == Scenario::FirstCopy && is_source);
@@ -112,7 +112,9 @@ impl Run<'_> {
     /// Makes the changes that are to be replicated.
     fn write(&self, database: &Database, client: &mut Client, servers: &Servers) -> Result<()> {
         match (self.case.scenario, self.dump) {
-            _ if let Some(traffic) = self.case.traffic => traffic.write(database, client),
+            _ if let Some(traffic) = self.case.traffic => {
+                traffic.write(client, || database.connect())
+            }
             (Scenario::Update, _) => Ok(client.batch_execute(
                 self.case.workload.and_then(Workload::update).unwrap_or_default(),
             )?),

@@ -29,7 +29,9 @@ impl<'a> Case<'a> {
                 _ if scenario == Recovery && servers.target.cluster.is_none() => false,
                 Peer::Floor => matches!(scenario, CatchUp | FirstCopy | Reload | Recovery),
                 Peer::Pglogical => servers.has_pglogical && scenario == CatchUp,
-                Peer::PgmiParallel => matches!(scenario, CatchUp | Live | Update | Delete),
+                Peer::PgmiParallel => {
+                    matches!(scenario, CatchUp | FirstCopy | Live | Update | Delete)
+                }
                 Peer::Release => options.release.is_some(),
                 _ => true,
             };

@@ -3,8 +3,6 @@
 use anyhow::{Context, Result};
 use postgres::Client;
 
-use crate::servers::Database;
-
 const SHAPES: &str = include_str!("../traffic.sql");
 const ORDERS: &str = "CREATE TABLE orders (id int, quantity int, reference text); \
     INSERT INTO orders SELECT g, g % 10, md5(g::text) FROM generate_series(1, :n) g";
@@ -32,8 +30,7 @@ impl Traffic {
         })
     }
 
-    pub fn set_up(&self, database: &Database, is_source: bool) -> Result<()> {
-        let mut client = database.connect()?;
+    pub fn set_up(&self, client: &mut Client, is_source: bool) -> Result<()> {
         for query in
             self.set_up.split("\n\n").filter(|query| !(is_source && query.starts_with("-- target")))
         {
@@ -42,7 +39,7 @@ impl Traffic {
         Ok(client.batch_execute("VACUUM ANALYZE")?)
     }
 
-    pub fn write(&self, database: &Database, client: &mut Client) -> Result<()> {
+    pub fn write(&self, client: &mut Client, connect: impl Fn() -> Result<Client>) -> Result<()> {
         client.batch_execute("SET synchronous_commit = off")?;
         let mut sessions: Vec<Client> = Vec::new();
         for query in self.changes.split("\n\n") {
@@ -53,7 +50,7 @@ impl Traffic {
             };
             for session in 0..count.parse()? {
                 if session == sessions.len() {
-                    sessions.push(database.connect()?);
+                    sessions.push(connect()?);
                 }
                 sessions[session]
                     .batch_execute(&query.replace(":session", &session.to_string()))?;

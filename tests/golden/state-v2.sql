@@ -17,7 +17,8 @@ CREATE TABLE pgmi.subscription (
     conflicts bigint NOT NULL DEFAULT 0,
     missing_rows bigint NOT NULL DEFAULT 0,
     last_error text,
-    last_error_at timestamptz
+    last_error_at timestamptz,
+    skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}'
 );
 
 CREATE TABLE pgmi.table_state (
@@ -53,6 +54,38 @@ CREATE TABLE pgmi.hold (
     PRIMARY KEY (slot, pid)
 );
 
+CREATE TABLE pgmi.table_sync (
+    slot text,
+    source_oid oid,
+    target regclass NOT NULL,
+    snapshot_lsn pg_lsn NOT NULL,
+    source jsonb NOT NULL,
+    blocks jsonb NOT NULL,
+    progress jsonb,
+    PRIMARY KEY (slot, source_oid)
+);
+
+CREATE TABLE pgmi.copied_range (
+    slot text,
+    source_oid oid,
+    relation oid,
+    first_block bigint,
+    end_block bigint NOT NULL,
+    PRIMARY KEY (slot, source_oid, relation, first_block)
+);
+
+CREATE TABLE pgmi.queue (
+    slot text,
+    source_oid oid,
+    lsn pg_lsn,
+    part int,
+    last_lsn pg_lsn NOT NULL,
+    source_time timestamptz NOT NULL,
+    begins_with_truncate boolean NOT NULL,
+    frames bytea NOT NULL,
+    PRIMARY KEY (slot, source_oid, lsn, part)
+);
+
 INSERT INTO pgmi.subscription VALUES (
     's', ':system_id', 1, false, ':lsn', ':lsn', '2026-01-01 00:00+00', '{}', NULL,
     '{"publications": ["pub"], "no_copy": false, "copy_schema": false, "on_conflict": "stop", "copy_jobs": 1}',
@@ -65,8 +98,12 @@ INSERT INTO pgmi.table_state VALUES
        "storage": {"filenode": :t_oid, "toast_table": null, "tablespace": 0, "is_from_truncate": false}}',
      NULL, DEFAULT, true, 't', NULL, 'rewritten'),
     ('s', 'public', 'half', 'copying', NULL,
-     '{"oid": :half_oid, "memberships": [{"row": "table 1", "attachments": ""}], "actions": "iudt",
+     '{"oid": :half_oid, "memberships": [{"row": "table :half_membership", "attachments": ""}], "actions": "iudt",
        "row_filter": "none", "column_list": null, "partitions": [],
        "storage": {"filenode": :half_oid, "toast_table": null, "tablespace": 0, "is_from_truncate": false}}',
      NULL, DEFAULT, true, 'half', NULL, NULL);
 INSERT INTO pgmi.deferred_ddl VALUES ('s', 0, 'table', :half_oid, 'CREATE INDEX half_id ON public.half (id);');
+INSERT INTO pgmi.table_sync SELECT slot, source_oid, target, ':lsn', source,
+    '[{"relation": :half_oid, "first": 0, "end": 2}]', '{"phase": "copying", "rows": 1}'
+FROM pgmi.table_state WHERE table_name = 'half';
+INSERT INTO pgmi.copied_range VALUES ('s', :half_oid, :half_oid, 0, 1);

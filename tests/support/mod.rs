@@ -191,9 +191,19 @@ impl Pair {
         client
     }
 
-    /// Waits until a running client has applied all that has committed.
+    /// Waits until a running client has applied all that has committed, and copied the tables it knows.
     #[track_caller]
     pub fn settle(&self) {
+        self.settle_stream();
+        self.target.wait_for(
+            "NOT EXISTS (SELECT FROM pgmi.table_state t WHERE slot = 's' AND state <> 'ready' \
+             AND to_json(t)->>'is_published' IS DISTINCT FROM 'false')",
+        );
+    }
+
+    /// As `settle`, but changes may wait in the queue.
+    #[track_caller]
+    pub fn settle_stream(&self) {
         let mark = self.source.value("SELECT pg_logical_emit_message(true, 'pgmi', '')");
         self.target
             .wait_for(&format!("(SELECT lsn >= '{mark}' FROM pgmi.subscription WHERE slot = 's')"));

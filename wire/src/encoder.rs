@@ -3,11 +3,12 @@ use rustc_hash::FxHashMap;
 use crate::builder::{BatchBuilder, MixedBuilder};
 use crate::codec::Writer;
 use crate::codec::block::{self, Compression, Compressor};
-use crate::cursor::Put;
+use crate::cursor::{Cursor, Put};
+use crate::error::Result;
 use crate::frame::write_frames;
 use crate::limits::GROUP_BYTES;
 use crate::message::kind;
-use crate::{Commit, Header, Relation, Truncate, batch, mixed};
+use crate::{Change, Commit, Header, Relation, Truncate, batch, mixed};
 
 /// Queues messages, and hands them out as frames.
 pub struct Encoder {
@@ -69,6 +70,23 @@ impl Encoder {
             }
         }
         builder.clear();
+    }
+
+    /// Queues a change from another stream, still compressed, under this stream's relation ids.
+    pub fn forward(&mut self, change: &Change) -> Result<()> {
+        let ids: Vec<u32> =
+            change.relations().iter().map(|relation| self.relation(relation)).collect();
+        if let Change::Truncate(truncate) = change {
+            self.truncate(truncate.xid, truncate.restart_identity, &ids);
+            return Ok(());
+        }
+        let mut message = Cursor(change.encoded());
+        let (kind, mut body) = (message.byte()?, Cursor(message.bytes()?));
+        body.id()?;
+        ids.into_iter().for_each(|id| self.body.put_uint(id.into()));
+        self.body.extend_from_slice(body.0);
+        self.queue(kind);
+        Ok(())
     }
 
     /// Compresses the queued messages together, which pays for those of many small transactions.

@@ -2,8 +2,16 @@
 
 /// The schema of a target's state. Its tables are never replicated.
 pub const STATE_SCHEMA: &str = "pgmi";
-pub const STATE_TABLES: [&str; 5] =
-    ["version", "subscription", "table_state", "deferred_ddl", "hold"];
+pub const STATE_TABLES: [&str; 8] = [
+    "version",
+    "subscription",
+    "table_state",
+    "deferred_ddl",
+    "hold",
+    "table_sync",
+    "copied_range",
+    "queue",
+];
 
 /// A transaction that emits a logical message with this prefix is sent even if it is empty.
 pub const MARKER_PREFIX: &str = "pgmi";

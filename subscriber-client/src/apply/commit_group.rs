@@ -74,7 +74,7 @@ impl CommitGroup {
         for transaction in &self.transactions {
             self.batcher.add_transaction(transaction, 0, relations, writer, &mut self.tally)?;
         }
-        self.commit(writer, position)
+        self.commit(relations, writer, position)
     }
 
     pub fn is_full(&self) -> bool {
@@ -87,11 +87,21 @@ impl CommitGroup {
         self.began.elapsed() >= if has_backlog { MAX_AGE_IN_BACKLOG } else { MAX_AGE }
     }
 
-    pub fn commit(&mut self, writer: &mut Writer, position: &mut Position) -> Result<()> {
+    pub fn commit(
+        &mut self,
+        relations: &RelationMap,
+        writer: &mut Writer,
+        position: &mut Position,
+    ) -> Result<()> {
         self.batcher.finish(writer)?;
-        let Some(last) = self.transactions.last() else { return Ok(()) };
         let reports = &self.batcher.reports;
-        position.commit(writer, &last.commit, &reports.added_to(self.tally), &[])?;
+        position.commit(
+            writer,
+            &self.transactions,
+            relations,
+            &reports.added_to(self.tally),
+            &[],
+        )?;
         reports.log();
         Ok(())
     }

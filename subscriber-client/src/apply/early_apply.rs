@@ -92,6 +92,13 @@ impl EarlyApply {
         }
     }
 
+    /// Call it when tables stop streaming, since their changes then belong in the queue.
+    pub fn abort_unless_current(&mut self, relations: &RelationMap) {
+        if self.open.as_ref().is_some_and(|load| !load.are_mappings_current(relations)) {
+            self.abort();
+        }
+    }
+
     pub fn abort_if_failed(&mut self) {
         if self.open.as_ref().is_some_and(EarlyLoad::has_failed) {
             self.abort();
@@ -147,7 +154,7 @@ impl EarlyApply {
             }
         };
         commit_together(&mut writers, &self.loaders.target_session.slot, |leader, prepared| {
-            position.commit(leader, &transaction.commit, &tally, prepared)
+            position.commit(leader, std::slice::from_ref(transaction), relations, &tally, prepared)
         })?;
         self.metrics.early_applies.inc();
         self.loaders.idle = writers;

@@ -169,9 +169,11 @@ impl EarlyLoad {
         self.has_failed.load(Relaxed)
     }
 
-    /// False if the table list has since given a loaded table another target.
+    /// False if the table list has since given a loaded table another target, or a new copy.
     pub fn are_mappings_current(&self, relations: &RelationMap) -> bool {
-        self.tables.iter().all(|&(source, target)| relations.target_of(source) == Some(target))
+        self.tables
+            .iter()
+            .all(|&(source, target)| relations.streaming_target(source) == Some(target))
     }
 
     pub fn has_loaded(&self, xid: u32) -> bool {

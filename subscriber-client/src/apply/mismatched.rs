@@ -1,12 +1,13 @@
 //! The tables whose rows were lately not as their changes expected. Their rows are looked up before
 //! they are written, which costs less than a failed commit group.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use crate::model::error::{Error, SqlState};
+use crate::model::interrupt::lock;
 use crate::model::oid::TargetOid;
 use crate::target::UnexpectedRows;
 
@@ -24,11 +25,11 @@ impl MismatchedTables {
     }
 
     pub fn add(&self, table: TargetOid) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(table, Instant::now());
+        lock(&self.0).insert(table, Instant::now());
     }
 
     pub fn contains(&self, table: TargetOid) -> bool {
-        let tables = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let tables = lock(&self.0);
         tables.get(&table).is_some_and(|added| added.elapsed() < REMEMBERED_FOR)
     }
 }

@@ -4,14 +4,17 @@
 //! statements and no savepoints. If the target's rows are not as they expect, the group is written
 //! again with a lookup first. If it still fails, its transactions are retried one at a time (`serial`),
 //! which resolves what is left or names the row. A large transaction may be applied before its commit
-//! arrives (`early_apply`).
+//! arrives (`early_apply`). Changes to a table that is being copied go to the queue (`enqueue`), from
+//! which they are applied later (`catch_up`).
 
 mod batcher;
 mod buffer;
+mod catch_up;
 mod commit_group;
 mod control_requests;
 mod early_apply;
 mod early_load;
+mod enqueue;
 mod mismatched;
 mod old_rows;
 mod pending;
@@ -28,6 +31,7 @@ mod table_write;
 mod transaction;
 mod worker;
 
+pub use catch_up::{CatchUp, NeedsText, queued_changes};
 pub use relation_map::RelationMap;
 pub use spool::SpoolDir;
-pub use worker::{ApplyOutcome, ApplyWorker, Setup};
+pub use worker::{ApplyOutcome, ApplyWorker, End, Setup};

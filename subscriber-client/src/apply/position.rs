@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 use pgmi_wire::{Commit, Lsn};
 
+use super::RelationMap;
+use super::enqueue::enqueue;
+use super::transaction::Transaction;
 use crate::model::error::Result;
 use crate::pg::Connection;
 use crate::source::{ChangeStream, PublicationMonitor};
@@ -30,7 +33,7 @@ pub struct Position {
     /// Every commit before this has been received, and is applied or in the open transaction.
     pub received_lsn: Lsn,
     /// Committed on the target.
-    applied_lsn: Lsn,
+    pub applied_lsn: Lsn,
     /// Durable on the target.
     flushed_lsn: Lsn,
     flushed_at: Instant,
@@ -56,14 +59,18 @@ impl Position {
         self.received_lsn = self.received_lsn.max(lsn);
     }
 
-    /// Commits the writer's transaction, whose last source transaction is `last`.
+    /// Commits the writer's transaction, which has applied these. It adds their changes to tables that
+    /// are being copied to the queue.
     pub fn commit(
         &mut self,
         writer: &mut Writer,
-        last: &Commit,
+        transactions: &[Transaction],
+        relations: &RelationMap,
         tally: &Tally,
         prepared: &[String],
     ) -> Result<()> {
+        let Some(Transaction { commit: last, .. }) = transactions.last() else { return Ok(()) };
+        enqueue(transactions, relations, &self.slot, writer)?;
         self.store(writer, last.end_lsn, Some(last), tally, prepared)?;
         crash_point("after-commit");
         self.has_applied_changes = true;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use pgmi_wire::{Lsn, Relation};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -30,6 +31,8 @@ pub struct RelationMap {
     options: StreamOptions,
     no_copy: bool,
     records: FxHashMap<SourceOid, TableRecord>,
+    /// The tables whose changes go to the queue.
+    syncing: FxHashSet<SourceOid>,
     names: TargetNames,
     /// By the address of the relation, which the mapping keeps alive.
     mappings: FxHashMap<usize, Arc<RelationMapping>>,
@@ -55,6 +58,7 @@ impl RelationMap {
             options: options.clone(),
             no_copy,
             records: FxHashMap::default(),
+            syncing: FxHashSet::default(),
             names: TargetNames::default(),
             mappings: FxHashMap::default(),
             reported: Vec::new(),
@@ -66,6 +70,7 @@ impl RelationMap {
     /// Takes a new table list. Only the mappings of tables whose target has changed are dropped.
     pub fn set_tables(&mut self, records: &[TableRecord], names: &TargetNames) {
         self.records = records.iter().map(|record| (record.oid(), record.clone())).collect();
+        self.syncing = records.iter().filter(|r| r.is_syncing()).map(TableRecord::oid).collect();
         self.names = names.clone();
         self.unlisted.extend(self.reported.drain(..));
         self.catalog.keep_if_named(names);
@@ -84,8 +89,23 @@ impl RelationMap {
         self.mappings.clear();
     }
 
-    pub fn target_of(&self, table: SourceOid) -> Option<TargetOid> {
-        self.records.get(&table)?.target
+    /// As `forget`, for one table.
+    pub fn forget_target_of(&mut self, table: SourceOid) {
+        let target = self.records.get(&table).and_then(|record| record.target);
+        target.into_iter().for_each(|target| self.catalog.forget(target));
+        self.mappings.retain(|_, mapping| mapping.relation.oid != table.0);
+    }
+
+    pub fn streaming_target(&self, table: SourceOid) -> Option<TargetOid> {
+        self.records.get(&table).filter(|record| record.state.is_streaming())?.target
+    }
+
+    pub fn has_syncing(&self) -> bool {
+        !self.syncing.is_empty()
+    }
+
+    pub fn is_syncing(&self, relation: &Relation) -> bool {
+        self.syncing.contains(&SourceOid(relation.oid))
     }
 
     /// Whether the table is known, and its changes apply from `lsn` on.
@@ -114,26 +134,41 @@ impl RelationMap {
         Ok(needs.find_map(Result::transpose).transpose()?.map(Obstacle::NeedsOption))
     }
 
-    /// A table that does not match is no obstacle here, because its rows may have been rolled back.
-    /// That is reported when a row needs it.
     fn needed_option(
         &mut self,
         relation: &Arc<Relation>,
         lsn: Lsn,
     ) -> Result<Option<StreamOption>> {
-        let table = match self.find_table(relation, lsn) {
-            Ok(Some(table)) => table,
-            Err(error) if !error.is_of_this_transaction() => return Err(error),
-            _ => return Ok(None),
-        };
+        let Some(table) = self.table_for_options(relation, lsn)? else { return Ok(None) };
         let name = TableName::of(relation);
         if table.observes_order() && !self.options.ordered_relations.contains(&name) {
             return Ok(Some(StreamOption::Ordered(name)));
         }
-        if let Err(SchemaMismatch::NeedsText) = self.map(relation, table) {
-            return Ok(Some(StreamOption::Text(name)));
+        Ok(self.needs_text(relation, lsn)?.then_some(StreamOption::Text(name)))
+    }
+
+    /// Whether the relation has its values in binary form, and the target's table cannot take that.
+    pub fn needs_text(&mut self, relation: &Arc<Relation>, lsn: Lsn) -> Result<bool> {
+        let table = self.table_for_options(relation, lsn)?;
+        Ok(table.is_some_and(|t| matches!(self.map(relation, t), Err(SchemaMismatch::NeedsText))))
+    }
+
+    /// A table that does not match is left out, because its rows may have been rolled back. That is
+    /// reported when a row needs it.
+    fn table_for_options(
+        &mut self,
+        relation: &Relation,
+        lsn: Lsn,
+    ) -> Result<Option<Arc<TargetTable>>> {
+        let record = self.records.get(&SourceOid(relation.oid));
+        let found = match record.filter(|record| record.is_syncing()).and_then(|r| r.target) {
+            Some(target) => self.catalog.find(&mut self.control, target),
+            None => self.find_table(relation, lsn),
+        };
+        match found {
+            Err(error) if error.is_of_this_transaction() => Ok(None),
+            found => found,
         }
-        Ok(None)
     }
 
     /// The mapping for a change that commits at `lsn`, or `None` if the change does not apply.
@@ -194,6 +229,10 @@ impl RelationMap {
     /// For a table that came and went between two readings of the table list.
     fn find_unlisted(&mut self, relation: &Relation, lsn: Lsn) -> Result<Option<Arc<TargetTable>>> {
         let (oid, name) = (SourceOid(relation.oid), TableName::of(relation));
+        // An older plugin sends the state tables that it does not know, if the source has any.
+        if name.schema == STATE_SCHEMA && STATE_TABLES.contains(&name.name.as_str()) {
+            return Ok(None);
+        }
         let named = read_names(&mut self.control, [&name].into_iter(), &[])?.named(&name);
         let is_owner = |record: &&TableRecord| {
             record.is_published && record.target.is_some() && record.target == named

@@ -30,19 +30,37 @@ pub fn apply(
     position: &mut Position,
 ) -> Result<()> {
     writer.queue("BEGIN")?;
-    let lsn = transaction.commit.lsn;
-    let (mut tally, mut reports) =
-        (Tally { transactions: 1, ..Tally::default() }, Reports::default());
-    let mut dropped = DroppedConstraints::new(&relations.source);
-    transaction.for_each_step(0, relations, |step| {
-        step.count(&mut tally);
-        SerialApply { writer, dropped: &mut dropped, policy, lsn, reports: &mut reports }
-            .apply(step)
-    })?;
-    dropped.end_transaction(writer)?;
-    position.commit(writer, &transaction.commit, &reports.added_to(tally), &[])?;
+    let mut reports = Reports::default();
+    let tally = write(transaction, policy, relations, writer, &mut reports)?;
+    let transactions = std::slice::from_ref(transaction);
+    (position.commit(writer, transactions, relations, &reports.added_to(tally), &[]))
+        .map_err(|error| error.context(failure_at(transaction.commit.lsn)))?;
     reports.log();
     Ok(())
+}
+
+/// Writes one transaction inside the writer's.
+pub fn write(
+    transaction: &Transaction,
+    policy: OnConflict,
+    relations: &mut RelationMap,
+    writer: &mut Writer,
+    reports: &mut Reports,
+) -> Result<Tally> {
+    let lsn = transaction.commit.lsn;
+    let mut tally = Tally { transactions: 1, ..Tally::default() };
+    let mut dropped = DroppedConstraints::new(&relations.source);
+    let written = transaction.for_each_step(0, relations, |step| {
+        step.count(&mut tally);
+        SerialApply { writer, dropped: &mut dropped, policy, lsn, reports }.apply(step)
+    });
+    (written.and_then(|()| dropped.end_transaction(writer)))
+        .map_err(|error| error.context(failure_at(lsn)))?;
+    Ok(tally)
+}
+
+fn failure_at(lsn: Lsn) -> String {
+    format!("cannot apply the transaction at commit LSN {lsn}")
 }
 
 struct SerialApply<'a> {

@@ -44,7 +44,7 @@ impl Transaction {
         relations.obstacle(self.spool.relations(), self.commit.lsn)
     }
 
-    /// What a change asks of the target. `None` if it rolled back, or a copy already holds it.
+    /// What a change asks of the target. `None` if it rolled back, or is left to a copy or the queue.
     fn step(&self, change: &Change, relations: &mut RelationMap) -> Result<Option<Step>> {
         let commit = &self.commit;
         if let Change::Truncate(truncate) = change {
@@ -53,6 +53,9 @@ impl Transaction {
                 tables.extend(relations.find_table(relation, commit.lsn)?);
             }
             return Ok((!tables.is_empty()).then(|| Step::truncate(truncate, tables)));
+        }
+        if change.relations().iter().any(|relation| relations.is_syncing(relation)) {
+            return Ok(None);
         }
         let mut changes = change.decode()?;
         changes.retain_owners(|xid| commit.keeps(xid));

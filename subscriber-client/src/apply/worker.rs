@@ -18,10 +18,11 @@ use super::position::{Position, Urgency};
 use super::relation_map::Obstacle;
 use super::spool::SpoolDir;
 use super::transaction::Transaction;
-use super::{RelationMap, serial};
+use super::{CatchUp, RelationMap, serial};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::options::{OnConflict, RunOptions, StreamOption};
+use crate::model::table::{TableRecord, TargetNames};
 use crate::source::{ChangeStream, Event, PublicationMonitor};
 use crate::store::TargetSession;
 use crate::target::Writer;
@@ -38,9 +39,9 @@ const BACKLOG_WAIT: Duration = Duration::from_millis(10);
 
 /// Why `run` returned. With each, no commit group is open on the target.
 pub enum ApplyOutcome {
-    /// Every commit before `end_lsn` is durable on the target.
+    /// Every commit before the `End` is durable on the target.
     ReachedEnd,
-    /// Its time slice is over.
+    /// Its time slice is over, or the supervisor has something to do.
     Yielded,
     /// The next transaction changes a table that is not in the table list.
     UnknownTable,
@@ -81,8 +82,25 @@ pub struct Setup<'a> {
     pub monitor: &'a PublicationMonitor,
     pub metrics: &'a Metrics,
     pub start_lsn: Lsn,
+}
+
+/// Where `run` is to end. The supervisor sets it before each call.
+#[derive(Clone, Copy, Default)]
+pub struct End {
     /// Apply every commit before this, and no other.
-    pub end_lsn: Option<Lsn>,
+    pub lsn: Option<Lsn>,
+    /// While it is set, `run` does not end.
+    pub awaits_sync: bool,
+    /// The same, and a pause may ask for commits past `lsn`.
+    pub awaits_comparison: bool,
+}
+
+impl End {
+    fn is_reached(self, received_lsn: Lsn) -> bool {
+        !self.awaits_sync
+            && !self.awaits_comparison
+            && self.lsn.is_some_and(|end| received_lsn >= end)
+    }
 }
 
 pub struct ApplyWorker {
@@ -103,9 +121,7 @@ pub struct ApplyWorker {
     /// The source's clock when it sent the last frames, and whether their last commit was old then.
     sent_at: i64,
     has_backlog: bool,
-    end_lsn: Option<Lsn>,
-    /// While it is set, `run` does not end, and a pause may ask for commits past `end_lsn`.
-    pub awaits_comparison: bool,
+    pub end: End,
     metrics: Metrics,
 }
 
@@ -139,14 +155,14 @@ impl ApplyWorker {
             mismatched,
             sent_at: 0,
             has_backlog: false,
-            end_lsn: setup.end_lsn,
-            awaits_comparison: false,
+            end: End::default(),
             metrics: setup.metrics.clone(),
         })
     }
 
-    pub fn run(&mut self) -> Result<ApplyOutcome> {
-        let exit = match self.apply_stream() {
+    /// It yields early if `is_wanted`, which is called often.
+    pub fn run(&mut self, is_wanted: &dyn Fn() -> bool) -> Result<ApplyOutcome> {
+        let exit = match self.apply_stream(is_wanted) {
             Ok(()) => Exit::Outcome(ApplyOutcome::ReachedEnd),
             // If the group fails, that comes first. The other outcome recurs once it is dealt with.
             Err(Exit::Outcome(outcome)) => {
@@ -164,6 +180,31 @@ impl ApplyWorker {
         self.position.has_applied_changes
     }
 
+    pub fn applied_lsn(&self) -> Lsn {
+        self.position.applied_lsn
+    }
+
+    /// Takes a new table list.
+    pub fn set_tables(&mut self, records: &[TableRecord], names: &TargetNames) {
+        self.relations.set_tables(records, names);
+        self.early_apply.abort_unless_current(&self.relations);
+    }
+
+    /// Applies all that the queue has for a table, which the table list must have as streaming. The
+    /// inner error is one that leaves the worker usable.
+    pub fn drain_queue(&mut self, mut catch_up: CatchUp) -> Result<Result<()>> {
+        loop {
+            match catch_up.apply_next(&mut self.relations, &mut self.writer) {
+                Ok(reading) if reading.is_full() => {}
+                Ok(_) => return Ok(Ok(())),
+                Err(error) if error.is_of_this_transaction() => {
+                    return self.writer.roll_back().map(|()| Err(error));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
     /// Call this before DDL on the target, which would otherwise wait for an early apply's locks.
     pub fn prepare_for_ddl(&mut self) {
         self.early_apply.abort();
@@ -176,18 +217,17 @@ impl ApplyWorker {
         let _ = self.position.acknowledge_applied(control, self.stream.as_ref());
     }
 
-    fn apply_stream(&mut self) -> Flow {
+    fn apply_stream(&mut self, is_wanted: &dyn Fn() -> bool) -> Flow {
         let began = Instant::now();
         self.retry_serially()?;
         loop {
             self.apply_buffered()?;
-            if !self.awaits_comparison
-                && self.end_lsn.is_some_and(|end| self.position.received_lsn >= end)
-            {
+            if self.end.is_reached(self.position.received_lsn) {
                 return self.flush(Urgency::Now);
             }
             self.housekeeping()?;
-            if began.elapsed() >= if self.group.is_some() { MAX_TIME_SLICE } else { TIME_SLICE } {
+            let slice = if self.group.is_some() { MAX_TIME_SLICE } else { TIME_SLICE };
+            if began.elapsed() >= slice || is_wanted() {
                 return Err(Exit::Outcome(ApplyOutcome::Yielded));
             }
             if self.next.is_some() {
@@ -236,7 +276,7 @@ impl ApplyWorker {
             self.relations.forget();
         }
         let is_paused = self.requests.pause.is_some();
-        self.stream.set_eager(self.end_lsn.is_some() || is_paused);
+        self.stream.set_eager(self.end.lsn.is_some() || is_paused);
         self.early_apply.abort_if_failed();
         if self.group.as_ref().is_some_and(|group| group.is_overdue(self.has_backlog)) {
             self.commit_group()?;
@@ -300,9 +340,11 @@ impl ApplyWorker {
     }
 
     fn may_apply(&self, commit_lsn: Lsn) -> bool {
-        let is_before_end = self.end_lsn.is_none_or(|end| commit_lsn < end);
+        let is_before_end = self.end.lsn.is_none_or(|end| commit_lsn < end);
         match self.requests.pause {
-            Some(pause) => pause.allows(commit_lsn) && (is_before_end || self.awaits_comparison),
+            Some(pause) => {
+                pause.allows(commit_lsn) && (is_before_end || self.end.awaits_comparison)
+            }
             None => is_before_end,
         }
     }
@@ -342,7 +384,9 @@ impl ApplyWorker {
     fn skip(&mut self, transaction: &Transaction) -> Result<()> {
         self.early_apply.abort();
         self.writer.queue("BEGIN")?;
-        self.position.commit(&mut self.writer, &transaction.commit, &Tally::default(), &[])?;
+        // A copy that resumes must know of its changes, so they are queued, and passed over there.
+        let (skipped, nothing) = (std::slice::from_ref(transaction), &Tally::default());
+        self.position.commit(&mut self.writer, skipped, &self.relations, nothing, &[])?;
         log::warn!("skipped the transaction at commit LSN {}, as asked", transaction.commit.lsn);
         Ok(())
     }
@@ -373,7 +417,7 @@ impl ApplyWorker {
 
     fn commit_group(&mut self) -> Flow {
         let Some(group) = &mut self.group else { return Ok(()) };
-        match group.commit(&mut self.writer, &mut self.position) {
+        match group.commit(&self.relations, &mut self.writer, &mut self.position) {
             Ok(()) => self.group = None,
             Err(error) => self.abort_group(error)?,
         }
@@ -423,10 +467,6 @@ impl ApplyWorker {
             if let Err(error) =
                 serial::apply(transaction, self.policy, relations, writer, &mut self.position)
             {
-                let error = error.context(format!(
-                    "cannot apply the transaction at commit LSN {}",
-                    transaction.commit.lsn
-                ));
                 if error.is_of_this_transaction() && self.writer.roll_back().is_ok() {
                     return Err(Exit::Outcome(ApplyOutcome::Failed(error)));
                 }

@@ -182,8 +182,7 @@ pub struct Run {
     #[arg(long, default_value = "zstd",
           value_parser = PossibleValuesParser::new(["zstd", "lz4", "none"]).try_map(|name| name.parse::<Compression>()))]
     pub compression: Compression,
-    /// Copy N tables, or chunks of a large one, side by side. The indexes of such a table are
-    /// dropped while it is empty, and built again after its rows
+    /// Copy N tables, or chunks of a large one, side by side
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub copy_jobs: u16,
     /// What to do when a row breaks a unique constraint on the target

@@ -13,7 +13,7 @@ use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName};
 use crate::model::table::TableRecord;
 use crate::pg::Endpoints;
-use crate::store::{Subscription, SubscriptionLock, tables};
+use crate::store::{Subscription, SubscriptionLock, queue, schema, tables};
 use crate::supervisor::stand_in::Client;
 use crate::tablesync::check_may_empty;
 use crate::target::{Catalog, TargetTable};
@@ -96,15 +96,18 @@ fn find_table(argument: &str, followed: &[TableName]) -> Result<TableName> {
 pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
     let position = Subscription::require(&mut target, &endpoints.slot)?.applied_lsn;
-    if lsn < position {
+    let is_queued =
+        schema::has_syncs(&mut target)? && queue::spans(&mut target, &endpoints.slot, lsn)?;
+    if lsn < position && !is_queued {
         return Err(Error::stop(
             format!("the target is already past {lsn}, at {position}"),
             "give the commit LSN from the last error, which pgmi status shows",
         ));
     }
     Subscription::request_skip(&mut target, &endpoints.slot, lsn)?;
+    let changes = if lsn < position { "the changes that wait in the queue" } else { "its changes" };
     say(format!(
-        "pgmi run will pass over the transaction at commit LSN {lsn}; none of its changes will reach the target"
+        "pgmi run will pass over the transaction at commit LSN {lsn}; none of {changes} will reach the target"
     ));
     Ok(true)
 }

@@ -8,7 +8,7 @@ use crate::model::error::{Error, Result, Side, SqlState};
 use crate::pg::{Connection, Server};
 use crate::source::{Identity, ReplicationConnection, SourceInfo, slot};
 use crate::store::deferred::{self, Stage};
-use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, schema};
+use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, queue, schema};
 
 const SLOT_RELEASE: Duration = Duration::from_secs(5);
 const SLOT_POLL: Duration = Duration::from_millis(50);
@@ -29,7 +29,8 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
         .ok_or_else(|| {
             Error::stop(format!("a client is still running for slot {name}"), "stop pgmi run first")
         })?;
-    let (_, mut target) = lock.open_session(&target, target.connect()?)?;
+    let (session, mut target) = lock.open_session(&target, target.connect()?)?;
+    session.end_sync_connections(&mut target)?;
     let saved = Subscription::load(&mut target, name)?;
     if arguments.target_only {
         say(
@@ -109,6 +110,11 @@ fn remove_state(target: &mut Connection, saved: &Subscription) -> Result<()> {
     }
     target.execute("RESET synchronous_commit")?;
     schema::remove(target, name)?;
+    // Other subscriptions keep the queue's table.
+    if schema::has_syncs(target)? {
+        queue::truncate_if_empty(target)?;
+        queue::vacuum(target)?;
+    }
     say(format!("removed the target's state for slot {name}; the tables stay"));
     Ok(())
 }

@@ -2,16 +2,19 @@
 
 use indicatif::HumanBytes;
 use pgmi_wire::Lsn;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::say;
 use crate::model::error::{Error, Result};
-use crate::model::oid::TargetOid;
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::progress::SyncProgress;
 use crate::model::sql;
 use crate::model::table::{Contents, TableRecord, TableState, TargetNames};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::SourceInfo;
-use crate::store::{Subscription, SubscriptionLock, tables};
+use crate::store::queue::{self, Backlog};
+use crate::store::{Subscription, SubscriptionLock, schema, table_sync, tables};
 use crate::supervisor::may_differ;
 use crate::target::read_names;
 
@@ -26,6 +29,8 @@ struct Status {
     source_lsn: Option<Lsn>,
     lag_bytes: Option<u64>,
     lag_seconds: Option<f64>,
+    stream_lag_seconds: Option<f64>,
+    queue_bytes: u64,
     retained_wal_bytes: Option<u64>,
     conflicts: u64,
     missing_rows: u64,
@@ -42,13 +47,48 @@ struct Table {
     state: &'static str,
     copy_lsn: Option<Lsn>,
     note: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sync: Option<SyncProgress>,
+}
+
+/// What the target has of the tables that are being synced.
+#[derive(Default)]
+struct Syncs {
+    /// `None` for a state that an older client keeps, which does not record this.
+    progress: Option<FxHashMap<SourceOid, SyncProgress>>,
+    backlogs: FxHashMap<SourceOid, Backlog>,
+}
+
+impl Syncs {
+    fn read(target: &mut Connection, slot: &str, is_running: bool) -> Result<Self> {
+        if !schema::has_syncs(target)? {
+            return Ok(Self::default());
+        }
+        let mut progress = table_sync::progress(target, slot)?;
+        for progress in progress.values_mut().filter(|_| !is_running) {
+            (progress.rows_per_second, progress.seconds_left) = (None, None);
+        }
+        Ok(Self { progress: Some(progress), backlogs: queue::backlogs(target, slot)? })
+    }
+
+    fn has_not_begun(&self, table: SourceOid) -> bool {
+        self.progress.as_ref().is_some_and(|progress| !progress.contains_key(&table))
+    }
+
+    fn of(&self, record: &TableRecord) -> Option<SyncProgress> {
+        let progress = self.progress.as_ref().filter(|_| record.awaits_copy())?;
+        let progress = progress.get(&record.oid()).filter(|_| record.is_syncing());
+        let queue_bytes = self.backlogs.get(&record.oid()).map_or(0, |backlog| backlog.bytes);
+        Some(SyncProgress { queue_bytes, ..progress.cloned().unwrap_or_default() })
+    }
 }
 
 impl Table {
-    fn of(record: &TableRecord, names: &TargetNames) -> Self {
+    fn of(record: &TableRecord, names: &TargetNames, syncs: &Syncs) -> Self {
         let state = match record.state {
             _ if !record.is_published => "unpublished",
             TableState::New | TableState::Stale { .. } => "waiting",
+            TableState::Copying { .. } if syncs.has_not_begun(record.oid()) => "waiting",
             TableState::Copying { .. } => "copying",
             TableState::Streaming { .. } => "streaming",
         };
@@ -82,11 +122,12 @@ impl Table {
             state,
             copy_lsn: record.state.copy_lsn(),
             note,
+            sync: syncs.of(record),
         }
     }
 
     /// One for each name. A table that has left is not shown if another has its name.
-    fn all(target: &mut Connection, slot: &str) -> Result<Vec<Self>> {
+    fn all(target: &mut Connection, slot: &str, syncs: &Syncs) -> Result<Vec<Self>> {
         let mut records = tables::load(target, slot)?;
         records.dedup_by(|next, kept| {
             let is_same = next.name == kept.name;
@@ -97,7 +138,7 @@ impl Table {
         });
         let targets: Vec<TargetOid> = records.iter().filter_map(|record| record.target).collect();
         let names = read_names(target, std::iter::empty(), &targets)?;
-        Ok(records.iter().map(|record| Self::of(record, &names)).collect())
+        Ok(records.iter().map(|record| Self::of(record, &names, syncs)).collect())
     }
 }
 
@@ -105,9 +146,13 @@ impl Table {
 pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
     let saved = Subscription::require(&mut target, &endpoints.slot)?;
+    let running = SubscriptionLock::is_held_by_anyone(&mut target, &endpoints.slot)?;
+    let syncs = Syncs::read(&mut target, &endpoints.slot, running)?;
     let mut status = Status {
-        running: SubscriptionLock::is_held_by_anyone(&mut target, &endpoints.slot)?,
-        tables: Table::all(&mut target, &endpoints.slot)?,
+        running,
+        tables: Table::all(&mut target, &endpoints.slot, &syncs)?,
+        stream_lag_seconds: None,
+        queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
         slot: saved.slot,
         publications: saved.options.publications,
         streaming: false,
@@ -122,8 +167,11 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         last_error_at: saved.last_error_at,
         source_error: None,
     };
-    status.source_error =
-        status.ask_source(endpoints, saved.source_time).err().map(|error| error.to_string());
+    let oldest = syncs.backlogs.into_values().min_by_key(|backlog| backlog.lsn);
+    status.source_error = status
+        .ask_source(endpoints, saved.source_time, oldest)
+        .err()
+        .map(|error| error.to_string());
     if json {
         say(serde_json::to_string_pretty(&status).map_err(Error::unexpected)?);
     } else {
@@ -133,15 +181,28 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
 }
 
 impl Status {
-    fn ask_source(&mut self, endpoints: &Endpoints, complete_at: Option<String>) -> Result<()> {
+    /// `queued` has the oldest change in the queue, which counts as not applied.
+    fn ask_source(
+        &mut self,
+        endpoints: &Endpoints,
+        complete_at: Option<String>,
+        queued: Option<Backlog>,
+    ) -> Result<()> {
         let mut source = endpoints.source.connect()?;
         let info = SourceInfo::read(&mut source, &endpoints.slot)?;
-        let lag = info.wal_end.0.saturating_sub(self.lsn.0);
-        (self.source_lsn, self.lag_bytes) = (Some(info.wal_end), Some(lag));
-        let age =
-            bind!("SELECT round(extract(epoch FROM now() - $1::timestamptz), 3)", complete_at);
-        let age = source.query(age)?.get::<f64>(0).ok().map(|seconds| seconds.max(0.0));
-        self.lag_seconds = if lag == 0 { Some(0.0) } else { age };
+        let applied = queued.map_or(self.lsn, |queued| queued.lsn.min(self.lsn));
+        (self.source_lsn, self.lag_bytes) =
+            (Some(info.wal_end), Some(info.wal_end.0.saturating_sub(applied.0)));
+        let ages = source.query(bind!(
+            "SELECT round(extract(epoch FROM now() - $1::timestamptz), 3), \
+             round(extract(epoch FROM now() - '2000-01-01 00:00+00') - $2::int8 / 1e6, 3)",
+            complete_at,
+            queued.map(|queued| queued.time)
+        ))?;
+        let [of_stream, of_queue] =
+            [0, 1].map(|at| ages.get::<f64>(at).ok().map(|seconds| seconds.max(0.0)));
+        self.stream_lag_seconds = if info.wal_end <= self.lsn { Some(0.0) } else { of_stream };
+        self.lag_seconds = self.stream_lag_seconds.into_iter().chain(of_queue).reduce(f64::max);
         let lost = || {
             Error::stop(
                 format!("slot {} is gone or invalidated", endpoints.slot),
@@ -165,6 +226,12 @@ impl Status {
         line("position", &self.lsn.to_string());
         let seconds = self.lag_seconds.map(|seconds| format!(", {seconds:.1} seconds"));
         line("lag", &(bytes(self.lag_bytes) + &seconds.unwrap_or_default()));
+        if self.queue_bytes > 0 {
+            let others = self
+                .stream_lag_seconds
+                .map(|seconds| format!("; streaming tables are {seconds:.1} seconds behind"));
+            line("queue", &(bytes(Some(self.queue_bytes)) + &others.unwrap_or_default()));
+        }
         line("retained WAL", &bytes(self.retained_wal_bytes));
         line(
             "conflicts",
@@ -177,8 +244,9 @@ impl Status {
         );
         self.source_error.iter().for_each(|error| line("source", error));
         say("tables");
-        for Table { schema, name, state, note, .. } in &self.tables {
-            let note = note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
+        for Table { schema, name, state, note, sync, .. } in &self.tables {
+            let notes = sync.iter().map(SyncProgress::to_string).chain(note.clone());
+            let note = sql::join(notes.map(|note| format!(" ({note})")), "");
             say(format!("  {state:<12}{}.{}{note}", sql::pretty(schema), sql::pretty(name)));
         }
     }

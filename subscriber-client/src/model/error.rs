@@ -207,6 +207,11 @@ impl Error {
         self
     }
 
+    /// An error of the same kind and words, for another table that the same cause has failed.
+    pub fn repeated(&self) -> Self {
+        Self::new(self.kind(), self.to_string())
+    }
+
     /// Says what was being done.
     pub fn context(mut self, what: impl fmt::Display) -> Self {
         if !self.is_interrupted() {

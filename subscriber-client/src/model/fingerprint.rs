@@ -48,7 +48,7 @@ pub struct Partition {
     pub attached: String,
     /// It was created as a partition and never rewritten, so the stream has had all its rows.
     pub began_empty: bool,
-    /// These two are `None` in a state of version 1.
+    /// These two are `None` in a state of version 1. A copy that was resumed has no names either.
     pub name: Option<TableName>,
     pub filenode: Option<u32>,
 }
@@ -130,12 +130,16 @@ impl Fingerprint {
     }
 
     /// Whether the table is published as at `earlier`, and has been throughout.
-    pub fn has_terms_of(&self, earlier: &Self) -> bool {
+    pub fn is_published_as(&self, earlier: &Self) -> bool {
         self.oid == earlier.oid
             && self.actions == earlier.actions
             && self.selects_as(earlier)
             && self.stayed_published_since(earlier)
-            && self.oids().eq(earlier.oids())
+    }
+
+    /// As `is_published_as`, and it has the same partitions.
+    pub fn has_terms_of(&self, earlier: &Self) -> bool {
+        self.is_published_as(earlier) && self.oids().eq(earlier.oids())
     }
 
     /// As `has_terms_of`, and no partition or file has changed either.

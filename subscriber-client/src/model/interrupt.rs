@@ -1,7 +1,7 @@
 //! Asking threads to stop. Every wait in the client looks at one of these.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,11 @@ use crate::model::error::{Error, Result, joined};
 
 /// The longest that a wait goes without looking.
 pub const TICK: Duration = Duration::from_millis(25);
+
+/// A thread's panic is reported where it is joined, so a poisoned mutex is no further error.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Raising an interrupt raises its children too.
 #[derive(Clone, Default)]

@@ -1,9 +1,11 @@
 //! Plain types with no I/O: names, table states, options and errors.
 
+pub mod blocks;
 pub mod error;
 pub mod fingerprint;
 pub mod interrupt;
 pub mod oid;
 pub mod options;
+pub mod progress;
 pub mod sql;
 pub mod table;

@@ -29,13 +29,14 @@ pub enum TableState {
     /// To be copied. Any rows in the target table are not pgmi's, so it is never emptied. Set by
     /// `reconcile`, for a newly published table or a new, empty target table.
     New,
-    /// A copy has begun, so the next one empties the table first. Set by the `Copier`.
+    /// It is being synced, and its changes go to the queue. Any rows in the target table are pgmi's.
+    /// Set by the supervisor, which takes `New` and `Stale` here before it applies another commit.
     Copying { previous_copy: Option<Lsn> },
     /// To be emptied and copied again. Set by `pgmi resync`, and by `reconcile` or after a comparison
     /// where a new copy is allowed.
     Stale { previous_copy: Option<Lsn> },
-    /// The stream's commits apply, from `copy_lsn` on. Set by the `Copier`, or with no `copy_lsn` by
-    /// `reconcile` under `--no-copy`.
+    /// The stream's commits apply, from `copy_lsn` on. Set by the supervisor when a sync has caught up,
+    /// or with no `copy_lsn` by `reconcile` under `--no-copy`.
     Streaming { copy_lsn: Option<Lsn>, contents: Contents },
 }
 
@@ -100,6 +101,11 @@ impl TableState {
         }
     }
 
+    /// The state after a copy at this snapshot.
+    pub fn copied_at(lsn: Lsn) -> Self {
+        Self::Streaming { copy_lsn: Some(lsn), contents: Contents::InStep }
+    }
+
     pub fn is_streaming(&self) -> bool {
         matches!(self, Self::Streaming { .. })
     }
@@ -126,7 +132,11 @@ impl TableRecord {
         self.is_published && !self.state.is_streaming()
     }
 
-    /// Whether its copy begins by emptying the target table.
+    pub fn is_syncing(&self) -> bool {
+        self.is_published && matches!(self.state, TableState::Copying { .. })
+    }
+
+    /// Whether its copy may begin by emptying the target table.
     pub fn awaits_emptying(&self) -> bool {
         self.awaits_copy() && self.state != TableState::New
     }

@@ -103,12 +103,18 @@ impl Connection {
     pub fn run<'a>(&mut self, query: impl Into<Query<'a>>) -> Result<Vec<Reply>> {
         let query = query.into();
         if query.parameters.is_empty() {
-            let statements = self.encode(&query.text)?;
-            self.attempt(|raw| raw.send_query(&statements))?;
+            self.start(&query.text)?;
         } else {
             self.send(&query)?;
         }
         self.replies()
+    }
+
+    /// Sends statements, and leaves their replies to be read later.
+    pub fn start(&mut self, statements: &str) -> Result<()> {
+        let statements = self.encode(statements)?;
+        self.attempt(|raw| raw.send_query(&statements))?;
+        self.flush()
     }
 
     /// Runs single statements in one round trip and, unless they say otherwise, one transaction.
@@ -261,6 +267,27 @@ impl Connection {
         }
     }
 
+    /// Hands each row of a binary COPY TO that has begun to `take`, up to the end of its data.
+    pub fn read_copy_rows(&mut self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        const HEADER_BYTES: usize = 19;
+        let mut skip = HEADER_BYTES;
+        loop {
+            let mut taken = Ok(());
+            let read = self.read_copy(|message| {
+                match message.get(std::mem::take(&mut skip)..).unwrap_or_default() {
+                    [] | [0xff, 0xff] => {}
+                    row => taken = take(row),
+                }
+            })?;
+            taken?;
+            match read {
+                CopyRead::Message => {}
+                CopyRead::Nothing => self.wait(false)?,
+                CopyRead::End => return Ok(()),
+            }
+        }
+    }
+
     /// Waits until bytes arrive, or can be sent if `to_write`, for as long as the server is alive.
     pub fn wait(&mut self, to_write: bool) -> Result<()> {
         let mut stall = Stall::new();
@@ -295,10 +322,15 @@ impl Connection {
 
     /// Reads replies up to the end of the command or pipeline, or the start of a COPY.
     pub fn replies(&mut self) -> Result<Vec<Reply>> {
+        self.replies_up_to(usize::MAX)
+    }
+
+    /// As `replies`, but it leaves those after the first `count` unread.
+    pub fn replies_up_to(&mut self, count: usize) -> Result<Vec<Reply>> {
         let (mut replies, mut failure) = (Vec::new(), None);
         let mut had_result = true;
         self.flush()?;
-        loop {
+        while replies.len() < count {
             let result = match self.next_result() {
                 Ok(Some(result)) => result,
                 // In a pipeline this separates two commands, so only two in a row mean the end.

@@ -63,12 +63,14 @@ fn objects(connection: &mut Connection, catalogs: &BTreeSet<u32>) -> Result<Vec<
     ))
 }
 
-/// When each entry that the target lacks is to be created. `None` is before the rows.
+/// When each entry that the target lacks is to be created. `None` is before the rows. The tables in
+/// `being_copied` already have their scripts.
 fn plan(
     entries: &[Entry],
     source: &[Object],
     target: &[Object],
     published: &PublishedTables,
+    being_copied: &[SourceOid],
     is_unfinished: bool,
 ) -> Vec<(u32, Option<Stage>)> {
     let source: FxHashMap<(u32, u32), &Object> =
@@ -87,6 +89,13 @@ fn plan(
             .iter()
             .filter_map(|&table| source.get(&(PG_CLASS, table)))
             .any(|table| is_present(table))
+    };
+    let being_copied: FxHashSet<SourceOid> = being_copied.iter().copied().collect();
+    let is_left_to_copy = |object: &Object| {
+        object.table.is_some_and(|table| {
+            copied_with.get(&table).is_some_and(|root| being_copied.contains(root))
+                && source.get(&(PG_CLASS, table.0)).is_some_and(|table| is_present(table))
+        })
     };
     let mut has_new_partitions = false;
     let mut stages: FxHashMap<u32, Option<Stage>> = FxHashMap::default();
@@ -112,7 +121,9 @@ fn plan(
             Some(Stage::CaughtUp)
         } else if AFTER_COPIES.into_iter().any(is) {
             Some(Stage::AllCopied)
-        } else if object.is_some_and(|object| joins_existing_table(object)) {
+        } else if object
+            .is_some_and(|object| joins_existing_table(object) && !is_left_to_copy(object))
+        {
             has_new_partitions = true;
             None
         } else if is("INDEX ") || is("CONSTRAINT ") {
@@ -133,7 +144,9 @@ fn plan(
             .filter_map(|id| stages.get(id).copied())
             .fold(own, after_both);
         stages.insert(entry.id, stage);
-        planned.push((entry, stage));
+        if !matches!(stage, Some(Stage::TableCopied(table)) if being_copied.contains(&table)) {
+            planned.push((entry, stage));
+        }
     }
     if has_new_partitions {
         planned.sort_by_key(|(entry, _)| entry.description.starts_with("TABLE ATTACH "));
@@ -156,8 +169,9 @@ pub fn copy_schema(
     }
     let is_unfinished =
         !deferred::pending(&mut target, &target_session.slot, Stage::CaughtUp)?.is_empty();
+    let being_copied = deferred::left_to_copies(&mut target, &target_session.slot)?;
     let (wanted, present) = (objects(&mut catalog, &catalogs)?, objects(&mut target, &catalogs)?);
-    let planned = plan(&entries, &wanted, &present, published, is_unfinished);
+    let planned = plan(&entries, &wanted, &present, published, &being_copied, is_unfinished);
 
     // A foreign key gets a script of its own, so that one that fails holds up no other.
     let foreign_keys: FxHashSet<u32> = entries
@@ -181,7 +195,7 @@ pub fn copy_schema(
     }
     log::info!("creating the {} schema objects that the target lacks", planned.len());
     let mut target = target.begin()?;
-    deferred::clear_schema(&mut target, &target_session.slot)?;
+    deferred::clear_schema(&mut target, &target_session.slot, &being_copied)?;
     for (stage, script) in &later {
         deferred::add(&mut target, &target_session.slot, *stage, script)?;
     }

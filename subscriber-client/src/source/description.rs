@@ -11,7 +11,7 @@ use crate::pg::types::{Type, Types};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 pub struct SourceColumn {
-    number: i16,
+    pub number: i16,
     pub name: String,
     pub type_oid: u32,
     pub type_name: String,

@@ -12,6 +12,10 @@ use crate::pg::{Connection, Query, Reply, bind};
 /// The end of the source's WAL, on a primary or a standby.
 pub(super) const WAL_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
+/// For the row `s` of `pg_replication_slots`. JSON reads the columns that only newer versions have.
+pub(super) const IS_INVALID: &str = "coalesce(wal_status = 'lost' OR (to_json(s)->>'conflicting')::bool \
+    OR to_json(s)->>'invalidation_reason' IS NOT NULL, false)";
+
 #[derive(Debug, Clone, Deserialize)]
 pub struct Slot {
     pub plugin: Option<String>,
@@ -70,14 +74,11 @@ impl SourceInfo {
 
     /// For a caller who sends it along with other statements.
     pub fn query(slot: &str) -> Query<'static> {
-        // Going through JSON reads the columns that only newer versions have.
         let query = format!(
             "SELECT (SELECT json_build_object('plugin', plugin, 'database', database, \
                  'is_in_this_database', coalesce(database = current_database(), false), \
                  'active_pid', active_pid, 'confirmed', confirmed_flush_lsn, 'restart', restart_lsn, \
-                 'is_invalid', coalesce(wal_status = 'lost' OR (to_json(s)->>'conflicting')::bool \
-                     OR to_json(s)->>'invalidation_reason' IS NOT NULL, false), \
-                 'failover', coalesce((to_json(s)->>'failover')::bool, false)) \
+                 'is_invalid', {IS_INVALID}, 'failover', coalesce((to_json(s)->>'failover')::bool, false)) \
                FROM pg_replication_slots s WHERE slot_name = $1) AS slot, \
              pg_is_in_recovery() AS is_standby, current_setting('wal_level') AS wal_level, \
              {WAL_END} AS wal_end, {THIS_DATABASE} AS database, \

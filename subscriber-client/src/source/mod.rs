@@ -23,6 +23,6 @@ pub use publication_monitor::PublicationMonitor;
 pub use published_tables::PublishedTables;
 pub use replication::ReplicationConnection;
 pub use row_filter::RowFilters;
-pub use snapshot::Snapshot;
+pub use snapshot::{HeldSnapshot, Snapshot};
 
 pub const PLUGIN: &str = "pgmi_output";

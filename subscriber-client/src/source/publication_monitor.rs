@@ -2,19 +2,20 @@
 //!
 //! It notices changes to the published tables, which the stream does not carry, and measures the lag.
 //! It also notices a shutdown while the target is blocked and the stream is not being read. Closing
-//! the stream then lets the source stop.
+//! the stream then lets the source stop. The same goes for a slot that the source has invalidated.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgmi_wire::Lsn;
 
-use super::info::WAL_END;
+use super::info::{IS_INVALID, WAL_END};
 use super::published_tables::{PublishedTables, schema_memberships};
 use crate::model::error::{Error, Result};
-use crate::model::interrupt::{Interrupt, Task};
+use crate::model::interrupt::{Interrupt, Task, lock};
+use crate::model::sql::literal;
 use crate::pg::Connection;
-use crate::telemetry::Metrics;
+use crate::telemetry::{Metrics, Moment};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -23,6 +24,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub struct PublicationMonitor {
     source: Arc<Mutex<Connection>>,
     seen: Arc<Mutex<Seen>>,
+    /// Raised when the slot is found to be lost, or with the session's own interrupt.
+    pub slot_loss: Interrupt,
 }
 
 struct Seen {
@@ -35,26 +38,26 @@ struct Seen {
     failure: Option<Error>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl PublicationMonitor {
     /// It polls until the task is dropped.
     pub fn start(
         source: Connection,
+        slot: &str,
         tables: Arc<PublishedTables>,
         applied_lsn: Lsn,
         metrics: &Metrics,
         interrupt: &Interrupt,
     ) -> (Self, Task<()>) {
         let seen = Seen { tables, applied_lsn, wal_end: None, complete_at: None, failure: None };
-        let monitor =
-            Self { source: Arc::new(Mutex::new(source)), seen: Arc::new(Mutex::new(seen)) };
-        let (shared, metrics) = (monitor.clone(), metrics.clone());
+        let monitor = Self {
+            source: Arc::new(Mutex::new(source)),
+            seen: Arc::new(Mutex::new(seen)),
+            slot_loss: interrupt.child(),
+        };
+        let (shared, slot, metrics) = (monitor.clone(), slot.to_owned(), metrics.clone());
         let task = Task::spawn(interrupt, move |interrupt| {
             lock(&shared.source).interrupt_by(&interrupt);
-            let failure = shared.poll(&metrics, &interrupt).err();
+            let failure = shared.poll(&slot, &metrics, &interrupt).err();
             lock(&shared.seen).failure = failure;
             Ok(())
         });
@@ -90,7 +93,7 @@ impl PublicationMonitor {
         seen.complete_at
     }
 
-    fn poll(&self, metrics: &Metrics, interrupt: &Interrupt) -> Result<()> {
+    fn poll(&self, slot: &str, metrics: &Metrics, interrupt: &Interrupt) -> Result<()> {
         interrupt.sleep(INTERVAL)?;
         // This digest is cheap, and changes with any table. Only then are the published ones compared.
         let schemas = schema_memberships(lock(&self.source).major_version());
@@ -104,12 +107,20 @@ impl PublicationMonitor {
                 SELECT concat(oid, nspname) FROM pg_namespace UNION ALL \
                 SELECT concat(inhrelid, ' ', xmin) FROM pg_inherits UNION ALL \
                 SELECT concat(oid, ' ', xmin) FROM pg_class \
-                WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p') AS facts (fact))"
+                WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p') AS facts (fact)), \
+             EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = {} AND NOT {IS_INVALID})::text",
+            literal(slot)
         ))?;
-        let mut last_digest: Option<String> = None;
+        let (mut last_digest, mut started_at): (Option<String>, _) = (None, None);
         loop {
             let reply = lock(&self.source).query("EXECUTE poll")?;
-            self.measure_lag(reply.get(0)?, reply.get(1)?, metrics);
+            if !reply.get::<bool>(3)? {
+                self.slot_loss.raise();
+                return Ok(());
+            }
+            let now = Moment { lsn: reply.get(0)?, time: reply.get(1)? };
+            let started_at = *started_at.get_or_insert(now.time - INTERVAL.as_micros() as i64);
+            self.measure_lag(now, started_at, metrics);
             let digest = Some(reply.get(2)?);
             if digest != last_digest {
                 self.refresh()?;
@@ -119,13 +130,13 @@ impl PublicationMonitor {
         }
     }
 
-    fn measure_lag(&self, wal_end: Lsn, now: i64, metrics: &Metrics) {
+    /// Until a commit or an idle moment tells more, the target is behind since `started_at` at least.
+    fn measure_lag(&self, now: Moment, started_at: i64, metrics: &Metrics) {
         let mut seen = lock(&self.seen);
-        seen.wal_end = Some((wal_end, now));
+        seen.wal_end = Some((now.lsn, now.time));
         seen.note_if_caught_up();
-        metrics.lag_bytes.set(wal_end.0.saturating_sub(seen.applied_lsn.0));
-        let behind = now.saturating_sub(seen.complete_at.unwrap_or(now));
-        metrics.lag_seconds.set(behind.max(0) as f64 / 1e6);
+        let time = seen.complete_at.unwrap_or(started_at);
+        metrics.set_lag(now, Moment { lsn: seen.applied_lsn, time });
     }
 }
 

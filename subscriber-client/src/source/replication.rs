@@ -50,6 +50,10 @@ impl ReplicationConnection {
         Err(Error::transient("two connections to the source reached different servers"))
     }
 
+    pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
+        self.connection.interrupt_by(interrupt);
+    }
+
     pub fn has_stream(&self) -> bool {
         self.stream.is_some()
     }

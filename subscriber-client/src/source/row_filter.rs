@@ -25,14 +25,6 @@ impl RowFilters {
         Ok(Self(found.into_iter().filter_map(|row| Some((row.oid, row.filter?))).collect()))
     }
 
-    /// As `read`, outside a transaction.
-    pub fn read_now(tables: &[&SourceTable], source: &mut Connection) -> Result<Self> {
-        if tables.iter().all(|table| table.filter_rows.is_empty()) {
-            return Ok(Self(FxHashMap::default()));
-        }
-        Self::read(tables, &mut *source.begin()?)
-    }
-
     /// The condition for the table's published rows.
     pub fn condition(&self, table: &SourceTable) -> Result<String> {
         if table.filter_rows.is_empty() {

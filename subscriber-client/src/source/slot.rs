@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use super::{PLUGIN, ReplicationConnection, Snapshot, SourceInfo};
-use crate::model::error::{Error, Result, SqlState};
+use crate::model::error::{Error, ErrorKind, Result, SqlState};
 use crate::model::sql::{self, ident, literal};
 use crate::pg::{Connection, bind};
 
@@ -31,10 +31,21 @@ pub fn temporary_snapshot(
     replication: &mut ReplicationConnection,
     prefix: &str,
 ) -> Result<Snapshot> {
-    create_with(
-        replication,
-        &format!("{} TEMPORARY LOGICAL {PLUGIN} EXPORT_SNAPSHOT", unique_name(prefix)),
-    )
+    create_temporary(replication, &unique_name(prefix), "EXPORT_SNAPSHOT")
+}
+
+/// A copy or a comparison may have the last free slot for a moment, so its lack is no reason to stop.
+fn create_temporary(
+    replication: &mut ReplicationConnection,
+    name: &str,
+    snapshot: &str,
+) -> Result<Snapshot> {
+    match create_with(replication, &format!("{name} TEMPORARY LOGICAL {PLUGIN} {snapshot}")) {
+        Err(error) if error.sqlstate() == Some(SqlState::LIMIT_EXCEEDED) => {
+            Err(error.into_kind(ErrorKind::Transient))
+        }
+        outcome => outcome,
+    }
 }
 
 fn unique_name(prefix: &str) -> String {
@@ -55,7 +66,7 @@ pub fn temporary_snapshot_within(
 /// Waits until the transactions that are writing now have ended. It leaves nothing behind.
 pub fn wait_for_writers(replication: &mut ReplicationConnection, prefix: &str) -> Result<()> {
     let name = unique_name(prefix);
-    create_with(replication, &format!("{name} TEMPORARY LOGICAL {PLUGIN} NOEXPORT_SNAPSHOT"))?;
+    create_temporary(replication, &name, "NOEXPORT_SNAPSHOT")?;
     replication.connection.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop)
 }
 

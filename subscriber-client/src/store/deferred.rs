@@ -3,6 +3,7 @@
 
 use serde::Deserialize;
 
+use super::locks::LockKind;
 use crate::model::error::{Result, SqlState};
 use crate::model::oid::SourceOid;
 use crate::pg::settings::{self, Scope};
@@ -44,14 +45,32 @@ impl Stage {
     }
 }
 
-/// Forgets the parts of `--copy-schema` that wait.
-pub fn clear_schema(target: &mut Transaction, slot: &str) -> Result<()> {
-    target
-        .execute(bind!("DELETE FROM pgmi.deferred_ddl WHERE slot = $1 AND stage <> 'index'", slot))
-        .map(drop)
+/// The tables whose own scripts are left to their copy, which may be running them now.
+pub fn left_to_copies(target: &mut Connection, slot: &str) -> Result<Vec<SourceOid>> {
+    let query = "SELECT source_oid::int8 FROM pgmi.table_state WHERE slot = $1 AND state = 'copying' AND is_published";
+    Ok([target.column(bind!(query, slot))?, lacking_indexes(target, slot)?].concat())
+}
+
+/// Forgets the parts of `--copy-schema` that wait, but for those of these tables.
+pub fn clear_schema(target: &mut Transaction, slot: &str, kept: &[SourceOid]) -> Result<()> {
+    let statement = "DELETE FROM pgmi.deferred_ddl WHERE slot = $1 AND stage <> 'index' \
+                     AND (source_oid = ANY ($2)) IS NOT TRUE";
+    target.execute(bind!(statement, slot, kept)).map(drop)
+}
+
+/// Runs the scripts of the tables that stream without a copy.
+pub fn run_for_streaming(target: &mut Connection, slot: &str) -> Result<()> {
+    let tables: Vec<SourceOid> = target.column(bind!(
+        "SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl JOIN pgmi.table_state USING (slot, source_oid) \
+         WHERE slot = $1 AND state = 'ready'",
+        slot
+    ))?;
+    tables.into_iter().try_for_each(|table| run(target, slot, Stage::TableCopied(table)).map(drop))
 }
 
 pub fn add(target: &mut Transaction, slot: &str, stage: Stage, script: &str) -> Result<()> {
+    // Copies that begin side by side would otherwise choose the same id.
+    target.execute(LockKind::DeferredDdl.lock_for_transaction(slot))?;
     let statement = "INSERT INTO pgmi.deferred_ddl (slot, id, stage, source_oid, script) \
                      SELECT $1, greatest(max(id) + 1, 0), $2, $3, $4 FROM pgmi.deferred_ddl WHERE slot = $1";
     target.execute(bind!(statement, slot, stage.due().last(), stage.table(), script)).map(drop)

@@ -8,7 +8,7 @@ use crate::pg::{Connection, Query, bind};
 pub(super) enum LockKind {
     /// Held by the one process that applies changes.
     Subscription = 0x7067_6d69,
-    /// Shared by all its connections that write.
+    /// Shared by its connections that write for the stream.
     Session,
     /// Shared by those who ask it to pause.
     Pause,
@@ -18,6 +18,10 @@ pub(super) enum LockKind {
     StandIn,
     /// Shared by clients that wait for such a command to give way.
     Waiting,
+    /// As `Session`, for the connections that sync tables. They outlast a session.
+    Sync,
+    /// Held while a row is added to `pgmi.deferred_ddl`.
+    DeferredDdl,
 }
 
 impl LockKind {
@@ -41,6 +45,10 @@ impl LockKind {
 
     pub fn unlock(self, slot: &str) -> Query<'static> {
         bind!("SELECT pg_advisory_unlock($1, hashtext($2))", self as i32, slot)
+    }
+
+    pub fn lock_for_transaction(self, slot: &str) -> Query<'static> {
+        bind!("SELECT pg_advisory_xact_lock($1, hashtext($2))", self as i32, slot)
     }
 
     pub fn lock_shared(self, slot: &str) -> Query<'static> {

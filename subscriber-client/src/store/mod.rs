@@ -5,9 +5,11 @@ mod heartbeat;
 mod locks;
 pub mod pause;
 pub mod prepared;
+pub mod queue;
 pub mod schema;
 mod subscription;
 mod subscription_lock;
+pub mod table_sync;
 pub mod tables;
 mod target_session;
 

@@ -10,6 +10,14 @@ use crate::pg::{Connection, Transaction, bind};
 /// Each script makes the next version from the one before.
 const MIGRATIONS: [&str; 2] = [include_str!("version_1.sql"), include_str!("version_2.sql")];
 
+/// They come first in `STATE_TABLES`.
+const TABLES_OF_VERSION_1: usize = 5;
+
+/// Whether the target has the tables of copies and their queue, for a command that does not migrate.
+pub fn has_syncs(target: &mut Connection) -> Result<bool> {
+    Ok(version(target)? >= Some(2))
+}
+
 /// The version of the target's state tables, if it has any. Fails if a newer release made them.
 pub fn version(target: &mut Connection) -> Result<Option<usize>> {
     let is_there = "EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
@@ -66,16 +74,18 @@ fn check_may_create(target: &mut Connection) -> Result<()> {
 
 fn check_may_migrate(target: &mut Connection) -> Result<()> {
     let owners: Vec<String> = target.column(
-        "SELECT pg_get_userbyid(relowner) FROM pg_class \
-         WHERE oid = 'pgmi.table_state'::regclass AND NOT pg_has_role(relowner, 'USAGE')",
+        "SELECT DISTINCT relowner::regrole FROM pg_class WHERE NOT pg_has_role(relowner, 'USAGE') \
+         AND oid IN ('pgmi.table_state'::regclass, 'pgmi.subscription'::regclass)",
     )?;
-    let Some(owner) = owners.first() else { return Ok(()) };
+    if owners.is_empty() {
+        return check_may_create(target);
+    }
     let user = target.user();
     Err(Error::stop(
         format!(
             "pgmi's state tables on the target need a migration, and role {user} does not own them"
         ),
-        format!("on the target, run: GRANT {} TO {user};", sql::pretty(owner)),
+        format!("on the target, run: GRANT {} TO {user};", sql::list(owners)),
     ))
 }
 
@@ -93,6 +103,16 @@ pub fn create_or_migrate(target: &mut Transaction) -> Result<()> {
     for script in MIGRATIONS.into_iter().skip(found.unwrap_or_default()) {
         target.execute(script)?;
     }
+    if found.is_some_and(|version| version < MIGRATIONS.len()) {
+        // The roles of other subscriptions need the new tables as they do the old ones.
+        let grants: Vec<String> = target.column(bind!(
+            "SELECT format('GRANT %s ON %s TO %s', privilege_type, $1::text, \
+                 CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) \
+             FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) WHERE oid = 'pgmi.table_state'::regclass",
+            sql::list(STATE_TABLES[TABLES_OF_VERSION_1..].iter().map(|table| format!("pgmi.{table}")))
+        ))?;
+        target.execute(&grants.join("; "))?;
+    }
     Ok(())
 }
 
@@ -107,14 +127,16 @@ pub fn migrate(target: &mut Connection) -> Result<()> {
 pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
     let mut target = target.begin()?;
     lock(&mut target)?;
-    for table in STATE_TABLES.into_iter().filter(|&table| table != "version") {
+    let count = if has_syncs(&mut target)? { STATE_TABLES.len() } else { TABLES_OF_VERSION_1 };
+    let tables = &STATE_TABLES[..count];
+    for table in tables.iter().filter(|&&table| table != "version") {
         target.execute(bind!(format!("DELETE FROM pgmi.{table} WHERE slot = $1"), slot))?;
     }
     if target.holds("NOT EXISTS (SELECT FROM pgmi.subscription)")? {
         target.execute(&format!(
             "DROP TABLE {}; DO $$ BEGIN DROP SCHEMA pgmi; \
              EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN END $$",
-            sql::list(STATE_TABLES.map(|table| format!("pgmi.{table}")))
+            sql::list(tables.iter().map(|table| format!("pgmi.{table}")))
         ))?;
     }
     target.commit()

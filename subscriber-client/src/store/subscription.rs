@@ -123,11 +123,38 @@ impl Subscription {
     }
 
     pub fn request_skip(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {
-        run_durably(
-            target,
-            bind!("UPDATE pgmi.subscription SET skip_lsn = $2 WHERE slot = $1", slot, lsn),
+        let for_queue =
+            if schema::has_syncs(target)? { ", skipped_lsns = skipped_lsns || $2" } else { "" };
+        let statement = format!(
+            "UPDATE pgmi.subscription SET skip_lsn = CASE WHEN $2::pg_lsn >= lsn THEN $2 ELSE skip_lsn END{for_queue} \
+             WHERE slot = $1"
+        );
+        run_durably(target, bind!(statement, slot, lsn)).map(drop)
+    }
+
+    /// Every commit LSN that `pgmi skip` has named.
+    pub fn skipped_lsns(target: &mut Connection, slot: &str) -> Result<Vec<Lsn>> {
+        target.column(bind!(
+            "SELECT unnest(skipped_lsns) FROM pgmi.subscription WHERE slot = $1",
+            slot
+        ))
+    }
+
+    /// For a new slot or source, where those LSNs mean nothing.
+    pub fn forget_skipped(target: &mut Transaction, slot: &str) -> Result<()> {
+        let statement = "UPDATE pgmi.subscription SET skipped_lsns = '{}' WHERE slot = $1";
+        target.execute(bind!(statement, slot)).map(drop)
+    }
+
+    /// The statement that counts what applying the queue has met. It is safe under any `search_path`.
+    pub fn counting(slot: &str, tally: &Tally) -> Query<'static> {
+        bind!(
+            "UPDATE pgmi.subscription SET conflicts = conflicts + $2, missing_rows = missing_rows + $3 \
+             WHERE slot = $1 AND $2::int8 + $3::int8 > 0::int8",
+            slot,
+            tally.conflicts,
+            tally.missing_rows
         )
-        .map(drop)
     }
 
     /// The commit LSN that `pgmi skip` has named.

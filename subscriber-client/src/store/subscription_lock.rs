@@ -122,6 +122,7 @@ impl SubscriptionLock {
             slot: slot.clone(),
             activity: self.activity.clone(),
             lock_pid: self.pid,
+            kind: LockKind::Session,
         };
         session.check(&mut connection)?;
         while !LockKind::Session.try_lock(&mut connection, slot)? {

@@ -7,7 +7,7 @@ use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::schema;
+use super::{schema, table_sync};
 use crate::model::error::Result;
 use crate::model::fingerprint::{Fingerprint, Membership, Partition, RowFilter, Storage};
 use crate::model::oid::{SourceOid, TargetOid};
@@ -179,22 +179,17 @@ pub fn mark_stale(target: &mut Transaction, slot: &str, tables: &[SourceOid]) ->
     target.execute(bind!(statement, slot, tables)).map(drop)
 }
 
-/// Whether `resync` has asked for a copy of a published table.
-pub fn is_any_stale(target: &mut Connection, slot: &str) -> Result<bool> {
-    target.holds(bind!("EXISTS (SELECT FROM pgmi.table_state WHERE slot = $1 AND state = 'stale' AND is_published)", slot))
+/// The published tables of which `resync` has asked for a copy.
+pub fn stale(target: &mut Connection, slot: &str) -> Result<Vec<SourceOid>> {
+    target.column(bind!("SELECT source_oid::int8 FROM pgmi.table_state WHERE slot = $1 AND state = 'stale' AND is_published", slot))
 }
 
-pub fn mark_copying(target: &mut Connection, slot: &str, tables: &[SourceOid]) -> Result<()> {
-    let statement =
-        "UPDATE pgmi.table_state SET state = 'copying' WHERE slot = $1 AND source_oid = ANY ($2)";
-    target.execute(bind!(statement, slot, tables)).map(drop)
-}
-
-/// A table that `resync` marked during its copy stays marked.
-pub fn mark_copied(target: &mut Connection, slot: &str, table: SourceOid, lsn: Lsn) -> Result<()> {
-    let statement = "UPDATE pgmi.table_state SET state = CASE state WHEN 'copying' THEN 'ready' ELSE state END, \
-                     copy_lsn = $3, note = NULL, to_compare = NULL WHERE slot = $1 AND source_oid = $2";
-    target.execute(bind!(statement, slot, table, lsn)).map(drop)
+/// Their copies begin anew, whatever an earlier one had reached.
+pub fn mark_copying(target: &mut Transaction, slot: &str, tables: &[SourceOid]) -> Result<()> {
+    let statement = "UPDATE pgmi.table_state SET state = 'copying', note = NULL, to_compare = NULL \
+                     WHERE slot = $1 AND source_oid = ANY ($2)";
+    target.execute(bind!(statement, slot, tables))?;
+    table_sync::forget(target, slot, tables)
 }
 
 /// Those of these target tables that another subscription also fills.

@@ -1,10 +1,12 @@
 //! The target connections that may write for a subscription. Each holds a shared lock, by which the
 //! next session finds and ends them.
 
+use std::time::Duration;
+
 use super::Activity;
 use super::locks::LockKind;
 use crate::model::error::{Error, Result};
-use crate::model::interrupt::Interrupt;
+use crate::model::interrupt::{Interrupt, TICK};
 use crate::pg::{Connection, Server, bind};
 
 #[derive(Clone)]
@@ -14,11 +16,26 @@ pub struct TargetSession {
     pub activity: Activity,
     /// The backend that holds the `SubscriptionLock`.
     pub(super) lock_pid: i32,
+    pub(super) kind: LockKind,
 }
 
 impl TargetSession {
     pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
         Self { target: self.target.interrupted_by(interrupt), ..self.clone() }
+    }
+
+    /// For the connections that sync tables, which a new session leaves alone.
+    pub fn for_syncs(&self) -> Self {
+        Self { kind: LockKind::Sync, ..self.clone() }
+    }
+
+    /// Ends those that an earlier client or a failure has left, whose COMMIT may still be on its way.
+    pub fn end_sync_connections(&self, control: &mut Connection) -> Result<()> {
+        while LockKind::Sync.is_held(control, &self.slot)? {
+            control.end_backends(bind!(LockKind::Sync.holders(), self.slot), Duration::ZERO)?;
+            self.target.interrupt.sleep(TICK)?;
+        }
+        Ok(())
     }
 
     pub fn connect(&self) -> Result<Connection> {
@@ -29,10 +46,8 @@ impl TargetSession {
 
     /// Commits there do not wait for the disk. Nothing is acknowledged before a later one has.
     pub fn join(&self, connection: &mut Connection) -> Result<()> {
-        connection.run_all([
-            "SET synchronous_commit = off".into(),
-            LockKind::Session.lock_shared(&self.slot),
-        ])?;
+        connection
+            .run_all(["SET synchronous_commit = off".into(), self.kind.lock_shared(&self.slot)])?;
         self.check(connection)
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Most sessions resume a stream and need no option for it. So such a stream is requested as soon as
 //! the slot is known to be right. Nothing is read from it or acknowledged until the session has opened,
-//! and if the session turns out to need a copy or an option, it is ended unused.
+//! and if the session turns out to need an option, it is ended unused.
 
 use pgmi_wire::Lsn;
 

@@ -1,16 +1,17 @@
 //! Running a subscription: sessions, and the retries between them.
 
 mod comparisons;
-mod copying;
 mod head_start;
 mod inspect;
 mod opening;
 mod reconcile;
 mod resume;
 mod retry;
+mod schema_copy;
 mod session;
 pub mod stand_in;
 mod streaming;
+mod syncing;
 mod table_list;
 
 use std::time::{Duration, Instant};
@@ -33,6 +34,7 @@ use crate::model::table::TableRecord;
 use crate::pg::{Connection, Endpoints};
 use crate::schema::warnings::Warning;
 use crate::store::{Holder, Subscription, SubscriptionLock};
+use crate::tablesync::TableSyncs;
 use crate::telemetry::Metrics;
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
@@ -89,6 +91,8 @@ pub struct Supervisor {
     options: RunOptions,
     metrics: Metrics,
     spool_dir: SpoolDir,
+    /// Between sessions. It comes before the lock, so that it ends first.
+    syncs: Option<TableSyncs>,
     lock: Option<SubscriptionLock>,
     stream_options: StreamOptions,
     descriptions: Option<Descriptions>,
@@ -118,6 +122,7 @@ impl Supervisor {
             endpoints,
             options,
             metrics: metrics.clone(),
+            syncs: None,
             lock,
             stream_options: StreamOptions::default(),
             descriptions: None,
@@ -132,6 +137,12 @@ impl Supervisor {
     /// Returns when `--until` is reached. Without that, it only ever fails or is interrupted.
     pub fn run(mut self) -> Result<()> {
         let outcome = self.run_sessions();
+        if self.syncs.take().is_some_and(|syncs| !syncs.is_idle()) {
+            log::info!(
+                "some tables are partly copied, and may lack indexes; pgmi run goes on with them, \
+                 and pgmi drop gives them their indexes back"
+            );
+        }
         if self.keeps_running() && self.has_saved_state {
             self.tell_target(Subscription::record_exit);
         }
@@ -161,11 +172,9 @@ impl Supervisor {
             }
             let error = match outcome {
                 Ok(SessionEnd::Finished) => return Ok(()),
-                Ok(end) => {
-                    log::info!("{end}; starting a new stream");
-                    if let SessionEnd::StreamOptionNeeded(option) = end {
-                        self.stream_options.add(option);
-                    }
+                Ok(SessionEnd::StreamOptionNeeded(option)) => {
+                    log::info!("{option}; starting a new stream");
+                    self.stream_options.add(option);
                     continue;
                 }
                 Err(error) => error,

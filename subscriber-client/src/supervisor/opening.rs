@@ -7,24 +7,25 @@ use pgmi_wire::Lsn;
 
 use super::Supervisor;
 use super::reconcile::Rules;
-use super::resume::{Continuity, check_continuity};
+use super::resume::{Continuity, check_continuity, lost_slot};
 use super::session::{Descriptions, Inspected, Session};
 use super::table_list::{TableList, records_to_start_over};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{SubscriptionOptions, Until};
-use crate::model::table::{TableRecord, TableState};
+use crate::model::table::TableRecord;
 use crate::pg::{Connection, Reply, Server, bind};
-use crate::schema::{copy_schema, find_pg_dump, mismatch, warnings};
+use crate::schema::{copy_schema, find_pg_dump, warnings};
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, mark_queries, marked,
     slot,
 };
 use crate::store::{
-    FollowedSource, Origin, Subscription, SubscriptionLock, TargetSession, prepared, schema, tables,
+    FollowedSource, Origin, Subscription, SubscriptionLock, TargetSession, prepared, schema,
+    table_sync, tables,
 };
-use crate::tablesync::{check_empty, mapping_for_copy};
+use crate::tablesync::mapping_for_copy;
 use crate::target::{Catalog, Writer};
 use crate::telemetry::failpoint::crash_point;
 
@@ -43,6 +44,13 @@ impl Saved {
         let Some(subscription) = Subscription::load(control, slot)? else { return Ok(None) };
         prepared::settle(control, slot, &subscription.prepared)?;
         Ok(Some(Self { subscription, records: tables::load(control, slot)? }))
+    }
+
+    fn timeline(&self) -> Option<u32> {
+        match &self.subscription.origin {
+            Origin::Follows(followed) => Some(followed.timeline),
+            Origin::StartsOver => None,
+        }
     }
 
     fn starts_over(&self) -> bool {
@@ -68,7 +76,8 @@ impl Supervisor {
         // Over a long link, connecting takes as many round trips as all that follows here.
         let expects_copy =
             saved.is_none() && !no_copy || records.iter().any(TableRecord::awaits_copy);
-        let spare = expects_copy.then(|| self.endpoints.source.in_background(Server::connect));
+        let spare = (expects_copy && saved.is_none())
+            .then(|| self.endpoints.source.in_background(Server::connect));
         // With nothing to do before the stream, the source decodes and both catalogs are read at once.
         let goes_straight_on = known.is_none() && !expects_copy && !copy_schema;
         let describer =
@@ -94,6 +103,10 @@ impl Supervisor {
             }
             None => Continuity::Anew,
         };
+        let follows_slot = saved.as_ref().is_some_and(|saved| !saved.starts_over());
+        if self.has_saved_state && follows_slot && matches!(continuity, Continuity::Anew) {
+            return Err(lost_slot(&self.endpoints.slot));
+        }
         if goes_straight_on
             && let Some(start) = adopt_slot(
                 &mut info,
@@ -154,18 +167,24 @@ impl Supervisor {
         let control = self.endpoints.target.in_background(Server::connect);
         let lock = match self.lock.take().filter(|lock| !lock.is_lost()) {
             Some(lock) => lock,
-            None => SubscriptionLock::acquire(
-                &self.endpoints.target,
-                &self.endpoints.slot,
-                self.role.holder(),
-            )?,
+            None => {
+                self.syncs = None;
+                SubscriptionLock::acquire(
+                    &self.endpoints.target,
+                    &self.endpoints.slot,
+                    self.role.holder(),
+                )?
+            }
         };
         // A lock that a new connection does not find is gone, whatever its own connection says.
         let mut control = control.join()?;
         control.interrupt_by(self.endpoints.interrupt());
-        let opened = lock.open_session(&self.endpoints.target, control)?;
+        let (session, mut control) = lock.open_session(&self.endpoints.target, control)?;
         self.lock = Some(lock);
-        Ok(opened)
+        if self.syncs.is_none() {
+            session.end_sync_connections(&mut control)?;
+        }
+        Ok((session, control))
     }
 
     /// With `lists_tables`, it also returns the replies for `list_tables`, from the same round trip.
@@ -264,11 +283,7 @@ impl Supervisor {
         let is_needed = |record: &TableRecord| {
             !tables.rules.copy_schema && (saved.is_none() || record.awaits_copy())
         };
-        if let Some((table, _)) =
-            tables.iter().find(|(_, record)| is_needed(record) && tables.lacks_target(record))
-        {
-            return Err(mismatch::missing_table(&table.relation(&tables.published.types), control));
-        }
+        tables.check_have_targets(is_needed, control)?;
         session.check_copies()?;
         session.tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));
         Ok(())
@@ -306,8 +321,22 @@ impl Supervisor {
             timeline: identity.timeline,
             is_standby: session.info.is_standby,
         };
+        let is_same_history = matches!(continuity, Continuity::Resume(_))
+            && saved.is_some_and(|saved| saved.timeline() == Some(source.timeline));
+        if !is_same_history && self.syncs.take().is_some() {
+            session.target_session.end_sync_connections(control)?;
+        }
         let mut control = control.begin()?;
         schema::create_or_migrate(&mut control)?;
+        match continuity {
+            _ if is_same_history || saved.is_none() => {}
+            Continuity::Resume(lsn) => table_sync::forget_after(&mut control, slot, lsn)?,
+            Continuity::Anew => {
+                let unfinished = table_sync::tables(&mut control, slot)?;
+                table_sync::discard(&mut control, slot, &unfinished)?;
+                Subscription::forget_skipped(&mut control, slot)?;
+            }
+        }
         Subscription::save(
             &mut control,
             slot,
@@ -338,17 +367,13 @@ impl Session {
         let targets: Vec<TargetOid> = checked().filter_map(|(_, record)| record.target).collect();
         targets.iter().for_each(|&target| self.catalog.forget(target));
         self.catalog.load(&mut self.control, targets)?;
-        let mut new = Vec::new();
         for (table, record) in checked() {
             let Some(target) = record.target.and_then(|target| self.catalog.get(target)) else {
                 continue;
             };
             mapping_for_copy(table, &self.tables.published.types, target)?;
-            if record.state == TableState::New {
-                new.push(target.clone());
-            }
         }
-        check_empty(&mut self.control, &new)
+        self.tables.check_new_are_empty(&mut self.catalog, &mut self.control)
     }
 
     /// It takes the session's catalog, and returns it with all published tables.

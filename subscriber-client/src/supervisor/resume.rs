@@ -21,6 +21,13 @@ fn gap(cause: String) -> Error {
     )
 }
 
+/// For a slot that was lost while this process was using it. Starting over could end the same way.
+pub fn lost_slot(slot: &str) -> Error {
+    gap(format!("the source has invalidated or dropped slot {slot}, so changes are lost")).extend_hint(
+        "first read in the source's log why, and raise max_slot_wal_keep_size or idle_replication_slot_timeout",
+    )
+}
+
 pub fn check_continuity(
     saved: &Subscription,
     tables: &[TableRecord],

@@ -1,7 +1,6 @@
 //! One session, from connecting to the end of the stream. Each starts from the target's state, so
 //! a first run, a restart and a recovery are the same thing.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,7 +14,7 @@ use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::StreamOption;
 use crate::pg::Connection;
-use crate::source::{PublishedTables, ReplicationConnection, SourceInfo};
+use crate::source::{HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo};
 use crate::store::{TargetSession, tables};
 use crate::target::{Catalog, Writer};
 
@@ -26,7 +25,7 @@ pub(super) struct Session {
     pub replication: ReplicationConnection,
     /// For the source's catalog.
     pub source: Connection,
-    /// A connection to the source that is being opened for a copy.
+    /// A connection to the source that is being opened to hold a new slot's snapshot.
     pub spare: Option<Task<Connection>>,
     pub encoding: String,
     pub info: SourceInfo,
@@ -46,31 +45,16 @@ pub(super) struct Descriptions {
     pub inspected: Inspected,
 }
 
-/// How a session ended, if not with an error. After all but the first, another follows.
+/// How a session ended, if not with an error.
 pub(super) enum SessionEnd {
     /// `--until` is reached.
     Finished,
-    CopyNeeded,
+    /// Another session follows, whose stream has it.
     StreamOptionNeeded(StreamOption),
-    /// The stream has passed every table's snapshot, so the foreign keys can be created.
-    TablesConsistent,
-}
-
-impl fmt::Display for SessionEnd {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Finished => f.write_str("finished"),
-            Self::CopyNeeded => f.write_str("a table needs a copy"),
-            Self::StreamOptionNeeded(option) => option.fmt(f),
-            Self::TablesConsistent => {
-                f.write_str("the tables are consistent, so foreign keys can follow")
-            }
-        }
-    }
 }
 
 impl Session {
-    /// Takes in what a copy of the schema or of tables has done on the target.
+    /// Takes in what a copy of the schema has done on the target.
     pub fn reload_tables(&mut self) -> Result<()> {
         let (slot, control) = (&self.target_session.slot, &mut self.control);
         let saved = tables::load(control, slot)?;
@@ -91,10 +75,17 @@ impl Supervisor {
         let (mut session, snapshot) = self.open()?;
         self.progress.opened_at = Some(Instant::now());
         self.metrics.healthy.set(1);
-        if session.tables.awaits_copy() {
-            self.give_up_head_start(&mut session)?;
-        }
-        self.copy(&mut session, snapshot)?;
-        self.stream(session)
+        self.prepare_schema(&mut session, snapshot.as_ref())?;
+        let spare = session.spare.take();
+        let held = match snapshot.filter(|_| session.tables.awaits_copy()) {
+            Some(snapshot) => {
+                let mut holder =
+                    spare.map_or_else(|| self.endpoints.source.connect(), Task::join)?;
+                holder.interrupt_by(self.endpoints.interrupt());
+                Some(HeldSnapshot::new(&snapshot, holder)?)
+            }
+            None => None,
+        };
+        self.stream(session, held)
     }
 }

@@ -3,21 +3,23 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pgmi_wire::Lsn;
+use rustc_hash::FxHashSet;
 
 use super::comparisons::{Attempts, Comparisons, warn_of_suspects};
 use super::reconcile::after_comparison;
+use super::resume::lost_slot;
 use super::session::{Descriptions, Inspected, Session, SessionEnd};
 use super::table_list::TableList;
 use super::{Role, Supervisor};
-use crate::apply::{ApplyOutcome, ApplyWorker, RelationMap, Setup};
-use crate::model::error::Result;
+use crate::apply::{ApplyOutcome, ApplyWorker, End, RelationMap, Setup};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::oid::SourceOid;
 use crate::model::options::Until;
-use crate::schema::copy_schema;
-use crate::source::{PluginStream, PublicationMonitor};
-use crate::store::deferred::{self, Stage};
-use crate::store::{Subscription, TargetSession, tables};
-use crate::tablesync::Compared;
+use crate::model::table::{TableRecord, TableState};
+use crate::source::{HeldSnapshot, PluginStream, PublicationMonitor, SourceInfo};
+use crate::store::deferred::Stage;
+use crate::store::{TargetSession, tables};
+use crate::tablesync::{Compared, TableSyncs};
 
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,41 +29,40 @@ const MIGRATION_POLL: Duration = Duration::from_millis(200);
 const COMPARISONS_BEFORE_END: u32 = 3;
 
 /// A session whose stream has started.
-struct Streaming {
-    worker: ApplyWorker,
+pub(super) struct Streaming {
+    pub worker: ApplyWorker,
     monitor: PublicationMonitor,
-    target_session: TargetSession,
-    tables: TableList,
+    pub target_session: TargetSession,
+    pub info: SourceInfo,
+    pub source_major: i32,
+    pub tables: TableList,
     inspected: Inspected,
     comparisons: Comparisons,
-    /// The deferred DDL that may run now. Before `CaughtUp`, the session ends at that point.
-    stage: Stage,
+    pub syncs: TableSyncs,
+    pub have_syncs_failed: bool,
+    /// The snapshot of a slot that this session made, until the first copies take it.
+    pub held: Option<HeldSnapshot>,
+    /// Whether the queue's table may have space to give back.
+    pub may_have_queued: bool,
+    /// The stage up to which the deferred DDL has run, since the last that was added.
+    pub deferred_stage: Option<Stage>,
+    start_line: Option<String>,
 }
 
 /// What reading the table list again has found.
 #[derive(PartialEq)]
-enum Update {
+pub(super) enum Update {
     /// Every change goes where it did.
     SameTargets,
     NewTargets,
-    CopyNeeded,
 }
 
 impl Supervisor {
-    pub(super) fn stream(&mut self, mut session: Session) -> Result<SessionEnd> {
-        session.spare = None;
-        // Until the stream passes this, the tables show different moments of the source.
-        let consistent_lsn =
-            session.tables.records().iter().filter_map(|record| record.state.copy_lsn()).max();
-        let stage = session.run_deferred_ddl(consistent_lsn)?;
-        let end_lsn = match stage {
-            Stage::CaughtUp => {
-                self.end_lsn.map(|end_lsn| end_lsn.max(consistent_lsn.unwrap_or(end_lsn)))
-            }
-            _ => consistent_lsn,
-        };
-        self.metrics.end_lsn.set(end_lsn.map_or(0, |end_lsn| end_lsn.0));
-
+    pub(super) fn stream(
+        &mut self,
+        mut session: Session,
+        held: Option<HeldSnapshot>,
+    ) -> Result<SessionEnd> {
         let (published, start_lsn) = (session.tables.published.clone(), session.start_lsn);
         let timeout = Duration::from_millis(session.info.sender_timeout_ms);
         let timeout = if timeout.is_zero() { DEFAULT_TIMEOUT } else { timeout.max(MIN_TIMEOUT) };
@@ -73,8 +74,10 @@ impl Supervisor {
         {
             self.give_up_head_start(&mut session)?;
         }
+        let source_major = session.source.major_version();
         let (monitor, _polling) = PublicationMonitor::start(
             session.source,
+            &self.endpoints.slot,
             published.clone(),
             session.start_lsn,
             &self.metrics,
@@ -84,16 +87,25 @@ impl Supervisor {
         let request = self.stream_request(start_lsn, &published.publications);
         let stream =
             PluginStream::start(session.replication, &request, timeout, &monitor, &self.metrics)?;
-        log::info!("streaming from {start_lsn} with slot {}", request.slot);
+        let start_line = Some(format!("streaming from {start_lsn} with slot {}", request.slot));
+        let syncs = match self.syncs.take() {
+            Some(syncs) => syncs,
+            None => {
+                self.new_syncs(&session.target_session, &session.encoding, &mut session.control)?
+            }
+        };
+        // A lost slot must also end a wait for the target.
+        let target_session = session.target_session.interrupted_by(&monitor.slot_loss);
+        session.control.interrupt_by(&monitor.slot_loss);
+        session.writer.connection()?.interrupt_by(&monitor.slot_loss);
         let setup = Setup {
             options: &self.options,
-            target_session: &session.target_session,
+            target_session: &target_session,
             encoding: &session.encoding,
             spool_dir: &self.spool_dir,
             monitor: &monitor,
             metrics: &self.metrics,
             start_lsn: session.start_lsn,
-            end_lsn,
         };
         let mut relations = RelationMap::new(
             session.control,
@@ -106,19 +118,26 @@ impl Supervisor {
         let streaming = Streaming {
             worker: ApplyWorker::new(&setup, Box::new(stream), relations, session.writer)?,
             monitor,
-            target_session: session.target_session,
+            target_session,
+            info: session.info,
+            source_major,
             tables: session.tables,
             inspected: session.inspected,
-            comparisons: Comparisons::new(self.comparison_attempts(stage)),
-            stage,
+            comparisons: Comparisons::new(self.comparison_attempts()),
+            syncs,
+            have_syncs_failed: false,
+            held,
+            may_have_queued: false,
+            deferred_stage: None,
+            start_line,
         };
         self.run_to_end(streaming)
     }
 
     /// A comparison has apply go up to a new snapshot, which may lie past `--until LSN`.
-    fn comparison_attempts(&self, stage: Stage) -> Attempts {
+    fn comparison_attempts(&self) -> Attempts {
         match self.options.until {
-            _ if self.role != Role::Client || stage != Stage::CaughtUp => Attempts::AtMost(0),
+            _ if self.role != Role::Client => Attempts::AtMost(0),
             Some(Until::Lsn(_)) => Attempts::AtMost(0),
             Some(Until::Now) => Attempts::AtMost(COMPARISONS_BEFORE_END),
             None => Attempts::Unlimited,
@@ -126,14 +145,15 @@ impl Supervisor {
     }
 
     fn run_to_end(&mut self, mut streaming: Streaming) -> Result<SessionEnd> {
-        let outcome = self.apply(&mut streaming);
+        let outcome = self.apply(&mut streaming).map_err(|error| self.explain(error, &streaming));
         self.progress.has_done_work |= streaming.worker.has_applied_changes();
+        self.syncs = (!streaming.have_syncs_failed).then_some(streaming.syncs);
         match &outcome {
             Err(error) if error.is_interrupted() => streaming.worker.acknowledge_applied(),
             Err(error) if error.is_fatal() => warn_of_suspects(&streaming.tables),
             Err(_) => {}
             Ok(SessionEnd::Finished) => warn_of_suspects(&streaming.tables),
-            Ok(_) => {
+            Ok(SessionEnd::StreamOptionNeeded(_)) => {
                 let (published, catalog) =
                     (streaming.monitor.tables(), streaming.worker.relations.catalog);
                 self.descriptions =
@@ -143,65 +163,100 @@ impl Supervisor {
         outcome
     }
 
+    fn explain(&self, error: Error, streaming: &Streaming) -> Error {
+        if self.endpoints.interrupt().check().is_ok()
+            && streaming.monitor.slot_loss.check().is_err()
+        {
+            return lost_slot(&self.endpoints.slot);
+        }
+        if error.sqlstate() == Some(SqlState::DISK_FULL) && streaming.tables.awaits_copy() {
+            return error.extend_hint(
+                "the changes to tables that are being copied wait in pgmi.queue; pgmi status shows its size",
+            );
+        }
+        error
+    }
+
     fn apply(&mut self, streaming: &mut Streaming) -> Result<SessionEnd> {
         loop {
-            if streaming.tables.awaits_copy() {
-                return Ok(SessionEnd::CopyNeeded);
+            self.sync_tables(streaming)?;
+            streaming.run_deferred_ddl()?;
+            if let Some(line) = streaming.start_line.take_if(|_| !streaming.tables.awaits_copy()) {
+                log::info!("{line}");
             }
             streaming.comparisons.start_if_due(&streaming.tables, &self.endpoints);
-            streaming.worker.awaits_comparison =
-                streaming.comparisons.are_pending(&streaming.tables);
-            let update = match streaming.worker.run()? {
-                ApplyOutcome::ReachedEnd if streaming.stage == Stage::CaughtUp => {
-                    return Ok(SessionEnd::Finished);
+            streaming.worker.end = self.end(streaming);
+            self.metrics.end_lsn.set(streaming.worker.end.lsn.unwrap_or_default().0);
+            match streaming.worker.run(&|| streaming.syncs.has_group_ended())? {
+                ApplyOutcome::ReachedEnd => {
+                    return streaming.run_deferred_ddl().map(|()| SessionEnd::Finished);
                 }
-                ApplyOutcome::ReachedEnd => return Ok(SessionEnd::TablesConsistent),
                 ApplyOutcome::NeedsOption(option) => {
                     return Ok(SessionEnd::StreamOptionNeeded(option));
                 }
                 ApplyOutcome::Yielded => self.housekeeping(streaming)?,
-                ApplyOutcome::UnknownTable => self.update_tables(streaming)?,
-                ApplyOutcome::Failed(error) => match self.update_tables(streaming) {
-                    Ok(Update::SameTargets) => return Err(error),
-                    update => update?,
-                },
-            };
-            if update == Update::CopyNeeded {
-                return Ok(SessionEnd::CopyNeeded);
+                ApplyOutcome::UnknownTable => drop(self.update_tables(streaming)?),
+                ApplyOutcome::Failed(error) => {
+                    let has_new_targets = self.update_tables(streaming)? == Update::NewTargets;
+                    if !self.note_resyncs(streaming)? && !has_new_targets {
+                        return Err(error);
+                    }
+                }
             }
         }
     }
 
-    fn housekeeping(&mut self, streaming: &mut Streaming) -> Result<Update> {
-        if tables::is_any_stale(&mut streaming.worker.relations.control, &self.endpoints.slot)? {
-            return Ok(Update::CopyNeeded);
+    /// Under `--until now`, the stream goes on during a copy, so that the source can free its WAL.
+    fn end(&self, streaming: &Streaming) -> End {
+        let awaits_sync = !streaming.syncs.is_idle();
+        let goes_on = awaits_sync && matches!(self.options.until, Some(Until::Now));
+        let needed = streaming.tables.consistent_lsn().max(streaming.syncs.latest_snapshot());
+        End {
+            lsn: self.end_lsn.filter(|_| !goes_on).map(|end_lsn| end_lsn.max(needed)),
+            awaits_sync,
+            awaits_comparison: streaming.comparisons.are_pending(&streaming.tables),
         }
+    }
+
+    fn housekeeping(&mut self, streaming: &mut Streaming) -> Result<()> {
+        self.note_resyncs(streaming)?;
         let results = streaming.comparisons.take_results()?;
         if results.is_empty()
             && Arc::ptr_eq(&streaming.monitor.tables(), &streaming.tables.published)
         {
-            return Ok(Update::SameTargets);
+            return Ok(());
         }
         // A result counts only for a table that has not changed since, so the list is read first.
-        let update = self.update_tables(streaming)?;
-        if update != Update::CopyNeeded {
-            streaming.record_results(&results)?;
-        }
-        Ok(update)
+        self.update_tables(streaming)?;
+        streaming.record_results(&results)
     }
 
-    /// If a copy is needed, nothing is saved, because the next session decides the same.
-    fn update_tables(&mut self, streaming: &mut Streaming) -> Result<Update> {
-        let mut tables = self.read_after_migration(streaming)?;
-        if tables.awaits_copy() {
-            return Ok(Update::CopyNeeded);
+    /// Returns whether `pgmi resync` has asked for a copy.
+    fn note_resyncs(&mut self, streaming: &mut Streaming) -> Result<bool> {
+        let stale = tables::stale(&mut streaming.worker.relations.control, &self.endpoints.slot)?;
+        if stale.is_empty() {
+            return Ok(false);
         }
+        let stale: FxHashSet<SourceOid> = stale.into_iter().collect();
+        for record in streaming
+            .tables
+            .reconciled
+            .records
+            .iter_mut()
+            .filter(|record| stale.contains(&record.oid()))
+        {
+            record.state = TableState::Stale { previous_copy: record.state.copy_lsn() };
+        }
+        self.update_tables(streaming).map(|_| true)
+    }
+
+    pub(super) fn update_tables(&mut self, streaming: &mut Streaming) -> Result<Update> {
+        let mut tables = self.read_after_migration(streaming)?;
         let needs_schema = tables.needs_schema();
         if needs_schema {
             streaming.worker.prepare_for_ddl();
-            let session = &streaming.target_session;
-            copy_schema(&self.endpoints.source, session, &tables.published, None)?;
-            deferred::run(&mut session.connect()?, &session.slot, streaming.stage)?;
+            self.copy_schema(&tables, &streaming.target_session, None)?;
+            streaming.deferred_stage = None;
             let (saved, relations) = (streaming.tables.records(), &mut streaming.worker.relations);
             tables = TableList::read(
                 saved,
@@ -211,25 +266,24 @@ impl Supervisor {
                 &mut relations.control,
             )?;
         }
-        let relations = &mut streaming.worker.relations;
-        tables.commit(&mut relations.control, &self.endpoints.slot, streaming.tables.records())?;
-        relations.set_tables(tables.records(), &tables.names);
+        let RelationMap { catalog, control, .. } = &mut streaming.worker.relations;
+        tables.check_have_targets(TableRecord::awaits_copy, control)?;
+        tables.check_new_are_empty(catalog, control)?;
+        tables.commit(control, &self.endpoints.slot, streaming.tables.records())?;
         if tables.iter().any(|(_, record)| {
             record
                 .target
                 .is_some_and(|target| !streaming.inspected.contains(&(record.oid(), target)))
         }) {
             let mut source = self.endpoints.source.connect()?;
-            self.inspect(
-                &tables,
-                &mut streaming.inspected,
-                &mut relations.catalog,
-                &mut source,
-                &mut relations.control,
-            )?;
+            self.inspect(&tables, &mut streaming.inspected, catalog, &mut source, control)?;
         }
+        streaming.worker.set_tables(tables.records(), &tables.names);
         tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));
-        let has_new_targets = needs_schema || tables.names != streaming.tables.names;
+        let has_new_copies =
+            tables.records().iter().any(|record| record.awaits_copy() && !record.is_syncing());
+        let has_new_targets =
+            needs_schema || has_new_copies || tables.names != streaming.tables.names;
         streaming.tables = tables;
         Ok(if has_new_targets { Update::NewTargets } else { Update::SameTargets })
     }
@@ -273,22 +327,5 @@ impl Streaming {
             }
         }
         self.tables.commit(&mut self.worker.relations.control, &self.target_session.slot, &saved)
-    }
-}
-
-impl Session {
-    /// Runs as much of it as may run now, and returns that stage.
-    fn run_deferred_ddl(&mut self, consistent_lsn: Option<Lsn>) -> Result<Stage> {
-        let slot = &self.target_session.slot;
-        if deferred::pending(&mut self.control, slot, Stage::CaughtUp)?.is_empty() {
-            return Ok(Stage::CaughtUp);
-        }
-        let stage =
-            if Some(self.start_lsn) < consistent_lsn { Stage::AllCopied } else { Stage::CaughtUp };
-        deferred::run(&mut self.target_session.connect()?, slot, stage)?;
-        Subscription::make_durable(&mut self.control, slot, self.start_lsn)?;
-        self.catalog.forget_all();
-        let is_done = deferred::pending(&mut self.control, slot, Stage::CaughtUp)?.is_empty();
-        Ok(if is_done { Stage::CaughtUp } else { stage })
     }
 }

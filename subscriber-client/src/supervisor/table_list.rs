@@ -3,16 +3,19 @@
 
 use std::sync::Arc;
 
+use pgmi_wire::Lsn;
+
 use super::reconcile::{Published, Reconciled, Rules, match_by_name, reconcile};
 use crate::model::error::{Error, Result};
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName};
-use crate::model::table::{TableRecord, TargetNames};
+use crate::model::table::{TableRecord, TableState, TargetNames};
 use crate::pg::{Connection, Transaction};
 use crate::schema::warnings::{TablePair, Warning};
 use crate::schema::{mismatch, renames};
 use crate::source::{PublishedTables, SourceTable};
 use crate::store::tables;
+use crate::tablesync::check_empty;
 use crate::target::{Catalog, TargetTable, find_empty, read_names};
 
 pub struct TableList {
@@ -100,15 +103,20 @@ impl TableList {
         self.records().iter().any(TableRecord::awaits_copy)
     }
 
+    /// Until the stream passes this, the tables show different moments of the source.
+    pub fn consistent_lsn(&self) -> Lsn {
+        self.records().iter().filter_map(|record| record.state.copy_lsn()).max().unwrap_or_default()
+    }
+
     pub fn lacks_target(&self, record: &TableRecord) -> bool {
         record.target.is_none_or(|target| self.names.name_of(target).is_none())
     }
 
-    /// Whether `--copy-schema` has a table or a partition to create.
+    /// Whether `--copy-schema` has a table or a partition to create, or a new table to give its indexes.
     pub fn needs_schema(&self) -> bool {
         self.rules.copy_schema
             && (self.reconciled.lacks_partition
-                || self.iter().any(|(_, record)| self.lacks_target(record)))
+                || self.iter().any(|(_, r)| self.lacks_target(r) || r.state == TableState::New))
     }
 
     fn rename_statements(&self) -> String {
@@ -165,6 +173,35 @@ impl TableList {
             }
             None => Ok(()),
         }
+    }
+
+    /// Fails if one of the tables that `is_needed` has no target table.
+    pub fn check_have_targets(
+        &self,
+        is_needed: impl Fn(&TableRecord) -> bool,
+        target: &mut Connection,
+    ) -> Result<()> {
+        match self.iter().find(|(_, record)| is_needed(record) && self.lacks_target(record)) {
+            Some((table, _)) => {
+                Err(mismatch::missing_table(&table.relation(&self.published.types), target))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if a table that is to get its first copy has rows on the target.
+    pub fn check_new_are_empty(
+        &self,
+        catalog: &mut Catalog,
+        target: &mut Connection,
+    ) -> Result<()> {
+        let new = self.iter().filter(|(_, record)| record.state == TableState::New);
+        let oids: Vec<TargetOid> = new.filter_map(|(_, record)| record.target).collect();
+        catalog.load(target, oids.iter().copied())?;
+        check_empty(
+            target,
+            &oids.iter().filter_map(|&oid| catalog.get(oid).cloned()).collect::<Vec<_>>(),
+        )
     }
 
     /// `saved` is what the target has. Call `announce` once the transaction has committed.

@@ -1,155 +1,137 @@
-//! Reads one chunk of a table from the source, as rows ready to load.
+//! Reads some of a table's rows from the source, at the snapshot, ready to load.
 
-use std::ops::Range;
-
-use pgmi_wire::internal::Compression;
 use pgmi_wire::{Change, Decoder, Message, Rows};
 
+use super::job::Job;
 use crate::model::error::{Error, Result, SqlState};
-use crate::model::sql::{self, ident, literal};
+use crate::model::oid::SourceOid;
+use crate::model::sql::{self, TableName, ident, literal};
+use crate::pg::Connection;
 use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, CopyRead};
-use crate::source::{Snapshot, SourceTable};
-use crate::telemetry::Metrics;
+use crate::source::Snapshot;
 
-const COPY_HEADER_BYTES: usize = 19;
 /// The field count and the length before the one value of an exported row.
 const FRAME_OFFSET: usize = 6;
 const PLAIN_BATCH_BYTES: usize = 1 << 20;
 
-pub struct Reader<'a> {
-    pub snapshot: &'a Snapshot,
-    /// Without the extension, rows cross as plain binary COPY.
-    pub export_schema: Option<&'a str>,
-    pub compression: Compression,
-    pub metrics: &'a Metrics,
+pub struct Selection<'a> {
+    pub job: &'a Job,
+    /// The job's table, or one of its partitions.
+    pub relation: SourceOid,
+    pub condition: String,
 }
 
-pub struct Chunk<'a> {
-    pub table: &'a SourceTable,
-    /// The condition for its published rows.
-    pub filter: String,
-    pub is_text: bool,
-    /// `None` for the whole table.
-    pub pages: Option<Range<u32>>,
-}
-
-impl Reader<'_> {
-    pub fn read(
-        &self,
-        chunk: &Chunk,
-        source: &mut Connection,
-        mut take: impl FnMut(Rows) -> Result<()>,
-    ) -> Result<()> {
-        let name = &chunk.table.name;
-        let changed = || {
-            Error::concurrent_ddl(format!(
-                "{name} was rewritten or renamed after the copy's snapshot"
-            ))
-        };
-        let user = source.user();
-        let is_intact = self.receive(chunk, source, &mut take).map_err(|error| match error.sqlstate() {
-            Some(SqlState::UNDEFINED_TABLE) | Some(SqlState::UNDEFINED_COLUMN) => changed(),
-            _ => self.snapshot.explain(error).hint_for(SqlState::INSUFFICIENT_PRIVILEGE,
-                format!(
-                    "on the source, run: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user};\n  \
-                     and, if the table has row security: ALTER ROLE {user} BYPASSRLS;",
-                    sql::pretty(&name.schema)
-                ),
-            ),
-        })?;
-        if is_intact { Ok(()) } else { Err(changed()) }
+impl Selection<'_> {
+    /// The relation's name, and its OID with those of its partitions.
+    fn members(&self) -> (&TableName, Vec<SourceOid>) {
+        let table = &self.job.plan.table;
+        match self.job.plan.relation(self.relation) {
+            Some(leaf) if leaf.oid != table.oid() => (&leaf.name, vec![leaf.oid]),
+            _ => (&table.name, table.fingerprint.oids().collect()),
+        }
     }
 
-    /// Returns whether the table still has the storage that the snapshot knows. To an older
-    /// snapshot, a rewritten table looks empty.
-    fn receive(
-        &self,
-        chunk: &Chunk,
-        source: &mut Connection,
-        take: &mut impl FnMut(Rows) -> Result<()>,
-    ) -> Result<bool> {
-        let fingerprint = &chunk.table.fingerprint;
-        source.run(&format!(
+    /// The FROM and WHERE of a query. It must run under the user's `search_path`, since planning it can
+    /// inline an index's function.
+    pub fn rows(&self) -> String {
+        let plan = &self.job.plan;
+        let is_partitioned = plan.table.is_partitioned && self.relation == plan.table.oid();
+        let from = self.members().0.own_rows(is_partitioned);
+        format!("{from} WHERE ({}) AND ({})", plan.filter, self.condition)
+    }
+
+    /// One transaction, for `receive`. Several can be sent at once.
+    pub fn statements(&self) -> String {
+        let (name, oids) = self.members();
+        // To an older snapshot, a table that has been rewritten looks empty.
+        format!(
             "{}; SET LOCAL synchronize_seqscans = off; SELECT {}; COPY ({}) TO STDOUT (FORMAT binary); \
              SET LOCAL search_path = ''; \
              SELECT (to_regclass({})::oid IS NOT DISTINCT FROM {}::oid AND NOT EXISTS (SELECT FROM pg_class \
                  WHERE oid = ANY (ARRAY[{}]::oid[]) AND relfilenode <> coalesce(pg_relation_filenode(oid), 0)))::text; \
              COMMIT",
-            self.snapshot.begin_statements().join("; "),
+            self.job.snapshot().begin_statements().join("; "),
             settings::user_search_path(Scope::Transaction),
-            self.query(chunk),
-            literal(chunk.table.name.quoted()),
-            fingerprint.oid,
-            sql::list(fingerprint.oids()),
-        ))?;
-        let (mut decoder, mut plain, mut skip) =
-            (Decoder::new(), Rows::default(), COPY_HEADER_BYTES);
-        loop {
-            let read = source.read_copy(|message| {
-                self.metrics.count_message(message);
-                match message.get(std::mem::take(&mut skip)..).unwrap_or_default() {
-                    [] | [0xff, 0xff] => {}
-                    row if self.export_schema.is_some() => {
-                        decoder.push(row.get(FRAME_OFFSET..).unwrap_or_default())
-                    }
-                    row => plain.push_copy_tuple(row),
-                }
-            })?;
-            while let Some(message) = decoder.next_message()? {
-                let Message::Change(Change::Batch(batch)) = message else { continue };
-                let relation = batch.relation();
-                if relation.text != chunk.is_text
-                    || relation.columns.len() != chunk.table.columns.len()
-                {
-                    return Err(Error::concurrent_ddl(format!(
-                        "{} changed during its copy",
-                        chunk.table.name
-                    )));
-                }
-                take(batch.decode()?)?;
-            }
-            if plain.copy_tuples().len() >= PLAIN_BATCH_BYTES
-                || (read == CopyRead::End && !plain.is_empty())
-            {
-                take(std::mem::take(&mut plain))?;
-            }
-            match read {
-                CopyRead::Message => {}
-                CopyRead::Nothing => source.wait(false)?,
-                CopyRead::End => break,
-            }
-        }
-        let replies = source.replies()?;
-        decoder.finish()?;
-        replies.get(2).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
-    }
-
-    /// It runs under the user's `search_path`, since planning it can inline an index's function.
-    fn query(&self, chunk: &Chunk) -> String {
-        let table = chunk.table;
-        let columns = table.columns.iter().map(|column| ident(&column.name)).map(|name| {
-            let prints_here = chunk.is_text && self.export_schema.is_none();
-            if prints_here { sql::printed(&name) } else { name }
-        });
-        let pages = chunk
-            .pages
-            .as_ref()
-            .map(|Range { start, end }| format!("ctid >= '({start},0)' AND ctid < '({end},0)'"));
-        let names = chunk.is_text.then(|| settings::PRINTS_QUALIFIED_NAMES.to_owned());
-        let conditions = [Some(chunk.filter.clone()), pages, names].into_iter().flatten();
-        let select = format!(
-            "SELECT {} FROM {} WHERE ({})",
-            sql::list(columns),
-            table.name.own_rows(table.is_partitioned),
-            sql::join(conditions, ") AND (")
-        );
-        let Some(schema) = self.export_schema else { return select };
-        let (select, compression) = (literal(select), self.compression.name());
-        format!(
-            "SELECT {}.pgmi_export({select}::text, '{compression}'::text, {})",
-            ident(schema),
-            chunk.is_text
+            self.query(),
+            literal(name.quoted()),
+            self.relation,
+            sql::list(oids),
         )
     }
+
+    fn query(&self) -> String {
+        let (job, is_text) = (self.job, self.job.mapping.relation.text);
+        let columns = job.plan.table.columns.iter().map(|column| ident(&column.name));
+        let prints_here = is_text && job.export_schema.is_none();
+        let columns = columns.map(|name| if prints_here { sql::printed(&name) } else { name });
+        let names = if is_text { settings::PRINTS_QUALIFIED_NAMES } else { "true" };
+        let select = format!("SELECT {} FROM {} AND {names}", sql::list(columns), self.rows());
+        let Some(schema) = &job.export_schema else { return select };
+        let (select, compression) = (literal(select), job.setup.options.compression.name());
+        format!(
+            "SELECT {}.pgmi_export({select}::text, '{compression}'::text, {is_text})",
+            ident(schema)
+        )
+    }
+}
+
+/// Reads the replies to one selection's `statements`. After an error, close the connection.
+pub fn receive(
+    job: &Job,
+    source: &mut Connection,
+    take: impl FnMut(Rows) -> Result<()>,
+) -> Result<()> {
+    let changed =
+        || Error::concurrent_ddl("it was rewritten or renamed after the copy's snapshot".into());
+    match receive_rows(job, source, take) {
+        Ok(true) => Ok(()),
+        Ok(false) => Err(changed()),
+        Err(error) if error.is_any_of(&[SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN]) => {
+            Err(changed())
+        }
+        Err(error) => {
+            let (name, user) = (&job.plan.table.name, source.user());
+            let fix = format!(
+                "on the source, run: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user};\n  \
+                 and, if the table has row security: ALTER ROLE {user} BYPASSRLS;",
+                sql::pretty(&name.schema)
+            );
+            Err(Snapshot::explain(error).hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix))
+        }
+    }
+}
+
+/// Returns whether the relation still has the name and the storage that the snapshot knows.
+fn receive_rows(
+    job: &Job,
+    source: &mut Connection,
+    mut take: impl FnMut(Rows) -> Result<()>,
+) -> Result<bool> {
+    const REPLIES_FROM_COPY_ON: usize = 4;
+    source.replies()?;
+    let (mut decoder, mut plain) = (Decoder::new(), Rows::default());
+    source.read_copy_rows(|row| {
+        job.setup.metrics.count_message(row);
+        if job.export_schema.is_none() {
+            plain.push_copy_tuple(row);
+            let is_full = plain.copy_tuples().len() >= PLAIN_BATCH_BYTES;
+            return if is_full { take(std::mem::take(&mut plain)) } else { Ok(()) };
+        }
+        decoder.push(row.get(FRAME_OFFSET..).unwrap_or_default());
+        while let Some(message) = decoder.next_message()? {
+            let Message::Change(Change::Batch(batch)) = message else { continue };
+            let (sent, expected) = (batch.relation(), &job.mapping.relation);
+            if sent.text != expected.text || sent.columns.len() != expected.columns.len() {
+                return Err(Error::concurrent_ddl("its columns changed during its copy".into()));
+            }
+            take(batch.decode()?)?;
+        }
+        Ok(())
+    })?;
+    let replies = source.replies_up_to(REPLIES_FROM_COPY_ON)?;
+    decoder.finish()?;
+    if !plain.is_empty() {
+        take(plain)?;
+    }
+    replies.get(2).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
 }

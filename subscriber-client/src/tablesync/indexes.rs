@@ -1,28 +1,26 @@
-//! Drops the indexes of an empty table that is to be loaded in chunks.
+//! Drops the indexes of an empty table, to build them after its rows.
 //!
-//! Chunks that load side by side insert into the middle of every index, which is slow and leaves its
-//! pages half empty. An index is missing only while its table is unfinished, and the transaction that
-//! drops it records how to build it again.
+//! Building an index costs less than adding each row to it, and leaves its pages full. An index is missing
+//! only while its table is unfinished, and the transaction that drops it records how to build it again.
 
 use crate::model::error::{Result, SqlState};
 use crate::model::oid::SourceOid;
 use crate::pg::Connection;
 use crate::store::deferred::{self, Stage};
+use crate::store::tables;
 use crate::target::{RebuildableIndex, RelationMapping};
 
-/// Returns whether it did. The indexes stay in place if the role may not do this, or the table is in use.
-pub fn drop_for_load(
-    mapping: &RelationMapping,
-    slot: &str,
-    target: &mut Connection,
-) -> Result<bool> {
-    if mapping.table.observes_order() {
-        return Ok(false);
+/// The indexes stay in place if the role may not do this, or the table is in use.
+pub fn drop_for_load(mapping: &RelationMapping, slot: &str, target: &mut Connection) -> Result<()> {
+    if mapping.table.observes_order()
+        || !tables::shared(target, slot, &[mapping.table.oid])?.is_empty()
+    {
+        return Ok(());
     }
     let name = &mapping.table.name;
     let indexes = RebuildableIndex::of(&mapping.table, target)?;
     if indexes.is_empty() {
-        return Ok(false);
+        return Ok(());
     }
     let mut target = target.begin()?;
     target.execute("SET LOCAL lock_timeout = '250ms'")?;
@@ -42,13 +40,13 @@ pub fn drop_for_load(
                 "dropped {} index(es) of {name} for the load, to build them after its rows",
                 indexes.len()
             );
-            Ok(true)
+            Ok(())
         }
         Err(error)
             if error.is_fatal() || error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE) =>
         {
             log::debug!("{name} is copied with its indexes in place: {error}");
-            Ok(false)
+            Ok(())
         }
         Err(error) => Err(error),
     }

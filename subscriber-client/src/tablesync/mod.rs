@@ -1,16 +1,33 @@
-//! Bringing a table in step with its source: copying it at a slot's snapshot, and comparing it.
+//! Bringing a table in step with its source: copying it beside the stream, and comparing it.
+//!
+//! `syncs` decides when each table gets an attempt, and starts a `group` for those that can share a
+//! snapshot. The group measures them (`plan`), and begins or resumes each copy (`start`). Its `reader`s take
+//! chunks from the `schedule` for its `loader`s. A table that has its rows goes on to `finish`.
 
+mod attempt;
 mod chunk;
 mod compare;
-mod copier;
+mod finish;
+mod group;
 mod indexes;
+mod job;
+mod loader;
 mod plan;
 mod preconditions;
+mod reader;
+mod repair;
+mod reporter;
 mod reset;
+mod resume;
+mod schedule;
+mod start;
 mod suspects;
+mod syncs;
 
+pub use attempt::{CaughtUp, SyncSetup};
 pub use compare::{Comparison, ConsistentPoint, PauseLimit, Waiter};
-pub use copier::Copier;
+pub use group::SourceView;
 pub use preconditions::{check_empty, mapping_for_copy};
-pub use reset::{check_may_empty, restore_indexes};
+pub use reset::check_may_empty;
 pub use suspects::{Compared, compare_in_background};
+pub use syncs::TableSyncs;

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use super::SyncSetup;
 use crate::model::error::{Error, Result};
-use crate::model::oid::TargetOid;
-use crate::model::table::TableRecord;
+use crate::model::oid::{SourceOid, TargetOid};
 use crate::pg::Connection;
 use crate::store::deferred::{self, Stage};
-use crate::store::tables;
+use crate::store::{queue, table_sync, tables};
 use crate::target::{
-    Catalog, IdentityColumns, NotValid, TABLES_PER_STATEMENT, TargetTable, Writer,
+    IdentityColumns, NotValid, TABLES_PER_STATEMENT, TargetTable, Writer, find_empty,
 };
 
 /// Fails unless the tables can be emptied and filled again with nothing lost.
@@ -33,25 +33,20 @@ pub fn check_may_empty(
 }
 
 /// Empties those of these tables that hold an earlier copy, or a part of one.
-pub(super) fn empty<'a>(
-    records: impl Iterator<Item = &'a TableRecord>,
-    catalog: &mut Catalog,
-    slot: &str,
+pub(super) fn empty(
+    tables: &[Arc<TargetTable>],
+    setup: &SyncSetup,
     control: &mut Connection,
-    writer: &mut Writer,
 ) -> Result<()> {
-    let oids: Vec<TargetOid> = records
-        .filter(|record| record.awaits_emptying())
-        .filter_map(|record| record.target)
-        .collect();
-    if oids.is_empty() {
+    let empty = find_empty(control, tables)?;
+    let filled: Vec<Arc<TargetTable>> =
+        tables.iter().filter(|table| !empty.contains(&table.oid)).cloned().collect();
+    if filled.is_empty() {
         return Ok(());
     }
-    catalog.load(control, oids.iter().copied())?;
-    let targets: Vec<Arc<TargetTable>> =
-        oids.iter().filter_map(|&oid| catalog.get(oid).cloned()).collect();
-    check_may_empty(&targets, slot, control)?;
-    for some in targets.chunks(TABLES_PER_STATEMENT) {
+    check_may_empty(&filled, setup.slot(), control)?;
+    let mut writer = Writer::connect(&setup.target_session, &setup.encoding)?;
+    for some in filled.chunks(TABLES_PER_STATEMENT) {
         writer.execute("BEGIN")?;
         writer.empty(some, IdentityColumns::Continue)?;
         writer.commit_copy()?;
@@ -59,23 +54,12 @@ pub(super) fn empty<'a>(
     Ok(())
 }
 
-/// Gives unfinished tables the indexes back that were dropped for their load. They are emptied first,
-/// since their copy starts over anyway.
-pub fn restore_indexes(
-    catalog: &mut Catalog,
-    slot: &str,
-    control: &mut Connection,
-    writer: &mut Writer,
-) -> Result<()> {
-    let lacking = deferred::lacking_indexes(control, slot)?;
-    if lacking.is_empty() {
-        return Ok(());
-    }
-    let mut records = tables::load(control, slot)?;
-    records.retain(|record| lacking.contains(&record.oid()));
-    empty(records.iter(), catalog, slot, control, writer)?;
-    records.iter().filter_map(|record| record.target).for_each(|oid| catalog.forget(oid));
-    lacking
-        .into_iter()
-        .try_for_each(|table| deferred::run(control, slot, Stage::DroppedIndex(table)).map(drop))
+/// For tables that have left the publications during their copy. Their rows stay, and get their indexes.
+pub(super) fn discard(tables: &[SourceOid], setup: &SyncSetup) -> Result<()> {
+    let mut control = setup.target_session.connect()?;
+    table_sync::discard(&mut control, setup.slot(), tables)?;
+    queue::vacuum(&mut control)?;
+    (tables.iter()).try_for_each(|&table| {
+        deferred::run(&mut control, setup.slot(), Stage::DroppedIndex(table)).map(drop)
+    })
 }

@@ -33,7 +33,7 @@ pub fn copy_data<'a>(mapping: &RelationMapping, rows: &'a Rows) -> Cow<'a, [u8]>
     out.into()
 }
 
-fn put_binary(cell: Cell, out: &mut Vec<u8>) {
+pub(super) fn put_binary(cell: Cell, out: &mut Vec<u8>) {
     if let Cell::Value(value) = cell {
         out.extend((value.len() as i32).to_be_bytes());
         out.extend_from_slice(value);
@@ -43,7 +43,7 @@ fn put_binary(cell: Cell, out: &mut Vec<u8>) {
 }
 
 /// Every server encoding leaves ASCII alone, so bytes can be escaped one by one.
-fn put_text_row<'a>(cells: impl Iterator<Item = Cell<'a>>, out: &mut Vec<u8>) {
+pub(super) fn put_text_row<'a>(cells: impl Iterator<Item = Cell<'a>>, out: &mut Vec<u8>) {
     for (place, cell) in cells.enumerate() {
         out.extend((place > 0).then_some(b'\t'));
         let Cell::Value(value) = cell else {

@@ -1,6 +1,7 @@
 //! Writing rows into the target's tables. The stream and the first copy both end here.
 
 mod catalog;
+mod changed_keys;
 mod copy_format;
 mod equality;
 mod key_range;
@@ -20,6 +21,7 @@ mod table;
 mod writer;
 
 pub use catalog::{Catalog, TABLES_PER_STATEMENT, find_empty, read_names};
+pub use changed_keys::ChangedKeys;
 pub use key_range::integer;
 pub use mapping::{RelationMapping, SchemaMismatch, spread};
 pub use not_valid::NotValid;

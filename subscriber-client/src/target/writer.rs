@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::copy_format::copy_data;
 use super::make_way::UniqueExpressions;
-use super::pipeline::{Expect, Key, Pipeline};
+use super::pipeline::{Expect, Key, Pipeline, Prepared};
 use super::row_set::RowSet;
 use super::statements::{Kind, Statement, values};
 use super::{RelationMapping, TargetTable};
@@ -16,7 +16,7 @@ use crate::model::interrupt::Task;
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, ident};
 use crate::pg::settings::{self, Scope, ValueSetting};
-use crate::pg::{Connection, Reply, ToSql};
+use crate::pg::{Connection, Query, Reply, ToSql};
 use crate::store::{Advance, TargetSession};
 
 /// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
@@ -127,6 +127,19 @@ impl Writer {
         self.queue_fixed(statement, &[], Expect::Anything)
     }
 
+    /// Queues a statement on pgmi's own tables, which must be ASCII.
+    pub fn queue_query(&mut self, query: Query, expect: Expect) -> Result<()> {
+        let prepared = self.pipeline.prepare_once((query.text.into(), Vec::new()))?;
+        self.pipeline.send(&prepared.name, &as_bytes(&query.parameters), false, expect)
+    }
+
+    /// Queues a statement that is run often, with parameters in binary form.
+    pub fn queue_binary(&mut self, sql: &'static str, parameters: &[Vec<u8>]) -> Result<()> {
+        let values: Vec<Option<&[u8]>> = parameters.iter().map(|value| Some(&value[..])).collect();
+        let prepared = self.prepare_fixed(sql)?;
+        self.pipeline.send(&prepared.name, &values, true, Expect::Anything)
+    }
+
     /// Waits for all that was sent, and fails unless it reached the tables that it was meant for.
     pub fn finish_writing(&mut self) -> Result<()> {
         self.queue_name_check()?;
@@ -135,6 +148,7 @@ impl Writer {
 
     /// Commits a transaction that does not move the position.
     pub fn commit_copy(&mut self) -> Result<()> {
+        self.fix_settings(&[])?;
         self.finish_writing()?;
         self.execute("COMMIT").map(drop)
     }
@@ -400,10 +414,15 @@ impl Writer {
         parameters: &[Option<String>],
         expect: Expect,
     ) -> Result<()> {
-        let values: Vec<Option<&[u8]>> =
-            parameters.iter().map(|value| value.as_ref().map(String::as_bytes)).collect();
-        let statement = || ((sql.into(), Vec::new()), Vec::new());
-        let prepared = self.pipeline.prepare(Key::Fixed(sql), statement)?;
-        self.pipeline.send(&prepared.name, &values, false, expect)
+        let prepared = self.prepare_fixed(sql)?;
+        self.pipeline.send(&prepared.name, &as_bytes(parameters), false, expect)
     }
+
+    fn prepare_fixed(&mut self, sql: &'static str) -> Result<Arc<Prepared>> {
+        self.pipeline.prepare(Key::Fixed(sql), || ((sql.into(), Vec::new()), Vec::new()))
+    }
+}
+
+fn as_bytes(parameters: &[Option<String>]) -> Vec<Option<&[u8]>> {
+    parameters.iter().map(|value| value.as_ref().map(String::as_bytes)).collect()
 }

@@ -17,17 +17,18 @@ pub fn serve_metrics(address: &str, slot: &str, metrics: &Metrics) -> Result<()>
         )
     })?;
     log::info!("serving /metrics and /health on http://{}", server.server_addr());
-    let (registry, healthy) = (metrics.registry(slot), metrics.healthy.clone());
+    let (registry, metrics) = (metrics.registry(slot), metrics.clone());
     std::thread::spawn(move || {
         for request in server.incoming_requests() {
             let response = match request.url().split('?').next() {
                 Some("/metrics") => {
+                    metrics.renew_lag();
                     let mut text = String::new();
                     let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
                     let header = OPENMETRICS.parse::<Header>();
                     header.into_iter().fold(Response::from_data(text), Response::with_header)
                 }
-                Some("/health") if healthy.get() == 1 => Response::from_string("ok\n"),
+                Some("/health") if metrics.healthy.get() == 1 => Response::from_string("ok\n"),
                 Some("/health") => Response::from_string("not replicating\n").with_status_code(503),
                 _ => Response::from_string("try /metrics or /health\n").with_status_code(404),
             };

@@ -2,13 +2,40 @@
 
 use std::ops::AddAssign;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use pgmi_wire::RowChanges;
+use pgmi_wire::{Lsn, RowChanges};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use super::sync_meters::SyncMeters;
+use crate::model::interrupt::lock;
+
 type Position = Gauge<u64, AtomicU64>;
+
+/// A lag that has not been measured for this long is taken to grow with the time.
+const MAX_LAG_AGE: Duration = Duration::from_secs(3);
+
+/// A place in the source's WAL, and its clock there in microseconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment {
+    pub lsn: Lsn,
+    pub time: i64,
+}
+
+/// The last measurement: the seconds for all tables, and for those that stream.
+struct Lag {
+    at: Instant,
+    seconds: Option<[f64; 2]>,
+}
+
+impl Default for Lag {
+    fn default() -> Self {
+        Self { at: Instant::now(), seconds: None }
+    }
+}
 
 /// What a target transaction did. It counts once the transaction commits.
 #[derive(Debug, Clone, Copy, Default)]
@@ -60,9 +87,9 @@ pub struct Metrics {
     pub early_rollbacks: Counter,
     pub healthy: Gauge,
     pub lag_bytes: Position,
-    pub lag_seconds: Gauge<f64, AtomicU64>,
-    /// The value that `copied_rows` should reach, or 0 while no copy runs.
-    pub copy_estimate: Position,
+    lag_seconds: [Gauge<f64, AtomicU64>; 2],
+    lag: Arc<Mutex<Lag>>,
+    pub syncs: SyncMeters,
     pub position: Position,
     /// Where the stream is to end, or 0.
     pub end_lsn: Position,
@@ -85,19 +112,30 @@ impl Metrics {
         self.wire_bytes.inc_by(message.len() as u64 + ENVELOPE_BYTES);
     }
 
-    pub fn expect_copy_of(&self, rows: u64) {
-        self.copy_estimate.set(self.copied_rows.get() + rows + 1);
+    /// `applied` is how far the stream is. A change that waits in the queue counts as not applied.
+    pub fn set_lag(&self, now: Moment, applied: Moment) {
+        let oldest = self.syncs.oldest_queued().unwrap_or(applied);
+        self.lag_bytes.set(now.lsn.0.saturating_sub(applied.lsn.min(oldest.lsn).0));
+        let since = [applied.time.min(oldest.time), applied.time];
+        let seconds = since.map(|time| now.time.saturating_sub(time).max(0) as f64 / 1e6);
+        *lock(&self.lag) = Lag { at: Instant::now(), seconds: Some(seconds) };
     }
 
-    pub fn end_copy(&self) {
-        self.copy_estimate.set(0);
+    /// Call it before the gauges are read.
+    pub(super) fn renew_lag(&self) {
+        let Lag { at, seconds } = *lock(&self.lag);
+        let is_current = seconds.is_some() && at.elapsed() < MAX_LAG_AGE;
+        let unmeasured = if is_current { 0.0 } else { at.elapsed().as_secs_f64() };
+        for (gauge, seconds) in self.lag_seconds.iter().zip(seconds.unwrap_or_default()) {
+            gauge.set(seconds + unmeasured);
+        }
     }
 
     pub fn applied_rows(&self) -> u64 {
         self.rows.iter().map(Counter::get).sum()
     }
 
-    /// The slot is the only label. Its name holds only letters, digits and underscores.
+    /// The library escapes the values of labels.
     pub(super) fn registry(&self, slot: &str) -> Registry {
         let labels = [("slot".into(), slot.to_owned().into())];
         let mut registry = Registry::with_prefix_and_labels("pgmi", labels.into_iter());
@@ -122,7 +160,10 @@ impl Metrics {
         }
         registry.register("healthy", "1 while copying or streaming", self.healthy.clone());
         registry.register("lag_bytes", "Source WAL not yet applied", self.lag_bytes.clone());
-        registry.register("lag_seconds", "How far the target is behind", self.lag_seconds.clone());
+        let [of_all, of_stream] = self.lag_seconds.clone();
+        registry.register("lag_seconds", "How far the target is behind", of_all);
+        registry.register("stream_lag_seconds", "The same for the streaming tables", of_stream);
+        registry.register_collector(Box::new(self.syncs.clone()));
         registry
     }
 }

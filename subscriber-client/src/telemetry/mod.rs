@@ -4,14 +4,16 @@ pub mod failpoint;
 mod http;
 mod metrics;
 mod progress;
+mod sync_meters;
 
 use std::io::Write;
 
 pub use http::serve_metrics;
 use indicatif::MultiProgress;
 use log::{Level, LevelFilter};
-pub use metrics::{Metrics, Tally};
+pub use metrics::{Metrics, Moment, Tally};
 pub use progress::{show_progress, summary};
+pub use sync_meters::{Amount, SyncMeter};
 
 /// Sends logs to standard error, above the progress bar if there is one.
 pub fn start_logging() -> MultiProgress {

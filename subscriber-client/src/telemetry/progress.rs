@@ -10,31 +10,22 @@ use super::Metrics;
 use crate::model::interrupt::{Every, Interrupt, Task};
 
 const REDRAW: Duration = Duration::from_millis(200);
-const BETWEEN_LINES: Duration = Duration::from_secs(10);
+const BETWEEN_LINES: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    Copying,
+    Syncing,
     CatchingUp,
     Streaming,
 }
 
 impl Phase {
     fn of(metrics: &Metrics) -> Option<Self> {
-        match (metrics.healthy.get(), metrics.copy_estimate.get(), metrics.end_lsn.get()) {
-            (0, _, _) => None,
-            (_, 1.., _) => Some(Self::Copying),
+        match (metrics.syncs.total(), metrics.healthy.get(), metrics.end_lsn.get()) {
+            (Some(_), _, _) => Some(Self::Syncing),
+            (_, 0, _) => None,
             (_, _, 1..) => Some(Self::CatchingUp),
             _ => Some(Self::Streaming),
-        }
-    }
-
-    /// The rows so far, then how far the phase is and where it ends, in its own unit.
-    fn reading(self, metrics: &Metrics) -> (u64, u64, u64) {
-        let copied = metrics.copied_rows.get();
-        match self {
-            Self::Copying => (copied, copied, metrics.copy_estimate.get()),
-            _ => (metrics.received_rows.get(), metrics.position.get(), metrics.end_lsn.get()),
         }
     }
 }
@@ -44,40 +35,53 @@ struct Display {
     bar: ProgressBar,
     began: Instant,
     first_rows: u64,
-    origin: u64,
+    first_lsn: u64,
+    logged_rows: u64,
 }
 
 impl Display {
     fn new(phase: Phase, metrics: &Metrics, terminal: &MultiProgress) -> Self {
         let template = match phase {
+            Phase::Syncing => "[{bar:16}] {msg}",
+            Phase::CatchingUp => "[{bar:24}] {percent:>3}%  {eta} left  {wide_msg}",
             Phase::Streaming => "{spinner} {wide_msg}",
-            _ => "[{bar:24}] {percent:>3}%  {eta} left  {wide_msg}",
         };
         let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
         let bar = ProgressBar::new(1).with_style(style.progress_chars("=> "));
         let bar = terminal.add(bar.with_finish(ProgressFinish::AndClear));
-        let (first_rows, origin, _) = phase.reading(metrics);
-        Self { phase, bar, began: Instant::now(), first_rows, origin }
+        let (first_rows, first_lsn) = (metrics.received_rows.get(), metrics.position.get());
+        Self { phase, bar, began: Instant::now(), first_rows, first_lsn, logged_rows: first_rows }
     }
 
-    /// Redraws, and returns the rows so far with their description.
-    fn update(&self, metrics: &Metrics) -> (u64, String) {
-        let (rows, done, end) = self.phase.reading(metrics);
-        let rate = (rows - self.first_rows) as f64 / self.began.elapsed().as_secs_f64().max(0.1);
-        let counts = format!("{} rows, {} rows/s", HumanCount(rows), HumanCount(rate as u64));
-        let text = match self.phase {
-            Phase::Copying => format!("copying: {counts}"),
-            Phase::CatchingUp => format!("catching up: {counts}"),
-            Phase::Streaming => format!(
-                "streaming: {} rows, {} behind",
-                HumanCount(rows),
-                HumanBytes(metrics.lag_bytes.get())
-            ),
+    fn redraw(&self, metrics: &Metrics) {
+        let rows = metrics.received_rows.get();
+        let since_start = |lsn: u64| lsn.saturating_sub(self.first_lsn);
+        let (done, end, text) = match (self.phase, metrics.syncs.total()) {
+            (Phase::Syncing, Some((tables, total))) => {
+                (total.bytes, total.estimated_bytes, format!("{total}; {tables} table(s) to go"))
+            }
+            (Phase::CatchingUp, _) => {
+                let seconds = self.began.elapsed().as_secs_f64().max(0.1);
+                let rate = HumanCount(((rows - self.first_rows) as f64 / seconds) as u64);
+                let text = format!("catching up: {} rows, {rate} rows/s", HumanCount(rows));
+                (since_start(metrics.position.get()), since_start(metrics.end_lsn.get()), text)
+            }
+            _ => {
+                let lag = HumanBytes(metrics.lag_bytes.get());
+                (0, 0, format!("streaming: {} rows, {lag} behind", HumanCount(rows)))
+            }
         };
-        self.bar.set_length(end.max(done).saturating_sub(self.origin).max(1));
-        self.bar.set_position(done.saturating_sub(self.origin));
-        self.bar.set_message(text.clone());
-        (rows, text)
+        self.bar.set_length(end.max(done).max(1));
+        self.bar.set_position(done);
+        self.bar.set_message(text);
+    }
+
+    /// An idle stream logs nothing.
+    fn log(&mut self, metrics: &Metrics) {
+        let rows = metrics.received_rows.get();
+        if std::mem::replace(&mut self.logged_rows, rows) != rows || self.phase == Phase::Syncing {
+            log::info!("{}", self.bar.message());
+        }
     }
 }
 
@@ -85,21 +89,17 @@ impl Display {
 pub fn show_progress(metrics: &Metrics, terminal: &MultiProgress) -> Task<()> {
     let (metrics, terminal) = (metrics.clone(), terminal.clone());
     Task::spawn(&Interrupt::default(), move |interrupt| {
-        let (mut display, mut line, mut logged_rows) = (None, Every::new(BETWEEN_LINES), 0);
+        let (mut display, mut line) = (None, Every::new(BETWEEN_LINES));
         loop {
             interrupt.sleep(REDRAW)?;
             let phase = Phase::of(&metrics);
             if phase != display.as_ref().map(|shown: &Display| shown.phase) {
                 display = phase.map(|phase| Display::new(phase, &metrics, &terminal));
             }
-            let Some((rows, text)) = display.as_ref().map(|shown| shown.update(&metrics)) else {
-                continue;
-            };
-            if terminal.is_hidden()
-                && line.is_due()
-                && std::mem::replace(&mut logged_rows, rows) != rows
-            {
-                log::info!("{text}");
+            let Some(shown) = &mut display else { continue };
+            shown.redraw(&metrics);
+            if terminal.is_hidden() && line.is_due() {
+                shown.log(&metrics);
             }
         }
     })

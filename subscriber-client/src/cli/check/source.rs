@@ -29,6 +29,8 @@ pub(super) fn check(endpoints: &Endpoints, scope: &Scope, report: &mut Report) -
     report.require(info.slot.iter().try_for_each(|found| found.check_ours(&endpoints.slot)));
     let room = check_room(&mut connection, &info, report);
     let (has_slot, has_sender) = report.require(room)?;
+    let limits = check_slot_limits(&mut connection, report);
+    report.require(limits);
     let mut replication = None;
     if has_sender {
         replication =
@@ -67,8 +69,7 @@ fn check_room(
 ) -> Result<(bool, bool)> {
     let reply = source.query(
         "SELECT current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots), \
-         current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication), \
-         current_setting('max_slot_wal_keep_size')",
+         current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication)",
     )?;
     let found = info.slot.as_ref();
     let (slots, senders): (i64, i64) = (reply.get(0)?, reply.get(1)?);
@@ -94,14 +95,48 @@ fn check_room(
             ),
         }
     }
-    if reply.get::<String>(2)? == "-1" {
+    Ok((slots > 0, senders > 0))
+}
+
+/// Warns of the settings under which the source would invalidate the slot, or fill its disk for it.
+fn check_slot_limits(source: &mut Connection, report: &mut Report) -> Result<()> {
+    let reply = source.query(
+        "SELECT current_setting('max_slot_wal_keep_size'), \
+         (pg_size_bytes(current_setting('max_slot_wal_keep_size')) <= greatest( \
+             pg_size_bytes(current_setting('max_wal_size')), pg_size_bytes('1GB')))::text, \
+         coalesce(current_setting('idle_replication_slot_timeout', true), '0'), \
+         (pg_is_in_recovery() AND NOT current_setting('hot_standby_feedback')::bool)::text",
+    )?;
+    let set = |setting: &str| {
+        format!("on the source, run: ALTER SYSTEM SET {setting}; SELECT pg_reload_conf();")
+    };
+    let keep_more =
+        set("max_slot_wal_keep_size = '100GB'") + "\n  with a size that its disk can spare";
+    let (kept, idle): (String, String) = (reply.get(0)?, reply.get(2)?);
+    if kept == "-1" {
         report.warn(
             "max_slot_wal_keep_size is unlimited, so a stopped client could fill the source's disk",
-            "on the source, run: ALTER SYSTEM SET max_slot_wal_keep_size = '100GB'; SELECT pg_reload_conf();\n  \
-             with a size that its disk can spare",
+            &keep_more,
+        );
+    } else if reply.get(1)? {
+        report.warn(
+            &format!("max_slot_wal_keep_size is only {kept}, so one large transaction or a short stop could end the slot"),
+            &keep_more,
         );
     }
-    Ok((slots > 0, senders > 0))
+    if idle != "0" {
+        report.warn(
+            &format!("idle_replication_slot_timeout is {idle}, so the slot ends if no client reads it for that long"),
+            &set("idle_replication_slot_timeout = 0"),
+        );
+    }
+    if reply.get(3)? {
+        report.warn(
+            "hot_standby_feedback is off, so a VACUUM on the primary can end the slot",
+            &set("hot_standby_feedback = on"),
+        );
+    }
+    Ok(())
 }
 
 fn check_tables(

@@ -84,8 +84,19 @@ pub(super) fn next_state(
     rules: Rules,
     notices: &mut Vec<Notice>,
 ) -> Result<TableState> {
-    let TableState::Streaming { copy_lsn, contents } = &old.state else {
-        return Ok(old.state.clone());
+    let (copy_lsn, contents) = match &old.state {
+        TableState::Streaming { copy_lsn, contents } => (copy_lsn, contents),
+        // The queue lacks changes, or has others than the rows that were copied.
+        &TableState::Copying { previous_copy }
+            if !old.is_published || !now.source.is_published_as(&old.source) =>
+        {
+            notices.push(Notice::Info(format!(
+                "the publications of {} changed during its copy, so it starts again",
+                now.name
+            )));
+            return Ok(TableState::Stale { previous_copy });
+        }
+        state => return Ok(state.clone()),
     };
     let (name, source, before) = (&now.name, &now.source, &old.source);
     if old.is_published && !source.selects_as(before) {

@@ -1,0 +1,141 @@
+//! The thread that takes tables which have their rows: it builds their indexes, and applies their queue
+//! until little is left.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::attempt::{Attempt, CaughtUp, SyncSetup};
+use super::reset;
+use crate::apply::{CatchUp, NeedsText, RelationMap};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::interrupt::TICK;
+use crate::model::options::StreamOptions;
+use crate::model::progress::SyncPhase;
+use crate::model::table::{TableRecord, TableState};
+use crate::pg::settings::{self, Scope};
+use crate::store::deferred::{self, Stage};
+use crate::store::{queue, table_sync};
+use crate::target::{Catalog, Writer};
+use crate::telemetry::failpoint::crash_point;
+
+/// The stream waits while the rest is applied, so the last pass here must be as short as this.
+const SHORT_PASS: Duration = Duration::from_millis(200);
+/// After this much has been applied, the queue is vacuumed.
+const VACUUM_BYTES: usize = 8 << 20;
+
+struct Finisher<'a> {
+    setup: &'a SyncSetup,
+    relations: RelationMap,
+    writer: Option<Writer>,
+}
+
+/// It fails only if its connections do. Any other error is the table's own.
+pub fn run(setup: &SyncSetup, source_major: i32, attempts: &Receiver<Arc<Attempt>>) -> Result<()> {
+    let (control, catalog) = (setup.target_session.connect()?, Catalog::new(source_major));
+    let relations =
+        RelationMap::new(control, catalog, &setup.source, &StreamOptions::default(), false);
+    let mut finisher = Finisher { setup, relations, writer: None };
+    loop {
+        setup.interrupt().check()?;
+        let attempt = match attempts.recv_timeout(TICK) {
+            Ok(attempt) => attempt,
+            Err(RecvTimeoutError::Timeout) => continue,
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        };
+        match finisher.finish(&attempt) {
+            Err(error) if finisher.recover().is_err() => return Err(error),
+            outcome => attempt.end(outcome),
+        }
+    }
+}
+
+impl Finisher<'_> {
+    fn recover(&mut self) -> Result<()> {
+        self.writer.iter_mut().try_for_each(Writer::roll_back)?;
+        self.relations.control.execute("SELECT").map(drop)
+    }
+
+    fn finish(&mut self, attempt: &Attempt) -> Result<CaughtUp> {
+        let (slot, oid) = (self.setup.slot(), attempt.oid());
+        attempt.check()?;
+        // If it is gone, `resync` has asked for a new copy.
+        let sync = table_sync::load(&mut self.relations.control, slot, &[oid])?.remove(&oid);
+        let sync = sync.ok_or_else(Error::interrupted)?;
+        attempt.meter.set_phase(SyncPhase::BuildingIndexes);
+        self.build_indexes(attempt)?;
+        crash_point("after-build-indexes");
+        attempt.meter.set_phase(SyncPhase::CatchingUp);
+        let control = &mut self.relations.control;
+        if !queue::tables_in(control, slot, &[oid])?.is_empty() {
+            let record = TableRecord {
+                state: TableState::copied_at(sync.snapshot_lsn),
+                ..attempt.record.clone()
+            };
+            let names = [(attempt.target, attempt.target_name.clone())].into_iter().collect();
+            self.relations.forget();
+            self.relations.set_tables(&[record], &names);
+            self.catch_up(attempt)?;
+        }
+        let rows = attempt.meter.progress().rows;
+        Ok(CaughtUp { snapshot_lsn: sync.snapshot_lsn, source: sync.source, rows })
+    }
+
+    fn build_indexes(&mut self, attempt: &Attempt) -> Result<()> {
+        let (slot, oid) = (self.setup.slot(), attempt.oid());
+        let RelationMap { control, catalog, .. } = &mut self.relations;
+        match deferred::run(control, slot, Stage::DroppedIndex(oid)) {
+            // Only an empty table can get the index back, which the user may then drop.
+            Err(error) if error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION) => {
+                table_sync::forget(control, slot, &[oid])?;
+                reset::empty(
+                    catalog.find(control, attempt.target)?.as_slice(),
+                    self.setup,
+                    control,
+                )?;
+                deferred::run(control, slot, Stage::DroppedIndex(oid))?;
+                return Err(error.with_hint(
+                    "correct the source's rows, or drop that index on the target, and run again",
+                ));
+            }
+            outcome => outcome?,
+        };
+        deferred::run(control, slot, Stage::TableCopied(oid))?;
+        // ANALYZE computes the expressions of indexes.
+        let settings = settings::user_settings(Scope::Transaction);
+        control.execute(&format!("{settings}; ANALYZE {}", attempt.target_name.quoted())).map(drop)
+    }
+
+    fn catch_up(&mut self, attempt: &Attempt) -> Result<()> {
+        let SyncSetup { target_session, encoding, options, spool_dir, metrics, .. } = self.setup;
+        let (slot, oid) = (self.setup.slot(), attempt.oid());
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            none => none.insert(Writer::connect(target_session, encoding)?),
+        };
+        let mut catch_up =
+            CatchUp::new(slot, oid, options.subscription.on_conflict, spool_dir, metrics);
+        let (mut last_bytes, mut unvacuumed_bytes) = (usize::MAX, 0);
+        loop {
+            attempt.check()?;
+            let began = Instant::now();
+            let reading = match catch_up.apply_next(&mut self.relations, writer) {
+                Err(error) if error.is_caused_by::<NeedsText>() => {
+                    table_sync::forget(&mut self.relations.control, slot, &[oid])?;
+                    return Err(error);
+                }
+                reading => reading?,
+            };
+            unvacuumed_bytes += reading.bytes();
+            let is_gaining = reading.bytes() < std::mem::replace(&mut last_bytes, reading.bytes());
+            if reading.is_full() || is_gaining && began.elapsed() > SHORT_PASS {
+                continue;
+            }
+            if std::mem::take(&mut unvacuumed_bytes) < VACUUM_BYTES {
+                return Ok(());
+            }
+            queue::vacuum(&mut self.relations.control)?;
+        }
+    }
+}

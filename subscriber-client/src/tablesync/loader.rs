@@ -1,0 +1,69 @@
+//! The thread of one copy job that loads chunks, each in a transaction that also records its blocks.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crossbeam_channel::Receiver;
+use pgmi_wire::Rows;
+
+use super::attempt::SyncSetup;
+use super::job::Job;
+use super::reader::{Delivery, Part};
+use crate::model::error::{Error, Result};
+use crate::store::table_sync;
+use crate::target::{Expect, Writer};
+use crate::telemetry::failpoint::crash_point;
+
+/// It fails only if its connection does. Any other error is the table's own.
+pub fn run(setup: &SyncSetup, deliveries: Receiver<Delivery>) -> Result<()> {
+    let mut writer = Writer::connect(&setup.target_session, &setup.encoding)?;
+    for delivery in deliveries {
+        let (job, mut rows) = (&delivery.job, 0);
+        let loaded = job.write(&mut writer, |writer| load(&delivery, &mut rows, writer));
+        job.attempt
+            .meter
+            .end_chunk(rows, loaded.is_ok().then(|| job.plan.bytes_in(delivery.blocks)));
+        match loaded {
+            Ok(()) => {
+                crash_point("after-copy-chunk");
+                job.blocks_left.fetch_sub(delivery.blocks.count().into(), SeqCst);
+                job.attempt.has_copied_rows.store(true, SeqCst);
+            }
+            // Without a connection, the chunk may have committed or not.
+            Err(error) if writer.roll_back().is_err() => return Err(error),
+            // The reader says what becomes of a chunk that it has given up.
+            Err(error) if error.is_interrupted() => {}
+            Err(error) => job.fail(error),
+        }
+    }
+    Ok(())
+}
+
+fn load(
+    Delivery { job, blocks, parts }: &Delivery,
+    count: &mut u64,
+    writer: &mut Writer,
+) -> Result<()> {
+    loop {
+        match parts.recv() {
+            Ok(_) if job.is_over() => return Err(Error::interrupted()),
+            Ok(Part::Rows(rows)) => {
+                insert(job, &rows, writer)?;
+                job.attempt.meter.load_rows(rows.len() as u64);
+                *count += rows.len() as u64;
+            }
+            Ok(Part::End) => break,
+            Err(_) => return Err(Error::interrupted()),
+        }
+    }
+    let record = table_sync::range_record(job.setup.slot(), job.attempt.oid(), *blocks);
+    writer.queue_query(record, Expect::Rows(1))?;
+    crash_point("before-commit-chunk");
+    Ok(())
+}
+
+pub fn insert(job: &Job, rows: &Rows, writer: &mut Writer) -> Result<()> {
+    writer.insert(&job.mapping, rows)?;
+    job.setup.metrics.copied_rows.inc_by(rows.len() as u64);
+    job.setup.metrics.row_bytes.inc_by(rows.copy_tuples().len() as u64);
+    Ok(())
+}

@@ -1,0 +1,310 @@
+//! Which tables are being synced, and when each gets its next attempt. It outlasts the sessions, so a
+//! stream that has to reconnect stops no copy and no index build.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use pgmi_wire::Lsn;
+use rustc_hash::FxHashMap;
+
+use super::attempt::{Attempt, CaughtUp, Shared, SyncSetup};
+use super::group::{Group, SourceView};
+use super::{reporter, reset};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::interrupt::{Task, lock};
+use crate::model::oid::SourceOid;
+use crate::model::table::{TableRecord, TargetNames};
+use crate::source::HeldSnapshot;
+
+/// A table that is added does not wait for the copies that are running, up to this many groups.
+const MAX_GROUPS: usize = 4;
+const FIRST_DELAY: Duration = Duration::from_millis(100);
+const MAX_DELAY: Duration = Duration::from_secs(30);
+
+enum Stage {
+    Waiting {
+        not_before: Instant,
+    },
+    Running(Arc<Attempt>),
+    Ended(Arc<Attempt>, Result<CaughtUp>),
+    /// What is kept for it is being removed, because it needs no copy any more.
+    Discarding,
+}
+
+struct Table {
+    stage: Stage,
+    is_new: bool,
+    failures: u32,
+    /// Since when its attempts have failed without copying a row.
+    failing_since: Option<Instant>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        let stage = Stage::Waiting { not_before: Instant::now() };
+        Self { stage, is_new: false, failures: 0, failing_since: None }
+    }
+}
+
+struct RunningGroup {
+    task: Task<()>,
+    attempts: Vec<Arc<Attempt>>,
+    needs_slot: Arc<AtomicBool>,
+}
+
+/// After an error, drop it, and end its connections on the target before another is made.
+pub struct TableSyncs {
+    setup: SyncSetup,
+    shared: Arc<Shared>,
+    tables: FxHashMap<SourceOid, Table>,
+    groups: Vec<RunningGroup>,
+    discarding: Option<Task<()>>,
+    reporter: Option<Task<()>>,
+}
+
+impl TableSyncs {
+    /// `unfinished` are the tables for which the target has kept anything of an earlier sync.
+    pub fn new(setup: SyncSetup, unfinished: Vec<SourceOid>) -> Self {
+        let tables = unfinished.into_iter().map(|table| (table, Table::default())).collect();
+        Self {
+            setup,
+            shared: Arc::default(),
+            tables,
+            groups: Vec::new(),
+            discarding: None,
+            reporter: None,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.tables.is_empty()
+    }
+
+    pub fn has_group_ended(&self) -> bool {
+        self.groups.iter().any(|group| group.task.is_finished())
+    }
+
+    /// The stream has to get this far, for a copy to resume.
+    pub fn latest_snapshot(&self) -> Lsn {
+        Lsn(self.shared.latest_snapshot.load(SeqCst))
+    }
+
+    /// Call it for each table that has just been marked as copying.
+    pub fn start_over(&mut self, oid: SourceOid, is_new: bool) {
+        let table = self.tables.entry(oid).or_default();
+        table.is_new = is_new;
+        if let Stage::Running(attempt) | Stage::Ended(attempt, _) = &table.stage {
+            attempt.is_cancelled.store(true, SeqCst);
+        }
+    }
+
+    /// Notes the attempts that have ended. If one has failed, it returns true: read the table list again
+    /// before `update`, since DDL may explain the failure.
+    pub fn collect(&mut self) -> Result<bool> {
+        for group in
+            self.groups.extract_if(.., |group| group.task.is_finished()).collect::<Vec<_>>()
+        {
+            group.task.join()?;
+            Attempt::end_all(&group.attempts, &Error::transient("its copy ended early"));
+        }
+        self.reporter.take_if(|task| task.is_finished()).map_or(Ok(()), Task::join)?;
+        let has_discarded =
+            self.discarding.take_if(|task| task.is_finished()).map(Task::join).transpose()?;
+        if has_discarded.is_some() {
+            self.tables.retain(|_, table| !matches!(table.stage, Stage::Discarding));
+        }
+        for table in self.tables.values_mut() {
+            if let Stage::Running(attempt) = &table.stage
+                && let Some(outcome) = { lock(&attempt.outcome).take() }
+            {
+                table.stage = Stage::Ended(attempt.clone(), outcome);
+            }
+        }
+        let has_failed = |table: &Table| matches!(&table.stage, Stage::Ended(attempt, Err(_)) if attempt.check().is_ok());
+        Ok(self.tables.values().any(has_failed))
+    }
+
+    /// Starts and stops attempts as the table list asks. It returns the tables that have caught up, and
+    /// forgets them. One that does not then stream gets another attempt.
+    pub fn update(
+        &mut self,
+        (records, names): (&[TableRecord], &TargetNames),
+        source: &SourceView,
+        held: Option<HeldSnapshot>,
+    ) -> Result<Vec<CaughtUp>> {
+        let syncing = records.iter().filter(|record| record.is_syncing());
+        let wanted: FxHashMap<SourceOid, &TableRecord> =
+            syncing.map(|record| (record.oid(), record)).collect();
+        for &oid in wanted.keys() {
+            self.tables.entry(oid).or_default();
+        }
+        let (mut caught_up, mut failures) = (Vec::new(), Vec::new());
+        for (oid, table) in &mut self.tables {
+            if let Stage::Running(attempt) | Stage::Ended(attempt, _) = &table.stage
+                && (wanted.get(oid).is_none_or(|record| record.target != Some(attempt.target))
+                    || names.name_of(attempt.target) != Some(&attempt.target_name))
+            {
+                attempt.is_cancelled.store(true, SeqCst);
+            }
+            match table.take_outcome() {
+                Some((_, Ok(done))) => caught_up.push(done),
+                Some((attempt, Err(error))) => {
+                    let error = error.context(format!("cannot copy {}", attempt.record.name));
+                    failures.push(table.back_off(error, self.setup.options.retry_for)?);
+                }
+                None => {}
+            }
+        }
+        self.report(&failures);
+        for done in &caught_up {
+            self.tables.remove(&done.source.oid);
+            self.setup.metrics.syncs.remove(done.source.oid);
+        }
+        self.discard_unwanted(&wanted);
+        self.start_group((&wanted, names), source, held);
+        if self.groups.is_empty() && self.tables.is_empty() {
+            self.reporter = None;
+        }
+        Ok(caught_up)
+    }
+
+    /// Tables of one group often fail for one cause, so only the first is logged.
+    fn report(&self, failures: &[(Error, Duration)]) {
+        let Some((error, delay)) = failures.first() else { return };
+        let others = match failures.len() - 1 {
+            0 => String::new(),
+            others => format!(", as for {others} more table(s)"),
+        };
+        let line = format!("{error}; retrying in {:.1} s{others}", delay.as_secs_f64());
+        if error.kind() == ErrorKind::Transient {
+            self.setup.metrics.retries.inc();
+            log::warn!("{line}");
+        } else {
+            log::info!("{line}");
+        }
+    }
+
+    fn discard_unwanted(&mut self, wanted: &FxHashMap<SourceOid, &TableRecord>) {
+        if self.discarding.is_some() {
+            return;
+        }
+        let mut oids = Vec::new();
+        for (oid, table) in &mut self.tables {
+            if matches!(table.stage, Stage::Waiting { .. }) && !wanted.contains_key(oid) {
+                table.stage = Stage::Discarding;
+                self.setup.metrics.syncs.remove(*oid);
+                oids.push(*oid);
+            }
+        }
+        if !oids.is_empty() {
+            self.discarding = Some(self.spawn(move |setup| reset::discard(&oids, &setup)));
+        }
+    }
+
+    fn start_group(
+        &mut self,
+        (wanted, names): (&FxHashMap<SourceOid, &TableRecord>, &TargetNames),
+        source: &SourceView,
+        held: Option<HeldSnapshot>,
+    ) {
+        // The source may have only one slot to spare.
+        let has_room = self.groups.len() < MAX_GROUPS
+            && !self.groups.iter().any(|group| group.needs_slot.load(SeqCst));
+        let mut attempts = Vec::new();
+        for (oid, table) in &mut self.tables {
+            let (Stage::Waiting { not_before }, Some(&record)) = (&table.stage, wanted.get(oid))
+            else {
+                continue;
+            };
+            let meter = self.setup.metrics.syncs.meter(*oid, &record.name);
+            let target =
+                record.target.and_then(|target| Some((target, names.name_of(target)?.clone())));
+            let Some((target, target_name)) =
+                target.filter(|_| has_room && *not_before <= Instant::now())
+            else {
+                continue;
+            };
+            let attempt = Arc::new(Attempt {
+                record: record.clone(),
+                target,
+                target_name,
+                is_new: table.is_new,
+                is_retry: table.failures > 0,
+                meter,
+                is_cancelled: false.into(),
+                has_begun: false.into(),
+                has_copied_rows: false.into(),
+                outcome: Mutex::default(),
+            });
+            table.stage = Stage::Running(attempt.clone());
+            attempts.push(attempt);
+        }
+        if attempts.is_empty() {
+            return;
+        }
+        attempts.sort_by(|a, b| a.record.name.cmp(&b.record.name));
+        let needs_slot = Arc::new(AtomicBool::new(true));
+        let (shared, source, own) =
+            (self.shared.clone(), source.clone(), (attempts.clone(), needs_slot.clone()));
+        let task = self.spawn(move |setup| {
+            Group { setup: Arc::new(setup), shared, source, attempts: own.0, needs_slot: own.1 }
+                .run(held)
+        });
+        self.groups.push(RunningGroup { task, attempts, needs_slot });
+        if self.reporter.is_none() {
+            self.reporter = Some(self.spawn(|setup| reporter::run(&setup)));
+        }
+    }
+
+    fn spawn(&self, work: impl FnOnce(SyncSetup) -> Result<()> + Send + 'static) -> Task<()> {
+        let setup = self.setup.clone();
+        Task::spawn(self.setup.interrupt(), move |own| work(setup.interrupted_by(&own)))
+    }
+}
+
+impl Drop for TableSyncs {
+    fn drop(&mut self) {
+        self.tables.keys().for_each(|&table| self.setup.metrics.syncs.remove(table));
+    }
+}
+
+impl Table {
+    /// The outcome of an attempt that has ended, unless it was cancelled.
+    fn take_outcome(&mut self) -> Option<(Arc<Attempt>, Result<CaughtUp>)> {
+        let (attempt, outcome) = match std::mem::replace(&mut self.stage, Self::default().stage) {
+            Stage::Ended(attempt, outcome) => (attempt, outcome),
+            stage => {
+                self.stage = stage;
+                return None;
+            }
+        };
+        if attempt.has_begun.load(SeqCst) && attempt.is_new {
+            self.is_new = false;
+        }
+        if attempt.has_copied_rows.load(SeqCst) {
+            self.failing_since = None;
+        }
+        attempt.check().is_ok().then_some((attempt, outcome))
+    }
+
+    /// Returns the error with the time until the next attempt, or fails with it if there is to be none.
+    fn back_off(&mut self, error: Error, limit: Option<Duration>) -> Result<(Error, Duration)> {
+        let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+        match (error.kind(), limit) {
+            (ErrorKind::Fatal, _) => return Err(error),
+            (ErrorKind::Transient, Some(limit)) if failing_for >= limit => {
+                let limit = humantime::format_duration(limit);
+                return Err(error
+                    .into_kind(ErrorKind::Fatal)
+                    .context(format!("gave up after {limit}")));
+            }
+            (ErrorKind::Transient, _) => {}
+            _ => self.failing_since = None,
+        }
+        let delay = FIRST_DELAY.saturating_mul(1 << self.failures.min(16)).min(MAX_DELAY);
+        (self.stage, self.failures) =
+            (Stage::Waiting { not_before: Instant::now() + delay }, self.failures + 1);
+        Ok((error, delay))
+    }
+}

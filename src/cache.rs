@@ -39,7 +39,8 @@ impl TableCache {
     /// # Safety
     /// `parent_memory` outlives every use of the cache.
     pub unsafe fn new(options: Options, parent_memory: pg_sys::MemoryContext) -> Self {
-        let publications = Publications::new(options.publications.clone());
+        let publications =
+            Publications::new(options.publications.clone(), options.enum_hash_via_root);
         let entries = FxHashMap::default();
         Self { options, publications, entries, next_sweep: FIRST_SWEEP, parent_memory }
     }

@@ -11,7 +11,8 @@ use rustc_hash::FxHashSet;
 pub enum OptionError {
     #[error(
         "pgmi_output has no option \"{0}\"; its options are publication_names, format_version, \
-         compression, streaming, ordered, ordered_relations, read_ahead and text_relations"
+         compression, streaming, ordered, ordered_relations, read_ahead, text_relations and \
+         enum_hash_via_root"
     )]
     Unknown(String),
     #[error("pgmi_output option \"{0}\" is given more than once")]
@@ -39,6 +40,7 @@ pub struct Options {
     pub compression: Compression,
     pub streaming: bool,
     pub read_ahead: bool,
+    pub enum_hash_via_root: bool,
     ordered: bool,
     ordered_relations: TableNames,
     text_relations: TableNames,
@@ -56,6 +58,7 @@ impl Options {
             streaming: true,
             ordered: false,
             read_ahead: true,
+            enum_hash_via_root: false,
             ordered_relations: TableNames::default(),
             text_relations: TableNames::default(),
         };
@@ -78,6 +81,9 @@ impl Options {
                 b"streaming" => parse_switch(text).map(|on| options.streaming = on),
                 b"ordered" => parse_switch(text).map(|on| options.ordered = on),
                 b"read_ahead" => parse_switch(text).map(|on| options.read_ahead = on),
+                b"enum_hash_via_root" => {
+                    parse_switch(text).map(|on| options.enum_hash_via_root = on)
+                }
                 _ => return Err(OptionError::Unknown(printable(name))),
             };
             applied.map_err(|advice| {

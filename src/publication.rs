@@ -57,22 +57,28 @@ pub struct Published {
 pub struct Publications {
     names: Vec<CString>,
     warned: Vec<bool>,
+    enum_hash_via_root: bool,
 }
 
 impl Publications {
-    pub fn new(names: Vec<CString>) -> Self {
-        Self { warned: vec![false; names.len()], names }
+    pub fn new(names: Vec<CString>, enum_hash_via_root: bool) -> Self {
+        Self { warned: vec![false; names.len()], names, enum_hash_via_root }
     }
 
     /// `lineage` is the table, then its ancestors from the nearest up.
     pub fn resolve(&mut self, lineage: &[Oid], is_partitioned: bool) -> Option<Published> {
         let mut senders = Vec::new();
+        let is_on = self.enum_hash_via_root;
+        let routes = |&table: &Oid| is_on && hashes_enum(table);
         for publication in self.load() {
             let covered = |&table: &Oid| {
                 covers_whole(&publication, table) || membership(&publication, table).is_some()
             };
             match lineage.iter().rposition(covered) {
                 Some(highest) if publication.pubviaroot => senders.push((highest, publication)),
+                Some(highest) if let Some(level) = lineage[..=highest].iter().rposition(routes) => {
+                    senders.push((level, publication));
+                }
                 Some(_) if !is_partitioned => senders.push((0, publication)),
                 _ => {}
             }
@@ -117,6 +123,26 @@ fn covers_whole(publication: &pg_sys::Publication, table: Oid) -> bool {
     // SAFETY: any OID may be looked up.
     let schema = || unsafe { pg_sys::get_rel_namespace(table) };
     publication.alltables || compat::publishes_schema(publication.oid, schema())
+}
+
+/// Whether it is partitioned by the hash of an enum. That is the hash of a label's OID, so on another
+/// server a row belongs in another partition.
+fn hashes_enum(table: Oid) -> bool {
+    let Some(row) = CacheRow::find(SysCacheIdentifier::PARTRELID as c_int, table, Oid::INVALID)
+    else {
+        return false;
+    };
+    // The numbers of `partstrat` and `partclass` in `pg_partitioned_table`.
+    let (Some(strategy), Some(classes)) = (row.attribute(2), row.attribute(6)) else {
+        return false;
+    };
+    // SAFETY: `partclass` is an oidvector, which is stored plain and holds `dim1` operator classes.
+    strategy.value() == usize::from(b'h')
+        && unsafe {
+            let vector: *const pg_sys::oidvector = classes.cast_mut_ptr();
+            let classes = (*vector).values.as_slice((*vector).dim1 as usize);
+            classes.iter().any(|&class| pg_sys::get_opclass_input_type(class) == pg_sys::ANYENUMOID)
+        }
 }
 
 fn membership(publication: &pg_sys::Publication, table: Oid) -> Option<CacheRow> {

@@ -19,6 +19,8 @@ const FAULTS_PER_ROUND: u64 = 20;
 const TOTAL: &str = "SELECT CASE WHEN (SELECT bool_and(state = 'ready' AND copy_lsn <= lsn) FROM pgmi.table_state, pgmi.subscription)
     THEN (SELECT sum(balance) FROM checking) + (SELECT sum(balance) FROM savings) END";
 
+const IS_FAR_BEHIND: &str = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn > 64e6 FROM pg_replication_slots WHERE slot_name = 's'";
+
 /// Calls `work` again and again, over crashes, until the round ends.
 fn keep_doing(
     database: &Db,
@@ -79,6 +81,10 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
         });
         scope.spawn(|| {
             keep_doing(&source, &is_over, 100, |session| {
+                // On a busy machine, the backlog would otherwise grow for good.
+                if session.try_rows(IS_FAR_BEHIND)? == ["t"] {
+                    return Ok(());
+                }
                 let load = format!(
                     "INSERT INTO bulk SELECT generate_series(1, {})",
                     loads.random_range(500..2000)

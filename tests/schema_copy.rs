@@ -100,12 +100,12 @@ fn a_crash_before_the_indexes_does_not_lose_them() {
 fn a_missing_role_is_named_and_nothing_is_half_made() {
     let pair = with_schema();
     pair.target.sql("DROP ROLE reader");
-    pair.run("--copy-schema").failed(&["\"reader\" does not exist", "pgmi check --copy-schema"]);
+    pair.run("--copy-schema").failed(&["the grants on TABLE parent", "\"reader\" does not exist"]);
     assert_eq!(pair.target.count("pg_namespace WHERE nspname = 'app'"), 0);
     pair.target.sql(
         &pair
             .pgmi("check --publication pub --copy-schema")
-            .failed(&["role reader"])
+            .failed(&["CREATE ROLE reader"])
             .fixes("target"),
     );
     pair.run("--copy-schema").succeeded();

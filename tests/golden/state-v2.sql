@@ -18,6 +18,7 @@ CREATE TABLE pgmi.subscription (
     missing_rows bigint NOT NULL DEFAULT 0,
     last_error text,
     last_error_at timestamptz,
+    schema_lsn pg_lsn,
     skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}'
 );
 
@@ -43,8 +44,11 @@ CREATE TABLE pgmi.deferred_ddl (
     stage text NOT NULL,
     source_oid oid,
     script text NOT NULL,
+    object jsonb,
+    is_optional boolean NOT NULL DEFAULT false,
     PRIMARY KEY (slot, id)
 );
+CREATE INDEX ON pgmi.deferred_ddl (slot, source_oid);
 
 CREATE TABLE pgmi.hold (
     slot text,

@@ -12,7 +12,7 @@ use crate::model::options::{StreamOption, StreamOptions};
 use crate::model::sql::TableName;
 use crate::model::table::{TableRecord, TargetNames};
 use crate::pg::{Connection, Server};
-use crate::schema::mismatch;
+use crate::schema::mismatch::{self, Rows};
 use crate::target::{Catalog, RelationMapping, SchemaMismatch, TargetTable, read_names};
 
 /// What must happen before a relation's changes can be applied.
@@ -186,8 +186,8 @@ impl RelationMap {
         match self.map(relation, table.clone()) {
             Ok(mapping) => Ok(Some(mapping)),
             Err(SchemaMismatch::NeedsText) => Err(table.changed()),
-            Err(SchemaMismatch::MissingColumn(column)) => {
-                Err(mismatch::missing_column_in_stream(relation, &table, &column, &self.source))
+            Err(SchemaMismatch::MissingColumn) => {
+                Err(mismatch::missing_columns(relation, &table, &self.source, Rows::Streamed))
             }
         }
     }
@@ -221,7 +221,7 @@ impl RelationMap {
                 let mut present = relation.clone();
                 (present.schema, present.name) =
                     (record.name.schema.clone(), record.name.name.clone());
-                Err(mismatch::missing_table(&present, &mut self.control))
+                Err(mismatch::missing_table(&present, &self.source, &mut self.control))
             }
         }
     }
@@ -241,7 +241,7 @@ impl RelationMap {
             // A later table has replaced it, and takes over its rows unless a copy has.
             Some(owner) => named.filter(|_| owner.oid() > oid && owner.state.applies_at(lsn)),
             None if self.no_copy && named.is_none() => {
-                return Err(mismatch::missing_table(relation, &mut self.control));
+                return Err(mismatch::missing_table(relation, &self.source, &mut self.control));
             }
             None => named.filter(|_| self.no_copy),
         };

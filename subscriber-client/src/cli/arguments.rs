@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
-use crate::model::options::{OnConflict, Until};
+use crate::model::options::{OnConflict, SchemaOptions, SubscriptionOptions, Until};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -158,12 +158,26 @@ pub struct Scope {
     /// Create what the target lacks, through pg_dump
     #[arg(long)]
     pub copy_schema: bool,
+    #[command(flatten)]
+    pub schema: SchemaOptions,
     /// Stream only; do not copy the rows that already exist
     #[arg(long)]
     pub no_copy: bool,
     /// Load a large insert over N connections; readers may see it arrive in parts
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub apply_jobs: u16,
+}
+
+impl Scope {
+    pub fn options(&self) -> SubscriptionOptions {
+        SubscriptionOptions {
+            publications: self.publication.clone(),
+            no_copy: self.no_copy,
+            copy_schema: self.copy_schema,
+            schema: self.schema,
+            ..SubscriptionOptions::default()
+        }
+    }
 }
 
 #[derive(Args)]

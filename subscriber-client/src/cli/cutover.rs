@@ -2,29 +2,29 @@
 
 use serde::Deserialize;
 
-use super::{leftovers, say, verify};
+use super::{leftovers, say, schema_differences, verify};
+use crate::model::ddl::Stage;
 use crate::model::error::{Result, SqlState};
 use crate::model::sql::{self, literal};
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, Json, bind};
-use crate::store::deferred::{self, Stage};
+use crate::schema::execute;
 use crate::supervisor::stand_in::Client;
 
 const SEQUENCES_PER_QUERY: usize = 200;
 
 pub fn cutover(client: &mut Client) -> Result<bool> {
-    let (mut source, mut target) =
-        (client.endpoints.source.connect()?, client.endpoints.target.connect()?);
+    let mut source = client.endpoints.source.connect()?;
     let drained = client.drain(&mut source)?;
     say(format!("drained: the target has all that the source committed before {drained}"));
-    let has_keys = deferred::run(
-        &mut client.endpoints.target.connect()?,
-        &client.endpoints.slot,
-        Stage::CaughtUp,
-    )?;
+    // It connects only now, to get the settings that the schema copy has given the database.
+    let mut target = client.endpoints.target.connect()?;
+    target.silence_event_triggers()?;
+    let slot = client.endpoints.slot.clone();
+    let has_keys = execute::run(&mut target, &slot, Stage::CaughtUp)?;
     let mut behind = copy_sequences(&mut source, &mut target)?;
     behind.extend(refresh_views(&mut source, &mut target)?);
-    let is_equal = verify::verify(client)?;
+    let is_equal = verify::compare_rows(client)?;
     let published = client.published(&mut source)?;
     behind.extend(
         leftovers::find(&mut source, &published)?.into_iter().map(|leftover| leftover.what),
@@ -43,12 +43,16 @@ pub fn cutover(client: &mut Client) -> Result<bool> {
     } else if !has_keys {
         "a foreign key could not be created; correct the rows, or delete its row in pgmi.deferred_ddl"
             .to_owned()
+    } else if !execute::run(&mut target, &slot, Stage::Cutover)? {
+        "a trigger or a constraint could not be put in place; correct the cause, and run pgmi cutover again".to_owned()
     } else {
+        schema_differences::warn(client)?;
         say(
             "cutover complete: point the application at the target, then free the source's slot with pgmi drop",
         );
         return Ok(true);
     };
+    schema_differences::warn(client)?;
     log::error!("cutover is not complete: {failure}");
     Ok(false)
 }
@@ -121,10 +125,12 @@ fn refresh_views(source: &mut Connection, target: &mut Connection) -> Result<Vec
             continue;
         }
         // The view's query may depend on the settings that its users have.
-        let refreshed = target.execute(&format!(
-            "BEGIN; {}; SET LOCAL row_security TO DEFAULT; REFRESH MATERIALIZED VIEW {view}; COMMIT",
+        let mut target = target.begin()?;
+        let refreshed = target.execute_without_event_triggers(&format!(
+            "{}; SET LOCAL row_security TO DEFAULT; REFRESH MATERIALIZED VIEW {view}",
             settings::user_settings(Scope::Transaction)
         ));
+        let refreshed = refreshed.and_then(|()| target.commit());
         refreshed.map_err(|error| error.context(format!("cannot refresh {view}")))?;
         say(format!("refreshed materialized view {view}"));
     }

@@ -16,6 +16,7 @@ pub struct Leftover {
 }
 
 pub fn find(source: &mut Connection, published: &PublishedTables) -> Result<Vec<Leftover>> {
+    let own = &published.publications;
     let published: Vec<SourceOid> =
         published.tables.iter().flat_map(|table| table.fingerprint.oids()).collect();
     let mut leftovers = Vec::new();
@@ -45,5 +46,19 @@ pub fn find(source: &mut Connection, published: &PublishedTables) -> Result<Vec<
         what: format!("{large_objects} large object(s)"),
         fix: "move them with pg_dump --data-only --blobs --exclude-table-data='*.*' once writes have stopped",
     }));
+    let publications: Vec<String> = source.column(bind!(
+        "SELECT quote_ident(pubname) FROM pg_publication WHERE pubname <> ALL ($1) ORDER BY 1",
+        own
+    ))?;
+    let subscriptions: Vec<String> = source.column(
+        "SELECT quote_ident(subname) FROM pg_subscription \
+         WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database()) ORDER BY 1",
+    )?;
+    for (kind, names) in [("publication", publications), ("subscription", subscriptions)] {
+        leftovers.extend((!names.is_empty()).then(|| Leftover {
+            what: format!("{kind}(s) {}", sql::list(&names)),
+            fix: "if they are still needed, create them on the target after the cutover; pg_dump --schema-only prints them",
+        }));
+    }
     Ok(leftovers)
 }

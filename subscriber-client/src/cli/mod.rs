@@ -9,6 +9,7 @@ mod manage;
 mod manuals;
 mod remove;
 mod run;
+mod schema_differences;
 mod signals;
 mod status;
 mod verify;

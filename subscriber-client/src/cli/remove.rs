@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use super::{say, signals};
 use crate::cli::arguments::DropArguments;
+use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, Side, SqlState};
 use crate::pg::{Connection, Server};
+use crate::schema::execute;
 use crate::source::{Identity, ReplicationConnection, SourceInfo, slot};
-use crate::store::deferred::{self, Stage};
+use crate::store::deferred;
 use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, queue, schema};
 
 const SLOT_RELEASE: Duration = Duration::from_secs(5);
@@ -96,14 +98,22 @@ fn remove_state(target: &mut Connection, saved: &Subscription) -> Result<()> {
     let name = &saved.slot;
     prepared::settle(target, name, &saved.prepared)?;
     for source_oid in deferred::lacking_indexes(target, name)? {
-        deferred::run(target, name, Stage::DroppedIndex(source_oid)).map_err(|error| {
+        execute::run(target, name, Stage::DroppedIndex(source_oid)).map_err(|error| {
             error.hint_for(
                 SqlState::UNIQUE_VIOLATION,
                 "empty that table, whose copy was not finished, and run pgmi drop again",
             )
         })?;
     }
-    if !deferred::pending(target, name, Stage::CaughtUp)?.is_empty() {
+    // No more rows come, so triggers get their true state, if the rest of the schema is there.
+    let is_whole = deferred::pending(target, name, Stage::AllCopied)?.is_empty();
+    let waiting = deferred::of_schema(target, name)?;
+    let last: Vec<i64> =
+        waiting.iter().filter(|row| row.is_of(Stage::Cutover)).map(|row| row.id).collect();
+    if is_whole {
+        execute::run_these(target, name, &last)?;
+    }
+    if !deferred::pending(target, name, Stage::Cutover)?.is_empty() {
         log::warn!(
             "--copy-schema had not finished, so some indexes or constraints were never created"
         );

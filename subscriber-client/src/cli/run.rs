@@ -15,13 +15,10 @@ use crate::telemetry::{Metrics, serve_metrics, show_progress, summary};
 pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> Result<bool> {
     let options = RunOptions {
         subscription: SubscriptionOptions {
-            publications: arguments.scope.publication.clone(),
-            no_copy: arguments.scope.no_copy,
-            copy_schema: arguments.scope.copy_schema,
             on_conflict: arguments.on_conflict,
             copy_jobs: arguments.copy_jobs.into(),
             no_read_ahead: arguments.no_read_ahead,
-            keeps_running: false,
+            ..arguments.scope.options()
         },
         until: arguments.until,
         retry_for: arguments.retry_for.or(arguments.until.map(|_| DEFAULT_RETRY)),

@@ -3,7 +3,7 @@
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use rustc_hash::FxHashMap;
 
-use super::say;
+use super::{say, schema_differences};
 use crate::model::error::{Error, Result};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::sql;
@@ -15,6 +15,11 @@ use crate::target::Catalog;
 const ATTEMPTS: usize = 5;
 
 pub fn verify(client: &mut Client) -> Result<bool> {
+    let is_equal = compare_rows(client)?;
+    schema_differences::warn(client).map(|()| is_equal)
+}
+
+pub fn compare_rows(client: &mut Client) -> Result<bool> {
     let (mut point, published) = make_point(client)?;
     let mut catalog = Catalog::new(point.source.major_version());
     // The application will look for a table by its name, so that is the one to compare.

@@ -47,6 +47,7 @@ impl SqlState {
     pub const UNDEFINED_COLUMN: Self = Self(*b"42703");
     pub const UNDEFINED_OBJECT: Self = Self(*b"42704");
     pub const UNDEFINED_FUNCTION: Self = Self(*b"42883");
+    pub const INVALID_FOREIGN_KEY: Self = Self(*b"42830");
     pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
     pub const DISK_FULL: Self = Self(*b"53100");
     pub const LIMIT_EXCEEDED: Self = Self(*b"53400");
@@ -61,6 +62,11 @@ impl SqlState {
         code.iter()
             .all(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())
             .then_some(Self(code))
+    }
+
+    /// Whether it says that the function, object, schema or table exists already.
+    pub fn means_duplicate(self) -> bool {
+        matches!(&self.0, b"42723" | b"42710" | b"42P06" | b"42P07")
     }
 
     /// A class is the first two characters of its codes.

@@ -29,6 +29,18 @@ pub enum Until {
     Lsn(Lsn),
 }
 
+/// What `--copy-schema` leaves out, and so what is no difference between the schemas.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::Args)]
+#[serde(default)]
+pub struct SchemaOptions {
+    /// Leave the objects that --copy-schema creates to pgmi's role, as pg_restore's flag does
+    #[arg(long)]
+    pub no_owner: bool,
+    /// Do not copy grants or default privileges, as pg_restore's flag does
+    #[arg(long, visible_alias = "no-privileges")]
+    pub no_acl: bool,
+}
+
 /// The target stores these, so that another command can stand in for the last `run`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -36,11 +48,23 @@ pub struct SubscriptionOptions {
     pub publications: Vec<String>,
     pub no_copy: bool,
     pub copy_schema: bool,
+    pub schema: SchemaOptions,
+    /// Hash partitions on an enum go through their parent, since the labels have other OIDs on the
+    /// target. It is decided once, because it changes which tables the subscription has.
+    pub enum_hash_via_root: bool,
     pub on_conflict: OnConflict,
     pub copy_jobs: usize,
     pub no_read_ahead: bool,
     /// The last `run` had no `--until` and has not said that it ended, so it may be waiting to retry.
     pub keeps_running: bool,
+}
+
+impl SubscriptionOptions {
+    /// `saved` is what an earlier run stored.
+    pub fn decide_enum_hash(&mut self, saved: Option<&Self>) {
+        let makes_tables = self.copy_schema && !self.no_copy;
+        self.enum_hash_via_root = saved.map_or(makes_tables, |saved| saved.enum_hash_via_root);
+    }
 }
 
 #[derive(Debug, Clone)]

@@ -3,6 +3,7 @@
 mod connection;
 mod conninfo;
 mod endpoints;
+mod event_triggers;
 mod query;
 #[allow(unsafe_code)]
 mod raw;

@@ -1,213 +1,195 @@
-//! `--copy-schema`: creates what the target lacks, and defers what should follow the rows.
+//! `--copy-schema`: plans what the target lacks, stores the plan there, and runs what comes before the rows.
+//!
+//! Each step is removed from the state in the transaction that runs it, so a copy can stop anywhere. A
+//! later plan takes over the steps that still wait.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use serde::Deserialize;
+use pgmi_wire::Lsn;
+use rustc_hash::FxHashMap;
 
-use super::dump::{Dump, Entry};
-use crate::model::error::{Result, SqlState};
+use super::compare::{self, Carry, Subject};
+use super::plan::{Facts, Planned, plan};
+use super::steps::{Step, StepMaker};
+use super::warnings::Warning;
+use super::{catalog, dump, execute};
+use crate::model::ddl::{SchemaObject, Script, Stage};
+use crate::model::error::Result;
 use crate::model::oid::SourceOid;
-use crate::model::sql;
-use crate::pg::{Connection, Server, bind};
-use crate::source::{PLUGIN, PublishedTables, Snapshot};
-use crate::store::TargetSession;
-use crate::store::deferred::{self, Stage};
+use crate::model::options::SchemaOptions;
+use crate::model::sql::{self, pretty};
+use crate::model::table::TableRecord;
+use crate::pg::{Connection, Server};
+use crate::source::{self, Snapshot};
+use crate::store::deferred::{self, Deferred};
+use crate::store::{Subscription, TargetSession};
 
-/// The kinds of entry that must not exist while tables are copied, besides indexes and keys.
-const AFTER_COPIES: [&str; 9] = [
-    "INDEX ATTACH ",
-    "TRIGGER ",
-    "EVENT TRIGGER ",
-    "RULE ",
-    "POLICY ",
-    "ROW SECURITY ",
-    "CHECK CONSTRAINT ",
-    "STATISTICS ",
-    "DEFAULT ACL ",
-];
-
-const PG_CLASS: u32 = 1259;
-
-#[derive(Deserialize)]
-struct Object {
-    catalog: u32,
-    oid: u32,
-    identity: Option<String>,
-    /// The table of an index or a constraint.
-    table: Option<SourceOid>,
-    /// If that is a partition, the tables above it.
-    ancestors: Vec<u32>,
+pub struct SchemaCopy<'a> {
+    pub source: &'a Server,
+    pub slot: &'a str,
+    pub options: SchemaOptions,
+    pub records: &'a [TableRecord],
+    /// The slot's own, if it has just been made.
+    pub snapshot: Option<&'a Snapshot>,
 }
 
-/// Names each user object in these catalogs in a way that holds across servers. A table has one
-/// primary key, whatever it is called.
-fn objects(connection: &mut Connection, catalogs: &BTreeSet<u32>) -> Result<Vec<Object>> {
-    let names: Vec<String> = connection.column(bind!(
-        "SELECT oid::regclass FROM pg_class WHERE oid = ANY ($1)",
-        catalogs.iter().collect::<Vec<_>>()
-    ))?;
-    let rows =
-        names.iter().map(|name| format!("SELECT tableoid, oid FROM {name} WHERE oid >= 2200"));
-    let rows =
-        sql::join(rows.chain(["SELECT 0::oid, 0::oid WHERE false".to_owned()]), " UNION ALL ");
-    connection.select(&format!(
-        "SELECT o.catalog::int8, o.oid::int8, coalesce(i.indrelid, c.conrelid)::int8 AS table, \
-         ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(coalesce(i.indrelid, c.conrelid)) \
-               WHERE relid <> coalesce(i.indrelid, c.conrelid)) AS ancestors, \
-         CASE WHEN c.contype = 'p' THEN 'primary key of ' || c.conrelid::regclass \
-              ELSE (pg_identify_object(o.catalog, o.oid, 0)).identity END AS identity \
-         FROM ({rows}) AS o (catalog, oid) \
-         LEFT JOIN pg_index i ON o.catalog = 'pg_class'::regclass AND i.indexrelid = o.oid \
-         LEFT JOIN pg_constraint c ON o.catalog = 'pg_constraint'::regclass AND c.oid = o.oid"
-    ))
+pub struct SchemaPlan {
+    pub(super) steps: Vec<Planned>,
+    /// The ids of the waiting scripts that it takes over.
+    replaced: Vec<i64>,
+    pub warnings: Vec<Warning>,
 }
 
-/// When each entry that the target lacks is to be created. `None` is before the rows. The tables in
-/// `being_copied` already have their scripts.
-fn plan(
-    entries: &[Entry],
-    source: &[Object],
-    target: &[Object],
-    published: &PublishedTables,
-    being_copied: &[SourceOid],
-    is_unfinished: bool,
-) -> Vec<(u32, Option<Stage>)> {
-    let source: FxHashMap<(u32, u32), &Object> =
-        source.iter().map(|o| ((o.catalog, o.oid), o)).collect();
-    let present: FxHashSet<_> =
-        target.iter().map(|object| (object.catalog, &object.identity)).collect();
-    let copied_with: FxHashMap<SourceOid, SourceOid> =
-        (published.tables.iter().map(|table| &table.fingerprint))
-            .flat_map(|t| t.oids().map(|oid| (oid, t.oid)))
-            .collect();
-    let is_present = |object: &Object| present.contains(&(object.catalog, &object.identity));
-    // Attaching a partition creates its parent's indexes on it, unless it has them already.
-    let joins_existing_table = |object: &Object| {
-        object
-            .ancestors
+impl SchemaCopy<'_> {
+    /// Returns a position by which the source had every row that the new constraints allow.
+    pub fn run(&self, session: &TargetSession) -> Result<Lsn> {
+        let (mut catalog, mut target) = (self.source.connect()?, session.connect()?);
+        let plan = self.plan(&mut catalog, &mut target)?;
+        let lsn = self
+            .snapshot
+            .map_or_else(|| source::mark(&mut catalog), |snapshot| Ok(snapshot.lsn))?;
+        plan.warnings
             .iter()
-            .filter_map(|&table| source.get(&(PG_CLASS, table)))
-            .any(|table| is_present(table))
-    };
-    let being_copied: FxHashSet<SourceOid> = being_copied.iter().copied().collect();
-    let is_left_to_copy = |object: &Object| {
-        object.table.is_some_and(|table| {
-            copied_with.get(&table).is_some_and(|root| being_copied.contains(root))
-                && source.get(&(PG_CLASS, table.0)).is_some_and(|table| is_present(table))
-        })
-    };
-    let mut has_new_partitions = false;
-    let mut stages: FxHashMap<u32, Option<Stage>> = FxHashMap::default();
-    let mut planned = Vec::new();
-    for entry in entries {
-        let is = |kind: &str| entry.description.starts_with(kind);
-        let object = source.get(&entry.address);
-        let is_wanted = match object {
-            _ if is("DATABASE ") || is(&format!("EXTENSION - {PLUGIN} ")) => false,
-            // It has no name to look for, and its table may come from the unfinished attempt.
-            _ if is_unfinished && is("ROW SECURITY ") => true,
-            Some(object) => !is_present(object),
-            // Every database has the public schema, but not with the source's grants.
-            None => {
-                is("ACL - SCHEMA public ")
-                    || entry.dependencies.iter().any(|id| stages.contains_key(id))
-            }
-        };
-        if !is_wanted {
-            continue;
-        }
-        let own = if is("FK CONSTRAINT ") {
-            Some(Stage::CaughtUp)
-        } else if AFTER_COPIES.into_iter().any(is) {
-            Some(Stage::AllCopied)
-        } else if object
-            .is_some_and(|object| joins_existing_table(object) && !is_left_to_copy(object))
-        {
-            has_new_partitions = true;
-            None
-        } else if is("INDEX ") || is("CONSTRAINT ") {
-            let table = object.and_then(|object| copied_with.get(&object.table?));
-            Some(table.map_or(Stage::AllCopied, |&oid| Stage::TableCopied(oid)))
-        } else {
-            None
-        };
-        let after_both = |a: Option<Stage>, b: Option<Stage>| match (a, b) {
-            (Some(Stage::TableCopied(a)), Some(Stage::TableCopied(b))) if a != b => {
-                Some(Stage::AllCopied)
-            }
-            _ => a.max(b),
-        };
-        let stage = entry
-            .dependencies
+            .for_each(|warning| log::warn!("{}\n  fix: {}", warning.what, warning.fix));
+        let count = plan
+            .steps
             .iter()
-            .filter_map(|id| stages.get(id).copied())
-            .fold(own, after_both);
-        stages.insert(entry.id, stage);
-        if !matches!(stage, Some(Stage::TableCopied(table)) if being_copied.contains(&table)) {
-            planned.push((entry, stage));
+            .filter(|step| step.script.object.as_ref().is_some_and(|o| o.address.is_some()))
+            .count();
+        log::info!("creating the {count} schema objects that the target lacks");
+        let scripts: Vec<(Stage, &Script)> =
+            plan.steps.iter().map(|step| (step.stage, &step.script)).collect();
+        let mut transaction = target.begin()?;
+        deferred::remove(&mut transaction, self.slot, &plan.replaced)?;
+        deferred::add(&mut transaction, self.slot, &scripts)?;
+        Subscription::set_schema_lsn(&mut transaction, self.slot, lsn)?;
+        transaction.commit()?;
+        // Each table's scripts are looked up on their own, which a scan would make quadratic.
+        target.execute("ANALYZE (SKIP_LOCKED) pgmi.deferred_ddl (slot, id, source_oid)")?;
+        execute::run(&mut target, self.slot, Stage::BeforeRows).map(|_| lsn)
+    }
+
+    /// It changes nothing. With a snapshot, `catalog` is left inside it.
+    pub fn plan(&self, catalog: &mut Connection, target: &mut Connection) -> Result<SchemaPlan> {
+        let entries = dump::dump(self.source, catalog, self.snapshot)?;
+        let catalogs: BTreeSet<u32> =
+            entries.iter().filter_map(|entry| Some(entry.address?.0)).collect();
+        self.snapshot.iter().try_for_each(|snapshot| snapshot.import(catalog))?;
+        let saved = Subscription::load(target, self.slot)?;
+        // A script that a copy runs meanwhile is then seen here, or its object is.
+        let waiting =
+            if saved.is_some() { deferred::of_schema(target, self.slot)? } else { Vec::new() };
+        let present = catalog::objects(target, &catalogs)?.into_values();
+        let published = || self.records.iter().filter(|record| record.is_published);
+        let mut facts = Facts {
+            source: catalog::objects(catalog, &catalogs)?,
+            present: present
+                .filter_map(|object| Some((object.catalog, object.identity?)))
+                .collect(),
+            pending: FxHashMap::default(),
+            published_with: published()
+                .flat_map(|record| record.source.oids().map(|oid| (oid, record.oid())))
+                .collect(),
+            being_copied: published()
+                .filter(|record| record.is_syncing())
+                .map(TableRecord::oid)
+                .collect(),
+            is_first: saved.is_none_or(|saved| saved.schema_lsn.is_none()),
+        };
+        let maker = StepMaker {
+            options: self.options,
+            user: &target.query("SELECT current_user")?.get::<String>(0)?,
+            tablespaces: &catalog::usable_tablespaces(target)?,
+            objects: &facts.source,
+            checks: &catalog::reading_checks(catalog)?,
+        };
+        let (steps, tablespaces) = maker.make(&entries);
+        drop(entries);
+        let left_to_copy =
+            |row: &Deferred| row.table.filter(|table| facts.being_copied.contains(table));
+        let replaced =
+            waiting.iter().filter(|row| left_to_copy(row).is_none()).map(|row| row.id).collect();
+        facts.pending = pending_objects(&waiting, &steps, left_to_copy);
+        let (mut planned, mut warnings) =
+            if facts.is_first { self.database_steps(catalog, target)? } else { Default::default() };
+        planned.extend(plan(&steps, &facts));
+        planned.sort_by_key(|step| step.stage);
+        warnings.extend((!planned.is_empty() && !tablespaces.is_empty()).then(|| Warning {
+            what: format!(
+                "the target has no tablespace {} that this role may use, so objects go to the database's default",
+                sql::list(tablespaces.iter().map(|name| pretty(name)))
+            ),
+            fix: "unless that is meant, create it on the target, and grant CREATE on it".into(),
+        }));
+        Ok(SchemaPlan { steps: planned, replaced, warnings })
+    }
+
+    /// The settings, grants and comment of the database, and the owner and grants of schema public. They
+    /// take nothing from the target but what it gives to everyone, and that only after the rest.
+    fn database_steps(
+        &self,
+        source: &mut Connection,
+        target: &mut Connection,
+    ) -> Result<(Vec<Planned>, Vec<Warning>)> {
+        let (mut steps, mut warnings) = (Vec::new(), Vec::new());
+        for difference in compare::differences(Subject::Database, self.options, source, target)? {
+            let (stage, sql) = match difference.carry {
+                Carry::First(sql) => (Stage::BeforeRows, sql),
+                Carry::Last(sql) => (Stage::CaughtUp, sql),
+                Carry::Nothing => continue,
+                Carry::LeftToUser => {
+                    warnings.push(Warning {
+                        what: format!("{} stays behind", difference.object),
+                        fix: format!(
+                            "if it should move, after the cutover run on the target: {}",
+                            difference.statements
+                        ),
+                    });
+                    continue;
+                }
+            };
+            let object = SchemaObject {
+                kind: SchemaObject::DATABASE.into(),
+                name: difference.object,
+                ..SchemaObject::default()
+            };
+            let script = Script { sql, object: Some(object), is_optional: true };
+            steps.push(Planned {
+                id: 0,
+                dependencies: Vec::new(),
+                stage,
+                script,
+                existing_table: None,
+            });
         }
+        Ok((steps, warnings))
     }
-    if has_new_partitions {
-        planned.sort_by_key(|(entry, _)| entry.description.starts_with("TABLE ATTACH "));
-    }
-    planned.into_iter().map(|(entry, stage)| (entry.id, stage)).collect()
 }
 
-pub fn copy_schema(
-    source: &Server,
-    target_session: &TargetSession,
-    published: &PublishedTables,
-    snapshot: Option<&Snapshot>,
-) -> Result<()> {
-    let (mut catalog, mut target) = (source.connect()?, target_session.connect()?);
-    let mut dump = Dump::take(source, &mut catalog, snapshot)?;
-    let entries = dump.entries()?;
-    let catalogs: BTreeSet<u32> = entries.iter().map(|entry| entry.address.0).collect();
-    if let Some(snapshot) = snapshot {
-        snapshot.import(&mut catalog)?;
-    }
-    let is_unfinished =
-        !deferred::pending(&mut target, &target_session.slot, Stage::CaughtUp)?.is_empty();
-    let being_copied = deferred::left_to_copies(&mut target, &target_session.slot)?;
-    let (wanted, present) = (objects(&mut catalog, &catalogs)?, objects(&mut target, &catalogs)?);
-    let planned = plan(&entries, &wanted, &present, published, &being_copied, is_unfinished);
-
-    // A foreign key gets a script of its own, so that one that fails holds up no other.
-    let foreign_keys: FxHashSet<u32> = entries
-        .iter()
-        .filter(|entry| entry.description.starts_with("FK CONSTRAINT "))
-        .map(|e| e.id)
-        .collect();
-    let mut groups: BTreeMap<(Option<Stage>, u32), Vec<u32>> = BTreeMap::new();
-    for &(id, stage) in &planned {
-        groups
-            .entry((stage, if foreign_keys.contains(&id) { id } else { u32::MAX }))
-            .or_default()
-            .push(id);
-    }
-    let (mut now, mut later) = (String::new(), Vec::new());
-    for ((stage, _), ids) in groups {
-        match stage {
-            None => now = dump.script(&ids)?,
-            Some(stage) => later.push((stage, dump.script(&ids)?)),
+/// A script of version 1 has several objects, which only pg_restore's comments name.
+fn pending_objects(
+    waiting: &[Deferred],
+    steps: &[Step],
+    left_to_copy: impl Fn(&Deferred) -> Option<SourceOid>,
+) -> FxHashMap<SchemaObject, Option<SourceOid>> {
+    let (mut pending, mut comments) = (FxHashMap::default(), FxHashMap::default());
+    for row in waiting {
+        match &row.script.object {
+            Some(object) => drop(pending.insert(object.clone(), left_to_copy(row))),
+            None => comments.extend(
+                row.script
+                    .sql
+                    .lines()
+                    .filter_map(|line| line.split_once("; Owner: "))
+                    .map(|(start, _)| (start, left_to_copy(row))),
+            ),
         }
     }
-    log::info!("creating the {} schema objects that the target lacks", planned.len());
-    let mut target = target.begin()?;
-    deferred::clear_schema(&mut target, &target_session.slot, &being_copied)?;
-    for (stage, script) in &later {
-        deferred::add(&mut target, &target_session.slot, *stage, script)?;
+    for Step { object, .. } in steps.iter().filter(|_| !comments.is_empty()) {
+        let SchemaObject { name, kind, schema, .. } = object;
+        let comment =
+            format!("-- Name: {name}; Type: {kind}; Schema: {}", schema.as_deref().unwrap_or("-"));
+        pending.extend(comments.get(comment.as_str()).map(|&table| (object.clone(), table)));
     }
-    deferred::run_script(&mut target, &now).and_then(|()| target.commit()).map_err(|error| {
-        const LACKS_SOMETHING: [SqlState; 4] = [
-            SqlState::UNDEFINED_OBJECT,
-            SqlState::INSUFFICIENT_PRIVILEGE,
-            SqlState::FEATURE_NOT_SUPPORTED,
-            SqlState::UNDEFINED_FILE,
-        ];
-        let fix = "pgmi check --copy-schema names the roles, extensions and privileges that the target lacks";
-        let error = error.context("cannot create the schema");
-        if error.is_any_of(&LACKS_SOMETHING) { error.with_hint(fix) } else { error }
-    })
+    pending
 }

@@ -1,21 +1,28 @@
 //! When a target table does not match the source's: the error, and the statement that corrects it.
 
 use pgmi_wire::{Cell, Column, Identity, Relation};
-use serde::Deserialize;
 
+use super::column::{Addition, Definition};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::{self, TableName, literal, pretty};
 use crate::pg::{Connection, Server, bind};
 use crate::target::{RelationMapping, TargetColumn, TargetTable};
 
-pub fn missing_table(relation: &Relation, target: &mut Connection) -> Error {
-    let fix = how_to_create(relation, target)
+/// How the target gets the rows that the source has now.
+#[derive(PartialEq)]
+pub enum Rows {
+    Copied,
+    Streamed,
+}
+
+pub fn missing_table(relation: &Relation, source: &Server, target: &mut Connection) -> Error {
+    let fix = how_to_create(relation, source, target)
         .unwrap_or_else(|_| "create it, or add --copy-schema".into());
     Error::stop(format!("the target has no table {}", TableName::of(relation)), fix)
 }
 
 /// Fails if the target lacks one of the types.
-fn how_to_create(relation: &Relation, target: &mut Connection) -> Result<String> {
+fn how_to_create(relation: &Relation, source: &Server, target: &mut Connection) -> Result<String> {
     let name = TableName::of(relation);
     let reply = target.query(bind!(
         "SELECT (to_regnamespace($1) IS NULL)::text, (to_regclass($2) IS NOT NULL)::text, $3::regtype[]",
@@ -32,75 +39,58 @@ fn how_to_create(relation: &Relation, target: &mut Connection) -> Result<String>
     } else {
         String::new()
     };
-    Ok(format!("on the target, run: {schema}{}\n  or add --copy-schema", create_table(relation)))
+    let create = create_table(relation, source);
+    Ok(format!("on the target, run: {schema}{create}\n  or add --copy-schema"))
 }
 
-pub fn create_table(relation: &Relation) -> String {
-    let mut parts: Vec<String> =
-        relation.columns.iter().map(|c| format!("{} {}", pretty(&c.name), c.type_name)).collect();
+pub fn create_table(relation: &Relation, source: &Server) -> String {
+    let columns = Definition::of(&Vec::from_iter(&relation.columns), relation.oid, source);
+    let sequences = sql::join(columns.iter().filter_map(|column| column.sequence.as_ref()), "");
+    let mut parts: Vec<String> = columns.into_iter().map(|column| column.definition).collect();
     let key = sql::list(relation.key_columns().map(|column| pretty(&column.name)));
     if relation.identity != Identity::Full && !key.is_empty() {
         parts.push(format!("PRIMARY KEY ({key})"));
     }
-    format!("CREATE TABLE {} ({});", TableName::of(relation), sql::list(parts))
+    format!("{sequences}CREATE TABLE {} ({});", TableName::of(relation), sql::list(parts))
 }
 
-/// `default` is the value that the source's existing rows got, if the column was added with one.
-pub fn missing_column(
+pub fn missing_columns(
     relation: &Relation,
     table: &TargetTable,
-    column: &Column,
-    default: Option<&str>,
+    source: &Server,
+    rows: Rows,
 ) -> Error {
-    let (name, added) = (table.name_for_alter(), pretty(&column.name));
+    let name = table.name_for_alter();
+    let missing: Vec<&Column> =
+        relation.columns.iter().filter(|column| table.column(&column.name).is_none()).collect();
+    let definitions = Definition::of(&missing, relation.oid, source);
+    let additions: Vec<Addition> = definitions.iter().map(|column| column.add_to(&name)).collect();
+    let mut fix =
+        format!("on the target, run: {}", sql::join(additions.iter().map(|a| &a.now), " "));
     let is_sent = |target: &&TargetColumn| relation.columns.iter().any(|c| c.name == target.name);
-    let default = default.map(|value| format!(" DEFAULT {}", literal(value))).unwrap_or_default();
-    let mut fix = format!(
-        "on the target, run: ALTER TABLE {name} ADD COLUMN {added} {}{default};",
-        column.type_name
-    );
-    let mut unsent = table.columns.iter().filter(|target| !is_sent(target));
-    if let Some(old) =
-        unsent.find(|target| target.type_name == column.type_name && !target.is_generated)
-    {
+    let mut unsent: Vec<&TargetColumn> =
+        table.columns.iter().filter(|target| !is_sent(target) && !target.is_generated).collect();
+    for column in &missing {
+        if let Some(at) = unsent.iter().position(|old| old.type_name == column.type_name) {
+            let (old, new) = (pretty(&unsent.remove(at).name), pretty(&column.name));
+            fix += &format!(
+                "\n       or, if it was renamed: ALTER TABLE {name} RENAME COLUMN {old} TO {new};"
+            );
+        }
+    }
+    let later = sql::join(additions.iter().filter_map(|addition| addition.later.as_ref()), " ");
+    if !later.is_empty() {
+        fix += &format!("\n  and once pgmi has caught up, so that every row has a value: {later}");
+    }
+    if rows == Rows::Streamed && additions.iter().any(|addition| addition.needs_copy) {
         fix += &format!(
-            "\n       or, if it was renamed: ALTER TABLE {name} RENAME COLUMN {} TO {added};",
-            pretty(&old.name)
+            "\n  The source computed the column for its existing rows, and the stream does not carry those values, \
+             so only a new copy can help with them: then run {}",
+            TableName::of(relation).resync_command()
         );
     }
-    Error::stop(format!("the target's table {} has no column {added}", table.name), fix)
-}
-
-/// Asks the source how its existing rows got the new column, since the stream does not show that.
-pub fn missing_column_in_stream(
-    relation: &Relation,
-    table: &TargetTable,
-    column: &Column,
-    source: &Server,
-) -> Error {
-    #[derive(Deserialize, Default)]
-    struct Existing {
-        value: Option<String>,
-        is_computed: bool,
-    }
-    let query = bind!(
-        "SELECT (attmissingval::text::text[])[1] AS value, \
-         (atthasdef OR attidentity <> '') AND NOT atthasmissing AS is_computed \
-         FROM pg_attribute WHERE attrelid = $1 AND attname = $2",
-        relation.oid,
-        column.name
-    );
-    let found = source.connect().and_then(|mut source| source.select_one::<Existing>(query));
-    let existing = found.ok().flatten().unwrap_or_default();
-    let error = missing_column(relation, table, column, existing.value.as_deref());
-    if !existing.is_computed {
-        return error;
-    }
-    error.extend_hint(format!(
-        "The source computed the column for its existing rows, and the stream does not carry those values, \
-         so only a new copy can help with them: then run {}",
-        TableName::of(relation).resync_command()
-    ))
+    let names = sql::list(missing.iter().map(|column| pretty(&column.name)));
+    Error::stop(format!("the target's table {} has no column {names}", table.name), fix)
 }
 
 /// The statement for a column whose type is not the source's.

@@ -1,10 +1,25 @@
 //! Copying the source's schema, and explaining where the target's differs from it.
+//!
+//! `dump` runs pg_dump, and `archive` reads its entries. `steps` makes a script of each, and `plan` picks
+//! those that the target lacks and gives each a stage. `copy` stores them in the target's state, from which
+//! `execute` runs them. `trial` runs the same plan for `pgmi check`, and rolls it back.
 
+mod archive;
+mod catalog;
+mod column;
+pub mod compare;
 mod copy;
 mod dump;
+pub mod execute;
+mod explain;
+pub mod locale;
 pub mod mismatch;
+mod plan;
 pub mod renames;
+mod steps;
+mod trial;
 pub mod warnings;
 
-pub use copy::copy_schema;
+pub use copy::{SchemaCopy, SchemaPlan};
 pub use dump::find_pg_dump;
+pub use trial::try_plan;

@@ -34,6 +34,8 @@ pub struct SourceTable {
     pub fingerprint: Fingerprint,
     /// The rows of `pg_publication_rel` whose filters a row may pass. Empty if all rows are sent.
     pub(super) filter_rows: Vec<u32>,
+    /// A publication sends it through its root only because of `enum_hash_via_root`.
+    pub(super) needs_routing: bool,
     /// It changes whenever the name or the fingerprint may have.
     pub(super) digest: i64,
 }
@@ -70,6 +72,7 @@ struct Coverage {
     is_own: bool,
     is_whole: bool,
     via_root: bool,
+    is_routing: bool,
     actions: String,
     stored_generated: bool,
     filter: Option<Filter>,
@@ -100,7 +103,7 @@ impl Described {
     pub fn resolve(self) -> Result<SourceTable> {
         let (mut filters, mut lists, mut choices) = (Vec::new(), Vec::new(), Vec::new());
         for rows in self.coverage.chunk_by(|a, b| a.publication == b.publication) {
-            if self.is_partitioned && !rows[0].via_root {
+            if self.is_partitioned && !rows[0].via_root && !rows[0].is_routing {
                 continue;
             }
             let mut own = rows.iter().filter(|row| row.is_own);
@@ -148,6 +151,7 @@ impl Described {
             columns: choices.pop().unwrap_or_default(),
             fingerprint,
             filter_rows,
+            needs_routing: self.coverage.iter().any(|row| row.is_routing && !row.via_root),
             digest: self.digest,
         })
     }

@@ -20,7 +20,7 @@ pub use info::{SourceInfo, mark, mark_queries, marked};
 pub use partition_keys::keys_unique_per_partition;
 pub use plugin_stream::{PluginStream, StreamRequest};
 pub use publication_monitor::PublicationMonitor;
-pub use published_tables::PublishedTables;
+pub use published_tables::{HASHES_ENUM, PublishedTables};
 pub use replication::ReplicationConnection;
 pub use row_filter::RowFilters;
 pub use snapshot::{HeldSnapshot, Snapshot};

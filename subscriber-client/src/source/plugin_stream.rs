@@ -39,6 +39,7 @@ pub struct StreamRequest<'a> {
     pub compression: Compression,
     pub options: &'a StreamOptions,
     pub read_ahead: bool,
+    pub enum_hash_via_root: bool,
 }
 
 impl StreamRequest<'_> {
@@ -57,17 +58,18 @@ impl StreamRequest<'_> {
         replication.stream == Some(self.command(FORMAT_VERSION))
     }
 
-    /// Asks for the newest format version, and then for the one that every plugin has.
-    fn send(&self, connection: &mut Connection) -> Result<()> {
+    /// Asks for the newest format version, and then for the one that every plugin has. Returns the
+    /// one that it got.
+    fn send(&self, connection: &mut Connection) -> Result<u32> {
         match connection.execute(&self.command(FORMAT_VERSION)) {
             Err(error) if error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE) => {
                 connection.execute(&self.command(1))?;
                 log::info!(
                     "the source's pgmi_output writes only format version 1; a newer one is faster and sends less"
                 );
-                Ok(())
+                Ok(1)
             }
-            outcome => outcome.map(drop),
+            outcome => outcome.map(|_| FORMAT_VERSION),
         }
     }
 
@@ -78,7 +80,11 @@ impl StreamRequest<'_> {
         // A plugin that has only version 1 can keep the order of all tables, or of none.
         let order = match version {
             1 => format!("ordered '{}'", !ordered.is_empty()),
-            _ => format!("ordered_relations {}", names(ordered)),
+            _ => format!(
+                "ordered_relations {}, enum_hash_via_root '{}'",
+                names(ordered),
+                self.enum_hash_via_root
+            ),
         };
         format!(
             "START_REPLICATION SLOT {} LOGICAL {} (publication_names {}, format_version '{version}', \
@@ -109,6 +115,8 @@ struct Feedback {
 
 /// The stream of a slot that uses `pgmi_output`.
 pub struct PluginStream {
+    /// Of the format.
+    pub version: u32,
     events: crossbeam_channel::Receiver<Event>,
     feedback: Arc<Feedback>,
     task: Option<Task<()>>,
@@ -124,9 +132,12 @@ impl PluginStream {
         monitor: &PublicationMonitor,
         metrics: &Metrics,
     ) -> Result<Self> {
-        if stream.is_none() {
-            request.send(&mut connection).map_err(|error| slot::explain(error, &mut connection))?;
-        }
+        let version = match stream {
+            Some(_) => FORMAT_VERSION,
+            None => request
+                .send(&mut connection)
+                .map_err(|error| slot::explain(error, &mut connection))?,
+        };
         let (sender, events) = crossbeam_channel::bounded(QUEUED_CHUNKS);
         let feedback =
             Arc::new(Feedback { flushed_lsn: request.start.0.into(), is_eager: false.into() });
@@ -149,7 +160,7 @@ impl PluginStream {
             }
             outcome
         });
-        Ok(Self { events, feedback, task: Some(task) })
+        Ok(Self { version, events, feedback, task: Some(task) })
     }
 }
 

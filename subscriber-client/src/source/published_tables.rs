@@ -11,6 +11,7 @@ use super::SourceTable;
 use super::description::Described;
 use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;
+use crate::model::options::SubscriptionOptions;
 use crate::model::sql;
 use crate::pg::settings::INDEX_SCANS_ONLY;
 use crate::pg::types::{self, Types};
@@ -20,10 +21,15 @@ use crate::pg::{Connection, Query, Reply, bind};
 const BUCKETS: usize = 127;
 const PUBLICATIONS: &str =
     "SELECT coalesce(json_agg(pubname ORDER BY pubname), '[]') FROM pg_publication";
+/// Whether the row `c` of `pg_class` is partitioned by the hash of an enum, which is that of its OID.
+pub const HASHES_ENUM: &str = "(c.relkind = 'p' AND EXISTS ( \
+    SELECT FROM pg_partitioned_table JOIN pg_opclass o ON o.oid = ANY (partclass) \
+    WHERE partrelid = c.oid AND partstrat = 'h' AND opcintype = 'anyenum'::regtype OFFSET 0))";
 
 #[derive(Debug, Clone)]
 pub struct PublishedTables {
     pub publications: Vec<String>,
+    enum_hash_via_root: bool,
     /// In the order of their names.
     pub tables: Vec<Arc<SourceTable>>,
     pub types: Types,
@@ -36,11 +42,17 @@ struct ChangedBucket {
 }
 
 impl PublishedTables {
-    /// Reads them in one round trip. Each of `arguments` is a list of names as in SQL, or else one
-    /// publication's exact name.
-    pub fn read(source: &mut Connection, arguments: &[String]) -> Result<Self> {
-        let replies = source.run_all(Self::request(source.major_version(), arguments))?;
-        Self::resolve(source, arguments, &replies)
+    /// Reads them in one round trip. Each of the options' publications is a list of names as in SQL, or
+    /// else one publication's exact name.
+    pub fn read(source: &mut Connection, options: &SubscriptionOptions) -> Result<Self> {
+        let replies = source.run_all(Self::request(source.major_version(), options))?;
+        Self::resolve(source, options, &replies)
+    }
+
+    fn empty(options: &SubscriptionOptions) -> Self {
+        let (publications, enum_hash_via_root) =
+            (names_in(&options.publications), options.enum_hash_via_root);
+        Self { publications, enum_hash_via_root, tables: Vec::new(), types: Types::default() }
     }
 
     /// The publications that `arguments` name, unless one of them is an exact name.
@@ -49,19 +61,19 @@ impl PublishedTables {
     }
 
     /// The first half of `read`, for a caller who sends it along with other statements.
-    pub fn request(major: i32, arguments: &[String]) -> Vec<Query<'static>> {
-        describe(major, &names_in(arguments), None)
+    pub fn request(major: i32, options: &SubscriptionOptions) -> Vec<Query<'static>> {
+        Self::empty(options).describe(major, None)
     }
 
     /// The second half of `read`. The request's replies are the last of `replies`.
     pub fn resolve(
         source: &mut Connection,
-        arguments: &[String],
+        options: &SubscriptionOptions,
         replies: &[Reply],
     ) -> Result<Self> {
-        let (existing, published) = Self::parse(names_in(arguments), replies)?;
+        let (existing, published) = Self::empty(options).parse(replies)?;
         let Err(error) = published.check_exist(&existing) else { return Ok(published) };
-        let exact: Vec<String> = (arguments.iter())
+        let exact: Vec<String> = (options.publications.iter())
             .flat_map(
                 |a| if existing.contains(a) { vec![a.as_str()] } else { a.split(',').collect() },
             )
@@ -70,18 +82,18 @@ impl PublishedTables {
         if !exact.iter().all(|name| existing.contains(name)) {
             return Err(error);
         }
-        let replies = source.run_all(describe(source.major_version(), &exact, None))?;
-        Ok(Self::parse(exact, &replies)?.1)
+        let exact = Self { publications: exact, ..Self::empty(options) };
+        exact.parse_some(&source.run_all(exact.describe(source.major_version(), None))?)
     }
 
     /// The statements that describe some of the tables again, for `parse_some`.
     pub fn request_some(&self, major: i32, oids: &[SourceOid]) -> Vec<Query<'static>> {
-        describe(major, &self.publications, Some(oids))
+        self.describe(major, Some(oids))
     }
 
     /// From replies that end with those to `request_some`. Tables that are not published are missing.
     pub fn parse_some(&self, replies: &[Reply]) -> Result<Self> {
-        Ok(Self::parse(self.publications.clone(), replies)?.1)
+        Ok(self.parse(replies)?.1)
     }
 
     pub fn read_some(&self, source: &mut Connection, oids: &[SourceOid]) -> Result<Self> {
@@ -101,7 +113,7 @@ impl PublishedTables {
 
         // One snapshot for both steps, or one half of a swap of names could be seen without the other.
         let mut source = source.begin_read_only()?;
-        let text = common_tables(source.major_version()) + include_str!("changed_buckets.sql");
+        let text = self.common_tables(source.major_version()) + include_str!("changed_buckets.sql");
         let compare = bind!(text, self.publications, None::<u32>, combined).rows_as_json();
         let replies = source.run_all([INDEX_SCANS_ONLY.into(), PUBLICATIONS.into(), compare])?;
         let [_, existing, changed] = replies.as_slice() else {
@@ -140,7 +152,7 @@ impl PublishedTables {
     }
 
     /// Also gives the names of all the source's publications.
-    fn parse(publications: Vec<String>, replies: &[Reply]) -> Result<(Vec<String>, Self)> {
+    fn parse(&self, replies: &[Reply]) -> Result<(Vec<String>, Self)> {
         let [.., existing, tables, types] = replies else {
             return Err(Error::unexpected("too few results"));
         };
@@ -148,7 +160,11 @@ impl PublishedTables {
         let mut tables: Vec<Arc<SourceTable>> =
             tables.json()?.into_iter().map(resolve).collect::<Result<_>>()?;
         tables.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok((existing.json()?, Self { publications, tables, types: types::by_oid(types.json()?) }))
+        let (publications, types) = (self.publications.clone(), types::by_oid(types.json()?));
+        Ok((
+            existing.json()?,
+            Self { publications, tables, types, enum_hash_via_root: self.enum_hash_via_root },
+        ))
     }
 
     fn check_exist(&self, existing: &[String]) -> Result<()> {
@@ -165,37 +181,59 @@ impl PublishedTables {
             format!("on the source, run: CREATE PUBLICATION {missing} FOR ALL TABLES;"),
         ))
     }
-}
 
-fn describe(
-    major: i32,
-    publications: &[String],
-    only: Option<&[SourceOid]>,
-) -> Vec<Query<'static>> {
-    let tables = common_tables(major) + include_str!("describe_tables.sql");
-    let column_types = bind!(
-        "SELECT atttypid FROM pg_class c, LATERAL (SELECT atttypid FROM pg_attribute \
+    /// For a plugin that lacks the option `enum_hash_via_root`.
+    pub fn check_need_no_routing(&self) -> Result<()> {
+        let Some(table) = self.tables.iter().find(|table| table.needs_routing) else {
+            return Ok(());
+        };
+        Err(Error::stop(
+            format!(
+                "{} is partitioned by the hash of an enum, so its rows must come through it, and the source's pgmi_output is too old for that",
+                table.name
+            ),
+            format!("upgrade it, or {}", self.via_root_fix()),
+        ))
+    }
+
+    pub fn via_root_fix(&self) -> String {
+        let alter = |name: &String| {
+            format!(
+                "ALTER PUBLICATION {} SET (publish_via_partition_root = true);",
+                sql::pretty(name)
+            )
+        };
+        format!("on the source, run: {}", sql::join(self.publications.iter().map(alter), " "))
+    }
+
+    fn describe(&self, major: i32, only: Option<&[SourceOid]>) -> Vec<Query<'static>> {
+        let tables = self.common_tables(major) + include_str!("describe_tables.sql");
+        let column_types = bind!(
+            "SELECT atttypid FROM pg_class c, LATERAL (SELECT atttypid FROM pg_attribute \
              WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) AS a \
          WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND ($1::oid[] IS NULL OR c.oid = ANY ($1))",
-        only
-    );
-    vec![
-        INDEX_SCANS_ONLY.into(),
-        PUBLICATIONS.into(),
-        bind!(tables, publications, only).rows_as_json(),
-        types::query(column_types),
-    ]
-}
+            only
+        );
+        vec![
+            INDEX_SCANS_ONLY.into(),
+            PUBLICATIONS.into(),
+            bind!(tables, self.publications, only).rows_as_json(),
+            types::query(column_types),
+        ]
+    }
 
-fn common_tables(major: i32) -> String {
-    format!(
-        include_str!("published_tables.sql"),
-        stored_generated = if major >= 18 { "pubgencols = 's'" } else { "false" },
-        schemas = schema_memberships(major),
-        filter_and_list = if major >= 15 { "prqual::text, prattrs::int2[]" } else { "NULL, NULL" },
-        state_schema = sql::literal(STATE_SCHEMA),
-        state_tables = sql::text_array(STATE_TABLES),
-    )
+    fn common_tables(&self, major: i32) -> String {
+        format!(
+            include_str!("published_tables.sql"),
+            stored_generated = if major >= 18 { "pubgencols = 's'" } else { "false" },
+            schemas = schema_memberships(major),
+            filter_and_list =
+                if major >= 15 { "prqual::text, prattrs::int2[]" } else { "NULL, NULL" },
+            state_schema = sql::literal(STATE_SCHEMA),
+            state_tables = sql::text_array(STATE_TABLES),
+            hashes_enum = if self.enum_hash_via_root { HASHES_ENUM } else { "false" },
+        )
+    }
 }
 
 /// `pg_publication_namespace`, or on 14 an empty table with its columns.

@@ -5,20 +5,21 @@ WITH RECURSIVE publication AS MATERIALIZED (
         concat(CASE WHEN pubinsert THEN 'i' END, CASE WHEN pubupdate THEN 'u' END,
             CASE WHEN pubdelete THEN 'd' END, CASE WHEN pubtruncate THEN 't' END) AS actions
     FROM pg_publication WHERE pubname = ANY ($1::text[])
-), lineage (relid, ancestor, namespace, is_partition, attachments) AS (
-    SELECT oid, oid, relnamespace, relispartition, '' FROM pg_class
+), lineage (relid, ancestor, namespace, is_partition, attachments, is_routing, is_routed) AS (
+    -- A table that routes sends its partitions' rows as its own, whatever the publication says.
+    SELECT oid, oid, relnamespace, relispartition, '', {hashes_enum}, false FROM pg_class c
     WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND oid >= 16384 AND ($2::oid[] IS NULL OR oid = ANY ($2))
     UNION ALL
-    SELECT relid, parent.oid, relnamespace, relispartition, concat(attachments, ' ', attached)
+    SELECT relid, parent.oid, relnamespace, relispartition, concat(attachments, ' ', attached), is_routing, is_routed OR routes
     FROM (SELECT * FROM lineage WHERE is_partition) AS child, LATERAL (
-        SELECT c.oid, relnamespace, relispartition, i.xmin AS attached
+        SELECT c.oid, relnamespace, relispartition, i.xmin AS attached, {hashes_enum} AS routes
         FROM pg_inherits i JOIN pg_class c ON c.oid = inhparent WHERE inhrelid = ancestor OFFSET 0
     ) AS parent
 ), covered AS (
-    SELECT relid, bool_or(pubviaroot) AS is_via_root,
+    SELECT relid, bool_or(pubviaroot OR is_routing) AS is_via_root,
         json_agg(json_build_object(
             'publication', p.oid::int8, 'row', kind || member.oid, 'attachments', attachments,
-            'is_own', ancestor = relid, 'is_whole', kind <> 'table ', 'via_root', pubviaroot,
+            'is_own', ancestor = relid, 'is_whole', kind <> 'table ', 'via_root', pubviaroot, 'is_routing', is_routing,
             'actions', actions, 'stored_generated', stored_generated, 'column_list', column_list,
             'filter', CASE WHEN filter IS NOT NULL THEN json_build_object(
                 'row', member.oid::int8, 'digest', md5(regexp_replace(filter, ':location -?\d+', '', 'g'))) END
@@ -32,7 +33,7 @@ WITH RECURSIVE publication AS MATERIALIZED (
         OFFSET 0
     ) AS member (kind, oid, filter, column_list)
     GROUP BY relid
-    HAVING NOT bool_or(pubviaroot AND ancestor <> relid)
+    HAVING NOT bool_or(pubviaroot AND ancestor <> relid OR is_routed)
 ), published AS MATERIALIZED (
     SELECT c.*, coverage, CASE WHEN relkind <> 'p' THEN '[]' ELSE (
         WITH RECURSIVE descendant (oid, attached) AS (

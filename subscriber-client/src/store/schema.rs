@@ -133,7 +133,7 @@ pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
         target.execute(bind!(format!("DELETE FROM pgmi.{table} WHERE slot = $1"), slot))?;
     }
     if target.holds("NOT EXISTS (SELECT FROM pgmi.subscription)")? {
-        target.execute(&format!(
+        target.execute_without_event_triggers(&format!(
             "DROP TABLE {}; DO $$ BEGIN DROP SCHEMA pgmi; \
              EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN END $$",
             sql::list(tables.iter().map(|table| format!("pgmi.{table}")))

@@ -35,6 +35,9 @@ pub struct Subscription {
     pub last_change_lsn: Option<Lsn>,
     /// The target has all that the source had at this time.
     pub source_time: Option<String>,
+    /// The source had every row that the copied constraints allow by here. `None` until
+    /// `--copy-schema` has stored its first plan.
+    pub schema_lsn: Option<Lsn>,
     /// The prepared transactions that belong to the last commit.
     pub prepared: Vec<String>,
     pub options: SubscriptionOptions,
@@ -64,10 +67,10 @@ impl Subscription {
         }
         target.select_one(bind!(
             "SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
-             settings AS options, conflicts, missing_rows, last_error, last_error_at, \
+             settings AS options, conflicts, missing_rows, last_error, last_error_at, to_json(s)->'schema_lsn' AS schema_lsn, \
              CASE WHEN system_id IS NULL THEN to_json('starts_over'::text) ELSE json_build_object('follows', \
                  json_build_object('system_id', system_id, 'timeline', timeline, 'is_standby', from_standby)) END AS origin \
-             FROM pgmi.subscription WHERE slot = $1",
+             FROM pgmi.subscription s WHERE slot = $1",
             slot
         ))
     }
@@ -120,6 +123,11 @@ impl Subscription {
         let statement =
             "UPDATE pgmi.subscription SET system_id = NULL, skip_lsn = NULL WHERE slot = $1";
         run_durably(target, bind!(statement, slot)).map(drop)
+    }
+
+    pub fn set_schema_lsn(target: &mut Transaction, slot: &str, lsn: Lsn) -> Result<()> {
+        let statement = "UPDATE pgmi.subscription SET schema_lsn = $2 WHERE slot = $1";
+        target.execute(bind!(statement, slot, lsn)).map(drop)
     }
 
     pub fn request_skip(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {

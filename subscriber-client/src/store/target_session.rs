@@ -48,6 +48,7 @@ impl TargetSession {
     pub fn join(&self, connection: &mut Connection) -> Result<()> {
         connection
             .run_all(["SET synchronous_commit = off".into(), self.kind.lock_shared(&self.slot)])?;
+        connection.silence_event_triggers()?;
         self.check(connection)
     }
 

@@ -22,6 +22,17 @@ ALTER TABLE pgmi.table_state DROP CONSTRAINT table_state_pkey, ADD PRIMARY KEY (
 -- Version 1 marked the indexes that a copy had dropped by a negative id.
 UPDATE pgmi.deferred_ddl SET stage = 'index' WHERE id < 0;
 
+-- Each script of --copy-schema makes one object.
+ALTER TABLE pgmi.deferred_ddl
+    ADD object jsonb,             -- its kind, schema, name and owner
+    ADD is_optional boolean NOT NULL DEFAULT false;  -- if it fails, that is only a warning
+CREATE INDEX ON pgmi.deferred_ddl (slot, source_oid);
+
+-- Constraints wait until the stream is here. NULL until the schema has been planned once.
+ALTER TABLE pgmi.subscription ADD schema_lsn pg_lsn;
+UPDATE pgmi.subscription s SET schema_lsn = '0/0' WHERE settings->'copy_schema' = 'true'
+    AND NOT EXISTS (SELECT FROM pgmi.table_state WHERE slot = s.slot AND state = 'new');
+
 -- The commits that pgmi skip has named, since a queue may hold them after the position has passed.
 ALTER TABLE pgmi.subscription ADD skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}';
 

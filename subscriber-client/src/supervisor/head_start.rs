@@ -24,6 +24,7 @@ impl Supervisor {
             compression: self.options.compression,
             options: &self.stream_options,
             read_ahead: !self.options.subscription.no_read_ahead,
+            enum_hash_via_root: self.options.subscription.enum_hash_via_root,
         }
     }
 

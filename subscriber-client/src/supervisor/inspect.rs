@@ -7,7 +7,7 @@ use crate::model::error::Result;
 use crate::model::options::StreamOption;
 use crate::pg::Connection;
 use crate::schema::warnings::{self, TablePair};
-use crate::tablesync::mapping_for_copy;
+use crate::tablesync::find_mapping;
 use crate::target::Catalog;
 
 impl Supervisor {
@@ -32,8 +32,8 @@ impl Supervisor {
             if target.observes_order() {
                 self.stream_options.add(StreamOption::Ordered(source.name.clone()));
             }
-            if mapping_for_copy(source, &tables.published.types, target)
-                .is_ok_and(|mapping| mapping.relation.text)
+            if find_mapping(source, &tables.published.types, target)
+                .is_some_and(|mapping| mapping.relation.text)
             {
                 self.stream_options.add(StreamOption::Text(source.name.clone()));
             }

@@ -16,7 +16,7 @@ use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{SubscriptionOptions, Until};
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Reply, Server, bind};
-use crate::schema::{copy_schema, find_pg_dump, warnings};
+use crate::schema::{find_pg_dump, warnings};
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, mark_queries, marked,
     slot,
@@ -72,6 +72,9 @@ impl Supervisor {
 
         let saved = Saved::load(&mut control, &target_session.slot)?;
         let records = saved.as_ref().map_or(&[][..], |saved| &saved.records);
+        self.options
+            .subscription
+            .decide_enum_hash(saved.as_ref().map(|saved| &saved.subscription.options));
         let SubscriptionOptions { no_copy, copy_schema, .. } = self.options.subscription;
         // Over a long link, connecting takes as many round trips as all that follows here.
         let expects_copy =
@@ -150,6 +153,11 @@ impl Supervisor {
             catalog,
             inspected,
             start_lsn: identity.wal_end,
+            // After a failover or with a new source, the WAL may never reach the stored position.
+            schema_lsn: saved
+                .as_ref()
+                .and_then(|saved| saved.subscription.schema_lsn)
+                .map(|lsn| lsn.min(identity.wal_end)),
         };
         self.check(&mut session, saved.as_ref())?;
         used_slot.into_iter().for_each(|warning| self.warn_once(warning));
@@ -200,7 +208,7 @@ impl Supervisor {
         if lists_tables {
             queries.extend(PublishedTables::request(
                 source.major_version(),
-                &self.options.subscription.publications,
+                &self.options.subscription,
             ));
         }
         let replies = source.run_all(queries)?;
@@ -221,7 +229,7 @@ impl Supervisor {
         known: Option<&Descriptions>,
         records: &[TableRecord],
     ) -> Task<(Connection, Arc<PublishedTables>)> {
-        let arguments = self.options.subscription.publications.clone();
+        let options = self.options.subscription.clone();
         let known = known.map(|known| known.published.clone());
         let to_copy: Vec<SourceOid> =
             records.iter().filter(|record| record.awaits_copy()).map(TableRecord::oid).collect();
@@ -230,9 +238,9 @@ impl Supervisor {
             let published = match (known, replies) {
                 (Some(known), _) => known.updated(&mut source, &to_copy)?.map_or(known, Arc::new),
                 (None, Some(replies)) => {
-                    PublishedTables::resolve(&mut source, &arguments, &replies)?.into()
+                    PublishedTables::resolve(&mut source, &options, &replies)?.into()
                 }
-                (None, None) => PublishedTables::read(&mut source, &arguments)?.into(),
+                (None, None) => PublishedTables::read(&mut source, &options)?.into(),
             };
             Ok((source, published))
         })
@@ -264,7 +272,7 @@ impl Supervisor {
 
     /// Fails if the target's names keep a table from getting its rows.
     pub(super) fn check_names(&self, tables: &TableList) -> Result<()> {
-        tables.check_not_blocked()?;
+        tables.check_not_blocked(&self.endpoints.source)?;
         // A run that ends promises a target with the source's schema.
         let promises_schema = tables.rules.copy_schema && self.options.until.is_some();
         if promises_schema || tables.needs_schema() { tables.check_names_match() } else { Ok(()) }
@@ -283,8 +291,8 @@ impl Supervisor {
         let is_needed = |record: &TableRecord| {
             !tables.rules.copy_schema && (saved.is_none() || record.awaits_copy())
         };
-        tables.check_have_targets(is_needed, control)?;
-        session.check_copies()?;
+        tables.check_have_targets(is_needed, &self.endpoints.source, control)?;
+        session.check_copies(&self.endpoints.source)?;
         session.tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));
         Ok(())
     }
@@ -301,7 +309,7 @@ impl Supervisor {
         // Once the new partitions are recorded, nothing says that the target lacks them.
         if std::mem::take(&mut tables.reconciled.lacks_partition) {
             schema::migrate(control)?;
-            copy_schema(&self.endpoints.source, &session.target_session, &tables.published, None)?;
+            session.schema_lsn = Some(self.copy_schema(tables, &session.target_session, None)?);
             session.catalog.forget_all();
         }
         let last_change_lsn = match continuity {
@@ -361,7 +369,7 @@ impl Supervisor {
 
 impl Session {
     /// Fails unless each table that is to be copied can be. Before the slot is made, all must match.
-    pub(super) fn check_copies(&mut self) -> Result<()> {
+    pub(super) fn check_copies(&mut self, source: &Server) -> Result<()> {
         let is_checked = |record: &TableRecord| record.awaits_copy() || self.info.slot.is_none();
         let checked = || self.tables.iter().filter(|(_, record)| is_checked(record));
         let targets: Vec<TargetOid> = checked().filter_map(|(_, record)| record.target).collect();
@@ -371,7 +379,7 @@ impl Session {
             let Some(target) = record.target.and_then(|target| self.catalog.get(target)) else {
                 continue;
             };
-            mapping_for_copy(table, &self.tables.published.types, target)?;
+            mapping_for_copy(table, &self.tables.published.types, target, source)?;
         }
         self.tables.check_new_are_empty(&mut self.catalog, &mut self.control)
     }

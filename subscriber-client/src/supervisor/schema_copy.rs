@@ -1,14 +1,17 @@
 //! When `--copy-schema` runs, and the statements that wait for the rows.
 
+use pgmi_wire::Lsn;
+
 use super::Supervisor;
 use super::session::Session;
 use super::streaming::Streaming;
 use super::table_list::TableList;
+use crate::model::ddl::Stage;
 use crate::model::error::Result;
-use crate::schema::copy_schema;
+use crate::schema::{SchemaCopy, execute};
 use crate::source::Snapshot;
-use crate::store::deferred::{self, Stage};
-use crate::store::{Subscription, TargetSession};
+use crate::store::{Subscription, TargetSession, deferred};
+use crate::target::Writer;
 
 impl Supervisor {
     /// A session's second step. `snapshot` is the slot's own, if this session made the slot.
@@ -17,14 +20,16 @@ impl Supervisor {
         session: &mut Session,
         snapshot: Option<&Snapshot>,
     ) -> Result<()> {
-        let tables = &session.tables;
-        if tables.needs_schema()
-            || tables.rules.copy_schema && snapshot.is_some() && !tables.awaits_copy()
-        {
-            self.copy_schema(tables, &session.target_session, snapshot)?;
+        if self.needs_schema(session, snapshot.is_some())? {
+            session.schema_lsn =
+                Some(self.copy_schema(&session.tables, &session.target_session, snapshot)?);
+            // The database may have other settings now, which the tables' code expects.
+            let writer = Writer::connect_in_background(&session.target_session, &session.encoding);
+            session.control = session.target_session.connect()?;
             session.catalog.forget_all();
-            session.reload_tables()?;
-            session.check_copies()?;
+            session.reload_tables(&self.endpoints.source)?;
+            session.check_copies(&self.endpoints.source)?;
+            session.writer = writer.join()?;
         }
         self.inspect(
             &session.tables,
@@ -35,15 +40,26 @@ impl Supervisor {
         )
     }
 
+    fn needs_schema(&self, session: &mut Session, has_new_slot: bool) -> Result<bool> {
+        let (tables, slot) = (&session.tables, &self.endpoints.slot);
+        Ok(tables.rules.copy_schema
+            && (session.schema_lsn.is_none()
+                || tables.needs_schema()
+                || has_new_slot && !tables.awaits_copy()
+                || !deferred::pending(&mut session.control, slot, Stage::BeforeRows)?.is_empty()))
+    }
+
+    /// Returns the position that the stream must reach before the rest of the schema is created.
     pub(super) fn copy_schema(
         &self,
         tables: &TableList,
         session: &TargetSession,
         snapshot: Option<&Snapshot>,
-    ) -> Result<()> {
+    ) -> Result<Lsn> {
         tables.check_names_match()?;
-        copy_schema(&self.endpoints.source, session, &tables.published, snapshot)?;
-        deferred::run_for_streaming(&mut session.connect()?, &session.slot)
+        let (source, slot) = (&self.endpoints.source, &self.endpoints.slot);
+        let options = self.options.subscription.schema;
+        SchemaCopy { source, slot, options, records: tables.records(), snapshot }.run(session)
     }
 }
 
@@ -51,18 +67,23 @@ impl Streaming {
     /// Runs as much of it as may run now.
     pub(super) fn run_deferred_ddl(&mut self) -> Result<()> {
         let applied_lsn = self.worker.applied_lsn();
-        let stage = if applied_lsn < self.tables.consistent_lsn() {
-            Stage::AllCopied
-        } else {
-            Stage::CaughtUp
+        let stage = match applied_lsn {
+            lsn if lsn < self.schema_lsn => return Ok(()),
+            _ if self.tables.awaits_copy() => Stage::BeforeRows,
+            lsn if lsn < self.tables.consistent_lsn() => Stage::AllCopied,
+            _ => Stage::CaughtUp,
         };
-        if self.deferred_stage >= Some(stage) || self.tables.awaits_copy() {
+        if self.deferred_stage >= Some(stage) {
             return Ok(());
         }
-        let slot = &self.target_session.slot;
-        if !deferred::pending(&mut self.worker.relations.control, slot, stage)?.is_empty() {
+        let (slot, control) = (&self.target_session.slot, &mut self.worker.relations.control);
+        let due = match stage {
+            Stage::BeforeRows => deferred::pending_for_streaming(control, slot)?,
+            stage => deferred::pending(control, slot, stage)?,
+        };
+        if !due.is_empty() {
             self.worker.prepare_for_ddl();
-            deferred::run(&mut self.target_session.connect()?, slot, stage)?;
+            execute::run_these(&mut self.target_session.connect()?, slot, &due)?;
             Subscription::make_durable(&mut self.worker.relations.control, slot, applied_lsn)?;
         }
         self.deferred_stage = Some(stage);

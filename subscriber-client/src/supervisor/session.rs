@@ -13,7 +13,7 @@ use crate::model::error::Result;
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::StreamOption;
-use crate::pg::Connection;
+use crate::pg::{Connection, Server};
 use crate::source::{HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo};
 use crate::store::{TargetSession, tables};
 use crate::target::{Catalog, Writer};
@@ -33,6 +33,8 @@ pub(super) struct Session {
     pub catalog: Catalog,
     pub inspected: Inspected,
     pub start_lsn: Lsn,
+    /// As in `Subscription`.
+    pub schema_lsn: Option<Lsn>,
 }
 
 /// The pairs of tables that have been looked at for warnings and stream options.
@@ -55,7 +57,7 @@ pub(super) enum SessionEnd {
 
 impl Session {
     /// Takes in what a copy of the schema has done on the target.
-    pub fn reload_tables(&mut self) -> Result<()> {
+    pub fn reload_tables(&mut self, source: &Server) -> Result<()> {
         let (slot, control) = (&self.target_session.slot, &mut self.control);
         let saved = tables::load(control, slot)?;
         self.tables = TableList::read(
@@ -65,7 +67,7 @@ impl Session {
             &mut self.catalog,
             control,
         )?;
-        self.tables.check_not_blocked()?;
+        self.tables.check_not_blocked(source)?;
         self.tables.commit(control, slot, &saved)
     }
 }

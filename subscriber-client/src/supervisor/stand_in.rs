@@ -68,7 +68,7 @@ impl Client {
     }
 
     pub fn published(&self, source: &mut Connection) -> Result<PublishedTables> {
-        PublishedTables::read(source, &self.subscription.options.publications)
+        PublishedTables::read(source, &self.subscription.options)
     }
 
     /// Keeps replication going until `is_done`.

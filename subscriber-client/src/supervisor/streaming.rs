@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use pgmi_wire::Lsn;
 use rustc_hash::FxHashSet;
 
 use super::comparisons::{Attempts, Comparisons, warn_of_suspects};
@@ -12,12 +13,12 @@ use super::session::{Descriptions, Inspected, Session, SessionEnd};
 use super::table_list::TableList;
 use super::{Role, Supervisor};
 use crate::apply::{ApplyOutcome, ApplyWorker, End, RelationMap, Setup};
+use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::oid::SourceOid;
 use crate::model::options::Until;
 use crate::model::table::{TableRecord, TableState};
 use crate::source::{HeldSnapshot, PluginStream, PublicationMonitor, SourceInfo};
-use crate::store::deferred::Stage;
 use crate::store::{TargetSession, tables};
 use crate::tablesync::{Compared, TableSyncs};
 
@@ -46,6 +47,10 @@ pub(super) struct Streaming {
     pub may_have_queued: bool,
     /// The stage up to which the deferred DDL has run, since the last that was added.
     pub deferred_stage: Option<Stage>,
+    /// No deferred DDL runs before the stream is here.
+    pub schema_lsn: Lsn,
+    /// Whether the source's plugin is one that cannot send partitions through their parent on its own.
+    has_old_plugin: bool,
     start_line: Option<String>,
 }
 
@@ -87,6 +92,10 @@ impl Supervisor {
         let request = self.stream_request(start_lsn, &published.publications);
         let stream =
             PluginStream::start(session.replication, &request, timeout, &monitor, &self.metrics)?;
+        let has_old_plugin = stream.version == 1;
+        if has_old_plugin {
+            published.check_need_no_routing()?;
+        }
         let start_line = Some(format!("streaming from {start_lsn} with slot {}", request.slot));
         let syncs = match self.syncs.take() {
             Some(syncs) => syncs,
@@ -129,6 +138,8 @@ impl Supervisor {
             held,
             may_have_queued: false,
             deferred_stage: None,
+            schema_lsn: session.schema_lsn.unwrap_or_default(),
+            has_old_plugin,
             start_line,
         };
         self.run_to_end(streaming)
@@ -209,8 +220,12 @@ impl Supervisor {
     /// Under `--until now`, the stream goes on during a copy, so that the source can free its WAL.
     fn end(&self, streaming: &Streaming) -> End {
         let awaits_sync = !streaming.syncs.is_idle();
-        let goes_on = awaits_sync && matches!(self.options.until, Some(Until::Now));
-        let needed = streaming.tables.consistent_lsn().max(streaming.syncs.latest_snapshot());
+        let is_until_now = matches!(self.options.until, Some(Until::Now));
+        let goes_on = awaits_sync && is_until_now;
+        let mut needed = streaming.tables.consistent_lsn().max(streaming.syncs.latest_snapshot());
+        if is_until_now {
+            needed = needed.max(streaming.schema_lsn);
+        }
         End {
             lsn: self.end_lsn.filter(|_| !goes_on).map(|end_lsn| end_lsn.max(needed)),
             awaits_sync,
@@ -252,10 +267,13 @@ impl Supervisor {
 
     pub(super) fn update_tables(&mut self, streaming: &mut Streaming) -> Result<Update> {
         let mut tables = self.read_after_migration(streaming)?;
+        if streaming.has_old_plugin {
+            tables.published.check_need_no_routing()?;
+        }
         let needs_schema = tables.needs_schema();
         if needs_schema {
             streaming.worker.prepare_for_ddl();
-            self.copy_schema(&tables, &streaming.target_session, None)?;
+            streaming.schema_lsn = self.copy_schema(&tables, &streaming.target_session, None)?;
             streaming.deferred_stage = None;
             let (saved, relations) = (streaming.tables.records(), &mut streaming.worker.relations);
             tables = TableList::read(
@@ -267,7 +285,7 @@ impl Supervisor {
             )?;
         }
         let RelationMap { catalog, control, .. } = &mut streaming.worker.relations;
-        tables.check_have_targets(TableRecord::awaits_copy, control)?;
+        tables.check_have_targets(TableRecord::awaits_copy, &self.endpoints.source, control)?;
         tables.check_new_are_empty(catalog, control)?;
         tables.commit(control, &self.endpoints.slot, streaming.tables.records())?;
         if tables.iter().any(|(_, record)| {

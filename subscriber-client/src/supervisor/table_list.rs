@@ -10,7 +10,7 @@ use crate::model::error::{Error, Result};
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName};
 use crate::model::table::{TableRecord, TableState, TargetNames};
-use crate::pg::{Connection, Transaction};
+use crate::pg::{Connection, Server, Transaction};
 use crate::schema::warnings::{TablePair, Warning};
 use crate::schema::{mismatch, renames};
 use crate::source::{PublishedTables, SourceTable};
@@ -139,7 +139,7 @@ impl TableList {
     }
 
     /// Fails if a table's name on the target belongs to another table's rows.
-    pub fn check_not_blocked(&self) -> Result<()> {
+    pub fn check_not_blocked(&self, source: &Server) -> Result<()> {
         let blocked: Vec<&SourceTable> = self
             .iter()
             .map(|(table, _)| table)
@@ -150,11 +150,9 @@ impl TableList {
         }
         let mut statements = vec![self.rename_statements()];
         if !self.rules.copy_schema {
-            statements.extend(
-                blocked
-                    .iter()
-                    .map(|table| mismatch::create_table(&table.relation(&self.published.types))),
-            );
+            statements.extend(blocked.iter().map(|table| {
+                mismatch::create_table(&table.relation(&self.published.types), source)
+            }));
         }
         Err(Error::stop(
             format!(
@@ -179,11 +177,12 @@ impl TableList {
     pub fn check_have_targets(
         &self,
         is_needed: impl Fn(&TableRecord) -> bool,
+        source: &Server,
         target: &mut Connection,
     ) -> Result<()> {
         match self.iter().find(|(_, record)| is_needed(record) && self.lacks_target(record)) {
             Some((table, _)) => {
-                Err(mismatch::missing_table(&table.relation(&self.published.types), target))
+                Err(mismatch::missing_table(&table.relation(&self.published.types), source, target))
             }
             None => Ok(()),
         }
@@ -202,6 +201,7 @@ impl TableList {
             target,
             &oids.iter().filter_map(|&oid| catalog.get(oid).cloned()).collect::<Vec<_>>(),
         )
+        .map(drop)
     }
 
     /// `saved` is what the target has. Call `announce` once the transaction has committed.

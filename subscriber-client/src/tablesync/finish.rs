@@ -9,13 +9,14 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use super::attempt::{Attempt, CaughtUp, SyncSetup};
 use super::reset;
 use crate::apply::{CatchUp, NeedsText, RelationMap};
+use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::TICK;
 use crate::model::options::StreamOptions;
 use crate::model::progress::SyncPhase;
 use crate::model::table::{TableRecord, TableState};
 use crate::pg::settings::{self, Scope};
-use crate::store::deferred::{self, Stage};
+use crate::schema::execute;
 use crate::store::{queue, table_sync};
 use crate::target::{Catalog, Writer};
 use crate::telemetry::failpoint::crash_point;
@@ -85,7 +86,7 @@ impl Finisher<'_> {
     fn build_indexes(&mut self, attempt: &Attempt) -> Result<()> {
         let (slot, oid) = (self.setup.slot(), attempt.oid());
         let RelationMap { control, catalog, .. } = &mut self.relations;
-        match deferred::run(control, slot, Stage::DroppedIndex(oid)) {
+        match execute::run(control, slot, Stage::DroppedIndex(oid)) {
             // Only an empty table can get the index back, which the user may then drop.
             Err(error) if error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION) => {
                 table_sync::forget(control, slot, &[oid])?;
@@ -94,14 +95,14 @@ impl Finisher<'_> {
                     self.setup,
                     control,
                 )?;
-                deferred::run(control, slot, Stage::DroppedIndex(oid))?;
+                execute::run(control, slot, Stage::DroppedIndex(oid))?;
                 return Err(error.with_hint(
                     "correct the source's rows, or drop that index on the target, and run again",
                 ));
             }
             outcome => outcome?,
         };
-        deferred::run(control, slot, Stage::TableCopied(oid))?;
+        execute::run(control, slot, Stage::TableCopied(oid))?;
         // ANALYZE computes the expressions of indexes.
         let settings = settings::user_settings(Scope::Transaction);
         control.execute(&format!("{settings}; ANALYZE {}", attempt.target_name.quoted())).map(drop)

@@ -190,7 +190,12 @@ impl Group {
                     plan.read_through_root();
                 }
                 Ok::<Job, Error>(Job {
-                    mapping: mapping_for_copy(&plan.table, &measured.types, target)?,
+                    mapping: mapping_for_copy(
+                        &plan.table,
+                        &measured.types,
+                        target,
+                        &self.setup.source,
+                    )?,
                     has_not_valid: !NotValid::of_unlocked(target, control)?.is_empty(),
                     plan,
                     attempt: attempt.clone(),

@@ -3,11 +3,11 @@
 //! Building an index costs less than adding each row to it, and leaves its pages full. An index is missing
 //! only while its table is unfinished, and the transaction that drops it records how to build it again.
 
+use crate::model::ddl::{Script, Stage};
 use crate::model::error::{Result, SqlState};
 use crate::model::oid::SourceOid;
 use crate::pg::Connection;
-use crate::store::deferred::{self, Stage};
-use crate::store::tables;
+use crate::store::{deferred, tables};
 use crate::target::{RebuildableIndex, RelationMapping};
 
 /// The indexes stay in place if the role may not do this, or the table is in use.
@@ -26,12 +26,9 @@ pub fn drop_for_load(mapping: &RelationMapping, slot: &str, target: &mut Connect
     target.execute("SET LOCAL lock_timeout = '250ms'")?;
     let dropped = indexes.iter().try_for_each(|index| {
         index.drop(&mut target)?;
-        deferred::add(
-            &mut target,
-            slot,
-            Stage::DroppedIndex(SourceOid(mapping.relation.oid)),
-            &index.build,
-        )
+        let script = Script { sql: index.build.clone(), ..Script::default() };
+        let stage = Stage::DroppedIndex(SourceOid(mapping.relation.oid));
+        deferred::add(&mut target, slot, &[(stage, &script)])
     });
     match dropped {
         Ok(()) => {

@@ -27,7 +27,7 @@ mod syncs;
 pub use attempt::{CaughtUp, SyncSetup};
 pub use compare::{Comparison, ConsistentPoint, PauseLimit, Waiter};
 pub use group::SourceView;
-pub use preconditions::{check_empty, mapping_for_copy};
+pub use preconditions::{check_empty, find_mapping, mapping_for_copy};
 pub use reset::check_may_empty;
 pub use suspects::{Compared, compare_in_background};
 pub use syncs::TableSyncs;

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::SyncSetup;
+use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::pg::Connection;
-use crate::store::deferred::{self, Stage};
+use crate::schema::execute;
 use crate::store::{queue, table_sync, tables};
 use crate::target::{
     IdentityColumns, NotValid, TABLES_PER_STATEMENT, TargetTable, Writer, find_empty,
@@ -60,6 +61,6 @@ pub(super) fn discard(tables: &[SourceOid], setup: &SyncSetup) -> Result<()> {
     table_sync::discard(&mut control, setup.slot(), tables)?;
     queue::vacuum(&mut control)?;
     (tables.iter()).try_for_each(|&table| {
-        deferred::run(&mut control, setup.slot(), Stage::DroppedIndex(table)).map(drop)
+        execute::run(&mut control, setup.slot(), Stage::DroppedIndex(table)).map(drop)
     })
 }

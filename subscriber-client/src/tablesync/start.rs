@@ -106,8 +106,8 @@ impl Starter<'_> {
             let jobs = jobs.iter().filter(|job| job.attempt.is_new == is_new);
             jobs.map(|job| job.mapping.table.clone()).collect()
         };
-        check_empty(&mut self.control, &tables(true))?;
-        reset::empty(&tables(false), self.setup, &mut self.control)
+        let of_extensions = check_empty(&mut self.control, &tables(true))?;
+        reset::empty(&[tables(false), of_extensions].concat(), self.setup, &mut self.control)
     }
 
     /// For an error in emptying these tables. If it names one that is gone, all are tried again.

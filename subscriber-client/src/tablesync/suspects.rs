@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Comparison, ConsistentPoint, PauseLimit, Waiter, mapping_for_copy};
+use super::{Comparison, ConsistentPoint, PauseLimit, Waiter, find_mapping};
 use crate::model::error::Result;
 use crate::model::fingerprint::Fingerprint;
 use crate::model::interrupt::{Interrupt, TICK, Task};
@@ -100,7 +100,7 @@ fn compare(
         };
         let Some(copy) = catalog.find(control, target)? else { continue };
         // A migration may be about to add the column on the target too.
-        if mapping_for_copy(table, &at_point.types, &copy).is_err() {
+        if find_mapping(table, &at_point.types, &copy).is_none() {
             continue;
         }
         let comparison = match point.compare(table, &at_point.types, &copy) {

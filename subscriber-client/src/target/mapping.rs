@@ -14,7 +14,7 @@ use crate::pg::types::share_binary_form;
 pub enum SchemaMismatch {
     /// The types differ, so the values must come as text.
     NeedsText,
-    MissingColumn(Column),
+    MissingColumn,
 }
 
 pub struct RelationMapping {
@@ -39,7 +39,7 @@ impl RelationMapping {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let find = |column: &Column| {
             let found = table.columns.iter().position(|target| target.name == column.name);
-            found.ok_or_else(|| SchemaMismatch::MissingColumn(column.clone()))
+            found.ok_or(SchemaMismatch::MissingColumn)
         };
         let targets: Vec<usize> = relation.columns.iter().map(find).collect::<Result<_, _>>()?;
         let mut pairs = relation.columns.iter().zip(targets.iter().map(|&at| &table.columns[at]));

@@ -1,5 +1,6 @@
 //! `pgmi check`: all that can go wrong, found beforehand. It changes nothing on either server.
 
+mod schema;
 mod source;
 mod target;
 
@@ -7,6 +8,7 @@ use super::say;
 use crate::cli::arguments::Scope;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::pg::Endpoints;
+use crate::store::Subscription;
 
 #[derive(Default)]
 struct Report {
@@ -38,14 +40,25 @@ impl Report {
     }
 
     fn warn(&mut self, what: &str, fix: &str) {
+        self.warn_of(Error::stop(what, fix));
+    }
+
+    fn warn_of(&mut self, error: Error) {
         self.warnings += 1;
-        say(format!("warning  {what}\n  fix: {fix}").replace('\n', "\n       "));
+        say(format!("warning  {error}").replace('\n', "\n       "));
     }
 }
 
 pub fn check(endpoints: &Endpoints, scope: &Scope) -> Result<bool> {
     let report = &mut Report::default();
-    let mut source = source::check(endpoints, scope, report);
+    // The target's checks report why it cannot be read.
+    let saved = endpoints
+        .target
+        .connect()
+        .and_then(|mut target| Subscription::load(&mut target, &endpoints.slot));
+    let mut options = scope.options();
+    options.decide_enum_hash(saved.ok().flatten().map(|saved| saved.options).as_ref());
+    let mut source = source::check(endpoints, &options, report);
     endpoints.interrupt().check()?;
     let outcome = target::check(endpoints, scope, source.as_mut(), report);
     report.require(outcome);

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::Report;
-use crate::cli::arguments::Scope;
 use crate::cli::leftovers;
 use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;
+use crate::model::options::SubscriptionOptions;
 use crate::pg::{Connection, Endpoints, bind};
-use crate::schema::find_pg_dump;
 use crate::source::{PLUGIN, PublishedTables, ReplicationConnection, SourceInfo, slot};
 
 /// What the target's checks need to know of the source.
@@ -21,7 +20,11 @@ pub struct Source {
     pub published: Arc<PublishedTables>,
 }
 
-pub(super) fn check(endpoints: &Endpoints, scope: &Scope, report: &mut Report) -> Option<Source> {
+pub(super) fn check(
+    endpoints: &Endpoints,
+    options: &SubscriptionOptions,
+    report: &mut Report,
+) -> Option<Source> {
     let mut connection =
         report.check("the source takes a direct connection", endpoints.source.connect())?;
     let info = report.require(SourceInfo::read(&mut connection, &endpoints.slot))?;
@@ -39,24 +42,18 @@ pub(super) fn check(endpoints: &Endpoints, scope: &Scope, report: &mut Report) -
     if let Some(replication) = replication.as_mut().filter(|_| is_logical && has_slot) {
         report.check(&format!("the source loads {PLUGIN}"), slot::try_plugin(replication));
     }
-    if info.export_schema.is_none() && !scope.no_copy {
+    if info.export_schema.is_none() && !options.no_copy {
         report.warn(
             "the source has no pgmi_output extension, so the first copy would cross uncompressed",
             "on the source, run: CREATE EXTENSION pgmi_output;",
         );
     }
-    if scope.copy_schema {
-        report.check(
-            "pg_dump can read the source's version",
-            find_pg_dump(connection.major_version()),
-        );
-    }
-    let published = report.require(PublishedTables::read(&mut connection, &scope.publication))?;
+    let published = report.require(PublishedTables::read(&mut connection, options))?;
     report.check(
         &format!("the publications exist, with {} table(s)", published.tables.len()),
         Ok(()),
     );
-    let tables = check_tables(&mut connection, &published, scope, report);
+    let tables = check_tables(&mut connection, &published, options, report);
     report.require(tables);
     Some(Source { connection, replication, info, published: Arc::new(published) })
 }
@@ -142,7 +139,7 @@ fn check_slot_limits(source: &mut Connection, report: &mut Report) -> Result<()>
 fn check_tables(
     source: &mut Connection,
     published: &PublishedTables,
-    scope: &Scope,
+    options: &SubscriptionOptions,
     report: &mut Report,
 ) -> Result<()> {
     #[derive(Deserialize)]
@@ -171,8 +168,8 @@ fn check_tables(
          WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 ORDER BY oid::regclass::text",
         oids,
         changing,
-        !scope.no_copy,
-        scope.copy_schema,
+        !options.no_copy,
+        options.copy_schema,
     ))?;
     let (user, failures) = (source.user(), report.failures);
     for Table { name, schema, may_read, hides_rows, has_identity } in &tables {
@@ -195,7 +192,7 @@ fn check_tables(
             );
         }
     }
-    if report.failures == failures && !scope.no_copy {
+    if report.failures == failures && !options.no_copy {
         report.check("the role may read every published table", Ok(()));
     }
     for leftover in leftovers::find(source, published)? {

@@ -1,15 +1,18 @@
 //! The checks on the target, and on how it matches the source.
 
+use rustc_hash::FxHashMap;
+
 use super::Report;
 use super::source::Source;
 use crate::cli::arguments::Scope;
 use crate::model::error::{Error, Result};
+use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::sql::{self, pretty};
 use crate::model::table::TableState;
-use crate::pg::{Connection, Endpoints, bind};
-use crate::schema::mismatch;
+use crate::pg::{Connection, Endpoints, Server, bind};
 use crate::schema::warnings::{self, TablePair};
-use crate::source::Identity;
+use crate::schema::{locale, mismatch};
+use crate::source::{HASHES_ENUM, Identity};
 use crate::store::{Origin, Subscription, prepared, schema, tables};
 use crate::supervisor::{Notice, Rules, TableList, check_continuity, records_to_start_over};
 use crate::tablesync::{check_empty, mapping_for_copy};
@@ -62,15 +65,17 @@ pub(super) fn check(
         TableList::read(&records, source.published.clone(), rules, &mut catalog, &mut target)?;
     catalog.load(&mut target, tables.iter().filter_map(|(_, record)| record.target))?;
     let failures = report.failures;
-    check_names(&tables, report);
+    check_names(&tables, &endpoints.source, report);
     for (table, record) in tables.iter() {
         let types = &source.published.types;
         let mapping = match record.target.and_then(|oid| catalog.get(oid)) {
-            Some(found) => mapping_for_copy(table, types, found),
+            Some(found) => mapping_for_copy(table, types, found, &endpoints.source),
             None if scope.copy_schema || tables.reconciled.blocked.contains(&table.oid()) => {
                 continue;
             }
-            None => Err(mismatch::missing_table(&table.relation(types), &mut target)),
+            None => {
+                Err(mismatch::missing_table(&table.relation(types), &endpoints.source, &mut target))
+            }
         };
         let Some(mapping) = report.require(mapping) else { continue };
         if report.require(check_privileges(&mut target, &mapping)).is_some()
@@ -84,21 +89,24 @@ pub(super) fn check(
     for warning in warnings::find(&pairs, &mut source.connection, &mut target)? {
         report.warn(&warning.what, &warning.fix);
     }
+    for warning in locale::differences(&mut source.connection, &mut target)? {
+        report.warn(&warning.what, &warning.fix);
+    }
+    report.require(check_enum_hashes(&pairs, source, &mut target));
     report.require(warnings::check_apply_jobs(scope.apply_jobs.into(), &pairs));
     if report.failures == failures {
         let or_will = if scope.copy_schema { ", or will be created" } else { "" };
         report.check(&format!("the target's tables match the source's{or_will}"), Ok(()));
     }
-    if scope.copy_schema {
-        check_schema_needs(&mut source.connection, &mut target, report)
-    } else {
-        Ok(())
+    if scope.copy_schema && tables.check_names_match().is_ok() {
+        super::schema::check(endpoints, scope.schema, &tables, report)?;
     }
+    Ok(())
 }
 
-fn check_names(tables: &TableList, report: &mut Report) {
+fn check_names(tables: &TableList, source: &Server, report: &mut Report) {
     tables.reconciled.notices.iter().for_each(Notice::log);
-    if report.require(tables.check_not_blocked()).is_none() {
+    if report.require(tables.check_not_blocked(source)).is_none() {
         return;
     }
     if tables.rules.copy_schema {
@@ -186,46 +194,31 @@ fn warn_if_unindexed(mapping: &RelationMapping, report: &mut Report) {
     );
 }
 
-/// What a schema dump takes for granted: the roles that it names, and its extensions.
-fn check_schema_needs(
-    source: &mut Connection,
+/// A partition's rows arrive under its name, and must also hash to it on the target.
+fn check_enum_hashes(
+    pairs: &[TablePair],
+    source: &mut Source,
     target: &mut Connection,
-    report: &mut Report,
 ) -> Result<()> {
-    // The bootstrap superuser owns objects without a row in pg_shdepend.
-    let roles: Vec<(String, bool)> = source.column(
-        "SELECT json_build_array(pg_get_userbyid(role), bool_or(owns)) FROM ( \
-            SELECT refobjid, deptype = 'o' FROM pg_shdepend WHERE refclassid = 'pg_authid'::regclass \
-            AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database()) \
-            AND classid NOT IN ('pg_publication'::regclass, 'pg_extension'::regclass, 'pg_largeobject'::regclass) \
-            UNION SELECT relowner, true FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't' \
-         ) AS used (role, owns) GROUP BY role ORDER BY role",
-    )?;
-    let (user, failures) = (target.user(), report.failures);
-    for (role, owns) in roles {
-        let shown = pretty(&role);
-        if !target.holds(bind!("EXISTS (SELECT FROM pg_roles WHERE rolname = $1)", role))? {
-            let cause = format!("the source's schema names role {shown}, which the target lacks");
-            report.fail(&Error::stop(cause, format!("on the target, run: CREATE ROLE {shown};")));
-        } else if owns && !target.holds(bind!("pg_has_role($1::name, 'MEMBER')", role))? {
-            let cause = format!("role {user} may not give objects to their owner {shown}");
-            report
-                .fail(&Error::stop(cause, format!("on the target, run: GRANT {shown} TO {user};")));
-        }
-    }
-    let extensions: Vec<String> =
-        source.column("SELECT extname FROM pg_extension WHERE extname <> 'pgmi_output'")?;
-    let lacking: Vec<String> = target.column(bind!(
-        "SELECT unnest($1::text[]) EXCEPT SELECT name FROM pg_available_extensions",
-        extensions
-    ))?;
-    for extension in lacking {
-        let cause =
-            format!("the source uses extension {extension}, which the target cannot create");
-        report.fail(&Error::stop(cause, "install its package on the target's host"));
-    }
-    if report.failures == failures {
-        report.check("the target has the roles and extensions that the schema needs", Ok(()));
-    }
-    Ok(())
+    // Each partition below such a table, with the OIDs of the labels that it hashes.
+    let query = format!(
+        "SELECT json_build_array(leaf.relid::oid::int8, array_agg(e.oid ORDER BY enumlabel)::text) \
+         FROM pg_class c, pg_partition_tree(c.oid) AS leaf, pg_attribute, pg_enum e \
+         WHERE {HASHES_ENUM} AND leaf.relid <> c.oid AND attrelid = c.oid AND enumtypid = atttypid GROUP BY leaf.relid"
+    );
+    let there: FxHashMap<SourceOid, String> =
+        source.connection.column(&query)?.into_iter().collect();
+    let here: FxHashMap<TargetOid, String> = target.column(&query)?.into_iter().collect();
+    let differs = |pair: &&TablePair| {
+        here.get(&pair.target.oid)
+            .is_some_and(|labels| there.get(&pair.source.oid()) != Some(labels))
+    };
+    let Some(pair) = pairs.iter().find(differs) else { return Ok(()) };
+    Err(Error::stop(
+        format!(
+            "{} is a partition by the hash of an enum, whose labels have other OIDs on the target, so its rows belong in other partitions there",
+            pair.source.name
+        ),
+        source.published.via_root_fix(),
+    ))
 }

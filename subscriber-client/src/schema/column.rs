@@ -1,0 +1,112 @@
+//! The source's definitions of columns, for the statements that give them to the target.
+
+use pgmi_wire::Column;
+use serde::Deserialize;
+
+use crate::model::error::Result;
+use crate::model::sql::{literal, pretty};
+use crate::pg::{Server, bind};
+
+/// A query that lacks only its WHERE clause.
+pub const COLUMNS: &str = include_str!("columns.sql");
+
+/// A row of `columns.sql`.
+#[derive(Debug, Default, Deserialize)]
+pub struct Definition {
+    name: String,
+    type_name: String,
+    /// With its collation.
+    r#type: String,
+    is_required: bool,
+    expression: Option<String>,
+    identity: Option<String>,
+    pub definition: String,
+    /// What the rows that were there got, if it was added with a default that is not volatile.
+    old_rows_value: Option<String>,
+    /// The statement that creates the sequence of its default.
+    pub sequence: Option<String>,
+}
+
+/// The statements for one new column of the target.
+pub struct Addition {
+    pub now: String,
+    /// What must wait until the stream has brought the old rows' values.
+    pub later: Option<String>,
+    /// Whether the source's old rows may have values that the stream does not carry.
+    pub needs_copy: bool,
+}
+
+impl Definition {
+    /// A column that the source has changed since, or that cannot be read now, gets only its type.
+    pub fn of(columns: &[&Column], table: u32, source: &Server) -> Vec<Self> {
+        let names: Vec<&String> = columns.iter().map(|column| &column.name).collect();
+        let mut found = Self::read(source, table, &names).unwrap_or_default().into_iter();
+        let define = |column: &&Column| {
+            found.next().flatten().filter(|own| own.type_name == column.type_name).unwrap_or_else(
+                || {
+                    let (name, r#type) = (pretty(&column.name), column.type_name.clone());
+                    Self { definition: format!("{name} {type}"), name, r#type, ..Self::default() }
+                },
+            )
+        };
+        columns.iter().map(define).collect()
+    }
+
+    /// One for each name, or `None` where the table has no such column.
+    fn read(source: &Server, table: u32, names: &[&String]) -> Result<Vec<Option<Self>>> {
+        let query = format!(
+            "SELECT (SELECT to_json(c) FROM (SELECT c.*, ( \
+                 SELECT 'CREATE SEQUENCE IF NOT EXISTS ' || refobjid::regclass || '; ' FROM pg_attrdef a JOIN pg_depend ON objid = a.oid \
+                 JOIN pg_sequence ON seqrelid = refobjid \
+                 WHERE adrelid = $1 AND adnum = attnum AND classid = a.tableoid AND refclassid = 'pg_class'::regclass LIMIT 1) AS sequence \
+             FROM ({COLUMNS} WHERE attrelid = $1 AND attname = wanted) AS c) AS c) \
+             FROM unnest($2::text[]) WITH ORDINALITY AS w (wanted, place) ORDER BY place"
+        );
+        // Printing a default waits for the table's lock.
+        let queries = [
+            "SELECT set_config('lock_timeout', '2s', true)".into(),
+            bind!(query, table, names).column_as_json(),
+        ];
+        source.connect()?.run_all(queries)?.pop().unwrap_or_default().json()
+    }
+
+    pub fn add_to(&self, table: &str) -> Addition {
+        let Self { name, r#type, is_required, expression, definition, .. } = self;
+        let (add, alter) = (
+            format!("ALTER TABLE {table} ADD COLUMN"),
+            format!("ALTER TABLE {table} ALTER COLUMN {name}"),
+        );
+        let set_default =
+            expression.as_ref().map(|expression| format!(" {alter} SET DEFAULT {expression};"));
+        let sequence = self.sequence.as_deref().unwrap_or_default();
+        let is_computed = expression.is_some() || self.identity.is_some();
+        let (now, later, needs_copy) = match &self.old_rows_value {
+            Some(value) => {
+                let required = if *is_required { " NOT NULL" } else { "" };
+                let then = set_default.unwrap_or(format!(" {alter} DROP DEFAULT;"));
+                (
+                    format!("{add} {name} {type}{required} DEFAULT {};{then}", literal(value)),
+                    None,
+                    false,
+                )
+            }
+            None if is_computed && *is_required => (format!("{add} {definition};"), None, true),
+            // The default may have come after the column, and then the old rows have none.
+            None if is_computed => {
+                (format!("{add} {name} {type};{}", set_default.unwrap_or_default()), None, true)
+            }
+            None => {
+                let nullable = definition
+                    .strip_suffix(" NOT NULL")
+                    .filter(|_| *is_required)
+                    .unwrap_or(definition);
+                (
+                    format!("{add} {nullable};"),
+                    is_required.then(|| format!("{alter} SET NOT NULL;")),
+                    false,
+                )
+            }
+        };
+        Addition { now: format!("{sequence}{now}"), later, needs_copy }
+    }
+}

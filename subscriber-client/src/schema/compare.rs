@@ -1,0 +1,292 @@
+//! Where the target's schema differs from the source's, and the statement that mends each difference.
+//!
+//! Both servers describe their objects by the same queries, so this needs no pg_dump.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Deserialize;
+
+use super::column::COLUMNS;
+use crate::model::error::Result;
+use crate::model::options::SchemaOptions;
+use crate::pg::settings::INDEX_SCANS_ONLY;
+use crate::pg::{Connection, bind};
+
+/// Copied, each of these could shut every session out of the target, or make it read-only.
+const UNCOPIED_SETTINGS: [&str; 5] = [
+    "role",
+    "session_authorization",
+    "session_preload_libraries",
+    "local_preload_libraries",
+    "default_transaction_read_only",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    /// Its settings, owner, grants and comment, and the owner and grants of schema public.
+    Database,
+    Objects,
+}
+
+/// A row of the `facts_of_*.sql` queries.
+#[derive(Deserialize)]
+struct Fact {
+    kind: String,
+    name: String,
+    /// The `key` of the object that it is part of.
+    parent: Option<String>,
+    definition: String,
+    /// Where it differs, the object has to be dropped and created again.
+    shape: Option<String>,
+    create: String,
+    /// `None` if it does no harm that only the target has it.
+    drop: Option<String>,
+    /// For a definition that differs: the target's `undo`, then the source's `redo`. They stand in for
+    /// `drop` and `create`.
+    undo: Option<String>,
+    redo: Option<String>,
+    /// It comes from how the server or pgmi's role was set up, and not from the application.
+    is_default: bool,
+}
+
+/// When `--copy-schema` carries a property of the database over.
+pub enum Carry {
+    First(String),
+    Last(String),
+    /// It could do harm, or would replace what the target was given on purpose.
+    LeftToUser,
+    /// Only the target has it.
+    Nothing,
+}
+
+pub struct Difference {
+    /// Such as "index public.by_day".
+    pub object: String,
+    pub what: String,
+    pub statements: String,
+    pub carry: Carry,
+}
+
+impl Fact {
+    fn key(&self) -> String {
+        format!("{} {}", self.kind, self.name)
+    }
+
+    fn is_grant_to_all(&self) -> bool {
+        self.kind == "grants" && self.name.ends_with(" to PUBLIC")
+    }
+
+    fn is_partition(&self) -> bool {
+        self.shape.as_deref() == Some("partition")
+    }
+
+    fn shown(&self) -> String {
+        match self.kind.as_str() {
+            _ if self.is_partition() => format!("partition {}", self.name),
+            "grants" | "owner" | "comment" | "state" | "DEFAULT" | "setting" => {
+                format!("the {}", self.key())
+            }
+            _ => self.key(),
+        }
+    }
+}
+
+fn facts(
+    subject: Subject,
+    options: SchemaOptions,
+    database: &str,
+    server: &mut Connection,
+) -> Result<Vec<Fact>> {
+    let own = match subject {
+        Subject::Database => include_str!("facts_of_database.sql").to_owned(),
+        Subject::Objects => format!(include_str!("facts_of_objects.sql"), columns = COLUMNS),
+    };
+    let query = bind!(
+        own + include_str!("facts_of_grants.sql"),
+        database,
+        !options.no_owner,
+        !options.no_acl
+    );
+    // Printing a definition waits for its table's lock.
+    let limit = "SELECT set_config('lock_timeout', '10s', true)";
+    server
+        .run_all([INDEX_SCANS_ONLY.into(), limit.into(), query.rows_as_json()])?
+        .pop()
+        .unwrap_or_default()
+        .json()
+}
+
+/// In an order in which their statements can be run.
+pub fn differences(
+    subject: Subject,
+    options: SchemaOptions,
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<Vec<Difference>> {
+    let reply = target.query("SELECT current_database(), quote_ident(current_user)")?;
+    let (database, user): (String, String) = (reply.get(0)?, reply.get(1)?);
+    let (wanted, present) =
+        (facts(subject, options, &database, source)?, facts(subject, options, &database, target)?);
+    let on_source: FxHashSet<String> = wanted.iter().map(Fact::key).collect();
+    let on_target: FxHashMap<String, &Fact> =
+        present.iter().map(|fact| (fact.key(), fact)).collect();
+    let mut differences = Vec::new();
+    for extra in
+        present.iter().rev().filter(|fact| !fact.is_default && !on_source.contains(&fact.key()))
+    {
+        let goes_with_parent =
+            extra.parent.as_ref().is_some_and(|parent| !on_source.contains(parent));
+        if let Some(drop) = extra.drop.as_ref().filter(|_| !goes_with_parent) {
+            differences.push(only_on_target(extra, drop, target)?);
+        }
+    }
+    let is_other_version = source.major_version() != target.major_version();
+    for fact in wanted.iter().filter(|fact| !(fact.is_default && fact.kind == "owner")) {
+        let twin = on_target.get(&fact.key());
+        let is_new = |parent: &String| !on_target.contains_key(parent);
+        let comes_with_parent = matches!(fact.kind.as_str(), "column" | "NOT NULL" | "DEFAULT")
+            || fact.is_grant_to_all() && fact.name.starts_with("on function ");
+        let is_alike = match twin {
+            None => {
+                fact.parent.as_ref().is_some_and(is_new)
+                    && (comes_with_parent || fact.kind == "owner" && fact.definition == user)
+            }
+            Some(twin) if twin.is_default && twin.kind == "grants" => fact
+                .definition
+                .split(' ')
+                .all(|privilege| twin.definition.split(' ').any(|own| own == privilege)),
+            Some(twin) => {
+                twin.definition == fact.definition
+                    || is_other_version && prints_alike(fact, twin, target)?
+            }
+        };
+        if !is_alike {
+            differences.push(unlike(fact, twin.copied(), &user));
+        }
+    }
+    // A function or a type has this grant from its creation on.
+    for fact in wanted.iter().filter(|fact| {
+        fact.kind == "function" && !on_target.contains_key(&fact.key()) && !options.no_acl
+    }) {
+        if !on_source.contains(&format!("grants on {} to PUBLIC", fact.key())) {
+            let key = fact.key();
+            let own = differences.iter_mut().filter(|difference| difference.object == key);
+            own.for_each(|own| {
+                own.statements += &format!(" REVOKE ALL ON ROUTINE {} FROM PUBLIC;", fact.name)
+            });
+        }
+    }
+    differences
+        .iter_mut()
+        .for_each(|difference| difference.statements = on_one_line(&difference.statements));
+    Ok(differences)
+}
+
+/// Joins lines, but for those in a quoted name, a string or a function's body.
+fn on_one_line(statements: &str) -> String {
+    let (mut joined, mut quote, mut is_in_body) = (String::new(), None, false);
+    for line in statements.split_inclusive('\n') {
+        let line = if quote.is_none() && !is_in_body { line.trim_start() } else { line };
+        for character in line.chars() {
+            match (quote, character) {
+                (None, '$') => is_in_body = true,
+                (None, '\'' | '"') => quote = Some(character),
+                (Some(open), _) if open == character => quote = None,
+                _ => {}
+            }
+            joined.push(if character == '\n' && quote.is_none() && !is_in_body {
+                ' '
+            } else {
+                character
+            });
+        }
+    }
+    joined
+}
+
+fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Difference> {
+    let has_rows = fact.is_partition()
+        && target.holds(&format!("EXISTS (SELECT FROM {})", fact.name)).unwrap_or(false);
+    let rows = if has_rows { ", and it holds rows" } else { "" };
+    Ok(Difference {
+        object: fact.shown(),
+        what: format!("only the target has {}{rows}", fact.shown()),
+        statements: drop.to_owned(),
+        carry: if fact.is_grant_to_all() { Carry::Last(drop.to_owned()) } else { Carry::Nothing },
+    })
+}
+
+/// `twin` is the target's object of that name. `user` is pgmi's role there.
+fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
+    let (object, create) = (fact.shown(), fact.create.clone());
+    let Some(twin) = twin else {
+        let setting = fact.name.split(' ').next().unwrap_or_default().to_lowercase();
+        let is_copied = fact.kind != "setting" || !UNCOPIED_SETTINGS.contains(&setting.as_str());
+        let carry = if is_copied { Carry::First(create.clone()) } else { Carry::LeftToUser };
+        return Difference {
+            what: format!("the target lacks {object}"),
+            object,
+            statements: create,
+            carry,
+        };
+    };
+    let can_alter = fact.shape == twin.shape || fact.is_partition() || twin.is_partition();
+    let undo = twin.undo.as_ref().filter(|_| can_alter).or(twin.drop.as_ref());
+    let redo = fact.redo.as_ref().filter(|_| can_alter).unwrap_or(&create);
+    let statements = format!("{} {redo}", undo.map_or("", String::as_str)).trim().to_owned();
+    let carry = match fact.kind.as_str() {
+        _ if fact.is_grant_to_all() => Carry::Last(statements.clone()),
+        "grants" => Carry::First(create),
+        "owner" if fact.name == "of schema public" => Carry::First(statements.clone()),
+        // A database that was made for another role keeps it.
+        "owner" if twin.definition == user => Carry::Last(statements.clone()),
+        _ => Carry::LeftToUser,
+    };
+    Difference {
+        what: format!("the target has another definition of {object}"),
+        object,
+        statements,
+        carry,
+    }
+}
+
+/// Versions print one query in different ways, mostly with or without the names of its tables.
+fn prints_alike(fact: &Fact, twin: &Fact, target: &mut Connection) -> Result<bool> {
+    let (Some((options, query)), Some((own_options, own)), "view" | "materialized view") =
+        (fact.definition.split_once('\n'), twin.definition.split_once('\n'), fact.kind.as_str())
+    else {
+        let has_query = matches!(fact.kind.as_str(), "rule" | "policy")
+            || fact.definition.contains("\nBEGIN ATOMIC\n")
+            || fact.definition.contains("\nRETURN ");
+        return Ok(has_query && unqualified(&fact.definition).eq(unqualified(&twin.definition)));
+    };
+    let mut target = target.begin()?;
+    let printed = target.query(&format!(
+        "CREATE TEMPORARY VIEW pgmi_view AS {query} SELECT pg_get_viewdef('pg_temp.pgmi_view')"
+    ));
+    Ok(options == own_options
+        && match printed {
+            Ok(printed) => printed.get::<String>(0)? == own,
+            Err(error) if error.is_fatal() => unqualified(query).eq(unqualified(own)),
+            Err(error) => return Err(error),
+        })
+}
+
+/// The words of a definition, each without what stands before its last dot.
+fn unqualified(definition: &str) -> impl Iterator<Item = &str> {
+    let words = definition.split_inclusive(|c: char| !(c.is_alphanumeric() || "_.\"".contains(c)));
+    words.filter_map(|word| word.rsplit('.').next()).map(str::trim).filter(|word| !word.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_line_breaks_that_mean_nothing_are_removed() {
+        for (statements, joined) in [
+            ("SELECT a,\n    b\n   FROM t;", "SELECT a, b FROM t;"),
+            ("SELECT 'a\n  b',\n \"c\n\";", "SELECT 'a\n  b', \"c\n\";"),
+            ("f()\n AS $x$ -- note\n  1 $x$;", "f() AS $x$ -- note\n  1 $x$;"),
+        ] {
+            assert_eq!(super::on_one_line(statements), joined);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Runs the scripts that wait in the target's state, each exactly once.
+
+use std::time::{Duration, Instant};
+
+use super::explain::explain;
+use crate::model::ddl::{SchemaObject, Script, Stage};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::sql::ident;
+use crate::pg::settings::{self, Scope};
+use crate::pg::{Connection, Transaction, bind};
+use crate::store::deferred::{self, Deferred};
+use crate::telemetry::failpoint::crash_point;
+
+/// A transaction keeps a few locks for each object, and the server has room for some thousands.
+const SCRIPTS_PER_TRANSACTION: usize = 200;
+/// After this long a transaction commits, so that an index that took hours is not lost with the next.
+const MAX_TRANSACTION_TIME: Duration = Duration::from_secs(2);
+
+/// Runs what is due, and returns whether all of it ran.
+pub fn run(target: &mut Connection, slot: &str, stage: Stage) -> Result<bool> {
+    let ids = deferred::pending(target, slot, stage)?;
+    run_these(target, slot, &ids)
+}
+
+pub fn run_these(target: &mut Connection, slot: &str, mut ids: &[i64]) -> Result<bool> {
+    let mut have_all_run = true;
+    while !ids.is_empty() {
+        let (began, mut done) = (Instant::now(), Vec::new());
+        let mut target = begin(target)?;
+        let mut taken = &ids[..ids.len().min(SCRIPTS_PER_TRANSACTION)];
+        let mut failure = None;
+        for row in deferred::claim(&mut target, slot, taken)? {
+            match run_script(&mut target, &row.script)? {
+                Ok(()) => done.push(row.id),
+                Err(error) => match judge(error, &row, &mut target)? {
+                    Failed::GivenUp => done.push(row.id),
+                    Failed::Waits => have_all_run = false,
+                    Failed::Stops(error) => failure = Some(error),
+                },
+            }
+            if failure.is_some() || began.elapsed() > MAX_TRANSACTION_TIME {
+                taken = taken.split_inclusive(|&id| id == row.id).next().unwrap_or(taken);
+                break;
+            }
+        }
+        // What only a superuser can create may need the objects before it.
+        if let Some(error) =
+            failure.take_if(|error| error.sqlstate() != Some(SqlState::INSUFFICIENT_PRIVILEGE))
+        {
+            return Err(error);
+        }
+        deferred::remove(&mut target, slot, &done)?;
+        target.commit()?;
+        crash_point("after-ddl");
+        failure.map_or(Ok(()), Err)?;
+        ids = &ids[taken.len()..];
+    }
+    Ok(have_all_run)
+}
+
+enum Failed {
+    GivenUp,
+    /// Its row stays, and cutover tries it again.
+    Waits,
+    Stops(Error),
+}
+
+fn judge(error: Error, row: &Deferred, target: &mut Connection) -> Result<Failed> {
+    if row.is_dropped_index() && error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION) {
+        return Ok(Failed::Stops(error));
+    }
+    let error = explain(error, &row.script, target)?.into_error();
+    if row.script.is_optional {
+        log::warn!("going on without it: {error}");
+        return Ok(Failed::GivenUp);
+    }
+    let id = row.id;
+    let error = error.extend_hint(format!(
+        "It waits in row {id} of pgmi.deferred_ddl; delete that row to do without it"
+    ));
+    if !row.can_wait() {
+        return Ok(Failed::Stops(error));
+    }
+    log::warn!("{error}");
+    Ok(Failed::Waits)
+}
+
+/// DDL runs with the target's own settings for the functions that it calls, and else as under pg_restore.
+pub(super) fn begin(target: &mut Connection) -> Result<Transaction<'_>> {
+    let mut target = target.begin()?;
+    target.execute(&format!(
+        "{}; SET LOCAL check_function_bodies = off; SET LOCAL xmloption = content; SET LOCAL array_nulls = on",
+        settings::value_settings(&[], Scope::Transaction)
+    ))?;
+    Ok(target)
+}
+
+/// The inner error is the script's own, and leaves the transaction as it was.
+pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Result<()>> {
+    const EMPTY_PATH: &str = "SELECT pg_catalog.set_config('search_path', '', false);";
+    const NAME_NOT_FOUND: [SqlState; 3] =
+        [SqlState::UNDEFINED_FUNCTION, SqlState::UNDEFINED_OBJECT, SqlState::UNDEFINED_TABLE];
+    let Err(error) = attempt(target, &script.sql)? else { return Ok(Ok(())) };
+    let object = script.object.as_ref();
+    // Someone has created it by hand, or it is an index that was missing only for a load.
+    if object.is_some() && error.sqlstate().is_some_and(SqlState::means_duplicate) {
+        return Ok(Ok(()));
+    }
+    let again = match object.filter(|object| object.is(SchemaObject::OWNER)) {
+        // Unless a superuser gives it away, an object's new owner must be allowed to create it.
+        Some(SchemaObject { schema: Some(schema), owner: Some(owner), .. }) => {
+            let lacks_create = bind!(
+                "EXISTS (SELECT FROM pg_roles WHERE rolname = $1 AND NOT has_schema_privilege(oid, $2, 'CREATE'))",
+                owner,
+                schema
+            );
+            let (schema, owner) = (ident(schema), ident(owner));
+            target.holds(lacks_create)?.then(|| {
+                format!(
+                    "SET LOCAL client_min_messages = error; GRANT CREATE ON SCHEMA {schema} TO {owner}; {}\n\
+                     REVOKE CREATE ON SCHEMA {schema} FROM {owner}; SET LOCAL client_min_messages = warning",
+                    script.sql
+                )
+            })
+        }
+        // Under the empty path, an index function that relies on the path cannot be inlined or run.
+        _ => error.is_any_of(&NAME_NOT_FOUND).then(|| {
+            let (user_path, sql) = (
+                settings::user_search_path(Scope::Transaction),
+                script.sql.replacen(EMPTY_PATH, "", 1),
+            );
+            format!("SELECT {user_path}; {sql}\n; SET LOCAL search_path = ''")
+        }),
+    };
+    again.map_or(Ok(Err(error)), |sql| attempt(target, &sql))
+}
+
+pub(super) fn attempt(target: &mut Transaction, statements: &str) -> Result<Result<()>> {
+    // A query with a syntax error runs none of its statements, so the savepoint is made on its own.
+    target.execute("SAVEPOINT script")?;
+    match target.execute(&format!("{statements}\n; RELEASE script")) {
+        Err(error) if error.is_fatal() && error.sqlstate() != Some(SqlState::DISK_FULL) => {
+            target.execute("ROLLBACK TO script; RELEASE script").map(|_| Err(error))
+        }
+        outcome => outcome.map(|_| Ok(())),
+    }
+}

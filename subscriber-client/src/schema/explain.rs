@@ -1,0 +1,140 @@
+//! What to say when a statement of the schema copy fails. `check` and `run` say the same.
+
+use crate::model::ddl::{SchemaObject, Script};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::sql::{self, pretty};
+use crate::pg::{Connection, bind};
+
+const MAX_SHOWN_CHARACTERS: usize = 400;
+
+pub struct Explained {
+    error: Error,
+    pub fix: Fix,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Fix {
+    /// Statements for the target, and the flag that does without them.
+    Run {
+        statements: String,
+        or_flag: Option<&'static str>,
+    },
+    Advice(String),
+}
+
+impl Explained {
+    pub fn into_error(self) -> Error {
+        match self.fix {
+            Fix::Run { statements, or_flag } => {
+                let alternative =
+                    or_flag.map(|flag| format!("\n  or add {flag}")).unwrap_or_default();
+                self.error.with_hint(format!("on the target, run: {statements}{alternative}"))
+            }
+            Fix::Advice(advice) => self.error.with_hint(advice),
+        }
+    }
+}
+
+pub fn explain(error: Error, script: &Script, target: &mut Connection) -> Result<Explained> {
+    let Some(object) = &script.object else {
+        let error = error.context(format!("could not create {}", objects_in(&script.sql)));
+        return Ok(Explained { error, fix: Fix::Advice("correct the cause and run again".into()) });
+    };
+    let lines = script.sql.lines().filter(|line| !line.starts_with("SET LOCAL "));
+    let statement = sql::join(lines.map(str::trim), " ");
+    let fix = match fix_for(&error, object, &statement, target)? {
+        Some(fix) => fix,
+        // Its options may hold a password.
+        None if object.is("USER MAPPING") => Fix::Advice("create it on the target by hand".into()),
+        None => {
+            let advice = match error.sqlstate() {
+                Some(SqlState::INSUFFICIENT_PRIVILEGE) => {
+                    "have its owner or a superuser run the statement on the target"
+                }
+                _ => "correct the cause, or create the object on the target by hand",
+            };
+            let mut shown: String = statement.chars().take(MAX_SHOWN_CHARACTERS).collect();
+            shown.extend((shown.len() < statement.len()).then_some(" ..."));
+            Fix::Advice(format!("{advice}, and run again. The statement is: {shown}"))
+        }
+    };
+    let verb = if object.address.is_some() { "create" } else { "copy" };
+    Ok(Explained { error: error.context(format!("could not {verb} {object}")), fix })
+}
+
+fn fix_for(
+    error: &Error,
+    object: &SchemaObject,
+    statement: &str,
+    target: &mut Connection,
+) -> Result<Option<Fix>> {
+    let or_flag = match object.kind.as_str() {
+        SchemaObject::OWNER => Some("--no-owner"),
+        "ACL" | "DEFAULT ACL" => Some("--no-acl"),
+        _ => None,
+    };
+    let run = |statements: String| Fix::Run { statements, or_flag };
+    let advice = |text: &str| Some(Fix::Advice(text.to_owned()));
+    // Several kinds of missing object share a SQLSTATE, so the words choose the advice.
+    let message = error.server().map_or("", |error| &error.message);
+    let missing_role =
+        message.strip_prefix("role \"").and_then(|rest| rest.strip_suffix("\" does not exist"));
+    Ok(match error.sqlstate() {
+        Some(SqlState::INSUFFICIENT_PRIVILEGE) if object.is("EXTENSION") => {
+            let schema = statement.rsplit_once(" WITH SCHEMA ").map(|(_, schema)| schema);
+            let schema = schema.filter(|&schema| schema != "pg_catalog;" && schema != "public;");
+            let schema = schema
+                .map(|schema| format!("CREATE SCHEMA IF NOT EXISTS {schema} "))
+                .unwrap_or_default();
+            Some(run(format!("{schema}{statement} -- as a superuser")))
+        }
+        Some(SqlState::INSUFFICIENT_PRIVILEGE) => grants_for(object, target)?.map(run),
+        _ if let Some(role) = missing_role => Some(run(format!("CREATE ROLE {};", pretty(role)))),
+        Some(SqlState::FEATURE_NOT_SUPPORTED | SqlState::UNDEFINED_FILE)
+            if object.is("EXTENSION") =>
+        {
+            advice("install its package on the target's host")
+        }
+        _ if object.is("COLLATION") || message.starts_with("collation \"") => advice(
+            "install its locale on the target's host, restart that server, and have a superuser run \
+             SELECT pg_import_system_collations('pg_catalog') there",
+        ),
+        _ => None,
+    })
+}
+
+/// The privileges that creating the object takes, and that are lacking.
+fn grants_for(object: &SchemaObject, target: &mut Connection) -> Result<Option<String>> {
+    let gives_away = object.is(SchemaObject::OWNER);
+    let acts_as_owner = gives_away || object.address.is_none() || object.is("DEFAULT ACL");
+    let membership = if target.major_version() >= 16 { "SET" } else { "MEMBER" };
+    let grants: Vec<String> = target.column(bind!(
+        "SELECT format('GRANT %I TO %I;', rolname, current_user) FROM pg_roles \
+         WHERE rolname = $1 AND NOT (pg_has_role(oid, $2) AND pg_has_role(oid, 'USAGE')) \
+         UNION ALL SELECT format('GRANT USAGE, CREATE ON SCHEMA %I TO %I;', nspname, rolname) FROM pg_namespace n, pg_roles r \
+         WHERE nspname = $3 AND rolname = coalesce($4, current_user) AND NOT has_schema_privilege(r.oid, n.oid, 'CREATE') \
+             AND NOT pg_has_role(nspowner, 'USAGE') \
+         UNION ALL SELECT format('GRANT CREATE ON DATABASE %I TO %I;', current_database(), current_user) \
+         WHERE $5 AND NOT has_database_privilege(current_database(), 'CREATE')",
+        object.owner.as_ref().filter(|_| acts_as_owner),
+        membership,
+        object.schema.as_ref().filter(|_| gives_away || object.address.is_some()),
+        object.owner.as_ref().filter(|_| gives_away),
+        object.is("SCHEMA"),
+    ))?;
+    Ok((!grants.is_empty()).then(|| grants.join(" ")))
+}
+
+/// The objects that pg_restore's comments name in a script of version 1, such as "index by_day".
+fn objects_in(script: &str) -> String {
+    let object = |line: &str| {
+        let (name, rest) = line.strip_prefix("-- Name: ")?.split_once("; Type: ")?;
+        Some(format!("{} {name}", rest.split(';').next()?.to_lowercase()))
+    };
+    let objects: Vec<String> = script.lines().filter_map(object).collect();
+    match objects.as_slice() {
+        [] => "an index that was dropped for a load".to_owned(),
+        [one] => one.clone(),
+        several => format!("one of {}", several.join(", ")),
+    }
+}

@@ -1,0 +1,33 @@
+-- The properties of the database and of schema public, as facts for compare.rs. $1 is the name of the
+-- target's database, and $2 whether owners count.
+WITH db AS (
+    SELECT *, format('DATABASE %I', $1::text) AS subject FROM pg_database WHERE datname = current_database()
+), securable (label, subject, parent, columns, owner, acl) AS (
+    SELECT 'the database', subject, NULL, NULL, datdba, coalesce(datacl, acldefault('d', datdba)) FROM db
+    UNION ALL
+    SELECT 'schema public', 'SCHEMA public', NULL, NULL, nspowner, coalesce(nspacl, acldefault('n', nspowner))
+    FROM pg_namespace WHERE nspname = 'public'
+)
+SELECT 'owner' AS kind, 'of ' || label AS name, NULL AS parent, owner::regrole::text AS definition, NULL AS shape,
+    format('ALTER %s OWNER TO %s;', subject, owner::regrole) AS create, NULL AS drop, '' AS undo, NULL AS redo,
+    -- Whoever made the server owns its first databases, which says nothing of the application.
+    label = 'the database' AND owner = 10 AS is_default
+FROM securable WHERE $2
+UNION ALL
+SELECT 'setting', concat(key, ' for role ' || role), NULL, value, NULL,
+    format('ALTER %s SET %I = %s;', concat('ROLE ' || role || ' IN ', subject), key, CASE
+        WHEN lower(key) ~ '^(search_path|temp_tablespaces|\w+_libraries)$' THEN coalesce((
+            SELECT string_agg(quote_literal(coalesce(replace(part[1], '""', '"'), lower(part[2]))), ', ')
+            FROM regexp_matches(value, '"((?:[^"]|"")*)"|([^,\s"]+)', 'g') AS part), '''''')
+        ELSE quote_literal(value) END),
+    format('ALTER %s RESET %I;', concat('ROLE ' || role || ' IN ', subject), key), '', NULL, false
+FROM db, pg_db_role_setting, unnest(setconfig) AS setting, LATERAL (
+    SELECT nullif(setrole, 0)::regrole::text AS role, split_part(setting, '=', 1) AS key,
+        substr(setting, strpos(setting, '=') + 1) AS value) AS parts
+WHERE setdatabase = db.oid
+UNION ALL
+SELECT 'comment', 'on the database', NULL, description, NULL, format('COMMENT ON %s IS %L;', subject, description),
+    NULL, '', NULL, false
+FROM db, shobj_description(db.oid, 'pg_database') AS description
+WHERE description <> 'default administrative connection database'
+UNION ALL

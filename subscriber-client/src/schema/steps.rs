@@ -1,0 +1,271 @@
+//! Makes a script of each entry of a dump, as pg_restore would. This does no I/O.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::archive::Entry;
+use super::catalog::{Object, PG_CLASS, PG_CONSTRAINT, ReadingCheck};
+use crate::model::ddl::{Address, SchemaObject, Script, Stage};
+use crate::model::options::SchemaOptions;
+use crate::model::sql::{self, ident, literal};
+use crate::source::PLUGIN;
+
+/// These have a role's name in the dump, and no ALTER ... OWNER.
+const OWNERLESS: [&str; 6] = ["INDEX", "TRIGGER", "RULE", "POLICY", "USER MAPPING", "EXTENSION"];
+
+/// The order of a stage's steps. Within each, they keep the dump's order.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    #[default]
+    Object,
+    /// A partition that joins an existing table must have its indexes first.
+    Attachment,
+    SuspendedCheck,
+    SuspendedInheritedCheck,
+    /// A revoked privilege may be one that creating another object needs.
+    Grants,
+}
+
+#[derive(Debug, Clone)]
+pub struct Step {
+    pub id: u32,
+    pub dependencies: Vec<u32>,
+    pub object: SchemaObject,
+    pub sql: String,
+    pub earliest: Stage,
+    pub rank: Rank,
+}
+
+impl Step {
+    pub fn script(&self, is_optional: bool) -> Script {
+        Script { sql: self.sql.clone(), object: Some(self.object.clone()), is_optional }
+    }
+}
+
+pub struct StepMaker<'a> {
+    pub options: SchemaOptions,
+    /// pgmi's role on the target, which owns what it creates.
+    pub user: &'a str,
+    pub tablespaces: &'a [String],
+    pub objects: &'a FxHashMap<Address, Object>,
+    pub checks: &'a [ReadingCheck],
+}
+
+/// All else is copied, so that a kind of object that pgmi does not know is too. The database's own
+/// properties, and the owner and grants of schema public, come from the catalogs.
+fn is_left_out(entry: &Entry) -> bool {
+    const KINDS: [&str; 6] =
+        ["ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "PUBLICATION", "SUBSCRIPTION"];
+    let is_part = matches!(entry.kind.as_str(), "ACL" | "COMMENT" | "SECURITY LABEL");
+    let subject =
+        if is_part { entry.name.clone() } else { format!("{} {}", entry.kind, entry.name) };
+    KINDS.contains(&subject.split(' ').next().unwrap_or_default())
+        || subject == format!("EXTENSION {PLUGIN}")
+        || subject.starts_with("FUNCTION pgmi_export(")
+        || subject == "SCHEMA public" && entry.kind != "COMMENT"
+}
+
+/// A statement that runs SQL which cannot stand in a query as it is. The server parses a whole query
+/// before a SET in it acts, and a SQL_ASCII database may hold bytes that are not UTF-8.
+fn as_sql(statements: &[u8], has_standard_strings: bool) -> String {
+    let needs_setting = !has_standard_strings && statements.contains(&b'\\');
+    let text = match str::from_utf8(statements) {
+        Ok(text) if !needs_setting => return text.trim_end().to_owned(),
+        Ok(text) => literal(text),
+        Err(_) => {
+            let hex = sql::join(statements.iter().map(|byte| format!("{byte:02x}")), "");
+            format!("pg_catalog.convert_from('\\x{hex}', 'SQL_ASCII')")
+        }
+    };
+    let set = |value: bool| {
+        format!(
+            "SET LOCAL standard_conforming_strings = {value}; SET LOCAL escape_string_warning = off;"
+        )
+    };
+    format!(
+        "DO {};",
+        literal(format!(
+            "DECLARE script text := {text}; BEGIN {} EXECUTE script; {} END",
+            set(has_standard_strings),
+            set(true)
+        ))
+    )
+}
+
+/// What follows DROP in the entry's statement, which is also what follows ALTER.
+fn subject(entry: &Entry) -> Option<&[u8]> {
+    let subject = entry.drop.trim_ascii_end().strip_prefix(b"DROP ")?.strip_suffix(b";")?;
+    Some(subject.strip_suffix(b" CASCADE").unwrap_or(subject))
+}
+
+impl StepMaker<'_> {
+    /// Also returns the tablespaces that objects have to do without.
+    pub fn make(&self, entries: &[Entry]) -> (Vec<Step>, BTreeSet<String>) {
+        let is_off = |entry: &Entry| {
+            entry.kind == "STDSTRINGS" && entry.create.trim_ascii_end().ends_with(b"'off';")
+        };
+        let has_standard_strings = !entries.iter().any(is_off);
+        let mut checks: FxHashMap<Address, Vec<&ReadingCheck>> = FxHashMap::default();
+        for check in self.checks {
+            // pg_dump gives a constraint that is NOT VALID an entry of its own.
+            let address =
+                if check.is_valid { (PG_CLASS, check.table) } else { (PG_CONSTRAINT, check.oid) };
+            checks.entry(address).or_default().push(check);
+        }
+        let (mut steps, mut unusable) = (Vec::new(), BTreeSet::new());
+        let mut next_id = entries.iter().map(|entry| entry.id).max().unwrap_or_default();
+        for entry in entries.iter().filter(|entry| !is_left_out(entry)) {
+            let is_grant = matches!(entry.kind.as_str(), "ACL" | "DEFAULT ACL");
+            if is_grant && self.options.no_acl {
+                continue;
+            }
+            let code = entry.address.and_then(|address| self.objects.get(&address));
+            let checks = entry
+                .address
+                .and_then(|address| checks.get(&address))
+                .map_or(&[][..], Vec::as_slice);
+            let create = as_sql(&entry.create, has_standard_strings);
+            let mut step = self.step(entry, self.placed(entry, create, &mut unusable));
+            step.sql.extend(code.and_then(|code| Some(format!("\n{}", code.suspend.as_ref()?))));
+            if is_grant {
+                step.rank = Rank::Grants;
+            }
+            if checks.iter().any(|check| !check.is_valid) {
+                step.earliest = Stage::Cutover;
+            }
+            let mut parts = Vec::new();
+            let mut part = |kind: &str, name: &str, sql: String, earliest: Stage, rank: Rank| {
+                next_id += 1;
+                let object = SchemaObject {
+                    kind: kind.into(),
+                    name: name.into(),
+                    address: None,
+                    ..step.object.clone()
+                };
+                parts.push(Step {
+                    id: next_id,
+                    dependencies: vec![entry.id],
+                    object,
+                    sql,
+                    earliest,
+                    rank,
+                });
+            };
+            let name = format!("{} {}", entry.kind.to_lowercase(), entry.name);
+            if let Some(alter) = self.alter_owner(entry) {
+                part(SchemaObject::OWNER, &name, alter, Stage::BeforeRows, Rank::Object);
+            }
+            if let Some(resume) = code.and_then(|code| code.resume.clone()) {
+                part("STATE OF", &name, resume, Stage::Cutover, Rank::Object);
+            }
+            for check in checks.iter().filter(|check| check.is_valid) {
+                let name = format!("{} {}", entry.name, check.name);
+                let rank = if check.is_inherited {
+                    Rank::SuspendedInheritedCheck
+                } else {
+                    Rank::SuspendedCheck
+                };
+                part("SUSPENSION OF CHECK", &name, check.drop.clone(), Stage::BeforeRows, rank);
+                if !check.is_inherited {
+                    part("CHECK CONSTRAINT", &name, add_again(check), Stage::Cutover, Rank::Object);
+                }
+            }
+            steps.push(step);
+            steps.append(&mut parts);
+        }
+        (steps, unusable)
+    }
+
+    fn step(&self, entry: &Entry, sql: String) -> Step {
+        let Entry { kind, schema, name, owner, address, .. } = entry;
+        let earliest = match kind.as_str() {
+            "FK CONSTRAINT" | "EVENT TRIGGER" => Stage::CaughtUp,
+            _ if entry.follows_rows => Stage::AllCopied,
+            _ => Stage::BeforeRows,
+        };
+        Step {
+            id: entry.id,
+            dependencies: entry.dependencies.clone(),
+            object: SchemaObject {
+                kind: kind.clone(),
+                schema: schema.clone(),
+                name: name.clone(),
+                owner: owner.clone(),
+                address: *address,
+            },
+            sql,
+            earliest,
+            rank: if kind == "TABLE ATTACH" { Rank::Attachment } else { Rank::Object },
+        }
+    }
+
+    /// Adds the entry's tablespace and access method.
+    fn placed(&self, entry: &Entry, create: String, unusable: &mut BTreeSet<String>) -> String {
+        let mut lines = Vec::new();
+        if let Some(tablespace) = &entry.tablespace {
+            let is_usable = tablespace.is_empty() || self.tablespaces.contains(tablespace);
+            unusable.extend((!is_usable).then(|| tablespace.clone()));
+            lines.push(format!(
+                "SET LOCAL default_tablespace = {};",
+                literal(if is_usable { tablespace } else { "" })
+            ));
+        }
+        let (method, table) =
+            (entry.access_method.as_ref(), subject(entry).map(String::from_utf8_lossy));
+        match method.zip(table) {
+            Some((method, table)) if entry.is_partitioned => {
+                lines.extend([
+                    create,
+                    format!("ALTER {table} SET ACCESS METHOD {};", ident(method)),
+                ]);
+            }
+            Some((method, _)) => lines.extend([
+                format!("SET LOCAL default_table_access_method = {};", literal(method)),
+                create,
+            ]),
+            None => lines.push(create),
+        }
+        lines.join("\n")
+    }
+
+    fn alter_owner(&self, entry: &Entry) -> Option<String> {
+        let is_owned = !self.options.no_owner && !OWNERLESS.contains(&entry.kind.as_str());
+        let owner = entry.owner.as_ref().filter(|owner| is_owned && *owner != self.user)?;
+        let statement =
+            [b"ALTER ", subject(entry)?, format!(" OWNER TO {};", ident(owner)).as_bytes()]
+                .concat();
+        Some(as_sql(&statement, true))
+    }
+}
+
+/// The source never checked its old rows again when the table that the constraint reads changed.
+fn add_again(ReadingCheck { add, comment, .. }: &ReadingCheck) -> String {
+    let block = format!(
+        "BEGIN {add}; EXCEPTION WHEN check_violation THEN RAISE WARNING '%, so it is NOT VALID', SQLERRM; {add} NOT VALID; END"
+    );
+    format!("DO {}; {}", literal(block), comment.as_deref().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_short_list_is_left_out() {
+        for (kind, name, is_out) in [
+            ("PROPERTY GRAPH", "g", false),
+            ("TABLE", "DATABASE", false),
+            ("COMMENT", "SCHEMA public", false),
+            ("ACL", "FUNCTION pg_sleep(double precision)", false),
+            ("ACL", "SCHEMA public", true),
+            ("ACL", "DATABASE shop", true),
+            ("DATABASE PROPERTIES", "shop", true),
+            ("PUBLICATION TABLE", "p t", true),
+            ("COMMENT", "EXTENSION pgmi_output", true),
+        ] {
+            let entry = Entry { kind: kind.into(), name: name.into(), ..Entry::default() };
+            assert_eq!(is_left_out(&entry), is_out, "{kind} {name}");
+        }
+    }
+}

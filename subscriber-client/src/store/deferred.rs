@@ -99,8 +99,16 @@ pub fn pending(target: &mut Connection, slot: &str, stage: Stage) -> Result<Vec<
     }
 }
 
-/// As `pending`, for a stage of one table, but for all these tables.
-pub fn pending_for(
+/// As `pending` at `TableCopied`, for all these tables.
+pub fn pending_for_copied(
+    target: &mut Connection,
+    slot: &str,
+    tables: &[SourceOid],
+) -> Result<Vec<i64>> {
+    pending_for(target, slot, Stage::TableCopied(SourceOid(0)), tables)
+}
+
+fn pending_for(
     target: &mut Connection,
     slot: &str,
     stage: Stage,

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::Supervisor;
 use super::streaming::Streaming;
 use crate::apply::CatchUp;
+use crate::model::ddl::Stage;
 use crate::model::error::Result;
 use crate::model::oid::SourceOid;
 use crate::model::table::{TableRecord, TableState};
@@ -138,7 +139,9 @@ impl Supervisor {
         crash_point("before-take-over");
         control.commit()?;
         crash_point("after-take-over");
-        (streaming.deferred_stage, self.progress.has_done_work) = (None, true);
+        // These tables have run their own DDL, but the rest has to wait for their snapshots.
+        streaming.deferred_stage = streaming.deferred_stage.min(Some(Stage::BeforeRows));
+        self.progress.has_done_work = true;
         let mut has_changed = false;
         for (record, done) in
             saved.iter().filter_map(|record| Some((record, done.get(&record.oid())?)))

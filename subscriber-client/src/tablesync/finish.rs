@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
+use rustc_hash::FxHashMap;
 
 use super::attempt::{Attempt, CaughtUp, SyncSetup};
 use super::reset;
@@ -12,12 +13,16 @@ use crate::apply::{CatchUp, NeedsText, RelationMap};
 use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::TICK;
+use crate::model::oid::SourceOid;
 use crate::model::options::StreamOptions;
 use crate::model::progress::SyncPhase;
+use crate::model::sql;
 use crate::model::table::{TableRecord, TableState};
+use crate::pg::Connection;
 use crate::pg::settings::{self, Scope};
 use crate::schema::execute;
-use crate::store::{queue, table_sync};
+use crate::store::table_sync::{self, TableSync};
+use crate::store::{deferred, queue};
 use crate::target::{Catalog, Writer};
 use crate::telemetry::failpoint::crash_point;
 
@@ -25,6 +30,9 @@ use crate::telemetry::failpoint::crash_point;
 const SHORT_PASS: Duration = Duration::from_millis(200);
 /// After this much has been applied, the queue is vacuumed.
 const VACUUM_BYTES: usize = 8 << 20;
+/// Tables up to this size share their round trips and transactions, this many at a time.
+const SMALL_BYTES: u64 = 1 << 20;
+const SMALL_TABLES_AT_ONCE: usize = 100;
 
 struct Finisher<'a> {
     setup: &'a SyncSetup,
@@ -45,17 +53,74 @@ pub fn run(setup: &SyncSetup, source_major: i32, attempts: &Receiver<Arc<Attempt
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         };
-        match finisher.finish(&attempt) {
+        let mut taken = vec![attempt];
+        while taken.len() < SMALL_TABLES_AT_ONCE && taken.last().is_some_and(|last| is_small(last))
+        {
+            let Ok(next) = attempts.try_recv() else { break };
+            taken.push(next);
+        }
+        // Whatever fails for the small tables together is met again by the one that it concerns.
+        let mut finished = match finisher.finish_small(&taken) {
             Err(error) if finisher.recover().is_err() => return Err(error),
-            outcome => attempt.end(outcome),
+            outcome => outcome.unwrap_or_default(),
+        };
+        for attempt in taken {
+            let outcome = match finished.remove(&attempt.oid()) {
+                Some(sync) => Ok(caught_up(&attempt, sync)),
+                None => finisher.finish(&attempt),
+            };
+            match outcome {
+                Err(error) if finisher.recover().is_err() => return Err(error),
+                outcome => attempt.end(outcome),
+            }
         }
     }
+}
+
+fn is_small(attempt: &Attempt) -> bool {
+    attempt.meter.progress().estimated_bytes <= SMALL_BYTES
+}
+
+fn caught_up(attempt: &Attempt, sync: TableSync) -> CaughtUp {
+    let rows = attempt.meter.progress().rows;
+    CaughtUp { snapshot_lsn: sync.snapshot_lsn, source: sync.source, rows }
+}
+
+/// ANALYZE computes the expressions of indexes.
+fn analyze(tables: &[&Attempt], control: &mut Connection) -> Result<()> {
+    let names = sql::list(tables.iter().map(|attempt| attempt.target_name.quoted()));
+    control
+        .execute(&format!("{}; ANALYZE {names}", settings::user_settings(Scope::Transaction)))
+        .map(drop)
 }
 
 impl Finisher<'_> {
     fn recover(&mut self) -> Result<()> {
         self.writer.iter_mut().try_for_each(Writer::roll_back)?;
         self.relations.control.execute("SELECT").map(drop)
+    }
+
+    /// Returns those of the small tables that have nothing in the queue, and so are finished.
+    fn finish_small(
+        &mut self,
+        attempts: &[Arc<Attempt>],
+    ) -> Result<FxHashMap<SourceOid, TableSync>> {
+        let (slot, control) = (self.setup.slot(), &mut self.relations.control);
+        let mut small: Vec<&Attempt> = attempts.iter().map(Arc::as_ref).collect();
+        small.retain(|attempt| is_small(attempt) && attempt.check().is_ok());
+        if small.len() < 2 {
+            return Ok(FxHashMap::default());
+        }
+        let oids: Vec<SourceOid> = small.iter().map(|attempt| attempt.oid()).collect();
+        let mut syncs = table_sync::load(control, slot, &oids)?;
+        let oids: Vec<SourceOid> = syncs.keys().copied().collect();
+        small.iter().for_each(|attempt| attempt.meter.set_phase(SyncPhase::BuildingIndexes));
+        let scripts = deferred::pending_for_copied(control, slot, &oids)?;
+        execute::run_these(control, slot, &scripts)?;
+        analyze(&small, control)?;
+        crash_point("after-build-indexes");
+        queue::tables_in(control, slot, &oids)?.iter().for_each(|oid| drop(syncs.remove(oid)));
+        Ok(syncs)
     }
 
     fn finish(&mut self, attempt: &Attempt) -> Result<CaughtUp> {
@@ -79,8 +144,7 @@ impl Finisher<'_> {
             self.relations.set_tables(&[record], &names);
             self.catch_up(attempt)?;
         }
-        let rows = attempt.meter.progress().rows;
-        Ok(CaughtUp { snapshot_lsn: sync.snapshot_lsn, source: sync.source, rows })
+        Ok(caught_up(attempt, sync))
     }
 
     fn build_indexes(&mut self, attempt: &Attempt) -> Result<()> {
@@ -103,9 +167,7 @@ impl Finisher<'_> {
             outcome => outcome?,
         };
         execute::run(control, slot, Stage::TableCopied(oid))?;
-        // ANALYZE computes the expressions of indexes.
-        let settings = settings::user_settings(Scope::Transaction);
-        control.execute(&format!("{settings}; ANALYZE {}", attempt.target_name.quoted())).map(drop)
+        analyze(&[attempt], control)
     }
 
     fn catch_up(&mut self, attempt: &Attempt) -> Result<()> {

@@ -120,11 +120,10 @@ impl Session {
         if self.changes.is_multiple_of(CHANGES_PER_PROGRESS) {
             self.report_progress(false);
         }
-        // An error in this transaction must not keep the earlier ones from the reader.
         // SAFETY: the relation is open.
-        if self.held_commits > 0
-            && !self.tables.is_ready_and_unfiltered(unsafe { (*relation).rd_id })
-        {
+        let oid = unsafe { (*relation).rd_id };
+        // An error in this transaction must not keep the earlier ones from the reader.
+        if self.held_commits > 0 && !self.tables.is_ready_and_unfiltered(oid) {
             self.send();
         }
         let in_scratch = self.scratch.enter();

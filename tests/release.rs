@@ -7,6 +7,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::schema_objects::{ENUM_HASH, MOODS};
 use crate::support::*;
 
 const SCHEMA: &str = "CREATE TABLE big (id int PRIMARY KEY, v text); CREATE TABLE log (n int);
@@ -119,6 +120,21 @@ fn this_client_works_with_the_released_plugin() {
     }
     pair.assert_no_crash();
     pair.pgmi("cutover").succeeded();
+}
+
+#[test]
+fn with_the_released_plugin_hash_partitions_on_an_enum_are_a_stop_with_a_fix() {
+    let Some(release) = Release::new("--copy-schema") else { return };
+    let pair = &release.pair;
+    release.install_plugin();
+    pair.source.sql(&format!(
+        "DROP PUBLICATION pub; {ENUM_HASH}; {MOODS}; CREATE PUBLICATION pub FOR ALL TABLES"
+    ));
+    pair.pgmi("check --publication pub --copy-schema").failed(&["too old for that"]);
+    let stop = pair.run("--copy-schema").failed(&["too old for that"]);
+    pair.source.sql(&stop.fix_of("too old for that"));
+    pair.run("--copy-schema").succeeded();
+    pair.assert_equal();
 }
 
 #[test]

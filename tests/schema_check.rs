@@ -27,7 +27,7 @@ const OWNED: &str = "GRANT CREATE ON DATABASE postgres TO app; GRANT CREATE ON S
 
 #[test]
 fn run_fails_while_check_does_and_works_once_its_fixes_are_run() {
-    let more = "CREATE EXTENSION postgres_fdw; ALTER TABLE shop.t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY";
+    let more = "CREATE EXTENSION postgres_fdw; CREATE EXTENSION earthdistance CASCADE; ALTER TABLE shop.t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY";
     let Some(pair) = managed(&format!("{OWNED}; {more}")) else { return };
     let mut said = String::new();
     for round in 0.. {
@@ -165,4 +165,26 @@ fn locales_and_encodings_that_treat_text_differently_are_warned_of() {
         let check = pair.pgmi(CHECK).succeeded().says(&words);
         assert_eq!(check.mentions("LC_CTYPE 'C.utf8'"), !words.is_empty(), "{options}");
     }
+}
+
+#[test]
+fn an_index_function_that_needs_the_databases_search_path_works_or_is_named() {
+    let pair = Pair::new("");
+    if pair.major() >= 17 {
+        return skip("from 17 on, a source cannot have such an index");
+    }
+    pair.source.each(
+        "CREATE SCHEMA app; ALTER DATABASE postgres SET search_path = app; SET search_path = app
+         CREATE FUNCTION tidy(s text) RETURNS text IMMUTABLE RETURN lower(s)
+         CREATE FUNCTION key(s text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT tidy(s)'
+         CREATE TABLE t (s text); INSERT INTO t VALUES ('A'); CREATE INDEX ON t (key(s))",
+    );
+    pair.publish();
+    if pair.target_server.install.major >= 17 {
+        pair.pgmi(CHECK).failed(&["seem to need one: app.key(text)", "SET search_path"]);
+        pair.source.sql("ALTER FUNCTION key SET search_path = app");
+    }
+    pair.pgmi(CHECK).succeeded();
+    pair.run("--copy-schema").succeeded();
+    pair.pgmi("cutover").succeeded().says(&["the schemas are equal"]);
 }

@@ -98,3 +98,18 @@ fn the_statement_for_a_missing_table_gives_its_columns_their_whole_definitions()
     pair.target.sql(&pair.run("").failed(&["no table public.t"]).fixes("target"));
     assert_eq!(pair.target.rows(COLUMNS), pair.source.rows(COLUMNS));
 }
+
+#[test]
+fn definitions_that_a_restore_prints_in_another_way_are_no_difference() {
+    let pair = Pair::new("");
+    let condition = "v IN ('a', 'b') AND n BETWEEN 1 AND 2 AND id > 0";
+    pair.source.sql(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, v varchar(9), n int, CHECK ({condition})); CREATE INDEX ON t (n) WHERE {condition};
+         CREATE POLICY p ON t USING ({condition} AND n IN (SELECT n FROM t));
+         CREATE VIEW w AS SELECT id, n FROM t WHERE {condition} UNION SELECT 1, NULL;
+         CREATE FUNCTION f() RETURNS int8 BEGIN ATOMIC SELECT count(*) FROM t WHERE {condition}; END"
+    ));
+    pair.publish();
+    pair.run("--copy-schema").succeeded();
+    pair.pgmi("verify").succeeded().says(&["the schemas are equal"]);
+}

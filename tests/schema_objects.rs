@@ -147,12 +147,12 @@ fn an_extensions_tables_get_the_sources_rows_but_a_users_row_on_the_target_is_no
     assert_eq!(pair.target.rows("TABLE units ORDER BY 1"), ["1", "2", "101"]);
 }
 
-const ENUM_HASH: &str = "CREATE TYPE mood AS ENUM ('a', 'b', 'c', 'd', 'e', 'f', 'g', 'h');
+pub const ENUM_HASH: &str = "CREATE TYPE mood AS ENUM ('a', 'b', 'c', 'd', 'e', 'f', 'g', 'h');
     CREATE TABLE t (day int, m mood, n int, PRIMARY KEY (day, m)) PARTITION BY LIST (day);
     CREATE TABLE t_1 PARTITION OF t FOR VALUES IN (1); CREATE TABLE t_rest PARTITION OF t DEFAULT PARTITION BY HASH (m);
     CREATE TABLE h0 PARTITION OF t_rest FOR VALUES WITH (MODULUS 2, REMAINDER 0);
     CREATE TABLE h1 PARTITION OF t_rest FOR VALUES WITH (MODULUS 2, REMAINDER 1)";
-const MOODS: &str = "INSERT INTO t SELECT day, m, 0 FROM generate_series(1, 3) day, unnest(enum_range(NULL::mood)) m";
+pub const MOODS: &str = "INSERT INTO t SELECT day, m, 0 FROM generate_series(1, 3) day, unnest(enum_range(NULL::mood)) m";
 
 #[test]
 fn hash_partitions_on_an_enum_are_copied_and_streamed_through_their_parent() {
@@ -264,6 +264,12 @@ fn more_tables_than_one_transaction_can_lock_are_checked_and_created() {
         )
     };
     pair.source.each(&(0..1200).map(table).collect::<String>());
+    // The dump does not know that this index needs the inner function.
+    pair.source.sql(
+        "CREATE FUNCTION inner_f(s text) RETURNS text IMMUTABLE RETURN s || 'x';
+         CREATE FUNCTION outer_f(s text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT public.inner_f(s)';
+         CREATE INDEX ON t7 (outer_f(s))",
+    );
     pair.publish_as("FOR ALL TABLES");
     pair.pgmi(CHECK).succeeded();
     pair.run("--copy-schema").succeeded();

@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     raw.push(bytes);
     let _ = read(raw);
     let mut framed =
-        if bytes.len() % 2 == 0 { Decoder::with_mixed_batches() } else { Decoder::new() };
+        if bytes.len().is_multiple_of(2) { Decoder::with_mixed_batches() } else { Decoder::new() };
     write_frames(bytes, |frame, _| framed.push(frame));
     let _ = read(framed);
 });

@@ -10,6 +10,7 @@ use crate::model::error::Result;
 /// A streamed transaction's xid, or `None` for the one that is being sent whole.
 pub type Owner = Option<u32>;
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for each commit")]
 pub enum StreamEvent {
     Change(Owner, Change),
     Abort { xid: u32, subxid: u32 },

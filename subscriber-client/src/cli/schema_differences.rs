@@ -22,7 +22,7 @@ fn warn_of_each(client: &mut Client) -> Result<usize> {
     let (mut source, mut target) = (endpoints.source.connect()?, endpoints.target.connect()?);
     target.silence_event_triggers()?;
     // What waits for the cutover is as it should be, and mending it now would do harm.
-    let bare = |sql: &str| sql.replace(|c: char| c.is_whitespace() || c == '\'', "");
+    let bare = |sql: &str| sql.replace(|c: char| c.is_whitespace() || "'()".contains(c), "");
     let waiting = deferred::of_schema(&mut target, &endpoints.slot)?;
     let waiting: Vec<String> = waiting
         .iter()

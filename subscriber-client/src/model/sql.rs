@@ -119,6 +119,28 @@ pub fn to_ascii(statement: &str) -> String {
     out + rest
 }
 
+/// Joins lines, but for those in a quoted name, a string or a function's body.
+pub fn on_one_line(statements: &str) -> String {
+    let (mut joined, mut quote, mut is_in_body) = (String::new(), None, false);
+    for line in statements.split_inclusive('\n') {
+        let line = if quote.is_none() && !is_in_body { line.trim_start() } else { line };
+        for character in line.chars() {
+            match (quote, character) {
+                (None, '$') => is_in_body = true,
+                (None, '\'' | '"') => quote = Some(character),
+                (Some(open), _) if open == character => quote = None,
+                _ => {}
+            }
+            joined.push(if character == '\n' && quote.is_none() && !is_in_body {
+                ' '
+            } else {
+                character
+            });
+        }
+    }
+    joined
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -136,5 +158,16 @@ mod tests {
         let names = ["plain_1", "order", "Mixed", "1st"].map(pretty);
         assert_eq!(names, ["plain_1", "\"order\"", "\"Mixed\"", "\"1st\""]);
         assert_eq!(shell_word("it's"), r"'it'\''s'");
+    }
+
+    #[test]
+    fn only_line_breaks_that_mean_nothing_are_removed() {
+        for (statements, joined) in [
+            ("SELECT a,\n    b\n   FROM t;", "SELECT a, b FROM t;"),
+            ("SELECT 'a\n  b',\n \"c\n\";", "SELECT 'a\n  b', \"c\n\";"),
+            ("f()\n AS $x$ -- note\n  1 $x$;", "f() AS $x$ -- note\n  1 $x$;"),
+        ] {
+            assert_eq!(super::on_one_line(statements), joined);
+        }
     }
 }

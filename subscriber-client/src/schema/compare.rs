@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::column::COLUMNS;
 use crate::model::error::Result;
 use crate::model::options::SchemaOptions;
+use crate::model::sql;
 use crate::pg::settings::INDEX_SCANS_ONLY;
 use crate::pg::{Connection, bind};
 
@@ -139,7 +140,6 @@ pub fn differences(
             differences.push(only_on_target(extra, drop, target)?);
         }
     }
-    let is_other_version = source.major_version() != target.major_version();
     for fact in wanted.iter().filter(|fact| !(fact.is_default && fact.kind == "owner")) {
         let twin = on_target.get(&fact.key());
         let is_new = |parent: &String| !on_target.contains_key(parent);
@@ -154,10 +154,7 @@ pub fn differences(
                 .definition
                 .split(' ')
                 .all(|privilege| twin.definition.split(' ').any(|own| own == privilege)),
-            Some(twin) => {
-                twin.definition == fact.definition
-                    || is_other_version && prints_alike(fact, twin, target)?
-            }
+            Some(twin) => twin.definition == fact.definition || prints_alike(fact, twin, target)?,
         };
         if !is_alike {
             differences.push(unlike(fact, twin.copied(), &user));
@@ -177,30 +174,8 @@ pub fn differences(
     }
     differences
         .iter_mut()
-        .for_each(|difference| difference.statements = on_one_line(&difference.statements));
+        .for_each(|difference| difference.statements = sql::on_one_line(&difference.statements));
     Ok(differences)
-}
-
-/// Joins lines, but for those in a quoted name, a string or a function's body.
-fn on_one_line(statements: &str) -> String {
-    let (mut joined, mut quote, mut is_in_body) = (String::new(), None, false);
-    for line in statements.split_inclusive('\n') {
-        let line = if quote.is_none() && !is_in_body { line.trim_start() } else { line };
-        for character in line.chars() {
-            match (quote, character) {
-                (None, '$') => is_in_body = true,
-                (None, '\'' | '"') => quote = Some(character),
-                (Some(open), _) if open == character => quote = None,
-                _ => {}
-            }
-            joined.push(if character == '\n' && quote.is_none() && !is_in_body {
-                ' '
-            } else {
-                character
-            });
-        }
-    }
-    joined
 }
 
 fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Difference> {
@@ -249,15 +224,12 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
     }
 }
 
-/// Versions print one query in different ways, mostly with or without the names of its tables.
+/// One definition may print in two ways, after a dump and a restore or on another version.
 fn prints_alike(fact: &Fact, twin: &Fact, target: &mut Connection) -> Result<bool> {
     let (Some((options, query)), Some((own_options, own)), "view" | "materialized view") =
         (fact.definition.split_once('\n'), twin.definition.split_once('\n'), fact.kind.as_str())
     else {
-        let has_query = matches!(fact.kind.as_str(), "rule" | "policy")
-            || fact.definition.contains("\nBEGIN ATOMIC\n")
-            || fact.definition.contains("\nRETURN ");
-        return Ok(has_query && unqualified(&fact.definition).eq(unqualified(&twin.definition)));
+        return Ok(has_same_words(&fact.kind, &fact.definition, &twin.definition));
     };
     let mut target = target.begin()?;
     let printed = target.query(&format!(
@@ -266,9 +238,26 @@ fn prints_alike(fact: &Fact, twin: &Fact, target: &mut Connection) -> Result<boo
     Ok(options == own_options
         && match printed {
             Ok(printed) => printed.get::<String>(0)? == own,
-            Err(error) if error.is_fatal() => unqualified(query).eq(unqualified(own)),
+            Err(error) if error.is_fatal() => has_same_words("rule", query, own),
             Err(error) => return Err(error),
         })
+}
+
+fn has_same_words(kind: &str, one: &str, other: &str) -> bool {
+    // A restore moves the cast of `varchar IN (...)` from the array to its elements.
+    let [one, other] = [one, other].map(|text| text.replace("::text[]", "").replace("::text", ""));
+    let has_sql_body = one.contains("\nBEGIN ATOMIC\n") || one.contains("\nRETURN ");
+    match kind {
+        "constraint" | "index" | "trigger" => one == other,
+        // From 16 on, a query of one table prints its columns without the table's name.
+        "rule" | "policy" => unqualified(&one).eq(unqualified(&other)),
+        // The server prints such a body only with all its parentheses.
+        "function" if has_sql_body => {
+            let [one, other] = [one, other].map(|text| text.replace(['(', ')'], " "));
+            unqualified(&one).eq(unqualified(&other))
+        }
+        _ => false,
+    }
 }
 
 /// The words of a definition, each without what stands before its last dot.
@@ -280,13 +269,26 @@ fn unqualified(definition: &str) -> impl Iterator<Item = &str> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_line_breaks_that_mean_nothing_are_removed() {
-        for (statements, joined) in [
-            ("SELECT a,\n    b\n   FROM t;", "SELECT a, b FROM t;"),
-            ("SELECT 'a\n  b',\n \"c\n\";", "SELECT 'a\n  b', \"c\n\";"),
-            ("f()\n AS $x$ -- note\n  1 $x$;", "f() AS $x$ -- note\n  1 $x$;"),
+    fn only_what_a_restore_or_a_version_changes_is_no_difference() {
+        for (kind, one, other, is_same) in [
+            (
+                "constraint",
+                "v::text = ANY (ARRAY['a'::character varying]::text[])",
+                "v::text = ANY (ARRAY['a'::character varying::text])",
+                true,
+            ),
+            ("constraint", "(a OR b) AND c", "a OR b AND c", false),
+            ("index", "ON a.t (x)", "ON b.t (x)", false),
+            (
+                "policy",
+                "USING (id IN (SELECT u.id FROM u))",
+                "USING (id IN (SELECT id FROM u))",
+                true,
+            ),
+            ("function", "AS $$ SELECT a.x $$", "AS $$ SELECT b.x $$", false),
+            ("column", "text", "text[]", false),
         ] {
-            assert_eq!(super::on_one_line(statements), joined);
+            assert_eq!(super::has_same_words(kind, one, other), is_same, "{one}");
         }
     }
 }

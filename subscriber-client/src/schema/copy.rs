@@ -121,6 +121,18 @@ impl SchemaCopy<'_> {
             ),
             fix: "unless that is meant, create it on the target, and grant CREATE on it".into(),
         }));
+        if facts.is_first && catalog.major_version() < 17 && target.major_version() >= 17 {
+            let functions: Vec<String> =
+                catalog.column(include_str!("path_dependent_functions.sql"))?;
+            warnings.extend((!functions.is_empty()).then(|| Warning {
+                what: format!(
+                    "from PostgreSQL 17 on, indexes and materialized views are built with no user's schema on the \
+                     search_path, and these functions of theirs seem to need one: {}",
+                    sql::list(&functions)
+                ),
+                fix: "on the source, give each a path of its own: ALTER FUNCTION ... SET search_path = ...".into(),
+            }));
+        }
         Ok(SchemaPlan { steps: planned, replaced, warnings })
     }
 

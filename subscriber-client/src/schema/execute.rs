@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::explain::explain;
+use super::explain::{NAME_NOT_FOUND, explain};
 use crate::model::ddl::{SchemaObject, Script, Stage};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::ident;
@@ -74,6 +74,10 @@ fn judge(error: Error, row: &Deferred, target: &mut Connection) -> Result<Failed
         log::warn!("going on without it: {error}");
         return Ok(Failed::GivenUp);
     }
+    // Each new plan would bring it back.
+    if row.is_of(Stage::BeforeRows) {
+        return Ok(Failed::Stops(error));
+    }
     let id = row.id;
     let error = error.extend_hint(format!(
         "It waits in row {id} of pgmi.deferred_ddl; delete that row to do without it"
@@ -98,8 +102,10 @@ pub(super) fn begin(target: &mut Connection) -> Result<Transaction<'_>> {
 /// The inner error is the script's own, and leaves the transaction as it was.
 pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Result<()>> {
     const EMPTY_PATH: &str = "SELECT pg_catalog.set_config('search_path', '', false);";
-    const NAME_NOT_FOUND: [SqlState; 3] =
-        [SqlState::UNDEFINED_FUNCTION, SqlState::UNDEFINED_OBJECT, SqlState::UNDEFINED_TABLE];
+    // The database's own path may be newer than this session.
+    const DATABASE_PATH: &str = "SELECT pg_catalog.set_config('search_path', pg_catalog.substr(setting, 13), true) \
+        FROM pg_catalog.pg_db_role_setting JOIN pg_catalog.pg_database d ON d.oid = setdatabase, pg_catalog.unnest(setconfig) AS setting \
+        WHERE datname = pg_catalog.current_database() AND setrole = 0::pg_catalog.oid AND setting LIKE 'search_path=%'";
     let Err(error) = attempt(target, &script.sql)? else { return Ok(Ok(())) };
     let object = script.object.as_ref();
     // Someone has created it by hand, or it is an index that was missing only for a load.
@@ -129,7 +135,7 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
                 settings::user_search_path(Scope::Transaction),
                 script.sql.replacen(EMPTY_PATH, "", 1),
             );
-            format!("SELECT {user_path}; {sql}\n; SET LOCAL search_path = ''")
+            format!("SELECT {user_path}; {DATABASE_PATH}; {sql}\n; SET LOCAL search_path = ''")
         }),
     };
     again.map_or(Ok(Err(error)), |sql| attempt(target, &sql))

@@ -41,18 +41,17 @@ pub fn explain(error: Error, script: &Script, target: &mut Connection) -> Result
         return Ok(Explained { error, fix: Fix::Advice("correct the cause and run again".into()) });
     };
     let lines = script.sql.lines().filter(|line| !line.starts_with("SET LOCAL "));
-    let statement = sql::join(lines.map(str::trim), " ");
+    let statement = sql::on_one_line(&sql::join(lines, "\n"));
     let fix = match fix_for(&error, object, &statement, target)? {
         Some(fix) => fix,
         // Its options may hold a password.
         None if object.is("USER MAPPING") => Fix::Advice("create it on the target by hand".into()),
+        None if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => Fix::Run {
+            statements: format!("{statement} -- as its owner or a superuser"),
+            or_flag: flag_to_omit(object),
+        },
         None => {
-            let advice = match error.sqlstate() {
-                Some(SqlState::INSUFFICIENT_PRIVILEGE) => {
-                    "have its owner or a superuser run the statement on the target"
-                }
-                _ => "correct the cause, or create the object on the target by hand",
-            };
+            let advice = "correct the cause, or create the object on the target by hand";
             let mut shown: String = statement.chars().take(MAX_SHOWN_CHARACTERS).collect();
             shown.extend((shown.len() < statement.len()).then_some(" ..."));
             Fix::Advice(format!("{advice}, and run again. The statement is: {shown}"))
@@ -62,18 +61,21 @@ pub fn explain(error: Error, script: &Script, target: &mut Connection) -> Result
     Ok(Explained { error: error.context(format!("could not {verb} {object}")), fix })
 }
 
+fn flag_to_omit(object: &SchemaObject) -> Option<&'static str> {
+    match object.kind.as_str() {
+        SchemaObject::OWNER => Some("--no-owner"),
+        "ACL" | "DEFAULT ACL" => Some("--no-acl"),
+        _ => None,
+    }
+}
+
 fn fix_for(
     error: &Error,
     object: &SchemaObject,
     statement: &str,
     target: &mut Connection,
 ) -> Result<Option<Fix>> {
-    let or_flag = match object.kind.as_str() {
-        SchemaObject::OWNER => Some("--no-owner"),
-        "ACL" | "DEFAULT ACL" => Some("--no-acl"),
-        _ => None,
-    };
-    let run = |statements: String| Fix::Run { statements, or_flag };
+    let run = |statements: String| Fix::Run { statements, or_flag: flag_to_omit(object) };
     let advice = |text: &str| Some(Fix::Advice(text.to_owned()));
     // Several kinds of missing object share a SQLSTATE, so the words choose the advice.
     let message = error.server().map_or("", |error| &error.message);
@@ -81,12 +83,13 @@ fn fix_for(
         message.strip_prefix("role \"").and_then(|rest| rest.strip_suffix("\" does not exist"));
     Ok(match error.sqlstate() {
         Some(SqlState::INSUFFICIENT_PRIVILEGE) if object.is("EXTENSION") => {
-            let schema = statement.rsplit_once(" WITH SCHEMA ").map(|(_, schema)| schema);
-            let schema = schema.filter(|&schema| schema != "pg_catalog;" && schema != "public;");
-            let schema = schema
-                .map(|schema| format!("CREATE SCHEMA IF NOT EXISTS {schema} "))
-                .unwrap_or_default();
-            Some(run(format!("{schema}{statement} -- as a superuser")))
+            let schema = statement
+                .rsplit_once(" WITH SCHEMA ")
+                .and_then(|(_, schema)| schema.strip_suffix(';'));
+            Some(run(format!(
+                "{} -- as a superuser",
+                create_extension(&object.name, schema, target)?
+            )))
         }
         Some(SqlState::INSUFFICIENT_PRIVILEGE) => grants_for(object, target)?.map(run),
         _ if let Some(role) = missing_role => Some(run(format!("CREATE ROLE {};", pretty(role)))),
@@ -99,8 +102,34 @@ fn fix_for(
             "install its locale on the target's host, restart that server, and have a superuser run \
              SELECT pg_import_system_collations('pg_catalog') there",
         ),
+        _ if is_in_function(error) && error.is_any_of(&NAME_NOT_FOUND) => advice(
+            "the function names an object without its schema. On the source, and on the target if it is there \
+             already, give it a path of its own: ALTER FUNCTION ... SET search_path = ...",
+        ),
         _ => None,
     })
+}
+
+pub const NAME_NOT_FOUND: [SqlState; 3] =
+    [SqlState::UNDEFINED_FUNCTION, SqlState::UNDEFINED_OBJECT, SqlState::UNDEFINED_TABLE];
+
+/// Whether it arose in the body of a function that the statement uses.
+pub fn is_in_function(error: &Error) -> bool {
+    error.server().is_some_and(|error| error.notes.iter().any(|note| note.contains("SQL function")))
+}
+
+/// With the extensions that it requires, which so far exist only in this transaction.
+fn create_extension(name: &str, schema: Option<&str>, target: &mut Connection) -> Result<String> {
+    let statements: Vec<String> = target.column(bind!(
+        "SELECT concat(CASE WHEN schema NOT IN ('pg_catalog', 'public') THEN format('CREATE SCHEMA IF NOT EXISTS %s; ', schema) END, \
+             format('CREATE EXTENSION IF NOT EXISTS %I', name), ' SCHEMA ' || schema, ' CASCADE;') \
+         FROM (SELECT extname::text, extnamespace::regnamespace::text, oid FROM pg_extension \
+               WHERE extname IN (SELECT unnest(requires) FROM pg_available_extension_versions WHERE name = $1::text) \
+               UNION ALL SELECT $1, $2::text, NULL) AS e (name, schema, oid) ORDER BY oid",
+        name,
+        schema
+    ))?;
+    Ok(statements.join(" "))
 }
 
 /// The privileges that creating the object takes, and that are lacking.

@@ -1,5 +1,6 @@
 -- The user's objects, as facts for compare.rs, in an order in which they can be created. The parts that a
--- partition inherits are left to its parent. $1 is not used, and $2 is whether owners count.
+-- partition inherits are left to its parent. $1 is not used, and $2 is whether owners count. Expressions
+-- are printed without needless parentheses, since those change when a definition is dumped and restored.
 WITH space AS MATERIALIZED (
     SELECT * FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'pgmi') AND $1::text IS NOT NULL
 ), foreign_object AS MATERIALIZED (
@@ -109,7 +110,7 @@ UNION ALL
 SELECT 'index', indexrelid::regclass::text, key, definition || indisvalid, NULL, replace(definition, ' ON ONLY ', ' ON ') || ';',
     format('DROP INDEX %s;', indexrelid::regclass), NULL, NULL, false
 FROM rel, LATERAL (
-    SELECT *, pg_get_indexdef(indexrelid) AS definition FROM pg_index WHERE indrelid = rel.oid
+    SELECT *, pg_get_indexdef(indexrelid, 0, true) AS definition FROM pg_index WHERE indrelid = rel.oid
         AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = indexrelid OFFSET 0)
         AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = indrelid AND conindid = indexrelid AND contype <> 'f' OFFSET 0)
     OFFSET 0) AS i
@@ -123,7 +124,7 @@ UNION ALL (
         UNION ALL
         SELECT name, 'type ' || name, 'DOMAIN ' || name, c.*
         FROM kind, LATERAL (SELECT * FROM pg_constraint WHERE contypid = kind.oid OFFSET 0) AS c
-    ) AS c, pg_get_constraintdef(c.oid) AS definition
+    ) AS c, pg_get_constraintdef(c.oid, true) AS definition
     WHERE contype NOT IN ('n', 't') AND conparentid = 0 AND conislocal
     ORDER BY contype = 'f', c.oid
 )
@@ -138,15 +139,15 @@ UNION ALL
 SELECT lower(word), format('%I on %s', code.name, rel.name), key, definition, NULL, definition,
     format('DROP %s %I ON %s;', code.word, code.name, rel.name), NULL, NULL, false
 FROM (SELECT oid, name, key FROM rel) AS rel, LATERAL (
-    SELECT 'TRIGGER', tgname, pg_get_triggerdef(oid) || ';' FROM pg_trigger WHERE tgrelid = rel.oid AND NOT tgisinternal AND tgparentid = 0
+    SELECT 'TRIGGER', tgname, pg_get_triggerdef(oid, true) || ';' FROM pg_trigger WHERE tgrelid = rel.oid AND NOT tgisinternal AND tgparentid = 0
     UNION ALL
-    SELECT 'RULE', rulename, pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = rel.oid AND rulename <> '_RETURN'
+    SELECT 'RULE', rulename, pg_get_ruledef(oid, true) FROM pg_rewrite WHERE ev_class = rel.oid AND rulename <> '_RETURN'
     UNION ALL
     SELECT 'POLICY', polname, concat(format('CREATE POLICY %I ON %s', polname, rel.name), CASE WHEN NOT polpermissive THEN ' AS RESTRICTIVE' END,
         ' FOR ', CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
         ' TO ', (SELECT string_agg(name, ', ' ORDER BY name COLLATE "C") FROM unnest(polroles) AS role,
                  coalesce(nullif(role, 0)::regrole::text, 'PUBLIC') AS name),
-        ' USING (' || pg_get_expr(polqual, polrelid) || ')', ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')', ';')
+        ' USING (' || pg_get_expr(polqual, polrelid, true) || ')', ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid, true) || ')', ';')
     FROM pg_policy WHERE polrelid = rel.oid OFFSET 0
 ) AS code (word, name, definition)
 UNION ALL

@@ -32,6 +32,12 @@ pub struct Planned {
     pub existing_table: Option<String>,
 }
 
+impl Planned {
+    pub fn is_any_of(&self, kinds: &[&str]) -> bool {
+        self.script.object.as_ref().is_some_and(|object| kinds.contains(&object.kind.as_str()))
+    }
+}
+
 impl Facts {
     fn is_present(&self, object: &Object) -> bool {
         object

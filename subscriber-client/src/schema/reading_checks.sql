@@ -2,7 +2,7 @@
 -- in the order in which the source wrote them.
 SELECT c.oid::int8, conrelid::int8 AS table, conname AS name, coninhcount > 0 AS is_inherited, convalidated AS is_valid,
     format('ALTER TABLE %s DROP CONSTRAINT IF EXISTS %I;', conrelid::regclass, conname) AS drop,
-    format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(c.oid)) AS add,
+    format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(c.oid, true)) AS add,
     (SELECT format('COMMENT ON CONSTRAINT %I ON %s IS %L;', conname, conrelid::regclass, description)
      FROM pg_description WHERE classoid = c.tableoid AND objoid = c.oid) AS comment
 FROM pg_constraint c

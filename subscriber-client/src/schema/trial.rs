@@ -6,14 +6,25 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::SchemaPlan;
 use super::execute::{attempt, begin, run_script};
-use super::explain::{Fix, explain};
+use super::explain::{Fix, explain, is_in_function};
 use super::plan::Planned;
+use crate::model::ddl::{SchemaObject, Stage};
 use crate::model::error::{Error, Result, SqlState};
 use crate::pg::{Connection, Transaction, bind};
 
 /// One transaction cannot lock thousands of objects. So a large plan is tried in slices, each with the
 /// steps that it needs. A step and those take about eight locks, and other sessions need room too.
 const STEPS_PER_SLICE: &str = "SELECT greatest(current_setting('max_locks_per_transaction')::int * current_setting('max_connections')::int / 24, 1)";
+const NAMED_IN_BODIES: [&str; 8] = [
+    "FUNCTION",
+    "AGGREGATE",
+    "OPERATOR",
+    "TYPE",
+    "DOMAIN",
+    "EXTENSION",
+    "COLLATION",
+    "TEXT SEARCH CONFIGURATION",
+];
 
 /// A failure, and whether `run` would go on without that object.
 pub struct Finding {
@@ -26,6 +37,10 @@ struct Trial {
     /// One fix is given once, however many objects need it.
     fixes: FxHashSet<(Fix, bool)>,
     is_whole: bool,
+    /// Whether a function or the like has failed, so that others which name it fail for no fault of theirs.
+    lacks_code: bool,
+    /// Steps that a slice may have failed by lacking what the body of a function names.
+    doubtful: Option<Vec<usize>>,
 }
 
 /// `check_tables` is called inside each transaction, once its objects exist.
@@ -35,12 +50,52 @@ pub fn try_plan(
     mut check_tables: impl FnMut(&mut Connection) -> Result<()>,
 ) -> Result<Vec<Finding>> {
     let (steps, per_slice): (_, usize) = (&plan.steps, target.query(STEPS_PER_SLICE)?.get(0)?);
+    let is_whole = steps.len() <= per_slice;
     let mut trial = Trial {
         findings: Vec::new(),
         fixes: FxHashSet::default(),
-        is_whole: steps.len() <= per_slice,
+        is_whole,
+        lacks_code: false,
+        doubtful: (!is_whole).then(Vec::new),
     };
-    // What each step needs before it: its dependencies, and their owners and attachments.
+    let needs = needs(steps);
+    let mut try_slice = |trial: &mut Trial, mut unseen: Vec<usize>| {
+        unseen.extend((0..steps.len()).filter(|&at| {
+            steps[at].stage == Stage::BeforeRows && steps[at].is_any_of(&[SchemaObject::DATABASE])
+        }));
+        let mut slice = BTreeSet::new();
+        while let Some(at) = unseen.pop() {
+            if slice.insert(at) {
+                unseen.extend(&needs[at]);
+            }
+        }
+        let mut target = begin(target)?;
+        target.execute("SET LOCAL lock_timeout = '1s'; SET LOCAL client_min_messages = error")?;
+        let mut lacking: FxHashSet<u32> = FxHashSet::default();
+        for (at, step) in slice.into_iter().map(|at| (at, &steps[at])) {
+            if step.dependencies.iter().any(|id| lacking.contains(id))
+                || !trial.try_step(at, step, &mut target)?
+            {
+                lacking.insert(step.id);
+                trial.lacks_code |= step.is_any_of(&NAMED_IN_BODIES);
+            }
+        }
+        check_tables(&mut target)
+    };
+    for first in (0..steps.len()).step_by(per_slice) {
+        try_slice(&mut trial, (first..steps.len().min(first + per_slice)).collect())?;
+    }
+    // No dump knows what a function's body names. These get all that it can name, which takes few locks.
+    let named_in_bodies: Vec<usize> =
+        (0..steps.len()).filter(|&at| steps[at].is_any_of(&NAMED_IN_BODIES)).collect();
+    for doubtful in trial.doubtful.take().unwrap_or_default().chunks(per_slice) {
+        try_slice(&mut trial, [doubtful, &named_in_bodies].concat())?;
+    }
+    Ok(trial.findings)
+}
+
+/// The places of the steps that each step needs: its dependencies, and its own owner and attachment.
+fn needs(steps: &[Planned]) -> Vec<Vec<usize>> {
     let places: FxHashMap<u32, usize> =
         steps.iter().enumerate().map(|(at, step)| (step.id, at)).collect();
     let mut needs: Vec<Vec<usize>> = steps
@@ -65,33 +120,13 @@ pub fn try_plan(
             .filter(is_its_object)
             .for_each(|object| needs[object].push(at));
     }
-    for first in (0..steps.len()).step_by(per_slice) {
-        let (mut slice, mut unseen) =
-            (BTreeSet::new(), Vec::from_iter(first..steps.len().min(first + per_slice)));
-        while let Some(at) = unseen.pop() {
-            if slice.insert(at) {
-                unseen.extend(&needs[at]);
-            }
-        }
-        let mut target = begin(target)?;
-        target.execute("SET LOCAL lock_timeout = '1s'; SET LOCAL client_min_messages = error")?;
-        let mut lacking: FxHashSet<u32> = FxHashSet::default();
-        for step in slice.into_iter().map(|at| &steps[at]) {
-            if step.dependencies.iter().any(|id| lacking.contains(id))
-                || !trial.try_step(step, &mut target)?
-            {
-                lacking.insert(step.id);
-            }
-        }
-        check_tables(&mut target)?;
-    }
-    Ok(trial.findings)
+    needs
 }
 
 impl Trial {
     /// Returns whether its object now exists. Where the role may, it tries each fix too, so that one
     /// check finds the obstacles behind it.
-    fn try_step(&mut self, step: &Planned, target: &mut Transaction) -> Result<bool> {
+    fn try_step(&mut self, at: usize, step: &Planned, target: &mut Transaction) -> Result<bool> {
         if let Some(table) = &step.existing_table {
             return self.check_owns(table, target).map(|()| false);
         }
@@ -107,6 +142,13 @@ impl Trial {
             };
             // A slice may have only some of the partitions that make a referenced key valid.
             if !self.is_whole && error.sqlstate() == Some(SqlState::INVALID_FOREIGN_KEY) {
+                return Ok(false);
+            }
+            if self.lacks_code && is_in_function(&error) {
+                return Ok(false);
+            }
+            if let Some(doubtful) = self.doubtful.as_mut().filter(|_| is_in_function(&error)) {
+                doubtful.push(at);
                 return Ok(false);
             }
             let explained = explain(error, &step.script, target)?;

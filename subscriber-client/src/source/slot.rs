@@ -80,6 +80,16 @@ pub fn try_plugin(replication: &mut ReplicationConnection) -> Result<()> {
     }
 }
 
+/// Whether the plugin is known to lack `enum_hash_via_root`. Close the connection afterwards, which
+/// drops the slot that this makes.
+pub fn lacks_enum_hash_option(source: &mut Connection) -> bool {
+    let tried = source.execute(&format!(
+        "SET lock_timeout = '1s'; SELECT FROM pg_create_logical_replication_slot('pgmi_check_' || pg_backend_pid(), '{PLUGIN}', true), \
+         pg_logical_slot_peek_binary_changes(slot_name, lsn, 1, 'publication_names', 'any', 'enum_hash_via_root', 'on')"
+    ));
+    tried.is_err_and(|error| error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE))
+}
+
 /// Ends the sessions that hold temporary slots with this prefix, which a dead client left.
 pub fn release_temporary(source: &mut Connection, prefix: &str) -> Result<()> {
     let holders = bind!(

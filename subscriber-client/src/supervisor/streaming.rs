@@ -206,7 +206,9 @@ impl Supervisor {
                     return Ok(SessionEnd::StreamOptionNeeded(option));
                 }
                 ApplyOutcome::Yielded => self.housekeeping(streaming)?,
-                ApplyOutcome::UnknownTable => drop(self.update_tables(streaming)?),
+                ApplyOutcome::UnknownTable => {
+                    self.update_tables(streaming)?;
+                }
                 ApplyOutcome::Failed(error) => {
                     let has_new_targets = self.update_tables(streaming)? == Update::NewTargets;
                     if !self.note_resyncs(streaming)? && !has_new_targets {

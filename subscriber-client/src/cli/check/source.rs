@@ -53,6 +53,11 @@ pub(super) fn check(
         &format!("the publications exist, with {} table(s)", published.tables.len()),
         Ok(()),
     );
+    if let Err(error) = published.check_need_no_routing()
+        && endpoints.source.connect().is_ok_and(|mut own| slot::lacks_enum_hash_option(&mut own))
+    {
+        report.fail(&error);
+    }
     let tables = check_tables(&mut connection, &published, options, report);
     report.require(tables);
     Some(Source { connection, replication, info, published: Arc::new(published) })

@@ -22,7 +22,7 @@ fn a_column_added_with_a_default_is_named_and_old_rows_get_its_value() {
     let pair = check_drift(
         "CREATE TABLE t (k int); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)",
         "INSERT INTO t VALUES (2); ALTER TABLE t ADD tier int NOT NULL DEFAULT 7; INSERT INTO t VALUES (3, 8); DELETE FROM t WHERE k = 1",
-        &["ALTER TABLE public.t ADD COLUMN tier integer DEFAULT '7';"],
+        &["ALTER TABLE public.t ADD COLUMN tier integer NOT NULL DEFAULT '7';"],
     );
     assert_eq!(pair.target.rows("SELECT * FROM t ORDER BY k"), ["2|7", "3|8"]);
 }
@@ -64,7 +64,7 @@ fn a_new_table_is_named_with_its_definition() {
     check_drift(
         "",
         "CREATE TABLE t (id int PRIMARY KEY, \"order\" text); ALTER PUBLICATION pub ADD TABLE t; INSERT INTO t VALUES (1)",
-        &["CREATE TABLE public.t (id integer, \"order\" text, PRIMARY KEY (id));"],
+        &["CREATE TABLE public.t (id integer NOT NULL, \"order\" text, PRIMARY KEY (id));"],
     );
 }
 

@@ -49,6 +49,7 @@ impl SqlState {
     pub const UNDEFINED_FUNCTION: Self = Self(*b"42883");
     pub const INVALID_FOREIGN_KEY: Self = Self(*b"42830");
     pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
+    pub const INVALID_TABLE_DEFINITION: Self = Self(*b"42P16");
     pub const DISK_FULL: Self = Self(*b"53100");
     pub const LIMIT_EXCEEDED: Self = Self(*b"53400");
     pub const NOT_IN_STATE: Self = Self(*b"55000");

@@ -253,8 +253,9 @@ fn has_same_words(kind: &str, one: &str, other: &str) -> bool {
         "rule" | "policy" => unqualified(&one).eq(unqualified(&other)),
         // The server prints such a body only with all its parentheses.
         "function" if has_sql_body => {
-            let [one, other] = [one, other].map(|text| text.replace(['(', ')'], " "));
-            unqualified(&one).eq(unqualified(&other))
+            let [one, other] = [one, other]
+                .map(|text| unqualified(&text).collect::<String>().replace(['(', ')'], ""));
+            one == other
         }
         _ => false,
     }

@@ -109,7 +109,10 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
     let Err(error) = attempt(target, &script.sql)? else { return Ok(Ok(())) };
     let object = script.object.as_ref();
     // Someone has created it by hand, or it is an index that was missing only for a load.
-    if object.is_some() && error.sqlstate().is_some_and(SqlState::means_duplicate) {
+    let is_second_key = object.is_some_and(|object| object.is("CONSTRAINT"))
+        && error.sqlstate() == Some(SqlState::INVALID_TABLE_DEFINITION);
+    if is_second_key || object.is_some() && error.sqlstate().is_some_and(SqlState::means_duplicate)
+    {
         return Ok(Ok(()));
     }
     let again = match object.filter(|object| object.is(SchemaObject::OWNER)) {

@@ -47,7 +47,9 @@ pub fn explain(error: Error, script: &Script, target: &mut Connection) -> Result
         // Its options may hold a password.
         None if object.is("USER MAPPING") => Fix::Advice("create it on the target by hand".into()),
         None if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => Fix::Run {
-            statements: format!("{statement} -- as its owner or a superuser"),
+            statements: format!(
+                "{statement} -- as its owner or a superuser; pgmi run creates what it needs, and then stops here"
+            ),
             or_flag: flag_to_omit(object),
         },
         None => {
@@ -90,6 +92,9 @@ fn fix_for(
                 "{} -- as a superuser",
                 create_extension(&object.name, schema, target)?
             )))
+        }
+        Some(SqlState::INSUFFICIENT_PRIVILEGE) if message.contains("row-level security") => {
+            Some(run(format!("ALTER ROLE {} BYPASSRLS;", target.user())))
         }
         Some(SqlState::INSUFFICIENT_PRIVILEGE) => grants_for(object, target)?.map(run),
         _ if let Some(role) = missing_role => Some(run(format!("CREATE ROLE {};", pretty(role)))),

@@ -79,6 +79,7 @@ fn a_schema_copy_that_is_killed_after_each_of_its_transactions_ends_whole() {
             break;
         }
         kills += 1;
+        assert!(kills < 100, "the runs make no progress");
         if kills % 2 == 1 && kills < 8 {
             pair.source.sql(&format!(
                 "CREATE TABLE app.gained{kills} (id int PRIMARY KEY REFERENCES app.parent)"

@@ -6,6 +6,9 @@ SELECT o.catalog::int8, o.oid::int8, owner.relid::int8 AS table,
     coalesce(
         (SELECT 'primary key of ' || conrelid::regclass FROM pg_constraint
          WHERE o.catalog = tableoid AND oid = o.oid AND contype = 'p'),
+        -- Versions word a transform's identity differently.
+        (SELECT concat(trftype::regtype, ' ', lanname) FROM pg_transform t JOIN pg_language l ON l.oid = trflang
+         WHERE o.catalog = t.tableoid AND t.oid = o.oid),
         (pg_identify_object(o.catalog, o.oid, 0)).identity) AS identity,
     CASE WHEN fires_early THEN format(alter_state, CASE state WHEN 'A' THEN quiet ELSE 'DISABLE' END) END AS suspend,
     CASE WHEN fires_early OR is_inherited THEN format(alter_state, CASE state

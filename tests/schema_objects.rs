@@ -28,7 +28,7 @@ fn dump(database: &Db, tools: &Cluster) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_same_dumps(pair: &Pair) {
+pub fn assert_same_dumps(pair: &Pair) {
     let [source, target] = [&pair.source, &pair.target].map(|db| dump(db, &pair.target_server));
     let only_in = |a: &[String], b: &[String]| -> Vec<String> {
         a.iter().filter(|line| !b.contains(line)).cloned().collect()
@@ -220,7 +220,7 @@ fn copied_triggers_write_nothing_until_the_cutover_or_drop() {
              CREATE FUNCTION log() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit VALUES (tg_tag); END';
              CREATE TRIGGER always AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE ALWAYS TRIGGER always;
              CREATE TRIGGER replica AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE REPLICA TRIGGER replica;
-             CREATE MATERIALIZED VIEW m AS TABLE t; CREATE EVENT TRIGGER log ON ddl_command_end EXECUTE FUNCTION log();
+             CREATE MATERIALIZED VIEW m AS SELECT 1 AS n; CREATE EVENT TRIGGER log ON ddl_command_end EXECUTE FUNCTION log();
              CREATE EVENT TRIGGER log_always ON ddl_command_start EXECUTE FUNCTION log(); ALTER EVENT TRIGGER log_always ENABLE ALWAYS",
         );
         pair.publish_as("FOR ALL TABLES");

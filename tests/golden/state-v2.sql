@@ -19,6 +19,8 @@ CREATE TABLE pgmi.subscription (
     last_error text,
     last_error_at timestamptz,
     schema_lsn pg_lsn,
+    ddl_statements bigint NOT NULL DEFAULT 0,
+    skipped_statements text[] NOT NULL DEFAULT '{}',
     skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}'
 );
 

@@ -146,7 +146,7 @@ impl Db {
     pub fn tables(&self) -> Vec<String> {
         self.rows(
             "SET search_path = ''; SELECT oid::regclass FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384 \
-             AND NOT relispartition AND relpersistence = 'p' AND relnamespace::regnamespace::text <> 'pgmi' ORDER BY oid",
+             AND NOT relispartition AND relpersistence = 'p' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') ORDER BY oid",
         )
     }
 

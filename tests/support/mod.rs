@@ -201,6 +201,19 @@ impl Pair {
         );
     }
 
+    /// As `settle`, but it fails at once if the client stops.
+    #[track_caller]
+    pub fn settle_or_exit(&self, client: &mut Process) {
+        let mark = self.source.value("SELECT pg_logical_emit_message(true, 'pgmi', '')");
+        let is_settled = format!(
+            "SELECT lsn >= '{mark}' AND NOT EXISTS (SELECT FROM pgmi.table_state WHERE state <> 'ready' AND is_published) \
+             FROM pgmi.subscription"
+        );
+        let mut session = self.target.session();
+        wait("the client to settle", || !client.is_running() || session.value(&is_settled) == "t");
+        assert!(client.is_running());
+    }
+
     /// As `settle`, but changes may wait in the queue.
     #[track_caller]
     pub fn settle_stream(&self) {

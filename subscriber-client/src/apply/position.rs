@@ -98,6 +98,15 @@ impl Position {
         self.acknowledge_applied(writer.connection()?, stream)
     }
 
+    /// Makes the applied position the received one. No transaction may be open.
+    pub fn store_received(&mut self, writer: &mut Writer) -> Result<()> {
+        if self.applied_lsn >= self.received_lsn {
+            return Ok(());
+        }
+        writer.queue("BEGIN")?;
+        self.store(writer, self.received_lsn, None, &Tally::default(), &[])
+    }
+
     pub fn acknowledge_applied(
         &mut self,
         target: &mut Connection,

@@ -6,6 +6,7 @@ use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use pgmi_wire::{Lsn, Relation};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::model::captured;
 use crate::model::error::Result;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{StreamOption, StreamOptions};
@@ -22,7 +23,16 @@ pub enum Obstacle {
     NeedsOption(StreamOption),
 }
 
+/// Where the source's DDL is, under `--ddl`.
+#[derive(Clone, Copy)]
+pub struct Captured {
+    pub log: SourceOid,
+    /// The copied schema already shows all DDL before this.
+    pub from: Lsn,
+}
+
 pub struct RelationMap {
+    pub captured: Option<Captured>,
     /// The session's connection for names and state.
     pub control: Connection,
     pub catalog: Catalog,
@@ -37,7 +47,7 @@ pub struct RelationMap {
     /// By the address of the relation, which the mapping keeps alive.
     mappings: FxHashMap<usize, Arc<RelationMapping>>,
     /// The tables that were reported as unknown since the list was last read.
-    reported: Vec<SourceOid>,
+    reported: FxHashMap<SourceOid, TableName>,
     /// Tables that a fresh table list did not have either. They have left the publications.
     unlisted: FxHashSet<SourceOid>,
     warned: FxHashSet<SourceOid>,
@@ -52,6 +62,7 @@ impl RelationMap {
         no_copy: bool,
     ) -> Self {
         Self {
+            captured: None,
             control,
             catalog,
             source: source.clone(),
@@ -61,7 +72,7 @@ impl RelationMap {
             syncing: FxHashSet::default(),
             names: TargetNames::default(),
             mappings: FxHashMap::default(),
-            reported: Vec::new(),
+            reported: FxHashMap::default(),
             unlisted: FxHashSet::default(),
             warned: FxHashSet::default(),
         }
@@ -72,7 +83,7 @@ impl RelationMap {
         self.records = records.iter().map(|record| (record.oid(), record.clone())).collect();
         self.syncing = records.iter().filter(|r| r.is_syncing()).map(TableRecord::oid).collect();
         self.names = names.clone();
-        self.unlisted.extend(self.reported.drain(..));
+        self.unlisted.extend(self.reported.drain().map(|(oid, _)| oid));
         self.catalog.keep_if_named(names);
         self.mappings.retain(|_, mapping| {
             let target =
@@ -100,6 +111,30 @@ impl RelationMap {
         self.records.get(&table).filter(|record| record.state.is_streaming())?.target
     }
 
+    /// The tables of the last `Obstacle::UnknownTable`.
+    pub fn unknown_tables(&self) -> Vec<(SourceOid, TableName)> {
+        self.reported.clone().into_iter().collect()
+    }
+
+    /// The targets of these relations that the catalog has not described.
+    pub fn unread_targets(&self, relations: &[Arc<Relation>]) -> Vec<TargetOid> {
+        let targets = relations
+            .iter()
+            .filter_map(|relation| self.records.get(&SourceOid(relation.oid))?.target);
+        targets.filter(|&target| self.catalog.get(target).is_none()).collect()
+    }
+
+    /// Whether the changes of a transaction that commits at `lsn`, or later, have DDL to replay.
+    pub fn has_ddl<'a>(
+        &self,
+        mut relations: impl Iterator<Item = &'a Arc<Relation>>,
+        lsn: Lsn,
+    ) -> bool {
+        self.captured.is_some_and(|Captured { log, from }| {
+            lsn >= from && relations.any(|relation| relation.oid == log.0)
+        })
+    }
+
     pub fn has_syncing(&self) -> bool {
         !self.syncing.is_empty()
     }
@@ -124,8 +159,10 @@ impl RelationMap {
     ) -> Result<Option<Obstacle>> {
         let unmapped: Vec<&Arc<Relation>> =
             relations.filter(|relation| !self.mappings.contains_key(&address(relation))).collect();
-        self.reported = (unmapped.iter().map(|relation| SourceOid(relation.oid)))
-            .filter(|oid| !self.records.contains_key(oid) && !self.unlisted.contains(oid))
+        self.reported = (unmapped.iter().filter(|relation| !captured::is_log(relation)))
+            .map(|relation| (SourceOid(relation.oid), relation))
+            .filter(|(oid, _)| !self.records.contains_key(oid) && !self.unlisted.contains(oid))
+            .map(|(oid, relation)| (oid, TableName::of(relation)))
             .collect();
         if !self.reported.is_empty() {
             return Ok(Some(Obstacle::UnknownTable));
@@ -231,6 +268,10 @@ impl RelationMap {
         let (oid, name) = (SourceOid(relation.oid), TableName::of(relation));
         // An older plugin sends the state tables that it does not know, if the source has any.
         if name.schema == STATE_SCHEMA && STATE_TABLES.contains(&name.name.as_str()) {
+            return Ok(None);
+        }
+        // Under --ddl, the table's copy has these changes, once the stream reaches a listing with it.
+        if captured::is_log(relation) || self.captured.is_some() && !self.no_copy {
             return Ok(None);
         }
         let named = read_names(&mut self.control, [&name].into_iter(), &[])?.named(&name);

@@ -59,16 +59,16 @@ pub fn write(
     Ok(tally)
 }
 
-fn failure_at(lsn: Lsn) -> String {
+pub fn failure_at(lsn: Lsn) -> String {
     format!("cannot apply the transaction at commit LSN {lsn}")
 }
 
-struct SerialApply<'a> {
-    writer: &'a mut Writer,
-    dropped: &'a mut DroppedConstraints,
-    policy: OnConflict,
-    lsn: Lsn,
-    reports: &'a mut Reports,
+pub struct SerialApply<'a> {
+    pub writer: &'a mut Writer,
+    pub dropped: &'a mut DroppedConstraints,
+    pub policy: OnConflict,
+    pub lsn: Lsn,
+    pub reports: &'a mut Reports,
 }
 
 fn is_conflict(error: &Error) -> bool {
@@ -79,7 +79,7 @@ fn is_conflict(error: &Error) -> bool {
 }
 
 impl SerialApply<'_> {
-    fn apply(&mut self, step: Step) -> Result<()> {
+    pub fn apply(&mut self, step: Step) -> Result<()> {
         match step {
             Step::Rows(mapping, changes) => self.apply_rows(&mapping, &changes),
             Step::Truncate { tables, identity } => {

@@ -45,7 +45,7 @@ impl Transaction {
     }
 
     /// What a change asks of the target. `None` if it rolled back, or is left to a copy or the queue.
-    fn step(&self, change: &Change, relations: &mut RelationMap) -> Result<Option<Step>> {
+    pub fn step(&self, change: &Change, relations: &mut RelationMap) -> Result<Option<Step>> {
         let commit = &self.commit;
         if let Change::Truncate(truncate) = change {
             let mut tables = Vec::new();

@@ -12,13 +12,15 @@ use super::batcher::Approach;
 use super::buffer::{Owner, StreamEvent, TransactionBuffer};
 use super::commit_group::CommitGroup;
 use super::control_requests::ControlRequests;
+use super::ddl_transaction::DdlTransaction;
 use super::early_apply::EarlyApply;
 use super::mismatched::MismatchedTables;
 use super::position::{Position, Urgency};
 use super::relation_map::Obstacle;
+use super::reports::Reports;
 use super::spool::SpoolDir;
 use super::transaction::Transaction;
-use super::{CatchUp, RelationMap, serial};
+use super::{Captured, CatchUp, DdlSetup, DdlTables, Need, RelationMap, serial};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::options::{OnConflict, RunOptions, StreamOption};
@@ -49,6 +51,12 @@ pub enum ApplyOutcome {
     NeedsOption(StreamOption),
     /// The next transaction failed on its own and was rolled back. Another call tries it again.
     Failed(Error),
+}
+
+pub enum DdlOutcome {
+    Applied,
+    /// The transaction was rolled back, and is still the next.
+    Needs(Need),
 }
 
 /// Leaves the apply loop.
@@ -122,6 +130,8 @@ pub struct ApplyWorker {
     sent_at: i64,
     has_backlog: bool,
     pub end: End,
+    /// `run` yields once this is applied.
+    pub wake_at: Option<Lsn>,
     metrics: Metrics,
 }
 
@@ -156,6 +166,7 @@ impl ApplyWorker {
             sent_at: 0,
             has_backlog: false,
             end: End::default(),
+            wake_at: None,
             metrics: setup.metrics.clone(),
         })
     }
@@ -211,6 +222,60 @@ impl ApplyWorker {
         self.relations.forget();
     }
 
+    /// The commit LSN of the next transaction, if that has DDL and all before it is applied. `run` yields
+    /// at such a one, and leaves it to `apply_ddl`.
+    pub fn waiting_ddl(&self) -> Option<Lsn> {
+        let Transaction { commit, spool } = self.next.as_ref()?;
+        let is_due = self.to_retry.is_empty()
+            && self.position.applied_lsn >= commit.lsn
+            && self.may_apply(commit.lsn);
+        (is_due
+            && self.requests.skip != Some(commit.lsn)
+            && self.relations.has_ddl(spool.relations(), commit.lsn))
+        .then_some(commit.lsn)
+    }
+
+    pub fn apply_ddl(&mut self, setup: &DdlSetup, tables: &mut DdlTables) -> Result<DdlOutcome> {
+        let (Some(transaction), Some(Captured { log, .. })) = (&self.next, self.relations.captured)
+        else {
+            return Ok(DdlOutcome::Applied);
+        };
+        let (relations, writer, reports) =
+            (&mut self.relations, &mut self.writer, &mut Reports::default());
+        writer.queue("BEGIN")?;
+        match (DdlTransaction {
+            transaction,
+            log,
+            policy: self.policy,
+            tables,
+            relations,
+            writer,
+            reports,
+        })
+        .write()?
+        {
+            Ok(tally) => {
+                self.position.commit(
+                    writer,
+                    std::slice::from_ref(transaction),
+                    relations,
+                    &reports.added_to(tally),
+                    &[],
+                )?;
+                reports.log();
+                self.early_apply.forget(transaction.commit.streamed_xid);
+                self.next = None;
+                Ok(DdlOutcome::Applied)
+            }
+            Err(need) => {
+                writer.roll_back()?;
+                relations.forget();
+                relations.set_tables(setup.records, setup.names);
+                Ok(DdlOutcome::Needs(need))
+            }
+        }
+    }
+
     /// After a signal: lets the source free what was applied. If this fails, the next run does it.
     pub fn acknowledge_applied(&mut self) {
         let control = self.relations.control.limit_to(Duration::from_secs(1));
@@ -224,6 +289,10 @@ impl ApplyWorker {
             self.apply_buffered()?;
             if self.end.is_reached(self.position.received_lsn) {
                 return self.flush(Urgency::Now);
+            }
+            if self.wake_at.is_some_and(|lsn| self.position.received_lsn >= lsn) {
+                self.flush(Urgency::Now)?;
+                return Err(Exit::Outcome(ApplyOutcome::Yielded));
             }
             self.housekeeping()?;
             let slice = if self.group.is_some() { MAX_TIME_SLICE } else { TIME_SLICE };
@@ -276,7 +345,7 @@ impl ApplyWorker {
             self.relations.forget();
         }
         let is_paused = self.requests.pause.is_some();
-        self.stream.set_eager(self.end.lsn.is_some() || is_paused);
+        self.stream.set_eager(self.end.lsn.is_some() || self.wake_at.is_some() || is_paused);
         self.early_apply.abort_if_failed();
         if self.group.as_ref().is_some_and(|group| group.is_overdue(self.has_backlog)) {
             self.commit_group()?;
@@ -321,10 +390,10 @@ impl ApplyWorker {
             self.commit_group()?;
             return Ok(self.early_apply.apply(change, &mut self.relations, lsn)?);
         }
-        let is_large = self
-            .buffer
-            .spool(owner)
-            .is_some_and(|spool| self.early_apply.should_begin(owner, spool));
+        let is_large = self.buffer.spool(owner).is_some_and(|spool| {
+            self.early_apply.should_begin(owner, spool)
+                && !self.relations.has_ddl(spool.relations(), Lsn(u64::MAX))
+        });
         if !is_large
             || !change.relations().iter().all(|relation| self.relations.is_streaming(relation, lsn))
         {
@@ -357,6 +426,11 @@ impl ApplyWorker {
             (transaction.spool.is_empty(), self.requests.skip == Some(commit_lsn));
         if !is_empty && !self.may_apply(commit_lsn) {
             return Ok(());
+        }
+        if !is_skipped && self.relations.has_ddl(transaction.spool.relations(), commit_lsn) {
+            self.commit_group()?;
+            self.position.store_received(&mut self.writer)?;
+            return Err(Exit::Outcome(ApplyOutcome::Yielded));
         }
         if !is_skipped && let Some(obstacle) = transaction.obstacle(&mut self.relations)? {
             return Err(obstacle.into());

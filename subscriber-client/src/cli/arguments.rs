@@ -84,12 +84,24 @@ pub enum Command {
         /// The commit LSN that the error named
         #[arg(long)]
         lsn: Lsn,
+        /// Pass over only the DDL statement with this number, which the error named too
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+        statement: Option<u32>,
     },
     /// Remove the slot and the target's state; the replicated tables stay
     #[command(
         after_help = "Examples:\n  pgmi drop --slot shop\n  pgmi drop --source-only   # the target is gone for good"
     )]
     Drop(DropArguments),
+    /// Print the SQL that run --ddl installs on the source, for a superuser to run instead
+    #[command(
+        after_help = "Example:\n  pgmi capture-sql --slot shop | psql 'host=old dbname=shop user=postgres'"
+    )]
+    CaptureSql {
+        /// The slot of the subscription that will use it
+        #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
+        slot: String,
+    },
     /// Print a captured stream: messages, rows, and each column's codec and bytes
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect {
@@ -158,6 +170,9 @@ pub struct Scope {
     /// Create what the target lacks, through pg_dump
     #[arg(long)]
     pub copy_schema: bool,
+    /// Replicate schema changes; this installs event triggers on the source
+    #[arg(long)]
+    pub ddl: bool,
     #[command(flatten)]
     pub schema: SchemaOptions,
     /// Stream only; do not copy the rows that already exist
@@ -174,6 +189,7 @@ impl Scope {
             publications: self.publication.clone(),
             no_copy: self.no_copy,
             copy_schema: self.copy_schema,
+            ddl: self.ddl,
             schema: self.schema,
             ..SubscriptionOptions::default()
         }

@@ -69,7 +69,7 @@ fn copy_sequences(source: &mut Connection, target: &mut Connection) -> Result<Ve
         "SELECT c.oid::regclass AS name, attrelid::regclass AS owner_table, attname AS owner_column \
          FROM pg_class c LEFT JOIN (pg_depend d JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid) \
          ON classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = classid AND deptype IN ('a', 'i') \
-         WHERE relkind = 'S' AND relpersistence <> 't' ORDER BY 1",
+         WHERE relkind = 'S' AND relpersistence <> 't' AND relnamespace::regnamespace::text <> 'pgmi_ddl' ORDER BY 1",
     )?;
     let fix = |connection: &Connection, privilege: &str| {
         format!(

@@ -7,6 +7,7 @@ use crate::model::oid::SourceOid;
 use crate::model::sql;
 use crate::pg::{Connection, bind};
 use crate::source::PublishedTables;
+use crate::source::capture::IS_PUBLICATION;
 
 const MAX_NAMED: usize = 20;
 
@@ -27,7 +28,7 @@ pub fn find(source: &mut Connection, published: &PublishedTables) -> Result<Vec<
         let names: Vec<String> = source.column(bind!(
             "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'r' AND oid >= 16384 AND relpersistence = $1 \
              AND (relpersistence = 'u' OR oid NOT IN (SELECT unnest($2::oid[]))) \
-             AND NOT (relnamespace::regnamespace::text = $3 AND relname = ANY ($4)) ORDER BY 1",
+             AND relnamespace::regnamespace::text <> 'pgmi_ddl' AND NOT (relnamespace::regnamespace::text = $3 AND relname = ANY ($4)) ORDER BY 1",
             persistence,
             published,
             STATE_SCHEMA,
@@ -47,7 +48,7 @@ pub fn find(source: &mut Connection, published: &PublishedTables) -> Result<Vec<
         fix: "move them with pg_dump --data-only --blobs --exclude-table-data='*.*' once writes have stopped",
     }));
     let publications: Vec<String> = source.column(bind!(
-        "SELECT quote_ident(pubname) FROM pg_publication WHERE pubname <> ALL ($1) ORDER BY 1",
+        format!("SELECT quote_ident(pubname) FROM pg_publication WHERE pubname <> ALL ($1) AND NOT {IS_PUBLICATION} ORDER BY 1"),
         own
     ))?;
     let subscriptions: Vec<String> = source.column(

@@ -111,3 +111,19 @@ pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
     ));
     Ok(true)
 }
+
+pub fn skip_statement(endpoints: &Endpoints, lsn: Lsn, number: u32) -> Result<bool> {
+    let mut target = endpoints.target.connect()?;
+    let saved = Subscription::require(&mut target, &endpoints.slot)?;
+    if !saved.options.ddl || lsn < saved.applied_lsn {
+        return Err(Error::stop(
+            format!("no DDL statement waits at {lsn}; the target is at {}", saved.applied_lsn),
+            "give the commit LSN and the number from the last error, which pgmi status shows",
+        ));
+    }
+    Subscription::request_skip_of_statement(&mut target, &endpoints.slot, lsn, number)?;
+    say(format!(
+        "pgmi run will pass over DDL statement {number} at commit LSN {lsn}, and apply the rest of that transaction"
+    ));
+    Ok(true)
+}

@@ -23,6 +23,7 @@ use crate::cli::arguments::{Command, Servers};
 use crate::model::error::{Result, Side};
 use crate::pg::Endpoints;
 use crate::pg::Server;
+use crate::source::capture;
 use crate::supervisor::Role;
 use crate::supervisor::stand_in::Client;
 
@@ -46,7 +47,14 @@ pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
             &tables,
             all,
         ),
-        Command::Skip { servers, lsn } => manage::skip(&endpoints(&servers)?, lsn),
+        Command::Skip { servers, lsn, statement: None } => manage::skip(&endpoints(&servers)?, lsn),
+        Command::Skip { servers, lsn, statement: Some(number) } => {
+            manage::skip_statement(&endpoints(&servers)?, lsn, number)
+        }
+        Command::CaptureSql { slot } => {
+            say(format!("BEGIN;\n{}\nCOMMIT;", capture::script(&slot)));
+            Ok(true)
+        }
         Command::Drop(arguments) => remove::drop_subscription(&arguments),
         Command::Inspect { file } => inspect::inspect(file.as_deref()),
         Command::WriteManuals { dir } => manuals::write(&dir),

@@ -8,7 +8,7 @@ use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, Side, SqlState};
 use crate::pg::{Connection, Server};
 use crate::schema::execute;
-use crate::source::{Identity, ReplicationConnection, SourceInfo, slot};
+use crate::source::{Identity, ReplicationConnection, SourceInfo, capture, slot};
 use crate::store::deferred;
 use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, queue, schema};
 
@@ -70,7 +70,7 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
     let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
     let Some(found) = SourceInfo::read(&mut connection, name)?.slot else {
         say(format!("the source has no slot {name}"));
-        return Ok(());
+        return remove_capture(&mut connection, name);
     };
     let mut replication = ReplicationConnection::open(source)?;
     let system_id = Identity::read(&mut replication)?.system_id;
@@ -91,6 +91,17 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
         source.interrupt.sleep(SLOT_POLL)?;
     }
     say(format!("dropped slot {name} on the source"));
+    remove_capture(&mut connection, name)
+}
+
+fn remove_capture(source: &mut Connection, name: &str) -> Result<()> {
+    match capture::remove(source, name) {
+        Ok(true) => say(format!("removed the capture of DDL for slot {name}")),
+        Ok(false) => {}
+        // Whoever installed it has to remove it, and the rest need not wait for that.
+        Err(error) if error.is_fatal() => log::warn!("{error}"),
+        Err(error) => return Err(error),
+    }
     Ok(())
 }
 

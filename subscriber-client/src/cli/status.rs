@@ -10,12 +10,11 @@ use crate::model::error::{Error, Result};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::progress::SyncProgress;
 use crate::model::sql;
-use crate::model::table::{Contents, TableRecord, TableState, TargetNames};
+use crate::model::table::{Contents, TableRecord, TableState, TargetNames, may_differ};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::SourceInfo;
 use crate::store::queue::{self, Backlog};
 use crate::store::{Subscription, SubscriptionLock, schema, table_sync, tables};
-use crate::supervisor::may_differ;
 use crate::target::read_names;
 
 /// The JSON of `--json`. Fields may be added, and none may go.
@@ -34,6 +33,9 @@ struct Status {
     retained_wal_bytes: Option<u64>,
     conflicts: u64,
     missing_rows: u64,
+    /// Only under `--ddl`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ddl_statements: Option<u64>,
     last_error: Option<String>,
     last_error_at: Option<String>,
     source_error: Option<String>,
@@ -153,6 +155,7 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         tables: Table::all(&mut target, &endpoints.slot, &syncs)?,
         stream_lag_seconds: None,
         queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
+        ddl_statements: saved.ddl_statements.filter(|_| saved.options.ddl),
         slot: saved.slot,
         publications: saved.options.publications,
         streaming: false,
@@ -237,6 +240,9 @@ impl Status {
             "conflicts",
             &format!("{} resolved, {} rows not found", self.conflicts, self.missing_rows),
         );
+        self.ddl_statements
+            .iter()
+            .for_each(|count| line("DDL", &format!("{count} statement(s) applied")));
         let failure = self.last_error.as_ref().zip(self.last_error_at.as_ref());
         line(
             "last error",

@@ -41,6 +41,9 @@ impl SchemaObject {
     /// pgmi's own kinds: the owner of an object, and a property of the database or of schema public.
     pub const OWNER: &str = "OWNER";
     pub const DATABASE: &str = "DATABASE";
+    /// The true state of a trigger or a rule, and the validation of a foreign key that `--ddl` has added.
+    pub const STATE: &str = "STATE OF";
+    pub const VALIDATION: &str = "VALIDATION OF FOREIGN KEY";
 
     pub fn is(&self, kind: &str) -> bool {
         self.kind == kind

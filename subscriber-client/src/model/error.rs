@@ -36,11 +36,14 @@ impl SqlState {
     pub const FEATURE_NOT_SUPPORTED: Self = Self(*b"0A000");
     pub const INVALID_PARAMETER_VALUE: Self = Self(*b"22023");
     pub const NOT_NULL_VIOLATION: Self = Self(*b"23502");
+    pub const FOREIGN_KEY_VIOLATION: Self = Self(*b"23503");
     pub const UNIQUE_VIOLATION: Self = Self(*b"23505");
     pub const CHECK_VIOLATION: Self = Self(*b"23514");
     pub const EXCLUSION_VIOLATION: Self = Self(*b"23P01");
+    pub const READ_ONLY: Self = Self(*b"25006");
     pub const INVALID_AUTHORIZATION: Self = Self(*b"28000");
     pub const INVALID_CATALOG_NAME: Self = Self(*b"3D000");
+    pub const INVALID_SCHEMA_NAME: Self = Self(*b"3F000");
     pub const SERIALIZATION_FAILURE: Self = Self(*b"40001");
     pub const DEADLOCK_DETECTED: Self = Self(*b"40P01");
     pub const INSUFFICIENT_PRIVILEGE: Self = Self(*b"42501");

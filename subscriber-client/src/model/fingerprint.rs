@@ -19,6 +19,23 @@ pub struct Fingerprint {
     /// Those at every level, for a table that is published through its root.
     pub partitions: Vec<Partition>,
     pub storage: Storage,
+    /// Set if only the stream has shown the table, under `--ddl`. The rest is then not known yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unlisted: Option<Unlisted>,
+}
+
+/// What has happened to a new table that bears on whether the stream has had all its rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unlisted {
+    /// If it is published, it has been since its creation.
+    Created,
+    /// A publication or the table's schema has changed.
+    PerhapsPublishedLater,
+    /// A table with rows was attached to it or detached from it.
+    HasOtherPartitions,
+    /// It had rows when it was attached or detached.
+    Moved,
 }
 
 /// One way in which a publication covers the table.
@@ -76,6 +93,24 @@ impl Storage {
 }
 
 impl Fingerprint {
+    pub fn unlisted(oid: SourceOid) -> Self {
+        Self {
+            oid,
+            memberships: Vec::new(),
+            actions: "iudt".into(),
+            row_filter: RowFilter::None,
+            column_list: None,
+            partitions: Vec::new(),
+            storage: Storage::default(),
+            unlisted: Some(Unlisted::Created),
+        }
+    }
+
+    /// Whether a publication of all tables has it.
+    pub fn is_published_with_all(&self) -> bool {
+        self.memberships.iter().any(|membership| membership.row.starts_with("all "))
+    }
+
     pub fn publishes_all_actions(&self) -> bool {
         self.actions == "iudt"
     }

@@ -1,6 +1,7 @@
 //! Plain types with no I/O: names, table states, options and errors.
 
 pub mod blocks;
+pub mod captured;
 pub mod ddl;
 pub mod error;
 pub mod fingerprint;

@@ -29,11 +29,11 @@ pub enum Until {
     Lsn(Lsn),
 }
 
-/// What `--copy-schema` leaves out, and so what is no difference between the schemas.
+/// What `--copy-schema` and `--ddl` leave out, and so what is no difference between the schemas.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::Args)]
 #[serde(default)]
 pub struct SchemaOptions {
-    /// Leave the objects that --copy-schema creates to pgmi's role, as pg_restore's flag does
+    /// Leave the objects that --copy-schema and --ddl create to pgmi's role, as pg_restore's flag does
     #[arg(long)]
     pub no_owner: bool,
     /// Do not copy grants or default privileges, as pg_restore's flag does
@@ -48,6 +48,7 @@ pub struct SubscriptionOptions {
     pub publications: Vec<String>,
     pub no_copy: bool,
     pub copy_schema: bool,
+    pub ddl: bool,
     pub schema: SchemaOptions,
     /// Hash partitions on an enum go through their parent, since the labels have other OIDs on the
     /// target. It is decided once, because it changes which tables the subscription has.

@@ -81,6 +81,15 @@ impl fmt::Display for Suspicion {
     }
 }
 
+/// The note that `status` shows until the table is copied again.
+pub fn may_differ(name: &TableName, change: impl fmt::Display) -> String {
+    format!(
+        "{change}; the stream does not carry what that does to existing rows, so if they differ, \
+         only a new copy can help: {}",
+        name.resync_command()
+    )
+}
+
 impl TableState {
     /// The snapshot of the last copy that finished.
     pub fn copy_lsn(&self) -> Option<Lsn> {
@@ -124,6 +133,23 @@ impl TableState {
 }
 
 impl TableRecord {
+    /// For a table that only the stream has shown. `created_at` is `None` if the target had it before.
+    pub fn unlisted(
+        oid: SourceOid,
+        name: TableName,
+        target: TargetOid,
+        created_at: Option<Lsn>,
+    ) -> Self {
+        Self {
+            common_name: name.clone(),
+            name,
+            source: Fingerprint::unlisted(oid),
+            is_published: true,
+            target: Some(target),
+            state: TableState::Streaming { copy_lsn: created_at, contents: Contents::InStep },
+        }
+    }
+
     pub fn oid(&self) -> SourceOid {
         self.source.oid
     }
@@ -158,6 +184,11 @@ pub struct TargetNames {
 impl TargetNames {
     pub fn named(&self, name: &TableName) -> Option<TargetOid> {
         self.by_name.get(name).copied()
+    }
+
+    pub fn insert(&mut self, oid: TargetOid, name: TableName) {
+        self.by_name.insert(name.clone(), oid);
+        self.by_oid.insert(oid, name);
     }
 
     /// `None` if the table was dropped.

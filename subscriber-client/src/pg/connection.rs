@@ -49,7 +49,7 @@ pub enum CopyRead {
 pub struct Connection {
     raw: Raw,
     server: Server,
-    needs_ascii: bool,
+    pub(super) needs_ascii: bool,
     in_pipeline: bool,
     deadline: Option<Instant>,
 }

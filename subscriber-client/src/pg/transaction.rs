@@ -3,7 +3,12 @@
 use std::ops::{Deref, DerefMut};
 
 use super::Connection;
-use crate::model::error::Result;
+use super::settings;
+use crate::model::error::{Result, SqlState};
+use crate::model::sql::{self, literal};
+
+/// A connection that writes rows has these off.
+const PLANNER: [&str; 3] = ["enable_seqscan", "enable_mergejoin", "enable_hashjoin"];
 
 pub struct Transaction<'a> {
     connection: &'a mut Connection,
@@ -20,6 +25,33 @@ impl Connection {
         self.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
     }
 
+    /// For a connection that writes rows and has begun a transaction. Runs `work` with the settings and the
+    /// encoding that other connections have, and with `others` kept too. After an error, roll back.
+    pub fn with_initial_settings<T>(
+        &mut self,
+        others: &[&str],
+        work: impl FnOnce(&mut Transaction) -> Result<T>,
+    ) -> Result<T> {
+        let names = settings::initial()
+            .map(|(name, _)| name)
+            .chain(PLANNER)
+            .chain(["client_encoding"])
+            .chain(others.iter().copied());
+        // The server keeps the values, which may be in another encoding.
+        self.execute(&format!(
+            "SELECT pg_catalog.set_config('pgmi.saved', pg_catalog.json_object_agg(name, pg_catalog.current_setting(name))::pg_catalog.text, true) \
+             FROM pg_catalog.unnest({}) AS name",
+            sql::text_array(names)
+        ))?;
+        let needs_ascii = std::mem::take(&mut self.needs_ascii);
+        let mut inside = Transaction { connection: self, is_open: false };
+        let outcome = inside.fix_settings().and_then(|()| work(&mut inside));
+        drop(inside);
+        self.needs_ascii = needs_ascii;
+        let value = outcome?;
+        self.execute("SELECT set_config(key, value, true) FROM json_each_text(current_setting('pgmi.saved')::json)").map(|_| value)
+    }
+
     fn begin_with(&mut self, statement: &str) -> Result<Transaction<'_>> {
         self.execute(statement)?;
         Ok(Transaction { connection: self, is_open: true })
@@ -27,6 +59,30 @@ impl Connection {
 }
 
 impl Transaction<'_> {
+    /// Gives the rest of the transaction the settings that a session starts with.
+    pub fn fix_settings(&mut self) -> Result<()> {
+        let encoding = if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
+        let all = settings::initial()
+            .chain(PLANNER.map(|name| (name, "on")))
+            .chain([("client_encoding", encoding)]);
+        let calls = all.map(|(name, value)| {
+            format!("pg_catalog.set_config({}, {}, true)", literal(name), literal(value))
+        });
+        self.execute(&format!("SELECT {}", sql::list(calls))).map(drop)
+    }
+
+    /// Runs `work` so that a fatal error inside it undoes only its own changes, and is the inner error.
+    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
+        self.execute("SAVEPOINT script")?;
+        match work(self) {
+            Ok(value) => self.execute("RELEASE script").map(|_| Ok(value)),
+            Err(error) if error.is_fatal() && error.sqlstate() != Some(SqlState::DISK_FULL) => {
+                self.execute("ROLLBACK TO script; RELEASE script").map(|_| Err(error))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     pub fn commit(mut self) -> Result<()> {
         self.is_open = false;
         self.connection.execute("COMMIT").map(drop)

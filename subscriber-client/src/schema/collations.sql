@@ -3,7 +3,7 @@
 WITH used AS MATERIALIZED (
     SELECT a.* FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid
     WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped AND relkind IN ('r', 'p') AND NOT relispartition
-        AND relnamespace::regnamespace::text <> 'pgmi'
+        AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl')
 )
 SELECT format('%s.%I', collnamespace::regnamespace, collname) AS collation,
     ARRAY(SELECT partrelid::regclass::text FROM pg_partitioned_table

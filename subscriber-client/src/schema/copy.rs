@@ -14,12 +14,13 @@ use super::steps::{Step, StepMaker};
 use super::warnings::Warning;
 use super::{catalog, dump, execute};
 use crate::model::ddl::{SchemaObject, Script, Stage};
-use crate::model::error::Result;
+use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;
 use crate::model::options::SchemaOptions;
 use crate::model::sql::{self, pretty};
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Server};
+use crate::source::capture::Lull;
 use crate::source::{self, Snapshot};
 use crate::store::deferred::{self, Deferred};
 use crate::store::{Subscription, TargetSession};
@@ -31,6 +32,9 @@ pub struct SchemaCopy<'a> {
     pub records: &'a [TableRecord],
     /// The slot's own, if it has just been made.
     pub snapshot: Option<&'a Snapshot>,
+    /// Under `--ddl`, the dump must show exactly the DDL before the position that `run` returns. So it
+    /// fails if there has been any since this.
+    pub lull: Option<Lull>,
 }
 
 pub struct SchemaPlan {
@@ -48,6 +52,11 @@ impl SchemaCopy<'_> {
         let lsn = self
             .snapshot
             .map_or_else(|| source::mark(&mut catalog), |snapshot| Ok(snapshot.lsn))?;
+        if self.lull.is_some() && Lull::read(&mut catalog)? != self.lull {
+            return Err(Error::concurrent_ddl(
+                "DDL ran on the source while its schema was read".into(),
+            ));
+        }
         plan.warnings
             .iter()
             .for_each(|warning| log::warn!("{}\n  fix: {}", warning.what, warning.fix));

@@ -9,6 +9,7 @@ use std::time::Duration;
 use pgmi_wire::internal::STATE_SCHEMA;
 
 use super::archive::{self, Entry};
+use crate::model::captured::CAPTURE_SCHEMA;
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::Interrupt;
 use crate::model::sql;
@@ -19,7 +20,7 @@ const POLL: Duration = Duration::from_millis(2);
 const MAX_ATTEMPTS: u32 = 3;
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const UNREADABLE_TABLES: &str = "SELECT oid::regclass FROM pg_class \
-    WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 AND relnamespace::regnamespace::text <> 'pgmi' \
+    WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') \
     AND NOT (has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT')) LIMIT 5";
 
 /// The pg_dump for the source, from the PATH or from where packages put it. That of its own version is
@@ -90,6 +91,7 @@ pub fn dump(
         ])
         .arg(format!("--encoding={encoding}"))
         .arg(format!("--exclude-schema={STATE_SCHEMA}"))
+        .arg(format!("--exclude-schema={CAPTURE_SCHEMA}"))
         .arg(format!("--dbname={conninfo}"))
         .args(snapshot.map(|snapshot| format!("--snapshot={}", snapshot.name)))
         .envs(password.map(|password| ("PGPASSWORD", password)))

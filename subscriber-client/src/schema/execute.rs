@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::explain::{NAME_NOT_FOUND, explain};
+use super::replay::run::validate_later;
 use crate::model::ddl::{SchemaObject, Script, Stage};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::ident;
@@ -22,7 +23,35 @@ pub fn run(target: &mut Connection, slot: &str, stage: Stage) -> Result<bool> {
     run_these(target, slot, &ids)
 }
 
-pub fn run_these(target: &mut Connection, slot: &str, mut ids: &[i64]) -> Result<bool> {
+pub fn run_these(target: &mut Connection, slot: &str, ids: &[i64]) -> Result<bool> {
+    run_each(target, slot, ids, run_script)
+}
+
+/// Runs what waits for the rows now, because a replayed statement may need it or rename its table. A
+/// foreign key to a table that is being copied is validated later.
+pub fn run_ahead(target: &mut Connection, slot: &str) -> Result<()> {
+    let ids = deferred::pending_named(target, slot)?;
+    let run = |target: &mut Transaction, script: &Script| match run_script(target, script)? {
+        Err(error) if error.sqlstate() == Some(SqlState::FOREIGN_KEY_VIOLATION) => {
+            match attempt(
+                target,
+                &format!("{} NOT VALID", script.sql.trim_end().trim_end_matches(';')),
+            )? {
+                Ok(()) => validate_later(&error, slot, target).map(Ok),
+                Err(_) => Ok(Err(error)),
+            }
+        }
+        outcome => Ok(outcome),
+    };
+    run_each(target, slot, &ids, run).map(drop)
+}
+
+fn run_each(
+    target: &mut Connection,
+    slot: &str,
+    mut ids: &[i64],
+    run_script: impl Fn(&mut Transaction, &Script) -> Result<Result<()>>,
+) -> Result<bool> {
     let mut have_all_run = true;
     while !ids.is_empty() {
         let (began, mut done) = (Instant::now(), Vec::new());
@@ -145,12 +174,5 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
 }
 
 pub(super) fn attempt(target: &mut Transaction, statements: &str) -> Result<Result<()>> {
-    // A query with a syntax error runs none of its statements, so the savepoint is made on its own.
-    target.execute("SAVEPOINT script")?;
-    match target.execute(&format!("{statements}\n; RELEASE script")) {
-        Err(error) if error.is_fatal() && error.sqlstate() != Some(SqlState::DISK_FULL) => {
-            target.execute("ROLLBACK TO script; RELEASE script").map(|_| Err(error))
-        }
-        outcome => outcome.map(|_| Ok(())),
-    }
+    target.attempt(|target| target.execute(statements).map(drop))
 }

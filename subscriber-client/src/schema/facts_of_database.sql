@@ -31,3 +31,7 @@ SELECT 'comment', 'on the database', NULL, description, NULL, format('COMMENT ON
 FROM db, shobj_description(db.oid, 'pg_database') AS description
 WHERE description <> 'default administrative connection database'
 UNION ALL
+-- pg_dump has this only from 15 on.
+SELECT 'comment', 'on schema public', NULL, description, NULL, format('COMMENT ON SCHEMA public IS %L;', description), NULL, '', NULL, false
+FROM obj_description(to_regnamespace('public'), 'pg_namespace') AS description WHERE description <> 'standard public schema'
+UNION ALL

@@ -2,7 +2,7 @@
 -- partition inherits are left to its parent. $1 is not used, and $2 is whether owners count. Expressions
 -- are printed without needless parentheses, since those change when a definition is dumped and restored.
 WITH space AS MATERIALIZED (
-    SELECT * FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'pgmi') AND $1::text IS NOT NULL
+    SELECT * FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'pgmi', 'pgmi_ddl') AND $1::text IS NOT NULL
 ), foreign_object AS MATERIALIZED (
     SELECT classid::int8 << 32 | objid::int8 FROM pg_depend WHERE deptype = 'e'
 ), rel AS MATERIALIZED (
@@ -167,7 +167,7 @@ SELECT 'event trigger', name, NULL, definition, NULL, definition, format('DROP E
 FROM pg_event_trigger e, quote_ident(evtname) AS name, concat('CREATE EVENT TRIGGER ', name, ' ON ', evtevent,
     ' WHEN TAG IN (' || (SELECT string_agg(quote_literal(tag), ', ') FROM unnest(evttags) AS tag) || ')',
     ' EXECUTE FUNCTION ', evtfoid::regprocedure, ';') AS definition
-WHERE e.tableoid::int8 << 32 | e.oid::int8 NOT IN (TABLE foreign_object)
+WHERE NOT starts_with(evtname, '!pgmi_ddl_') AND e.tableoid::int8 << 32 | e.oid::int8 NOT IN (TABLE foreign_object)
 UNION ALL
 SELECT 'owner', 'of ' || label, parent, owner::regrole::text, NULL, format('ALTER %s OWNER TO %s;', owned, owner::regrole), NULL, '', NULL, false
 FROM securable WHERE $2 AND owned IS NOT NULL

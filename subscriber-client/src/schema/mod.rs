@@ -16,6 +16,7 @@ pub mod locale;
 pub mod mismatch;
 mod plan;
 pub mod renames;
+pub mod replay;
 mod steps;
 mod trial;
 pub mod warnings;

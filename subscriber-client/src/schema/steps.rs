@@ -9,7 +9,7 @@ use super::catalog::{Object, PG_CLASS, PG_CONSTRAINT, ReadingCheck};
 use crate::model::ddl::{Address, SchemaObject, Script, Stage};
 use crate::model::options::SchemaOptions;
 use crate::model::sql::{self, ident, literal};
-use crate::source::PLUGIN;
+use crate::source::{PLUGIN, capture};
 
 /// These have a role's name in the dump, and no ALTER ... OWNER.
 const OWNERLESS: [&str; 6] = ["INDEX", "TRIGGER", "RULE", "POLICY", "USER MAPPING", "EXTENSION"];
@@ -63,6 +63,9 @@ fn is_left_out(entry: &Entry) -> bool {
     KINDS.contains(&subject.split(' ').next().unwrap_or_default())
         || subject == format!("EXTENSION {PLUGIN}")
         || subject.starts_with("FUNCTION pgmi_export(")
+        || subject
+            .strip_prefix("EVENT TRIGGER ")
+            .is_some_and(|name| name.starts_with(capture::TRIGGER_PREFIX))
         || subject == "SCHEMA public" && entry.kind != "COMMENT"
 }
 
@@ -157,7 +160,7 @@ impl StepMaker<'_> {
                 part(SchemaObject::OWNER, &name, alter, Stage::BeforeRows, Rank::Object);
             }
             if let Some(resume) = code.and_then(|code| code.resume.clone()) {
-                part("STATE OF", &name, resume, Stage::Cutover, Rank::Object);
+                part(SchemaObject::STATE, &name, resume, Stage::Cutover, Rank::Object);
             }
             for check in checks.iter().filter(|check| check.is_valid) {
                 let name = format!("{} {}", entry.name, check.name);

@@ -144,6 +144,7 @@ impl Described {
             column_list: lists.pop().flatten(),
             partitions: self.partitions,
             storage: self.storage,
+            unlisted: None,
         };
         Ok(SourceTable {
             name: self.name,

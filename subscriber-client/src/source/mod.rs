@@ -1,5 +1,6 @@
 //! The source: what it publishes, its slot, and the stream that comes from it.
 
+pub mod capture;
 mod change_stream;
 mod description;
 mod identity;
@@ -19,7 +20,7 @@ pub use identity::Identity;
 pub use info::{SourceInfo, mark, mark_queries, marked};
 pub use partition_keys::keys_unique_per_partition;
 pub use plugin_stream::{PluginStream, StreamRequest};
-pub use publication_monitor::PublicationMonitor;
+pub use publication_monitor::{Listing, PublicationMonitor};
 pub use published_tables::{HASHES_ENUM, PublishedTables};
 pub use replication::ReplicationConnection;
 pub use row_filter::RowFilters;

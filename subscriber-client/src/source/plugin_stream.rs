@@ -35,7 +35,7 @@ const IDLE_POLL: Duration = crate::model::interrupt::TICK;
 pub struct StreamRequest<'a> {
     pub slot: &'a str,
     pub start: Lsn,
-    pub publications: &'a [String],
+    pub publications: Vec<String>,
     pub compression: Compression,
     pub options: &'a StreamOptions,
     pub read_ahead: bool,

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use pgmi_wire::Lsn;
 
-use super::info::{IS_INVALID, WAL_END};
+use super::capture::Lull;
+use super::info::{IS_INVALID, WAL_END, mark};
 use super::published_tables::{PublishedTables, schema_memberships};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::{Interrupt, Task, lock};
@@ -36,6 +37,24 @@ struct Seen {
     /// The source's clock at a moment up to which the target has everything.
     complete_at: Option<i64>,
     failure: Option<Error>,
+}
+
+/// A reading of the published tables, with what places it in the stream.
+pub struct Listing {
+    pub tables: Arc<PublishedTables>,
+    /// It shows no transaction that commits here or later.
+    pub lsn: Lsn,
+    pub lull: Option<Lull>,
+    /// The first transaction that had not begun before the reading, and those that were running.
+    xmax: u64,
+    running: Vec<u64>,
+}
+
+impl Listing {
+    /// Whether it is sure to show what this transaction did.
+    pub fn shows(&self, xid: u64) -> bool {
+        xid < self.xmax && !self.running.contains(&xid)
+    }
 }
 
 impl PublicationMonitor {
@@ -81,6 +100,17 @@ impl PublicationMonitor {
             lock(&self.seen).tables = Arc::new(updated);
         }
         Ok(self.tables())
+    }
+
+    /// As `refresh`, for a source that captures its DDL.
+    pub fn listing(&self) -> Result<Listing> {
+        let lull = Lull::read(&mut lock(&self.source))?;
+        let snapshot = lock(&self.source).query(
+            "SELECT (SELECT coalesce(json_agg(xid::text::int8), '[]') FROM pg_snapshot_xip(s) AS xid), pg_snapshot_xmax(s) \
+             FROM pg_current_snapshot() AS s",
+        )?;
+        let (tables, lsn) = (self.refresh()?, mark(&mut lock(&self.source))?);
+        Ok(Listing { tables, lsn, lull, xmax: snapshot.get(1)?, running: snapshot.json()? })
     }
 
     /// Notes the target's position, with the time of the last commit before it. Returns the source's

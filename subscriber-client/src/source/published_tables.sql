@@ -59,6 +59,7 @@ WITH RECURSIVE publication AS MATERIALIZED (
         FROM pg_class WHERE oid = relid OFFSET 0
     ) AS c
     WHERE (relkind = 'r' OR is_via_root) AND NOT (nspname = {state_schema} AND relname = ANY ({state_tables}))
+        AND (nspname, relname) <> ('pgmi_ddl', 'log')
 ), digested AS MATERIALIZED (
     SELECT *, hashtextextended(concat(oid, ' ', version, nspname, coverage, partitions), 0) AS digest FROM published
 )

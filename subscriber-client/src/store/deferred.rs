@@ -173,3 +173,20 @@ pub fn of_schema(target: &mut Connection, slot: &str) -> Result<Vec<Deferred>> {
 pub fn lacking_indexes(target: &mut Connection, slot: &str) -> Result<Vec<SourceOid>> {
     target.column(bind!(format!("SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl WHERE slot = $1 AND {STAGE} = 'index'"), slot))
 }
+
+/// The ids of the scripts that wait for the rows and name a table, which DDL could change under them.
+pub fn pending_named(target: &mut Connection, slot: &str) -> Result<Vec<i64>> {
+    target.column(bind!(
+        "SELECT id FROM pgmi.deferred_ddl WHERE slot = $1 AND stage <> 'cutover' \
+         AND coalesce(object->>'kind', '') <> ALL ($2) ORDER BY stage <> 'index', id",
+        slot,
+        [SchemaObject::DATABASE, SchemaObject::VALIDATION].as_slice()
+    ))
+}
+
+/// Removes the scripts that give triggers and rules their true state, and returns them.
+pub fn take_states(target: &mut Transaction, slot: &str) -> Result<Vec<String>> {
+    let statement = "WITH taken AS (DELETE FROM pgmi.deferred_ddl WHERE slot = $1 AND stage = 'cutover' AND object->>'kind' = $2 \
+                     AND script LIKE 'ALTER TABLE %' RETURNING *) SELECT coalesce(json_agg(script ORDER BY id), '[]') FROM taken";
+    target.query(bind!(statement, slot, SchemaObject::STATE))?.json()
+}

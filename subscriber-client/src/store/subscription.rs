@@ -43,6 +43,8 @@ pub struct Subscription {
     pub options: SubscriptionOptions,
     pub conflicts: u64,
     pub missing_rows: u64,
+    /// `None` in a state of version 1.
+    pub ddl_statements: Option<u64>,
     pub last_error: Option<String>,
     pub last_error_at: Option<String>,
 }
@@ -68,6 +70,7 @@ impl Subscription {
         target.select_one(bind!(
             "SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
              settings AS options, conflicts, missing_rows, last_error, last_error_at, to_json(s)->'schema_lsn' AS schema_lsn, \
+             to_json(s)->'ddl_statements' AS ddl_statements, \
              CASE WHEN system_id IS NULL THEN to_json('starts_over'::text) ELSE json_build_object('follows', \
                  json_build_object('system_id', system_id, 'timeline', timeline, 'is_standby', from_standby)) END AS origin \
              FROM pgmi.subscription s WHERE slot = $1",
@@ -148,9 +151,32 @@ impl Subscription {
         ))
     }
 
+    pub fn request_skip_of_statement(
+        target: &mut Connection,
+        slot: &str,
+        lsn: Lsn,
+        number: u32,
+    ) -> Result<()> {
+        let statement = "UPDATE pgmi.subscription SET skipped_statements = skipped_statements || $2::text WHERE slot = $1";
+        run_durably(target, bind!(statement, slot, format!("{lsn} {number}"))).map(drop)
+    }
+
+    /// The numbers of those DDL statements of one transaction that `pgmi skip` has named.
+    pub fn skipped_statements(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<Vec<u32>> {
+        let query = "SELECT split_part(skipped, ' ', 2)::int8 FROM pgmi.subscription, unnest(skipped_statements) AS skipped \
+                     WHERE slot = $1 AND split_part(skipped, ' ', 1) = $2";
+        target.column(bind!(query, slot, lsn))
+    }
+
+    pub fn count_statements(target: &mut Transaction, slot: &str, count: u64) -> Result<()> {
+        let statement =
+            "UPDATE pgmi.subscription SET ddl_statements = ddl_statements + $2 WHERE slot = $1";
+        target.execute(bind!(statement, slot, count)).map(drop)
+    }
+
     /// For a new slot or source, where those LSNs mean nothing.
     pub fn forget_skipped(target: &mut Transaction, slot: &str) -> Result<()> {
-        let statement = "UPDATE pgmi.subscription SET skipped_lsns = '{}' WHERE slot = $1";
+        let statement = "UPDATE pgmi.subscription SET skipped_lsns = '{}', skipped_statements = '{}' WHERE slot = $1";
         target.execute(bind!(statement, slot)).map(drop)
     }
 

@@ -78,6 +78,7 @@ impl From<StoredFingerprint> for Fingerprint {
                 column_list,
                 partitions,
                 storage: Storage { filenode, ..Storage::default() },
+                unlisted: None,
             },
         }
     }

@@ -36,6 +36,11 @@ UPDATE pgmi.subscription s SET schema_lsn = '0/0' WHERE settings->'copy_schema' 
 -- The commits that pgmi skip has named, since a queue may hold them after the position has passed.
 ALTER TABLE pgmi.subscription ADD skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}';
 
+-- For --ddl. A skipped statement is its transaction's commit LSN, a space and its number.
+ALTER TABLE pgmi.subscription
+    ADD ddl_statements bigint NOT NULL DEFAULT 0,
+    ADD skipped_statements text[] NOT NULL DEFAULT '{}';
+
 -- A copy that has begun. Its table's state is 'copying'.
 CREATE TABLE pgmi.table_sync (
     slot text,

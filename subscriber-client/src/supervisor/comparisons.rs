@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::reconcile::may_differ;
 use super::table_list::TableList;
 use crate::model::error::Result;
 use crate::model::interrupt::Task;
-use crate::model::table::TableRecord;
+use crate::model::table::{TableRecord, may_differ};
 use crate::pg::Endpoints;
 use crate::tablesync::{Compared, compare_in_background};
 

@@ -9,18 +9,16 @@ use pgmi_wire::Lsn;
 use super::Supervisor;
 use super::session::Session;
 use crate::model::error::Result;
-use crate::source::{PublishedTables, ReplicationConnection, SourceInfo, StreamRequest};
+use crate::source::{PublishedTables, ReplicationConnection, SourceInfo, StreamRequest, capture};
 
 impl Supervisor {
-    pub(super) fn stream_request<'a>(
-        &'a self,
-        start: Lsn,
-        publications: &'a [String],
-    ) -> StreamRequest<'a> {
+    pub(super) fn stream_request(&self, start: Lsn, publications: &[String]) -> StreamRequest<'_> {
+        let of_log =
+            self.options.subscription.ddl.then(|| capture::publication(&self.endpoints.slot));
         StreamRequest {
             slot: &self.endpoints.slot,
             start,
-            publications,
+            publications: publications.iter().cloned().chain(of_log).collect(),
             compression: self.options.compression,
             options: &self.stream_options,
             read_ahead: !self.options.subscription.no_read_ahead,

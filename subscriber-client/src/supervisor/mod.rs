@@ -1,6 +1,7 @@
 //! Running a subscription: sessions, and the retries between them.
 
 mod comparisons;
+mod ddl;
 mod head_start;
 mod inspect;
 mod opening;
@@ -21,15 +22,17 @@ use humantime::format_duration;
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashSet;
 
-pub use self::reconcile::{Notice, Rules, may_differ};
+pub use self::reconcile::{Notice, Rules};
 pub use self::resume::check_continuity;
 use self::retry::Decision;
 use self::session::{Descriptions, SessionEnd};
 pub use self::table_list::{TableList, records_to_start_over};
 use crate::apply::SpoolDir;
+use crate::model::captured::{CAPTURE_SCHEMA, LOG_TABLE};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::interrupt::{Interrupt, TICK, Task};
-use crate::model::options::{RunOptions, StreamOptions, Until};
+use crate::model::options::{RunOptions, StreamOption, StreamOptions, Until};
+use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Endpoints};
 use crate::schema::warnings::Warning;
@@ -115,6 +118,13 @@ impl Supervisor {
         metrics: &Metrics,
         lock: Option<SubscriptionLock>,
     ) -> Result<Self> {
+        let mut stream_options = StreamOptions::default();
+        if options.subscription.ddl {
+            stream_options.add(StreamOption::Ordered(TableName {
+                schema: CAPTURE_SCHEMA.into(),
+                name: LOG_TABLE.into(),
+            }));
+        }
         Ok(Self {
             spool_dir: SpoolDir::open(options.spool_dir.as_deref())?,
             end_lsn: if let Some(Until::Lsn(lsn)) = options.until { Some(lsn) } else { None },
@@ -124,7 +134,7 @@ impl Supervisor {
             metrics: metrics.clone(),
             syncs: None,
             lock,
-            stream_options: StreamOptions::default(),
+            stream_options,
             descriptions: None,
             progress: Progress::default(),
             walsender: None,

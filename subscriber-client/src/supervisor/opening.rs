@@ -75,11 +75,11 @@ impl Supervisor {
         self.options
             .subscription
             .decide_enum_hash(saved.as_ref().map(|saved| &saved.subscription.options));
-        let SubscriptionOptions { no_copy, copy_schema, .. } = self.options.subscription;
+        let SubscriptionOptions { no_copy, copy_schema, ddl, .. } = self.options.subscription;
         // Over a long link, connecting takes as many round trips as all that follows here.
         let expects_copy =
             saved.is_none() && !no_copy || records.iter().any(TableRecord::awaits_copy);
-        let spare = (expects_copy && saved.is_none())
+        let spare = (expects_copy && saved.is_none() && !ddl)
             .then(|| self.endpoints.source.in_background(Server::connect));
         // With nothing to do before the stream, the source decodes and both catalogs are read at once.
         let goes_straight_on = known.is_none() && !expects_copy && !copy_schema;
@@ -132,14 +132,21 @@ impl Supervisor {
             .as_ref()
             .filter(|saved| saved.starts_over())
             .map(|_| records_to_start_over(records, &published));
-        let rules = Rules { no_copy, copy_schema };
-        let tables = TableList::read(
-            renumbered.as_deref().unwrap_or(records),
-            published,
-            rules,
-            &mut catalog,
-            &mut control,
-        )?;
+        let rules = Rules { no_copy, copy_schema, ddl };
+        // Under --ddl, the source's catalog says nothing of the place at which a slot's stream goes on.
+        let goes_on =
+            info.slot.is_some() && saved.is_none() || matches!(continuity, Continuity::Resume(_));
+        let tables = if ddl && goes_on {
+            TableList::unlisted(records, published, rules, &mut control)?
+        } else {
+            TableList::read(
+                renumbered.as_deref().unwrap_or(records),
+                published,
+                rules,
+                &mut catalog,
+                &mut control,
+            )?
+        };
         let mut session = Session {
             target_session,
             control,
@@ -153,6 +160,7 @@ impl Supervisor {
             catalog,
             inspected,
             start_lsn: identity.wal_end,
+            log: None,
             // After a failover or with a new source, the WAL may never reach the stored position.
             schema_lsn: saved
                 .as_ref()
@@ -160,6 +168,16 @@ impl Supervisor {
                 .map(|lsn| lsn.min(identity.wal_end)),
         };
         self.check(&mut session, saved.as_ref())?;
+        session.log = self.capture_ddl(saved.as_ref().map(|saved| &saved.subscription))?;
+        if ddl && saved.is_none() && !goes_on {
+            // DDL may run before the slot is made.
+            session.tables = TableList::unlisted(
+                &[],
+                session.tables.published.clone(),
+                rules,
+                &mut session.control,
+            )?;
+        }
         used_slot.into_iter().for_each(|warning| self.warn_once(warning));
         let describing = describer.map(|connection| session.describe_targets(connection));
         let snapshot = session.take_slot(continuity, saved.as_ref())?;
@@ -309,7 +327,8 @@ impl Supervisor {
         // Once the new partitions are recorded, nothing says that the target lacks them.
         if std::mem::take(&mut tables.reconciled.lacks_partition) {
             schema::migrate(control)?;
-            session.schema_lsn = Some(self.copy_schema(tables, &session.target_session, None)?);
+            session.schema_lsn =
+                Some(self.copy_schema(tables, &session.target_session, None, None)?);
             session.catalog.forget_all();
         }
         let last_change_lsn = match continuity {

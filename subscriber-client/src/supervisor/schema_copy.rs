@@ -10,6 +10,7 @@ use crate::model::ddl::Stage;
 use crate::model::error::Result;
 use crate::schema::{SchemaCopy, execute};
 use crate::source::Snapshot;
+use crate::source::capture::Lull;
 use crate::store::{Subscription, TargetSession, deferred};
 use crate::target::Writer;
 
@@ -20,9 +21,7 @@ impl Supervisor {
         session: &mut Session,
         snapshot: Option<&Snapshot>,
     ) -> Result<()> {
-        if self.needs_schema(session, snapshot.is_some())? {
-            session.schema_lsn =
-                Some(self.copy_schema(&session.tables, &session.target_session, snapshot)?);
+        if self.create_schema(session, snapshot)? {
             // The database may have other settings now, which the tables' code expects.
             let writer = Writer::connect_in_background(&session.target_session, &session.encoding);
             session.control = session.target_session.connect()?;
@@ -40,6 +39,36 @@ impl Supervisor {
         )
     }
 
+    /// Returns whether there was anything to create.
+    fn create_schema(&self, session: &mut Session, snapshot: Option<&Snapshot>) -> Result<bool> {
+        if !self.needs_schema(session, snapshot.is_some())? {
+            return Ok(false);
+        }
+        let (slot, listed) = (&self.endpoints.slot, &session.tables);
+        let lsn = match (session.log, session.schema_lsn) {
+            (None, _) => self.copy_schema(listed, &session.target_session, snapshot, None)?,
+            // The stream brings all DDL since the stored plan, so that is finished as it is.
+            (Some(_), Some(lsn)) if !listed.is_listed => {
+                execute::run(&mut session.target_session.connect()?, slot, Stage::BeforeRows)
+                    .map(|_| lsn)?
+            }
+            (Some(_), _) => {
+                let lull = Lull::wait(&mut session.source, self.endpoints.interrupt())?;
+                let (published, catalog) = (listed.published.clone(), &mut session.catalog);
+                let tables = TableList::read(
+                    listed.records(),
+                    published,
+                    listed.rules,
+                    catalog,
+                    &mut session.control,
+                )?;
+                self.copy_schema(&tables, &session.target_session, None, Some(lull))?
+            }
+        };
+        session.schema_lsn = Some(lsn);
+        Ok(true)
+    }
+
     fn needs_schema(&self, session: &mut Session, has_new_slot: bool) -> Result<bool> {
         let (tables, slot) = (&session.tables, &self.endpoints.slot);
         Ok(tables.rules.copy_schema
@@ -55,11 +84,12 @@ impl Supervisor {
         tables: &TableList,
         session: &TargetSession,
         snapshot: Option<&Snapshot>,
+        lull: Option<Lull>,
     ) -> Result<Lsn> {
         tables.check_names_match()?;
         let (source, slot) = (&self.endpoints.source, &self.endpoints.slot);
         let options = self.options.subscription.schema;
-        SchemaCopy { source, slot, options, records: tables.records(), snapshot }.run(session)
+        SchemaCopy { source, slot, options, records: tables.records(), snapshot, lull }.run(session)
     }
 }
 
@@ -68,7 +98,7 @@ impl Streaming {
     pub(super) fn run_deferred_ddl(&mut self) -> Result<()> {
         let applied_lsn = self.worker.applied_lsn();
         let stage = match applied_lsn {
-            lsn if lsn < self.schema_lsn => return Ok(()),
+            lsn if lsn < self.schema_lsn || !self.tables.is_listed => return Ok(()),
             _ if self.tables.awaits_copy() => Stage::BeforeRows,
             lsn if lsn < self.tables.consistent_lsn() => Stage::AllCopied,
             _ => Stage::CaughtUp,

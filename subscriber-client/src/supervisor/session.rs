@@ -33,6 +33,8 @@ pub(super) struct Session {
     pub catalog: Catalog,
     pub inspected: Inspected,
     pub start_lsn: Lsn,
+    /// The table in which the source captures its DDL, under `--ddl`.
+    pub log: Option<SourceOid>,
     /// As in `Subscription`.
     pub schema_lsn: Option<Lsn>,
 }
@@ -58,6 +60,9 @@ pub(super) enum SessionEnd {
 impl Session {
     /// Takes in what a copy of the schema has done on the target.
     pub fn reload_tables(&mut self, source: &Server) -> Result<()> {
+        if !self.tables.is_listed {
+            return Ok(());
+        }
         let (slot, control) = (&self.target_session.slot, &mut self.control);
         let saved = tables::load(control, slot)?;
         self.tables = TableList::read(
@@ -79,7 +84,8 @@ impl Supervisor {
         self.metrics.healthy.set(1);
         self.prepare_schema(&mut session, snapshot.as_ref())?;
         let spare = session.spare.take();
-        let held = match snapshot.filter(|_| session.tables.awaits_copy()) {
+        let held = match snapshot.filter(|_| session.tables.awaits_copy() && session.log.is_none())
+        {
             Some(snapshot) => {
                 let mut holder =
                     spare.map_or_else(|| self.endpoints.source.connect(), Task::join)?;

@@ -7,20 +7,23 @@ use pgmi_wire::Lsn;
 use rustc_hash::FxHashSet;
 
 use super::comparisons::{Attempts, Comparisons, warn_of_suspects};
+use super::ddl::Listings;
 use super::reconcile::after_comparison;
 use super::resume::lost_slot;
 use super::session::{Descriptions, Inspected, Session, SessionEnd};
 use super::table_list::TableList;
 use super::{Role, Supervisor};
-use crate::apply::{ApplyOutcome, ApplyWorker, End, RelationMap, Setup};
+use crate::apply::{ApplyOutcome, ApplyWorker, Captured, End, RelationMap, Setup};
 use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, SqlState};
-use crate::model::oid::SourceOid;
+use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::Until;
 use crate::model::table::{TableRecord, TableState};
-use crate::source::{HeldSnapshot, PluginStream, PublicationMonitor, SourceInfo};
+use crate::source::capture::Lull;
+use crate::source::{HeldSnapshot, Listing, PluginStream, PublicationMonitor, SourceInfo};
 use crate::store::{TargetSession, tables};
 use crate::tablesync::{Compared, TableSyncs};
+use crate::target::read_names;
 
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,7 +35,9 @@ const COMPARISONS_BEFORE_END: u32 = 3;
 /// A session whose stream has started.
 pub(super) struct Streaming {
     pub worker: ApplyWorker,
-    monitor: PublicationMonitor,
+    pub monitor: PublicationMonitor,
+    /// Only under `--ddl`.
+    pub listings: Option<Listings>,
     pub target_session: TargetSession,
     pub info: SourceInfo,
     pub source_major: i32,
@@ -123,10 +128,13 @@ impl Supervisor {
             &self.stream_options,
             self.options.subscription.no_copy,
         );
+        relations.captured =
+            session.log.map(|log| Captured { log, from: session.schema_lsn.unwrap_or_default() });
         relations.set_tables(session.tables.records(), &session.tables.names);
         let streaming = Streaming {
             worker: ApplyWorker::new(&setup, Box::new(stream), relations, session.writer)?,
             monitor,
+            listings: session.log.map(|_| Listings::default()),
             target_session,
             info: session.info,
             source_major,
@@ -190,14 +198,26 @@ impl Supervisor {
 
     fn apply(&mut self, streaming: &mut Streaming) -> Result<SessionEnd> {
         loop {
+            self.follow_listing(streaming)?;
             self.sync_tables(streaming)?;
             streaming.run_deferred_ddl()?;
-            if let Some(line) = streaming.start_line.take_if(|_| !streaming.tables.awaits_copy()) {
+            if let Some(line) = streaming
+                .start_line
+                .take_if(|_| streaming.tables.is_listed && !streaming.tables.awaits_copy())
+            {
                 log::info!("{line}");
             }
             streaming.comparisons.start_if_due(&streaming.tables, &self.endpoints);
             streaming.worker.end = self.end(streaming);
             self.metrics.end_lsn.set(streaming.worker.end.lsn.unwrap_or_default().0);
+            // The loop has just seen to a listing that the stream has reached before this transaction.
+            if let Some(lsn) = streaming.worker.waiting_ddl() {
+                match self.replay_ddl(streaming, lsn)? {
+                    Some(option) => return Ok(SessionEnd::StreamOptionNeeded(option)),
+                    None => continue,
+                }
+            }
+            streaming.worker.wake_at = streaming.pending_listing();
             match streaming.worker.run(&|| streaming.syncs.has_group_ended())? {
                 ApplyOutcome::ReachedEnd => {
                     return streaming.run_deferred_ddl().map(|()| SessionEnd::Finished);
@@ -206,6 +226,9 @@ impl Supervisor {
                     return Ok(SessionEnd::StreamOptionNeeded(option));
                 }
                 ApplyOutcome::Yielded => self.housekeeping(streaming)?,
+                ApplyOutcome::UnknownTable if streaming.listings.is_some() => {
+                    streaming.take_unlisted()?
+                }
                 ApplyOutcome::UnknownTable => {
                     self.update_tables(streaming)?;
                 }
@@ -221,16 +244,22 @@ impl Supervisor {
 
     /// Under `--until now`, the stream goes on during a copy, so that the source can free its WAL.
     fn end(&self, streaming: &Streaming) -> End {
-        let awaits_sync = !streaming.syncs.is_idle();
+        let is_until_lsn = matches!(self.options.until, Some(Until::Lsn(_)));
+        let may_copy = streaming.tables.awaits_copy()
+            || streaming.tables.records().is_empty() && !streaming.tables.rules.no_copy;
+        let listing = streaming.pending_listing().filter(|_| may_copy || !is_until_lsn);
+        let awaits_sync =
+            !streaming.syncs.is_idle() && (listing.is_some() || streaming.tables.is_listed);
         let is_until_now = matches!(self.options.until, Some(Until::Now));
         let goes_on = awaits_sync && is_until_now;
         let mut needed = streaming.tables.consistent_lsn().max(streaming.syncs.latest_snapshot());
         if is_until_now {
             needed = needed.max(streaming.schema_lsn);
         }
+        needed = needed.max(listing.unwrap_or_default());
         End {
             lsn: self.end_lsn.filter(|_| !goes_on).map(|end_lsn| end_lsn.max(needed)),
-            awaits_sync,
+            awaits_sync: awaits_sync || listing.is_some(),
             awaits_comparison: streaming.comparisons.are_pending(&streaming.tables),
         }
     }
@@ -251,10 +280,18 @@ impl Supervisor {
     /// Returns whether `pgmi resync` has asked for a copy.
     fn note_resyncs(&mut self, streaming: &mut Streaming) -> Result<bool> {
         let stale = tables::stale(&mut streaming.worker.relations.control, &self.endpoints.slot)?;
+        let mut stale: FxHashSet<SourceOid> = stale.into_iter().collect();
+        for record in streaming
+            .tables
+            .records()
+            .iter()
+            .filter(|record| matches!(record.state, TableState::Stale { .. }))
+        {
+            stale.remove(&record.oid());
+        }
         if stale.is_empty() {
             return Ok(false);
         }
-        let stale: FxHashSet<SourceOid> = stale.into_iter().collect();
         for record in streaming
             .tables
             .reconciled
@@ -268,14 +305,52 @@ impl Supervisor {
     }
 
     pub(super) fn update_tables(&mut self, streaming: &mut Streaming) -> Result<Update> {
-        let mut tables = self.read_after_migration(streaming)?;
+        if streaming.listings.is_some() {
+            // `follow_listing` does it, at the right place in the stream.
+            streaming.worker.set_tables(streaming.tables.records(), &streaming.tables.names);
+            return Ok(Update::SameTargets);
+        }
+        let tables = self.read_after_migration(streaming)?;
+        self.take_tables(streaming, tables, None)
+    }
+
+    pub(super) fn take_listing(
+        &mut self,
+        streaming: &mut Streaming,
+        listing: &Listing,
+    ) -> Result<()> {
+        let (saved, RelationMap { catalog, control, .. }) =
+            (&streaming.tables, &mut streaming.worker.relations);
+        let tables = TableList::read(
+            saved.records(),
+            listing.tables.clone(),
+            saved.rules,
+            catalog,
+            control,
+        )?;
+        self.check_names(&tables)?;
+        if tables.needs_schema() && listing.lull.is_none() {
+            return Err(Error::concurrent_ddl(
+                "the target lacks a table, and DDL is running on the source".into(),
+            ));
+        }
+        self.take_tables(streaming, tables, listing.lull).map(drop)
+    }
+
+    fn take_tables(
+        &mut self,
+        streaming: &mut Streaming,
+        mut tables: TableList,
+        lull: Option<Lull>,
+    ) -> Result<Update> {
         if streaming.has_old_plugin {
             tables.published.check_need_no_routing()?;
         }
         let needs_schema = tables.needs_schema();
         if needs_schema {
             streaming.worker.prepare_for_ddl();
-            streaming.schema_lsn = self.copy_schema(&tables, &streaming.target_session, None)?;
+            streaming.schema_lsn =
+                self.copy_schema(&tables, &streaming.target_session, None, lull)?;
             streaming.deferred_stage = None;
             let (saved, relations) = (streaming.tables.records(), &mut streaming.worker.relations);
             tables = TableList::read(
@@ -334,6 +409,35 @@ impl Supervisor {
 }
 
 impl Streaming {
+    /// Where the stream has to be for the listing that was asked for.
+    pub(super) fn pending_listing(&self) -> Option<Lsn> {
+        self.listings.as_ref()?.pending.as_ref().map(|listing| listing.lsn)
+    }
+
+    /// Under `--ddl`, for tables that are published and not listed yet. With `--no-copy` their changes go
+    /// to the tables of their names, and otherwise their copies will have them.
+    fn take_unlisted(&mut self) -> Result<()> {
+        let (saved, relations) = (self.tables.records().to_vec(), &mut self.worker.relations);
+        let mut unknown = relations.unknown_tables();
+        unknown.retain(|_| self.tables.rules.no_copy);
+        let names = read_names(&mut relations.control, unknown.iter().map(|(_, name)| name), &[])?;
+        let taken: FxHashSet<TargetOid> = saved
+            .iter()
+            .filter(|record| record.is_published)
+            .filter_map(|record| record.target)
+            .collect();
+        for (oid, name) in unknown {
+            if let Some(target) = names.named(&name).filter(|target| !taken.contains(target)) {
+                self.tables.names.insert(target, name.clone());
+                self.tables.reconciled.records.push(TableRecord::unlisted(oid, name, target, None));
+                self.tables.is_listed = false;
+            }
+        }
+        self.tables.commit(&mut relations.control, &self.target_session.slot, &saved)?;
+        self.worker.set_tables(self.tables.records(), &self.tables.names);
+        Ok(())
+    }
+
     fn record_results(&mut self, results: &[Compared]) -> Result<()> {
         let (saved, rules) = (self.tables.records().to_vec(), self.tables.rules);
         let reconciled = &mut self.tables.reconciled;

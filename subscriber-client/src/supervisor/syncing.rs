@@ -42,7 +42,12 @@ impl Supervisor {
         loop {
             self.mark_copying(streaming)?;
             let (records, names) = (streaming.tables.records(), &streaming.tables.names);
-            let published = streaming.tables.published.clone();
+            // Under --ddl, a copy reads the source as it is now, and waits until the stream is there.
+            let published = if streaming.tables.is_listed {
+                streaming.tables.published.clone()
+            } else {
+                streaming.monitor.tables()
+            };
             let source = SourceView {
                 info: streaming.info.clone(),
                 major: streaming.source_major,
@@ -70,7 +75,7 @@ impl Supervisor {
         let is_unmarked = |record: &TableRecord| record.awaits_copy() && !record.is_syncing();
         let unmarked: Vec<TableRecord> =
             streaming.tables.records().iter().filter(|r| is_unmarked(r)).cloned().collect();
-        if unmarked.is_empty() {
+        if unmarked.is_empty() || !streaming.tables.is_listed {
             return Ok(());
         }
         self.role.check_may_empty(&unmarked)?;
@@ -151,6 +156,9 @@ impl Supervisor {
             has_changed |= record.source != done.source;
         }
         // What happened to a table since its snapshot is found as for any table that streams.
+        if has_changed && streaming.listings.is_some() {
+            streaming.tables.is_listed = false;
+        }
         if has_changed { self.update_tables(streaming).map(drop) } else { Ok(()) }
     }
 }

@@ -23,6 +23,8 @@ pub struct TableList {
     pub names: TargetNames,
     pub rules: Rules,
     pub reconciled: Reconciled,
+    /// False under `--ddl` while the records are as of another place in the stream than `published`.
+    pub is_listed: bool,
 }
 
 fn listed(published: &PublishedTables) -> Vec<Published<'_>> {
@@ -80,7 +82,28 @@ impl TableList {
             names.empty = find_empty(target, &new_targets)?;
             reconciled = reconcile(saved, &listed, &names, rules)?;
         }
-        Ok(Self { published, names, rules, reconciled })
+        Ok(Self { published, names, rules, reconciled, is_listed: true })
+    }
+
+    /// The records as they were saved.
+    pub fn unlisted(
+        saved: &[TableRecord],
+        published: Arc<PublishedTables>,
+        rules: Rules,
+        target: &mut Connection,
+    ) -> Result<Self> {
+        let mut records = saved.to_vec();
+        let recorded: Vec<TargetOid> = saved.iter().filter_map(|record| record.target).collect();
+        let unbound = saved.iter().filter(|record| record.target.is_none() && record.is_published);
+        let names = read_names(target, unbound.map(|record| &record.name), &recorded)?;
+        // Version 1 of the state knew a target table only by its name.
+        for record in
+            records.iter_mut().filter(|record| record.target.is_none() && record.is_published)
+        {
+            record.target = names.named(&record.name);
+        }
+        let reconciled = Reconciled { records, ..Reconciled::default() };
+        Ok(Self { published, names, rules, reconciled, is_listed: false })
     }
 
     pub fn records(&self) -> &[TableRecord] {
@@ -89,7 +112,7 @@ impl TableList {
 
     /// Each published table, with its record.
     pub fn iter(&self) -> impl Iterator<Item = (&SourceTable, &TableRecord)> {
-        self.published.tables.iter().map(Arc::as_ref).zip(self.records())
+        self.published.tables.iter().map(Arc::as_ref).zip(self.records()).filter(|_| self.is_listed)
     }
 
     /// The published tables whose target the catalog has loaded.
@@ -116,7 +139,9 @@ impl TableList {
     pub fn needs_schema(&self) -> bool {
         self.rules.copy_schema
             && (self.reconciled.lacks_partition
-                || self.iter().any(|(_, r)| self.lacks_target(r) || r.state == TableState::New))
+                || self.iter().any(|(_, r)| {
+                    self.lacks_target(r) || r.state == TableState::New && !self.rules.ddl
+                }))
     }
 
     fn rename_statements(&self) -> String {

@@ -72,6 +72,8 @@ pub(super) struct Attempt {
     pub is_retry: bool,
     pub meter: SyncMeter,
     pub is_cancelled: AtomicBool,
+    /// Until this is set, no thread touches the target table for it.
+    pub is_at_work: AtomicBool,
     pub has_begun: AtomicBool,
     pub has_copied_rows: AtomicBool,
     /// Once it is set, no thread touches the table for this attempt.
@@ -85,6 +87,12 @@ impl Attempt {
 
     pub fn check(&self) -> Result<()> {
         if self.is_cancelled.load(SeqCst) { Err(Error::interrupted()) } else { Ok(()) }
+    }
+
+    /// Call it before the first work on the target table. It ends an attempt that is cancelled.
+    pub fn may_start_work(&self) -> bool {
+        self.is_at_work.store(true, SeqCst);
+        self.check().map_err(|error| self.end(Err(error))).is_ok()
     }
 
     pub fn end(&self, outcome: Result<CaughtUp>) {

@@ -14,14 +14,14 @@ use super::schedule::Schedule;
 use super::start::Starter;
 use super::{finish, loader, mapping_for_copy};
 use crate::model::error::{Error, Result, joined};
-use crate::model::interrupt::lock;
+use crate::model::interrupt::{TICK, lock};
 use crate::model::oid::SourceOid;
 use crate::model::progress::SyncPhase;
 use crate::pg::Connection;
 use crate::source::{
     HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo, SourceTable, slot,
 };
-use crate::store::table_sync;
+use crate::store::{Subscription, table_sync};
 use crate::target::{Catalog, NotValid};
 use crate::telemetry::Amount;
 
@@ -106,7 +106,9 @@ impl Group {
                     if attempt.meter.progress().rows == 0 {
                         attempt.meter.set_size(all, all);
                     }
-                    drop(to_finish.send(attempt.clone()));
+                    if attempt.may_start_work() {
+                        drop(to_finish.send(attempt.clone()));
+                    }
                 }
                 None => to_copy.push(attempt.clone()),
             }
@@ -122,6 +124,18 @@ impl Group {
                 return Ok(());
             }
         };
+        // The snapshot has the schema that all DDL before it has made.
+        while self.setup.options.subscription.ddl
+            && to_copy.iter().any(|attempt| attempt.check().is_ok())
+            && Subscription::require(&mut control, self.setup.slot())?.applied_lsn
+                < held.snapshot.lsn
+        {
+            self.setup.interrupt().sleep(TICK)?;
+        }
+        to_copy.retain(|attempt| attempt.may_start_work());
+        if to_copy.is_empty() {
+            return Ok(());
+        }
         let mut jobs = self.make_jobs(&to_copy, (&held, &measured), &to_finish, &mut control)?;
         jobs.sort_by_cached_key(|job| job.plan.total().bytes);
         let bytes: u64 = jobs.iter().map(|job| job.plan.total().bytes).sum();

@@ -12,7 +12,7 @@ use super::attempt::{Attempt, CaughtUp, Shared, SyncSetup};
 use super::group::{Group, SourceView};
 use super::{reporter, reset};
 use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::interrupt::{Task, lock};
+use crate::model::interrupt::{TICK, Task, lock};
 use crate::model::oid::SourceOid;
 use crate::model::table::{TableRecord, TargetNames};
 use crate::source::HeldSnapshot;
@@ -96,6 +96,23 @@ impl TableSyncs {
         table.is_new = is_new;
         if let Stage::Running(attempt) | Stage::Ended(attempt, _) = &table.stage {
             attempt.is_cancelled.store(true, SeqCst);
+        }
+    }
+
+    /// Cancels the attempts of these tables, and waits until none of them touches the target.
+    pub fn stop(&mut self, oids: &[SourceOid]) -> Result<()> {
+        oids.iter().for_each(|&oid| self.start_over(oid, false));
+        loop {
+            self.collect()?;
+            let is_at_work = |oid: &SourceOid| match self.tables.get(oid).map(|table| &table.stage)
+            {
+                Some(Stage::Running(attempt)) => attempt.is_at_work.load(SeqCst),
+                stage => matches!(stage, Some(Stage::Discarding)),
+            };
+            if !oids.iter().any(is_at_work) {
+                return Ok(());
+            }
+            self.setup.interrupt().sleep(TICK)?;
         }
     }
 
@@ -233,6 +250,7 @@ impl TableSyncs {
                 is_retry: table.failures > 0,
                 meter,
                 is_cancelled: false.into(),
+                is_at_work: false.into(),
                 has_begun: false.into(),
                 has_copied_rows: false.into(),
                 outcome: Mutex::default(),

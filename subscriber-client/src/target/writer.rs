@@ -11,12 +11,13 @@ use super::pipeline::{Expect, Key, Pipeline, Prepared};
 use super::row_set::RowSet;
 use super::statements::{Kind, Statement, values};
 use super::{RelationMapping, TargetTable};
+use crate::model::captured;
 use crate::model::error::{Result, SqlState};
 use crate::model::interrupt::Task;
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, ident};
 use crate::pg::settings::{self, Scope, ValueSetting};
-use crate::pg::{Connection, Query, Reply, ToSql};
+use crate::pg::{Connection, Query, Reply, ToSql, Transaction};
 use crate::store::{Advance, TargetSession};
 
 /// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
@@ -164,6 +165,21 @@ impl Writer {
         }
         crate::telemetry::failpoint::crash_point("before-commit");
         self.execute("COMMIT").map(drop)
+    }
+
+    /// Inside a transaction, lends the connection out for DDL and for reading the catalog.
+    pub fn with_catalog<T>(
+        &mut self,
+        work: impl FnOnce(&mut Transaction) -> Result<T>,
+    ) -> Result<T> {
+        // The tables that were written to may be renamed or dropped next.
+        self.finish_writing()?;
+        self.connection()?.with_initial_settings(&captured::SETTINGS, work)
+    }
+
+    /// Call it after DDL.
+    pub fn forget_prepared(&mut self) -> Result<()> {
+        self.pipeline.forget_prepared()
     }
 
     pub fn roll_back(&mut self) -> Result<()> {

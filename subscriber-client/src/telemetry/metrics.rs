@@ -46,6 +46,7 @@ pub struct Tally {
     pub transactions: u64,
     pub conflicts: u64,
     pub missing_rows: u64,
+    pub ddl_statements: u64,
 }
 
 impl Tally {
@@ -66,6 +67,7 @@ impl AddAssign for Tally {
         self.transactions += other.transactions;
         self.conflicts += other.conflicts;
         self.missing_rows += other.missing_rows;
+        self.ddl_statements += other.ddl_statements;
     }
 }
 
@@ -81,6 +83,7 @@ pub struct Metrics {
     pub transactions: Counter,
     pub conflicts: Counter,
     pub missing_rows: Counter,
+    pub ddl_statements: Counter,
     pub retries: Counter,
     pub replays: Counter,
     pub early_applies: Counter,
@@ -104,6 +107,7 @@ impl Metrics {
         self.transactions.inc_by(tally.transactions);
         self.conflicts.inc_by(tally.conflicts);
         self.missing_rows.inc_by(tally.missing_rows);
+        self.ddl_statements.inc_by(tally.ddl_statements);
     }
 
     /// Counts a CopyData message from the source, with the header that libpq strips.
@@ -151,6 +155,7 @@ impl Metrics {
             ("transactions", "Source transactions applied", &self.transactions),
             ("conflicts", "Conflicts that --on-conflict resolved", &self.conflicts),
             ("missing_rows", "Updates and deletes that found no row", &self.missing_rows),
+            ("ddl_statements", "DDL statements run on the target", &self.ddl_statements),
             ("retries", "Sessions that failed and were retried", &self.retries),
             ("replays", "Commit groups that were retried serially", &self.replays),
             ("early_applies", "Transactions loaded before their commit", &self.early_applies),

@@ -1,5 +1,6 @@
 //! `pgmi check`: all that can go wrong, found beforehand. It changes nothing on either server.
 
+mod ddl;
 mod schema;
 mod source;
 mod target;

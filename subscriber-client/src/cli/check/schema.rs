@@ -21,7 +21,8 @@ pub(super) fn check(
     let (mut catalog, mut target) = (endpoints.source.connect()?, endpoints.target.connect()?);
     target.silence_event_triggers()?;
     let (source, slot) = (&endpoints.source, &endpoints.slot);
-    let copy = SchemaCopy { source, slot, options, records: tables.records(), snapshot: None };
+    let copy =
+        SchemaCopy { source, slot, options, records: tables.records(), snapshot: None, lull: None };
     let plan = copy.plan(&mut catalog, &mut target);
     let Some(plan) = report.check("pg_dump can read the source", plan) else { return Ok(()) };
     plan.warnings.iter().for_each(|warning| report.warn(&warning.what, &warning.fix));

@@ -163,7 +163,7 @@ fn check_tables(
     // pg_dump locks every table, which takes the privilege to read it.
     let tables: Vec<Table> = source.select(bind!(
         "SELECT oid::regclass AS name, relnamespace::regnamespace AS schema, \
-         NOT (is_published AND $3 OR $4 AND relnamespace::regnamespace::text <> 'pgmi') \
+         NOT (is_published AND $3 OR $4 AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl')) \
              OR has_schema_privilege(relnamespace, 'USAGE') AND has_any_column_privilege(oid, 'SELECT') AS may_read, \
          is_published AND $3 AND row_security_active(oid) AS hides_rows, \
          oid NOT IN (SELECT unnest($2::oid[])) OR relkind = 'p' OR relreplident = 'f' OR EXISTS ( \

@@ -42,6 +42,10 @@ pub(super) fn check(
     let Some(source) = source else { return Ok(()) };
     report.require(source.info.check_is_not(&mut target));
 
+    if scope.ddl {
+        super::ddl::check(&endpoints.slot, &mut source.connection, &mut target, report)?;
+    }
+
     let mut records = Vec::new();
     if let Some(saved) = Subscription::load(&mut target, &endpoints.slot)? {
         records = tables::load(&mut target, &endpoints.slot)?;
@@ -52,6 +56,9 @@ pub(super) fn check(
         }
         if let Origin::StartsOver = saved.origin {
             records = records_to_start_over(&records, &source.published);
+        } else if scope.ddl && saved.options.ddl {
+            // The target lacks whatever DDL is still in the stream, and pgmi verify compares the rest.
+            return Ok(());
         }
     } else if scope.no_copy
         && let Some(used) =
@@ -60,7 +67,7 @@ pub(super) fn check(
         report.warn(&used.what, &used.fix);
     }
     let mut catalog = Catalog::new(source.connection.major_version());
-    let rules = Rules { no_copy: scope.no_copy, copy_schema: scope.copy_schema };
+    let rules = Rules { no_copy: scope.no_copy, copy_schema: scope.copy_schema, ddl: scope.ddl };
     let tables =
         TableList::read(&records, source.published.clone(), rules, &mut catalog, &mut target)?;
     catalog.load(&mut target, tables.iter().filter_map(|(_, record)| record.target))?;

@@ -1,10 +1,13 @@
 //! Whether the stream may have missed rows of a table, and what is done about it.
 
+use rustc_hash::FxHashSet;
+
 use super::{Notice, Rules};
 use crate::model::error::{Error, Result};
-use crate::model::fingerprint::Fingerprint;
+use crate::model::fingerprint::{Fingerprint, Unlisted};
+use crate::model::oid::SourceOid;
 use crate::model::sql::TableName;
-use crate::model::table::{Contents, Suspicion, TableRecord, TableState};
+use crate::model::table::{Contents, Suspicion, TableRecord, TableState, may_differ};
 use crate::tablesync::{Compared, Comparison};
 
 /// Emptying a table is safe only if all its rows came from the source and should mirror it.
@@ -13,15 +16,6 @@ fn may_copy_again(old: &TableRecord, now: &Fingerprint, rules: Rules) -> bool {
         && old.state.copy_lsn().is_some()
         && now.publishes_all_actions()
         && old.source.publishes_all_actions()
-}
-
-/// The note that `status` shows until the table is copied again.
-pub fn may_differ(name: &TableName, change: impl std::fmt::Display) -> String {
-    format!(
-        "{change}; the stream does not carry what that does to existing rows, so if they differ, \
-         only a new copy can help: {}",
-        name.resync_command()
-    )
 }
 
 /// A table that publishes only some actions differs on purpose, so a comparison cannot clear it.
@@ -74,6 +68,52 @@ pub(super) fn after_replacement(
             rules,
             notices,
         ),
+    }
+}
+
+/// The state of a table that the stream has shown, now that the source's catalog does too.
+pub(super) fn after_listing(
+    old: &TableRecord,
+    now: &TableRecord,
+    rules: Rules,
+    notices: &mut Vec<Notice>,
+) -> TableState {
+    let TableState::Streaming { copy_lsn: copy_lsn @ Some(_), .. } = old.state else {
+        return old.state.clone();
+    };
+    let is_root = !now.source.partitions.is_empty();
+    let has_all_rows = match old.source.unlisted {
+        None | Some(Unlisted::Created) => true,
+        Some(Unlisted::PerhapsPublishedLater) => now.source.is_published_with_all(),
+        Some(Unlisted::HasOtherPartitions | Unlisted::Moved) => false,
+    };
+    if !has_all_rows && !rules.no_copy {
+        notices.push(Notice::Info(format!(
+            "{} may have had rows before it was published, so it is copied",
+            now.name
+        )));
+        return TableState::Stale { previous_copy: copy_lsn };
+    }
+    // The TRUNCATE of a partition is not in the stream.
+    let was_truncated = now.source.partitions.iter().any(|partition| {
+        partition.filenode.is_some_and(|node| node != 0 && node != partition.oid.0)
+    });
+    if is_root && was_truncated {
+        return TableState::Streaming {
+            copy_lsn,
+            contents: suspect(&now.name, &now.source, Suspicion::PartitionsChanged),
+        };
+    }
+    old.state.clone()
+}
+
+/// The state of a partition of `root` that is now published on its own, under `--ddl`. Its rows came
+/// through the root, and its changes since it was detached were passed over.
+pub(super) fn after_detach(root: &TableRecord, now: &TableRecord, rules: Rules) -> TableState {
+    if may_copy_again(root, &now.source, rules) || root.awaits_emptying() {
+        TableState::Stale { previous_copy: root.state.copy_lsn() }
+    } else {
+        rules.first_state()
     }
 }
 
@@ -133,9 +173,15 @@ pub(super) fn next_state(
             notices,
         ));
     }
-    let suspicion = if source.partitions_may_differ_since(before) {
+    // Under --ddl the target has followed each rewrite, and lost the same partitions.
+    let mut kept = before.clone();
+    if rules.ddl {
+        let present: FxHashSet<SourceOid> = source.oids().collect();
+        kept.partitions.retain(|partition| present.contains(&partition.oid));
+    }
+    let suspicion = if source.partitions_may_differ_since(&kept) {
         Suspicion::PartitionsChanged
-    } else if source.may_be_rewritten_since(before) {
+    } else if source.may_be_rewritten_since(before) && !rules.ddl {
         Suspicion::Rewritten
     } else {
         return Ok(old.state.clone());

@@ -7,7 +7,7 @@ mod targets;
 #[cfg(test)]
 mod tests;
 
-pub use gaps::{after_comparison, may_differ};
+pub use gaps::after_comparison;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::targets::{Binding, Targets};
@@ -29,6 +29,7 @@ pub struct Published<'a> {
 pub struct Rules {
     pub no_copy: bool,
     pub copy_schema: bool,
+    pub ddl: bool,
 }
 
 impl Rules {
@@ -81,8 +82,14 @@ pub fn reconcile(
     let by_oid: FxHashMap<SourceOid, &TableRecord> =
         saved.iter().map(|record| (record.oid(), record)).collect();
     let listed: FxHashSet<SourceOid> = published.iter().map(|table| table.source.oid).collect();
-    let mut left: Vec<TableRecord> =
-        saved.iter().filter(|record| !listed.contains(&record.oid())).cloned().collect();
+    let mut left: Vec<TableRecord> = saved
+        .iter()
+        .filter(|record| !listed.contains(&record.oid()) && record.source.unlisted.is_none())
+        .cloned()
+        .collect();
+    let roots: FxHashMap<SourceOid, &TableRecord> = (saved.iter().filter(|_| rules.ddl))
+        .flat_map(|root| root.source.partitions.iter().map(move |partition| (partition.oid, root)))
+        .collect();
     let mut targets = Targets::new(&by_oid, published, names);
     left.iter_mut().for_each(|record| targets.find_for_unpublished(record));
     let predecessors = latest_by_target(&left);
@@ -102,6 +109,12 @@ pub fn reconcile(
         let predecessor =
             record.target.and_then(|target| predecessors.get(&target)).map(|&at| &mut left[at]);
         match old.filter(|old| old.state != TableState::New) {
+            Some(old) if old.source.unlisted.is_some() && old.target == record.target => {
+                record.state = gaps::after_listing(old, &record, rules, &mut out.notices);
+            }
+            None if let Some(root) = roots.get(&record.oid()) => {
+                record.state = gaps::after_detach(root, &record, rules)
+            }
             Some(old) => out.carry_over(old, &mut record, binding, names, rules)?,
             None => {
                 if let Some(old) = predecessor.as_deref().filter(|old| old.name == record.name) {
@@ -197,7 +210,7 @@ impl Reconciled {
             record.common_name = old.common_name.clone();
             self.renames.push(Rename { table, from: from.clone(), to: record.name.clone() });
         }
-        if !rules.copy_schema {
+        if !rules.copy_schema || rules.ddl {
             return;
         }
         let before: FxHashMap<SourceOid, &Option<TableName>> = old

@@ -14,6 +14,7 @@ fn name(name: &str) -> TableName {
 
 fn fingerprint(oid: u32) -> Fingerprint {
     Fingerprint {
+        unlisted: None,
         oid: SourceOid(oid),
         memberships: vec![Membership { row: "all 1".into(), attachments: Some("7".into()) }],
         actions: "iudt".into(),

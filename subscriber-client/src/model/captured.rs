@@ -1,0 +1,142 @@
+//! What the source's event triggers record of a DDL statement. `source/capture.sql` writes it.
+
+use std::collections::BTreeMap;
+
+use pgmi_wire::Relation;
+use serde::Deserialize;
+
+use super::oid::SourceOid;
+use super::sql::TableName;
+
+pub const CAPTURE_SCHEMA: &str = "pgmi_ddl";
+pub const LOG_TABLE: &str = "log";
+
+/// The settings that can change what a statement does. The target runs it with the source's.
+pub const SETTINGS: [&str; 13] = [
+    "TimeZone",
+    "DateStyle",
+    "IntervalStyle",
+    "extra_float_digits",
+    "bytea_output",
+    "array_nulls",
+    "xmloption",
+    "standard_conforming_strings",
+    "transform_null_equals",
+    "check_function_bodies",
+    "default_table_access_method",
+    "default_tablespace",
+    "default_toast_compression",
+];
+
+/// A query for the value that older rows have in the column `a` of `pg_attribute`, if it was added with a
+/// default and no rewrite. A partitioned table keeps that on its leaves.
+pub const OLD_ROWS_VALUE: &str = "WITH RECURSIVE tree (oid) AS ( \
+        SELECT a.attrelid UNION ALL SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid) \
+    SELECT (attmissingval::text::text[])[1] FROM tree, \
+        LATERAL (SELECT * FROM pg_attribute WHERE attrelid = tree.oid AND attname = a.attname OFFSET 0) AS leaf \
+    WHERE leaf.atthasmissing LIMIT 1";
+
+/// By its name alone, which is enough to leave its rows out.
+pub fn is_log(relation: &Relation) -> bool {
+    relation.schema == CAPTURE_SCHEMA && relation.name == LOG_TABLE
+}
+
+/// A row of the log. Drops and rewrites come before their statement.
+#[derive(Debug, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    /// The rows from here to the next statement are written by the extension's own script.
+    ExtensionStart,
+    Drop(Drops),
+    Rewrite(Rewrite),
+    Statement(Box<Statement>),
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Drops {
+    pub objects: Vec<Dropped>,
+    /// Whether the statement also names temporary objects.
+    pub has_others: bool,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Dropped {
+    pub kind: String,
+    pub oid: SourceOid,
+    pub identity: String,
+    pub is_named: bool,
+    /// For a table or a column.
+    pub table: Option<TableName>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Rewrite {
+    pub oid: SourceOid,
+    pub name: TableName,
+    /// The bits of `pg_event_trigger_table_rewrite_reason`.
+    pub reason: u32,
+    pub is_empty: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Statement {
+    pub xid: u64,
+    pub tag: String,
+    /// `None` if it reports no object.
+    pub facts: Option<Facts>,
+    pub session: Session,
+    /// Whether the text is a call stack, and not a query string.
+    pub is_nested: bool,
+    /// Among the text's statements that fire event triggers, from 1.
+    pub place: usize,
+    pub text_id: String,
+    /// `None` if the transaction's last statement had the same. It may hold secrets, so never print it.
+    pub text: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Session {
+    pub role: String,
+    pub path: Vec<String>,
+    pub settings: BTreeMap<String, String>,
+}
+
+/// The source's catalog right after a statement.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    /// Why the rest could not be read.
+    pub failure: Option<String>,
+    pub tables: Vec<Table>,
+    pub index: Option<String>,
+    pub extension: Option<String>,
+    pub version: Option<String>,
+    pub users_of_type: Vec<SourceOid>,
+    pub last_attached: Option<Table>,
+    pub is_attached_empty: bool,
+    /// The table, name and definition of each CHECK on a partition that was detached concurrently.
+    pub checks: Vec<(String, String, String)>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Table {
+    pub oid: SourceOid,
+    pub name: TableName,
+    pub is_created: bool,
+    pub is_altered: bool,
+    pub is_logged: bool,
+    pub bound: Option<String>,
+    /// What follows the columns in CREATE TABLE.
+    pub options: Option<String>,
+    /// Only those that the transaction has added or changed.
+    pub columns: Vec<Column>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub r#type: String,
+    pub collation: Option<String>,
+    pub is_generated: bool,
+    pub old_rows_value: Option<String>,
+}

@@ -1,0 +1,139 @@
+//! Executes a statement with the role and the settings that it had on the source.
+
+use super::{Command, triggers};
+use crate::model::ddl::{SchemaObject, Script, Stage};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::options::SchemaOptions;
+use crate::model::sql::{self, ident, literal, pretty};
+use crate::pg::{Json, Transaction, bind};
+use crate::store::deferred;
+
+const MAX_SHOWN_CHARACTERS: usize = 400;
+
+pub struct Runner<'a> {
+    pub slot: &'a str,
+    pub options: SchemaOptions,
+    pub command: &'a Command,
+}
+
+impl Runner<'_> {
+    /// The inner error is the statement's own, and leaves the transaction as it was.
+    pub fn run(&self, sql: &str, target: &mut Transaction) -> Result<Result<()>> {
+        let Err(error) = self.attempt(sql, target)? else { return Ok(Ok(())) };
+        let Command { tag, statement, .. } = self.command;
+        const NOT_FOUND: [SqlState; 4] = [
+            SqlState::UNDEFINED_TABLE,
+            SqlState::UNDEFINED_FUNCTION,
+            SqlState::UNDEFINED_COLUMN,
+            SqlState::INVALID_SCHEMA_NAME,
+        ];
+        // A grant names no object in the log, so it may be on a temporary one.
+        if self.command.is_grant() && error.is_any_of(&NOT_FOUND) {
+            log::warn!("a {tag} was left out: {error}");
+            return Ok(Ok(()));
+        }
+        if let Some(typed) = statement.as_ref().filter(|typed| typed.text != sql)
+            && tag.ends_with(" EXTENSION")
+            && error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE)
+        {
+            log::warn!("the target gets its default version of an extension: {error}");
+            return self.attempt(&typed.text, target);
+        }
+        if error.sqlstate() == Some(SqlState::FOREIGN_KEY_VIOLATION) && tag == "ALTER TABLE" {
+            // A VALIDATE on its own has nothing else to do.
+            let only_validates =
+                self.command.has_words("validate constraint") && !self.command.has_words(",");
+            if only_validates || self.attempt(&format!("{sql} NOT VALID"), target)?.is_ok() {
+                return validate_later(&error, self.slot, target).map(Ok);
+            }
+        }
+        Ok(Err(error))
+    }
+
+    fn attempt(&self, sql: &str, target: &mut Transaction) -> Result<Result<()>> {
+        let session = &self.command.session;
+        let path = session.path.iter().filter(|schema| !schema.starts_with("pg_temp"));
+        let role = if self.options.no_owner { "none" } else { &session.role };
+        let run = |target: &mut Transaction| {
+            let suspended = triggers::give_true_states(self.command, self.slot, target)?;
+            target.run_all([
+                // Without the source's tablespace, an object goes to the database's default.
+                bind!(
+                    "SELECT set_config(key, value, true) FROM json_each_text($1) WHERE key <> 'default_tablespace' \
+                     OR value IN (SELECT spcname FROM pg_tablespace UNION SELECT '')",
+                    Json(&session.settings)
+                ),
+                bind!("SELECT set_config('search_path', $1, true), set_config('role', $2, true)", sql::list(path.map(|schema| ident(schema))), role),
+                // The extended protocol runs no more than one statement.
+                sql.into(),
+                "SET LOCAL role = none".into(),
+            ])?;
+            target.fix_settings()?;
+            suspended.map_or(Ok(()), |own| triggers::suspend_again(&own, self.slot, target))
+        };
+        target.attempt(run)
+    }
+
+    /// For the error of `run`.
+    pub fn explain(&self, error: Error, sql: &str, target: &Transaction) -> Error {
+        let (role, user) = (pretty(&self.command.session.role), target.user());
+        let is_about_role =
+            error.server().is_some_and(|error| error.statement == 1) && !self.options.no_owner;
+        let error = match error.sqlstate() {
+            Some(SqlState::INSUFFICIENT_PRIVILEGE) if is_about_role => error.with_hint(format!(
+                "on the target, run: GRANT {role} TO {user};\n  or add --no-owner"
+            )),
+            _ => match error
+                .server()
+                .and_then(|error| {
+                    error.message.strip_prefix("role \"")?.strip_suffix("\" does not exist")
+                })
+                .map(pretty)
+            {
+                Some(missing) => {
+                    error.with_hint(format!("on the target, run: CREATE ROLE {missing};"))
+                }
+                None => error.with_hint("correct the cause on the target, and run again"),
+            },
+        };
+        // Their options may hold a password.
+        if ["USER MAPPING", "SERVER"].iter().any(|kind| self.command.tag.ends_with(kind)) {
+            return error;
+        }
+        let mut shown: String = sql.chars().take(MAX_SHOWN_CHARACTERS).collect();
+        shown.extend((shown.len() < sql.len()).then_some(" ..."));
+        error.extend_hint(format!("The statement is: {}", sql::on_one_line(&shown)))
+    }
+}
+
+/// For a foreign key that is now NOT VALID, because the table that it refers to lacks rows. The script
+/// finds the key by its OID, which a rename keeps, or by its name, which a change of type keeps.
+pub fn validate_later(error: &Error, slot: &str, target: &mut Transaction) -> Result<()> {
+    let name = error.server().and_then(|error| error.constraint.clone()).unwrap_or_default();
+    log::warn!(
+        "foreign key {} is NOT VALID on the target, since the table that it refers to is filtered, not published \
+         or being copied; it is validated once the copies are done, if its rows allow that",
+        pretty(&name)
+    );
+    let keys = "SELECT json_build_array(oid::int8, conrelid::int8) FROM pg_constraint WHERE conname = $1 AND contype = 'f' AND NOT convalidated \
+                AND conparentid = 0 ORDER BY age(xmin) LIMIT 1";
+    for (oid, table) in target.column::<(u32, u32)>(bind!(keys, name))? {
+        let block = format!(
+            "BEGIN EXECUTE coalesce((SELECT format('ALTER TABLE %s VALIDATE CONSTRAINT %I', conrelid::regclass, conname) \
+             FROM pg_constraint WHERE oid = {oid} OR conrelid = {table} AND conname = {} LIMIT 1), ''); END",
+            literal(&name)
+        );
+        let object = SchemaObject {
+            kind: SchemaObject::VALIDATION.into(),
+            name: name.clone(),
+            ..SchemaObject::default()
+        };
+        let script = Script {
+            sql: format!("DO {};", literal(block)),
+            object: Some(object),
+            is_optional: true,
+        };
+        deferred::add(target, slot, &[(Stage::CaughtUp, &script)])?;
+    }
+    Ok(())
+}

@@ -128,6 +128,25 @@ fn partitions_are_created_attached_detached_and_dropped() {
 }
 
 #[test]
+fn a_new_table_is_attached_to_a_root_that_has_not_been_copied_yet() {
+    let pair = Pair::new("");
+    pair.source.sql(
+        "CREATE TABLE ev (id int PRIMARY KEY) PARTITION BY LIST (id);
+         CREATE TABLE ev_1 PARTITION OF ev FOR VALUES IN (1); INSERT INTO ev VALUES (1)",
+    );
+    pair.publish_as("FOR ALL TABLES WITH (publish_via_partition_root)");
+    let mut command = pair.command_from("failpoints", &format!("run --publication pub {FLAGS}"));
+    let killed = Process::spawn(command.env("FAILPOINTS", "after-ddl=return")).wait();
+    assert_eq!(killed.code, None);
+    pair.source.sql(
+        "CREATE TABLE ev_2 (LIKE ev INCLUDING ALL); INSERT INTO ev_2 VALUES (2);
+         ALTER TABLE ev ATTACH PARTITION ev_2 FOR VALUES IN (2)",
+    );
+    pair.run(FLAGS).succeeded();
+    pair.assert_equal();
+}
+
+#[test]
 fn with_some_tables_published_the_others_get_their_ddl_and_no_rows() {
     let pair = Pair::new("");
     pair.source.sql(&format!(

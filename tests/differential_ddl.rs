@@ -108,6 +108,11 @@ fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
     if !is_live {
         pair.run(&flags).succeeded();
     }
+    // The DDL begins during the first copy, and for some seeds even while the schema is read.
+    let races_schema = seed % 12 == 1;
+    if !races_schema {
+        pair.target.wait_for("(SELECT schema_lsn IS NOT NULL FROM pgmi.subscription)");
+    }
     let settings =
         "SET search_path = public, other; SET lock_timeout = '20ms'; SET TimeZone = 'Asia/Tokyo'";
     let (mut sessions, mut is_open) =
@@ -126,11 +131,11 @@ fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
                 client = Some(pair.spawn(&flags));
                 continue;
             }
-            23..27 if is_live => {
-                std::thread::sleep(std::time::Duration::from_millis(random.random_range(0..200)));
+            23..30 if is_live => {
+                std::thread::sleep(std::time::Duration::from_millis(random.random_range(0..400)));
                 continue;
             }
-            27..65 => draw(&DML, &mut random),
+            30..65 => draw(&DML, &mut random),
             _ => draw(&DDL, &mut random),
         };
         is_open[who] = statement.starts_with("BEGIN")
@@ -141,8 +146,9 @@ fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
         if statement.contains("CONCURRENTLY") {
             sessions[who].sql("SET lock_timeout = 0");
         }
-        match sessions[who].try_rows(&statement) {
-            Ok(_) if std::env::var_os("PGMI_SHOW").is_some() => eprintln!("{who}: {statement}"),
+        let outcome = sessions[who].try_rows(&statement);
+        outcome.iter().for_each(|_| eprintln!("{who}: {statement}"));
+        match outcome {
             Ok(_) if is_open[who] && random.random_bool(0.5) => sessions[who].sql("SAVEPOINT s"),
             Err(_) if is_open[who] => sessions[who].sql("ROLLBACK TO s"),
             _ => {}
@@ -157,14 +163,16 @@ fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
     let output = pair.run(&flags).succeeded();
     pair.assert_no_crash();
     pair.assert_equal();
-    let counts = pair.target.value("SELECT ddl_statements, missing_rows FROM pgmi.subscription");
+    let statements =
+        pair.target.value("SELECT ddl_statements FROM pgmi.subscription").parse().unwrap();
+    assert!(statements > 0 || races_schema);
     assert!(!output.mentions("not yet compared"), "{output:?}");
     pair.pgmi("drop").succeeded();
     assert_same_dumps(pair);
     for server in [&pair.source_server, &pair.target_server] {
         Db::on(server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
     }
-    counts.split('|').next().unwrap().parse().unwrap()
+    statements
 }
 
 #[test]
@@ -176,5 +184,4 @@ fn random_ddl_on_the_source_alone_ends_in_equal_rows_and_dumps() {
         statements += check_seed(&mut pair, seed);
     }
     eprintln!("{statements} statements were replayed");
-    assert!(statements > 0);
 }

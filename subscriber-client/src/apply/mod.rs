@@ -5,15 +5,14 @@
 //! again with a lookup first. If it still fails, its transactions are retried one at a time (`serial`),
 //! which resolves what is left or names the row. A large transaction may be applied before its commit
 //! arrives (`early_apply`). Changes to a table that is being copied go to the queue (`enqueue`), from
-//! which they are applied later (`catch_up`). One that has DDL goes on its own (`ddl_transaction`).
+//! which they are applied later (`catch_up`). One that has DDL goes on its own (`ddl`).
 
 mod batcher;
 mod buffer;
 mod catch_up;
 mod commit_group;
 mod control_requests;
-mod ddl_tables;
-mod ddl_transaction;
+mod ddl;
 mod early_apply;
 mod early_load;
 mod enqueue;
@@ -34,7 +33,7 @@ mod transaction;
 mod worker;
 
 pub use catch_up::{CatchUp, NeedsText, queued_changes};
-pub use ddl_tables::{DdlSetup, DdlTables, Need};
+pub use ddl::{DdlSetup, DdlTables, Need};
 pub use relation_map::{Captured, RelationMap};
 pub use spool::SpoolDir;
 pub use worker::{ApplyOutcome, ApplyWorker, DdlOutcome, End, Setup};

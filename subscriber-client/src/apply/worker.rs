@@ -12,7 +12,7 @@ use super::batcher::Approach;
 use super::buffer::{Owner, StreamEvent, TransactionBuffer};
 use super::commit_group::CommitGroup;
 use super::control_requests::ControlRequests;
-use super::ddl_transaction::DdlTransaction;
+use super::ddl::DdlTransaction;
 use super::early_apply::EarlyApply;
 use super::mismatched::MismatchedTables;
 use super::position::{Position, Urgency};

@@ -68,6 +68,7 @@ mod tests {
     #[test]
     fn a_copy_resumes_only_if_no_row_can_have_moved_unseen() {
         let table = Fingerprint {
+            unlisted: None,
             oid: SourceOid(1),
             memberships: vec![Membership { row: "table 1".into(), attachments: None }],
             actions: "iudt".into(),

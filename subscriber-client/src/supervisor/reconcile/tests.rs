@@ -1,12 +1,13 @@
 use pgmi_wire::Lsn;
 
 use super::*;
-use crate::model::fingerprint::{Membership, Partition, RowFilter, Storage};
+use crate::model::fingerprint::{Membership, Partition, RowFilter, Storage, Unlisted};
 use crate::tablesync::{Compared, Comparison};
 
-const COPY: Rules = Rules { no_copy: false, copy_schema: false };
-const NO_COPY: Rules = Rules { no_copy: true, copy_schema: false };
-const COPY_SCHEMA: Rules = Rules { no_copy: false, copy_schema: true };
+const COPY: Rules = Rules { no_copy: false, copy_schema: false, ddl: false };
+const NO_COPY: Rules = Rules { no_copy: true, copy_schema: false, ddl: false };
+const COPY_SCHEMA: Rules = Rules { no_copy: false, copy_schema: true, ddl: false };
+const DDL: Rules = Rules { ddl: true, ..COPY_SCHEMA };
 
 fn name(name: &str) -> TableName {
     TableName { schema: "s".into(), name: name.into() }
@@ -365,4 +366,40 @@ fn a_new_source_s_tables_are_matched_by_name_whatever_their_oids() {
     let out =
         run(&match_by_name(&saved, &published), "a=2 b=1 c=3", "a=11 b=12 gone=13 c=14", COPY);
     assert_eq!(summary(&out), "2>11 stale, 1>12 stale, 3>14 new");
+}
+
+#[test]
+fn a_table_that_ddl_created_is_copied_only_if_the_stream_may_lack_its_rows() {
+    for (history, membership, rules, expected) in [
+        (Unlisted::Created, "table 1", DDL, "streams"),
+        (Unlisted::PerhapsPublishedLater, "all 1", DDL, "streams"),
+        (Unlisted::PerhapsPublishedLater, "table 1", DDL, "stale"),
+        (Unlisted::HasOtherPartitions, "all 1", DDL, "stale"),
+        (Unlisted::Moved, "all 1", DDL, "stale"),
+        (Unlisted::Moved, "all 1", Rules { no_copy: true, ..DDL }, "streams"),
+    ] {
+        let mut old = record("a", 1, Some(11));
+        old.source.unlisted = Some(history);
+        let mut source = fingerprint(1);
+        source.memberships[0].row = membership.into();
+        let published = [Published { name: &old.name, source: &source }];
+        let out = reconcile(&[old.clone()], &published, &target("a=11"), rules).unwrap();
+        assert_eq!(summary(&out), format!("1>11 {expected}"), "{history:?} {membership}");
+    }
+}
+
+#[test]
+fn a_detached_partition_is_emptied_only_if_pgmi_filled_its_root() {
+    let by_hand = TableState::Streaming { copy_lsn: None, contents: Contents::InStep };
+    for (state, rules, expected) in [
+        (streaming(Contents::InStep), DDL, "stale"),
+        (TableState::Copying { previous_copy: None }, DDL, "stale"),
+        (by_hand, DDL, "new"),
+        (streaming(Contents::InStep), COPY_SCHEMA, "new"),
+    ] {
+        let mut root = TableRecord { state, ..record("root", 1, Some(11)) };
+        root.source.partitions.push(partition(2, "leaf", true));
+        let out = run(&[root], "leaf=2 root=1", "root=11 leaf=12", rules);
+        assert_eq!(word(&out.records[0].state), expected);
+    }
 }

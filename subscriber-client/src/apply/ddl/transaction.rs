@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use pgmi_wire::{Cell, Change, Operation, Relation};
 
-use super::RelationMap;
-use super::ddl_tables::{DdlTables, Need};
-use super::old_rows::DroppedConstraints;
-use super::relation_map::Obstacle;
-use super::reports::Reports;
-use super::serial::{SerialApply, failure_at};
-use super::transaction::Transaction;
+use super::{DdlTables, Need};
+use crate::apply::RelationMap;
+use crate::apply::old_rows::DroppedConstraints;
+use crate::apply::relation_map::Obstacle;
+use crate::apply::reports::Reports;
+use crate::apply::serial::{SerialApply, failure_at};
+use crate::apply::transaction::Transaction;
 use crate::model::captured::Event;
 use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;

@@ -128,6 +128,31 @@ fn partitions_are_created_attached_detached_and_dropped() {
 }
 
 #[test]
+fn a_name_keeps_its_meaning_when_an_earlier_commit_shadows_it() {
+    let pair = Pair::new("");
+    let names = ["dropped", "altered", "moved", "viewed", "indexed"];
+    let create = |schema: &str| {
+        names
+            .map(|name| format!("CREATE TABLE {schema}.{name} AS SELECT '{schema}' AS v;"))
+            .concat()
+    };
+    pair.source.sql(&format!("CREATE SCHEMA late; CREATE SCHEMA far; {}", create("late")));
+    pair.publish_as(ALL);
+    pair.run(FLAGS).succeeded();
+    let mut slow = pair.source.open(
+        "SET search_path = public, late; BEGIN; DROP TABLE dropped; ALTER TABLE altered RENAME v TO w;
+         ALTER TABLE moved SET SCHEMA far; CREATE VIEW seen AS TABLE viewed; CREATE INDEX ON indexed (v)",
+    );
+    pair.source.sql(&create("public"));
+    slow.sql("COMMIT");
+    pair.run(FLAGS).succeeded();
+    pair.assert_equal();
+    assert_eq!(pair.target.rows("TABLE seen"), ["late"]);
+    pair.pgmi("drop").succeeded();
+    assert_same_dumps(&pair);
+}
+
+#[test]
 fn a_new_table_is_attached_to_a_root_that_has_not_been_copied_yet() {
     let pair = Pair::new("");
     pair.source.sql(

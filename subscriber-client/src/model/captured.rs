@@ -101,6 +101,12 @@ pub struct Session {
     pub settings: BTreeMap<String, String>,
 }
 
+impl Session {
+    pub fn has_standard_strings(&self) -> bool {
+        self.settings.get("standard_conforming_strings").is_none_or(|value| value == "on")
+    }
+}
+
 /// The source's catalog right after a statement.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -108,6 +114,10 @@ pub struct Facts {
     /// Why the rest could not be read.
     pub failure: Option<String>,
     pub tables: Vec<Table>,
+    /// The schema of its first object. This and the next are given only for a path of several schemas.
+    pub schema: Option<String>,
+    /// The relations that the words of its text name, if they are not in the path's first schema.
+    pub found_later: Vec<TableName>,
     pub index: Option<String>,
     pub extension: Option<String>,
     pub version: Option<String>,

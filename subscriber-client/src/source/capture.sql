@@ -75,7 +75,7 @@ BEGIN
 END $$;
 
 -- What the statement that is ending has touched. NULL if that is nothing which is replicated.
-CREATE FUNCTION pgmi_ddl.describe_objects(tag text, query text) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION pgmi_ddl.describe_objects(tag text, query text, path name[]) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     command record;
     other oid;
@@ -131,6 +131,18 @@ BEGIN
         facts := facts || jsonb_build_object('checks', ARRAY(
             SELECT json_build_array(conrelid::regclass, conname, pg_get_constraintdef(oid)) FROM pg_constraint
             WHERE contype = 'c' AND conrelid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock')));
+    END IF;
+    -- A transaction that commits before this one may give a name another meaning.
+    IF cardinality(path) > 1 THEN
+        query := left(query, 8192);
+        facts := facts || jsonb_build_object(
+            'schema', (SELECT schema_name FROM pg_event_trigger_ddl_commands() LIMIT 1),
+            'found_later', ARRAY(
+                SELECT json_build_object('schema', path[place], 'name', relname) FROM (
+                    SELECT relname, min(array_position(path, nspname)) AS place
+                    FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+                    WHERE relname = ANY (regexp_split_to_array(query || ' ' || lower(query), '\W+')::name[]) GROUP BY relname
+                ) AS found WHERE place > 1));
     END IF;
     RETURN facts || jsonb_build_object('tables', ARRAY(SELECT t FROM unnest(tables) AS t WHERE t IS NOT NULL));
 END $$;
@@ -217,7 +229,8 @@ BEGIN
     END IF;
     -- A fault here must stop pgmi, and not the application.
     BEGIN
-        facts := pgmi_ddl.describe_objects(tg_tag, query);
+        facts := pgmi_ddl.describe_objects(tg_tag, query,
+            ARRAY(SELECT json_array_elements_text(current_setting('pgmi_ddl.session')::json->'path')));
     EXCEPTION WHEN OTHERS THEN
         facts := jsonb_build_object('failure', SQLERRM);
     END;

@@ -152,7 +152,7 @@ impl<'a> DdlTables<'a> {
         }
         let (options, is_skipped) =
             (self.setup.options.schema, self.setup.skipped.contains(&command.number));
-        let sql = if is_skipped { None } else { command.sql(options)? };
+        let sql = if is_skipped { None } else { command.sql(options, self.schema_of(command))? };
         if sql.is_none() && !is_skipped {
             return Ok(None);
         }
@@ -218,6 +218,13 @@ impl<'a> DdlTables<'a> {
         outcome::add_checks(command, target)?;
         self.statements += 1;
         self.follow(command, &before, target).map(|()| None)
+    }
+
+    /// Where the target has the statement's table, if a path of several schemas leaves that open.
+    fn schema_of(&self, command: &Command) -> Option<&str> {
+        let table = command.facts.tables.first().filter(|_| command.session.path.len() > 1)?;
+        let record = self.records.iter().find(|record| record.oid() == table.oid)?;
+        Some(&self.names.name_of(record.target?)?.schema)
     }
 
     fn read_before(&mut self, command: &Command, target: &mut Transaction) -> Result<Before> {

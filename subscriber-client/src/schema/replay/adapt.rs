@@ -49,8 +49,12 @@ impl Command {
             || reasons & COLUMN_TYPE != 0 && has_expression
     }
 
-    /// `None` if nothing is to run.
-    pub fn sql(&self, options: SchemaOptions) -> Result<Option<String>> {
+    /// `None` if nothing is to run. `former_schema` is where the object of a SET SCHEMA was, if that is known.
+    pub fn sql(
+        &self,
+        options: SchemaOptions,
+        former_schema: Option<&str>,
+    ) -> Result<Option<String>> {
         let named = || self.drops.objects.iter().filter(|object| object.is_named);
         let is_left_out = self.is_about_publications()
             || self.tag.ends_with(" SUBSCRIPTION")
@@ -75,16 +79,19 @@ impl Command {
         if self.fills_new_table() {
             return Ok(self.facts.tables.iter().find(|table| table.is_created).map(create_table));
         }
-        // A concurrent build that failed left an index which only the source has.
-        if self.tag == "DROP INDEX" || self.drops.has_others {
+        let is_drop = self.drops_by_name() && self.statement.is_some();
+        if is_drop || self.tag == "DROP INDEX" || self.drops.has_others {
+            // A concurrent build that failed left an index which only the source has.
+            let may_lack = self.tag == "DROP INDEX" || self.statement.is_none();
+            let if_exists = if may_lack || self.has_words("if exists") { " IF EXISTS" } else { "" };
             let cascade = if self.has_words("cascade") { " CASCADE" } else { "" };
-            return Ok(Some(format!(
-                "{} IF EXISTS {}{cascade}",
-                self.tag,
-                sql::list(named().map(|object| &object.identity))
-            )));
+            let objects = sql::list(named().map(|object| &object.identity));
+            return Ok(Some(format!("{}{if_exists} {objects}{cascade}", self.tag)));
         }
-        let statement = self.statement.as_ref().ok_or_else(|| {
+        let schema =
+            if self.has_words("set schema") { former_schema } else { self.facts.schema.as_deref() };
+        let qualified = schema.and_then(|schema| self.qualified(schema));
+        let statement = qualified.as_ref().or(self.statement.as_ref()).ok_or_else(|| {
             Error::fatal(
                 "its text cannot be told for certain, as when it ran in a function written in SQL",
             )
@@ -268,8 +275,9 @@ mod tests {
             ("GRANT", "GRANT ALL ON t TO a", None),
             ("ALTER PUBLICATION", "ALTER PUBLICATION p ADD TABLE t", None),
         ] {
-            let sql =
-                command(tag, text).sql(SchemaOptions { no_owner: true, no_acl: true }).unwrap();
+            let sql = command(tag, text)
+                .sql(SchemaOptions { no_owner: true, no_acl: true }, None)
+                .unwrap();
             assert_eq!(sql.as_deref(), expected);
         }
     }

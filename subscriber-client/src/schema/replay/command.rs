@@ -47,10 +47,7 @@ impl Gatherer {
         Statement { xid, tag, facts, session, is_nested, place, text_id, text }: Statement,
     ) -> Command {
         if let Some(text) = text {
-            let is_standard = session
-                .settings
-                .get("standard_conforming_strings")
-                .is_none_or(|value| value == "on");
+            let is_standard = session.has_standard_strings();
             let statements = if is_nested {
                 split_frame(&text, is_standard)
             } else {

@@ -1,6 +1,6 @@
 //! Executes a statement with the role and the settings that it had on the source.
 
-use super::{Command, triggers};
+use super::{Command, names, triggers};
 use crate::model::ddl::{SchemaObject, Script, Stage};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::options::SchemaOptions;
@@ -56,6 +56,7 @@ impl Runner<'_> {
         let role = if self.options.no_owner { "none" } else { &session.role };
         let run = |target: &mut Transaction| {
             let suspended = triggers::give_true_states(self.command, self.slot, target)?;
+            let hidden = names::hide(self.command, target)?;
             target.run_all([
                 // Without the source's tablespace, an object goes to the database's default.
                 bind!(
@@ -69,6 +70,7 @@ impl Runner<'_> {
                 "SET LOCAL role = none".into(),
             ])?;
             target.fix_settings()?;
+            names::restore(&hidden, target)?;
             suspended.map_or(Ok(()), |own| triggers::suspend_again(&own, self.slot, target))
         };
         target.attempt(run)

@@ -114,7 +114,8 @@ fn objects_of_other_kinds_arrive_with_their_owners_and_settings_and_temporary_on
 fn partitions_are_created_attached_detached_and_dropped() {
     for publication in [ALL, "FOR ALL TABLES WITH (publish_via_partition_root)"] {
         assert_arrive(publication, &[
-            "CREATE TABLE ev (at timestamptz PRIMARY KEY) PARTITION BY RANGE (at)",
+            "CREATE TABLE ev (at timestamptz PRIMARY KEY) PARTITION BY RANGE (at);
+             CREATE TABLE ev_9 PARTITION OF ev FOR VALUES FROM ('2040-01-01') TO (MAXVALUE); INSERT INTO ev VALUES ('2041-01-01')",
             "SET TimeZone = 'Asia/Tokyo'; DO $$ BEGIN FOR d IN 1..3 LOOP EXECUTE format(
                 'CREATE TABLE ev_%s PARTITION OF ev FOR VALUES FROM (%L) TO (%L)', d, date '2030-01-01' + d, date '2030-01-02' + d);
              END LOOP; END $$; INSERT INTO ev SELECT generate_series(timestamptz '2030-01-02', '2030-01-04 23:00', '1 hour')",
@@ -123,6 +124,7 @@ fn partitions_are_created_attached_detached_and_dropped() {
              ALTER TABLE ev ATTACH PARTITION old FOR VALUES FROM (MINVALUE) TO ('2029-01-01')",
             "ALTER TABLE ev DETACH PARTITION ev_1 CONCURRENTLY",
             "UPDATE ev_1 SET seen = NULL; DROP TABLE ev_2; UPDATE ev SET seen = at",
+            "ALTER TABLE ev DETACH PARTITION ev_9; DROP TABLE ev; CREATE TABLE ev AS SELECT 1 AS n",
         ]);
     }
 }

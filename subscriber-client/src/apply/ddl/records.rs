@@ -56,7 +56,12 @@ impl DdlTables<'_> {
             .map(|object| object.oid);
         let unlogged = facts.tables.iter().filter(|table| !table.is_logged).map(|table| table.oid);
         let gone: Vec<SourceOid> = dropped.chain(unlogged).collect();
-        self.records.retain(|record| !gone.contains(&record.oid()));
+        self.records.retain_mut(|record| {
+            let is_gone = gone.contains(&record.oid());
+            record.is_published &= !is_gone;
+            // Only a root's record tells that pgmi filled the partitions which were detached from it.
+            !is_gone || !record.source.partitions.is_empty()
+        });
         self.restarted.extend(&gone);
         self.has_changed |= !gone.is_empty();
         for table in facts.tables.iter().filter(|table| table.is_created && table.is_logged) {

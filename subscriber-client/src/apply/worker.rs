@@ -38,6 +38,8 @@ const MAX_TIME_SLICE: Duration = Duration::from_secs(1);
 /// waits a moment for more.
 const BACKLOG_MICROS: i64 = 100_000;
 const BACKLOG_WAIT: Duration = Duration::from_millis(10);
+/// How often an idle worker looks whether a table's copy has ended.
+const SYNC_WAIT: Duration = Duration::from_millis(4);
 
 /// Why `run` returned. With each, no commit group is open on the target.
 pub enum ApplyOutcome {
@@ -311,6 +313,7 @@ impl ApplyWorker {
         let timeout = match self.group {
             Some(_) if self.has_backlog => BACKLOG_WAIT,
             Some(_) => Duration::ZERO,
+            None if self.end.awaits_sync => SYNC_WAIT,
             None => TICK,
         };
         match self.stream.next(timeout) {

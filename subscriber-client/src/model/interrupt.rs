@@ -73,6 +73,10 @@ impl<T: Send + 'static> Task<T> {
         self.thread.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
+    pub fn interrupt(&self) {
+        self.interrupt.raise();
+    }
+
     pub fn join(mut self) -> Result<T> {
         self.thread.take().map_or(Err(Error::interrupted()), |thread| joined(thread.join()))
     }

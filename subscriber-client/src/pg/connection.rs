@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::raw::{Raw, RawResult, Status, field};
 use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
-use super::{Query, Server, bind};
+use super::{Query, Server, Waker, bind};
 use crate::model::error::{Error, Result, ServerError, Side, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::sql;
@@ -291,7 +291,7 @@ impl Connection {
     /// Waits until bytes arrive, or can be sent if `to_write`, for as long as the server is alive.
     pub fn wait(&mut self, to_write: bool) -> Result<()> {
         let mut stall = Stall::new();
-        while !self.wait_for(to_write, TICK)? {
+        while !self.wait_for(to_write, TICK, None)? {
             if self.deadline.is_none() {
                 stall.check(&self.raw, &self.server)?;
             }
@@ -299,21 +299,32 @@ impl Connection {
         Ok(())
     }
 
-    /// As `wait`, but returns false after `timeout`.
-    pub fn wait_for(&mut self, to_write: bool, timeout: Duration) -> Result<bool> {
+    /// As `wait`, but returns false after `timeout`, or when it is woken.
+    pub fn wait_for(
+        &mut self,
+        to_write: bool,
+        timeout: Duration,
+        waker: Option<&Waker>,
+    ) -> Result<bool> {
         self.server.interrupt.check()?;
         if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(Error::transient(format!("the {} did not answer", self.server.side)));
         }
         let socket = self.raw.socket().ok_or_else(|| self.lost())?;
         let wanted = PollFlags::IN | if to_write { PollFlags::OUT } else { PollFlags::empty() };
-        let mut sockets = [PollFd::new(&socket, wanted)];
+        let mut sockets = vec![PollFd::new(&socket, wanted)];
+        sockets.extend(waker.map(|waker| PollFd::new(&waker.0, PollFlags::IN)));
         let ready = match poll(&mut sockets, Timespec::try_from(timeout).ok().as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => sockets[0].revents(),
             Err(error) => {
                 return Err(Error::transient(error).context("cannot wait on a socket"));
             }
         };
+        if let (Some(waker), Some(polled)) = (waker, sockets.get(1))
+            && !polled.revents().is_empty()
+        {
+            waker.reset();
+        }
         if !(ready - PollFlags::OUT).is_empty() {
             self.attempt(Raw::consume_input)?;
         }

@@ -13,6 +13,7 @@ pub mod settings;
 mod stall;
 mod transaction;
 pub mod types;
+mod waker;
 
 pub use connection::{Connection, CopyRead, Reply};
 pub use conninfo::Conninfo;
@@ -21,3 +22,4 @@ pub(crate) use query::bind;
 pub use query::{Json, Query, ToSql};
 pub use server::Server;
 pub use transaction::Transaction;
+pub use waker::Waker;

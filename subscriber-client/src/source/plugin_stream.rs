@@ -12,10 +12,10 @@ use pgmi_wire::{FORMAT_VERSION, Lsn};
 
 use super::{ChangeStream, Event, PublicationMonitor, ReplicationConnection, slot};
 use crate::model::error::{Error, Result, SqlState};
-use crate::model::interrupt::{Interrupt, Task};
+use crate::model::interrupt::{Interrupt, TICK, Task};
 use crate::model::options::StreamOptions;
 use crate::model::sql::{self, TableName, ident, literal};
-use crate::pg::{Connection, CopyRead};
+use crate::pg::{Connection, CopyRead, Waker};
 use crate::telemetry::Metrics;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -29,8 +29,7 @@ const BURST_GAP: Duration = Duration::from_micros(200);
 const BURST_MESSAGES: u32 = 4;
 const BURST_DELAY: Duration = Duration::from_millis(1);
 const END_TIMEOUT: Duration = Duration::from_secs(2);
-const POLL: Duration = Duration::from_millis(5);
-const IDLE_POLL: Duration = crate::model::interrupt::TICK;
+const BETWEEN_REPLIES: Duration = Duration::from_millis(5);
 
 pub struct StreamRequest<'a> {
     pub slot: &'a str,
@@ -107,10 +106,11 @@ fn now_micros() -> i64 {
     since.map_or(0, |since| since.as_micros() as i64)
 }
 
-#[derive(Default)]
 struct Feedback {
     flushed_lsn: AtomicU64,
     is_eager: AtomicBool,
+    /// Tells the thread to look at these, and at its interrupt.
+    waker: Waker,
 }
 
 /// The stream of a slot that uses `pgmi_output`.
@@ -139,8 +139,11 @@ impl PluginStream {
                 .map_err(|error| slot::explain(error, &mut connection))?,
         };
         let (sender, events) = crossbeam_channel::bounded(QUEUED_CHUNKS);
-        let feedback =
-            Arc::new(Feedback { flushed_lsn: request.start.0.into(), is_eager: false.into() });
+        let feedback = Arc::new(Feedback {
+            flushed_lsn: request.start.0.into(),
+            is_eager: false.into(),
+            waker: Waker::new()?,
+        });
         let mut link = Link {
             connection,
             events: sender,
@@ -178,10 +181,20 @@ impl ChangeStream for PluginStream {
 
     fn acknowledge(&self, lsn: Lsn) {
         self.feedback.flushed_lsn.fetch_max(lsn.0, SeqCst);
+        self.feedback.waker.wake();
     }
 
     fn set_eager(&self, is_eager: bool) {
-        self.feedback.is_eager.store(is_eager, SeqCst);
+        if self.feedback.is_eager.swap(is_eager, SeqCst) != is_eager {
+            self.feedback.waker.wake();
+        }
+    }
+}
+
+impl Drop for PluginStream {
+    fn drop(&mut self) {
+        self.task.iter().for_each(Task::interrupt);
+        self.feedback.waker.wake();
     }
 }
 
@@ -235,13 +248,12 @@ impl Link {
                 if burst >= BURST_MESSAGES {
                     let is_fast = burst_began.elapsed() < BURST_GAP * burst;
                     (burst_began, burst) = (Instant::now(), 0);
-                    if is_fast && !self.connection.wait_for(false, Duration::ZERO)? {
+                    if is_fast && !self.connection.wait_for(false, Duration::ZERO, None)? {
                         std::thread::sleep(BURST_DELAY);
                     }
                     continue;
                 }
-                let poll = if self.feedback.is_eager.load(SeqCst) { POLL } else { IDLE_POLL };
-                if self.connection.wait_for(false, poll)? {
+                if self.connection.wait_for(false, TICK, Some(&self.feedback.waker))? {
                     last_heard = Instant::now();
                 } else if last_heard.elapsed() > self.timeout {
                     let seconds = self.timeout.as_secs();
@@ -257,7 +269,7 @@ impl Link {
         if wants_reply {
             // A source that is shutting down asks again at once, until all is acknowledged.
             if self.reported == (lsn, true) {
-                interrupt.sleep(POLL)?;
+                interrupt.sleep(BETWEEN_REPLIES)?;
             }
             self.send_status(false)?;
         }
@@ -270,7 +282,7 @@ impl Link {
 
     fn deliver(&mut self, mut event: Event, interrupt: &Interrupt) -> Result<()> {
         loop {
-            match self.events.send_timeout(event, IDLE_POLL) {
+            match self.events.send_timeout(event, TICK) {
                 Ok(()) => return Ok(()),
                 Err(SendTimeoutError::Timeout(unsent)) => event = unsent,
                 Err(SendTimeoutError::Disconnected(_)) => return Err(Error::interrupted()),

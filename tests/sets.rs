@@ -169,6 +169,27 @@ fn conflicts_and_missing_rows_are_resolved_with_no_serial_retry() {
 }
 
 #[test]
+fn a_conflict_is_found_although_a_later_change_of_the_set_would_clear_it() {
+    let take = "UPDATE t SET u = -1 WHERE id = 900";
+    for (takes_value, clears_it) in [
+        (take, "UPDATE t SET v = 1 WHERE id = 10"),
+        (take, "DELETE FROM t WHERE id = 10"),
+        ("INSERT INTO t VALUES (2000, -1)", "UPDATE t SET v = 1 WHERE id = 10"),
+    ] {
+        let pair = Pair::streaming("CREATE TABLE t (id int PRIMARY KEY, u int UNIQUE, v int)");
+        pair.source.sql("INSERT INTO t SELECT g, g FROM generate_series(1, 1000) g");
+        pair.catch_up();
+        pair.target.sql("UPDATE t SET u = -1 WHERE id = 10");
+        pair.source.sql(&format!(
+            "UPDATE t SET v = 1 WHERE id BETWEEN 11 AND 899; {takes_value}; {clears_it}"
+        ));
+        catch_up(&pair, "--on-conflict skip").says(&["hit a conflict"]);
+        assert_eq!(pair.target.value("SELECT conflicts FROM pgmi.subscription"), "1");
+        assert_eq!(pair.target.count("t WHERE u = -1"), 0);
+    }
+}
+
+#[test]
 fn a_replica_trigger_sees_every_earlier_change_and_leaves_other_tables_their_sets() {
     let pair = Pair::streaming(
         "CREATE TABLE a (id int PRIMARY KEY, n int); CREATE TABLE b (n int); CREATE TABLE watched (n int); INSERT INTO a VALUES (1, 0)",

@@ -79,7 +79,25 @@ impl PlannedWrite<'_> {
         })
     }
 
-    pub fn check_assumptions(&mut self, changes: &Changes, plan: &Plan) -> Result<()> {
+    /// Whether to write the updates in their order. That rules out a hash join, and spares a lookup in
+    /// another unique index for each row, which costs more.
+    pub fn prefers_order(&self, changes: &Changes, plan: &Plan) -> bool {
+        let is_one_statement = |round: &Round| {
+            let mut columns = round.updates.iter().map(|update| self.columns_of(changes, update));
+            let first = columns.next();
+            columns.all(|other| Some(other) == first)
+        };
+        plan.free_values.iter().any(|free| free.is_proved_in_order)
+            && !self.mapping.table.is_partitioned
+            && plan.rounds.iter().all(is_one_statement)
+    }
+
+    pub fn check_assumptions(
+        &mut self,
+        changes: &Changes,
+        plan: &Plan,
+        in_order: bool,
+    ) -> Result<()> {
         if !plan.absent_keys.is_empty() {
             self.writer.expect_no_keys(
                 self.mapping,
@@ -88,11 +106,13 @@ impl PlannedWrite<'_> {
         }
         for (at, unique) in changes.rules.uniques.iter().enumerate() {
             let mut set = RowSet::new(self.mapping);
-            for &(value, own_key) in &plan.free_values {
-                if let (index, change) = changes.first_uses[value]
+            for free in
+                plan.free_values.iter().filter(|free| !(in_order && free.is_proved_in_order))
+            {
+                if let (index, change) = changes.first_uses[free.value]
                     && index == at
                 {
-                    set.push(row(changes, Some(change), own_key), "");
+                    set.push(row(changes, Some(change), free.own_key), "");
                 }
             }
             self.writer.expect_no_holders(self.mapping, unique, &set)?;
@@ -100,7 +120,13 @@ impl PlannedWrite<'_> {
         Ok(())
     }
 
-    pub fn write(&mut self, changes: &Changes, plan: &Plan, found: Option<Found>) -> Result<()> {
+    pub fn write(
+        &mut self,
+        changes: &Changes,
+        plan: &Plan,
+        found: Option<Found>,
+        in_order: bool,
+    ) -> Result<()> {
         log::debug!(
             "writing {} changes to {} as {} rows in {} round(s), found by {:?} with {} other unique index(es)",
             changes.list.len(),
@@ -140,7 +166,7 @@ impl PlannedWrite<'_> {
                 .updates
                 .iter()
                 .map(|&update| Ok((update, place_of(Origin::Key(update.key))?)));
-            self.update(changes, placed.collect::<Result<_>>()?)?;
+            self.update(changes, placed.collect::<Result<_>>()?, in_order)?;
             let mut inserts = Rows::default();
             round
                 .inserts
@@ -170,24 +196,32 @@ impl PlannedWrite<'_> {
         kept
     }
 
+    /// Whether the update assigns the key, and which cells it leaves alone.
+    fn columns_of(&self, changes: &Changes, update: &Update) -> (bool, Vec<usize>) {
+        (
+            update.changes_key || changes.rules.needs_places(),
+            self.mapping.unchanged_cells(changes.cells(update.change)),
+        )
+    }
+
     /// A statement assigns the same columns in all its rows.
-    fn update(&mut self, changes: &Changes, updates: Vec<(Update, Option<&Place>)>) -> Result<()> {
+    fn update(
+        &mut self,
+        changes: &Changes,
+        updates: Vec<(Update, Option<&Place>)>,
+        in_order: bool,
+    ) -> Result<()> {
         let by = if changes.rules.needs_places() { FoundBy::Place } else { FoundBy::Key };
-        let columns_of = |update: &Update| {
-            (
-                update.changes_key || by == FoundBy::Place,
-                self.mapping.unchanged_cells(changes.cells(update.change)),
-            )
-        };
         let mut updates: Vec<_> = updates
             .into_iter()
-            .map(|(update, place)| (columns_of(&update), update, place))
+            .map(|(update, place)| (self.columns_of(changes, &update), update, place))
             .collect();
         if changes.rules.ordered_by.is_none() {
             updates.sort_by(|a, b| a.0.cmp(&b.0));
         }
         for alike in updates.chunk_by(|a, b| a.0 == b.0) {
             let mut set = RowSet::new(self.mapping);
+            set.is_ordered = in_order;
             for (_, update, place) in alike {
                 set.push(
                     row(changes, Some(update.change), Some(update.key)),

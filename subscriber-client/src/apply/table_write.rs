@@ -157,11 +157,11 @@ impl<'a> TableWrite<'a> {
             Err(Unplanned::Missing(change)) => return self.give_up_on(changes.cells(change)),
             Err(Unplanned::Conflict) => return unexpected(),
         };
-        write.check_assumptions(&changes, &plan)?;
-        if may_keep
-            && plan.writes() * KEPT_SHARE <= range.len()
-            && let Some(round) = plan.as_changes(&changes)
-        {
+        let is_worth_keeping = may_keep && plan.writes() * KEPT_SHARE <= range.len();
+        let kept = is_worth_keeping.then(|| plan.as_changes(&changes)).flatten();
+        let in_order = kept.is_none() && write.prefers_order(&changes, &plan);
+        write.check_assumptions(&changes, &plan, in_order)?;
+        if let Some(round) = kept {
             log::debug!(
                 "collapsed {} changes to {} into {}",
                 range.len(),
@@ -184,7 +184,7 @@ impl<'a> TableWrite<'a> {
         if !self.are_missing(rules, &changes, &plan)? {
             return Ok(None);
         }
-        PlannedWrite { mapping, writer: self.writer }.write(&changes, &plan, found)?;
+        PlannedWrite { mapping, writer: self.writer }.write(&changes, &plan, found, in_order)?;
         self.report(range.start, &plan.findings)?;
         let uncollapsed = plan.rounds.len().saturating_sub(1);
         Ok(Some(Outcome { needed_lookup: plan.needed_lookup, uncollapsed, ..Outcome::default() }))

@@ -28,6 +28,7 @@ pub(super) fn condition_if_dense(mapping: &RelationMapping, set: &RowSet) -> Opt
         && mapping.takes_arrays()
         && column.is_integer()
         && rules.ordered_by.is_none()
+        && !set.is_ordered
         && rules.has_exact_keys(mapping);
     let mut keys = set.rows().map(|row| integer(row[mapping.width() + place]));
     let widen = |(low, high): (i64, i64), key: Option<i64>| Some((low.min(key?), high.max(key?)));

@@ -21,11 +21,13 @@ impl Place {
 pub struct RowSet<'a> {
     cells: Vec<Cell<'a>>,
     stride: usize,
+    /// Whether the rows must be written in their order.
+    pub is_ordered: bool,
 }
 
 impl<'a> RowSet<'a> {
     pub fn new(mapping: &RelationMapping) -> Self {
-        Self { cells: Vec::new(), stride: mapping.note_cell() + 1 }
+        Self { cells: Vec::new(), stride: mapping.note_cell() + 1, is_ordered: false }
     }
 
     pub fn push(&mut self, cells: impl IntoIterator<Item = Cell<'a>>, note: &'a str) {

@@ -61,14 +61,22 @@ pub enum Finding {
     Overwrote,
 }
 
+/// No row of the target may have this value, but for the one with `own_key`.
+#[derive(Debug)]
+pub struct FreeValue {
+    pub value: ValueId,
+    pub own_key: Option<KeyId>,
+    /// If the updates are written in their order, the index itself refuses a write unless that holds.
+    pub is_proved_in_order: bool,
+}
+
 #[derive(Debug, Default)]
 pub struct Plan {
     pub rounds: Vec<Round>,
     pub findings: Vec<(ChangeId, Finding)>,
     /// Keys that came and went. No row of the target may have them.
     pub absent_keys: Vec<KeyId>,
-    /// No row of the target may have these values, but for the one with this key.
-    pub free_values: Vec<(ValueId, Option<KeyId>)>,
+    pub free_values: Vec<FreeValue>,
     /// Whether a plan without the lookup would have failed.
     pub needed_lookup: bool,
 }

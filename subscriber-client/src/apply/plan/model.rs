@@ -4,7 +4,8 @@ use pgmi_wire::{Cell, Operation};
 use rustc_hash::FxHashMap;
 
 use super::{
-    ChangeId, Changes, Finding, Found, KeyId, Origin, Plan, Round, Unplanned, Update, ValueId,
+    ChangeId, Changes, Finding, Found, FreeValue, KeyId, Origin, Plan, Round, Unplanned, Update,
+    ValueId,
 };
 use crate::model::options::OnConflict;
 use crate::target::{FindBy, Place};
@@ -65,6 +66,8 @@ struct Model<'m, 'a> {
     /// The rows that this round writes, in the order of their first changes.
     round: Vec<RowId>,
     phase: Phase,
+    /// For each of the plan's free values: the row that took it, and how many rows had been met by then.
+    takers: Vec<(RowId, usize)>,
     plan: Plan,
 }
 
@@ -83,6 +86,7 @@ pub fn plan(
         values: vec![Value { is_known, ..Value::default() }; changes.first_uses.len()],
         round: Vec::new(),
         phase: Phase::Deletes,
+        takers: Vec::new(),
         plan: Plan::default(),
         changes,
     };
@@ -90,6 +94,7 @@ pub fn plan(
         model.add_found(found)?;
     }
     (0..model.changes.list.len()).try_for_each(|change| model.play(change))?;
+    model.note_proved_values();
     model.end_round();
     model.plan.needed_lookup |= !model.plan.findings.is_empty();
     Ok(model.plan)
@@ -266,7 +271,12 @@ impl Model<'_, '_> {
                 value.holder = Some((row, version));
             }
             if !std::mem::replace(&mut value.is_known, true) {
-                self.plan.free_values.push((id, first_key));
+                self.plan.free_values.push(FreeValue {
+                    value: id,
+                    own_key: first_key,
+                    is_proved_in_order: false,
+                });
+                self.takers.push((row, self.rows.len()));
             }
         }
     }
@@ -300,6 +310,27 @@ impl Model<'_, '_> {
         self.keys[key].row = row.twin.take();
         if std::mem::take(&mut row.has_assumed_key) {
             self.plan.absent_keys.push(key);
+        }
+    }
+
+    /// A write fails if another row has one of its values. That proves a value to have been free, unless
+    /// the row has lost it again, or a later change to another row is written first.
+    fn note_proved_values(&mut self) {
+        if !self.plan.rounds.is_empty() {
+            return;
+        }
+        let last_stored = self.rows.iter().rposition(|row| row.origin.is_some());
+        let last_deleted = self.rows.iter().rposition(|row| row.origin.is_some() && row.is_deleted);
+        for (free, &(row, rows_met)) in self.plan.free_values.iter_mut().zip(&self.takers) {
+            let (changes, row) = (&*self.changes, &self.rows[row]);
+            let is_written = !row.is_deleted
+                && row
+                    .pending
+                    .is_some_and(|change| changes.values(change).any(|value| value == free.value));
+            let written_first = if row.origin.is_some() { last_deleted } else { last_stored };
+            free.is_proved_in_order = is_written
+                && written_first.is_none_or(|other| other < rows_met)
+                && changes.rules.uniques[changes.first_uses[free.value].0].is_plain;
         }
     }
 

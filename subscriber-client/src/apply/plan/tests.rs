@@ -88,9 +88,10 @@ fn describe(
     );
     let mut words: Vec<String> =
         plan.absent_keys.iter().map(|&id| format!("no-key:{}", key(id))).collect();
-    words.extend(
-        plan.free_values.iter().map(|&(id, _)| format!("no-value:{}", value_of(&changes, id))),
-    );
+    words.extend(plan.free_values.iter().map(|free| {
+        let check = if free.is_proved_in_order { "proved" } else { "no-value" };
+        format!("{check}:{}", value_of(&changes, free.value))
+    }));
     for (at, round) in plan.rounds.iter().enumerate() {
         words.extend((at > 0).then(|| "|".to_owned()));
         words.extend(round.deletes.iter().map(|&origin| match origin {
@@ -130,7 +131,12 @@ fn each_row_gets_one_write_and_the_rest_is_left_for_the_target_to_check() {
         (KeyOnly, "D1 U1bx2", "D1 U2>1bx"),
         (KeyOnly, "I1ax I1bx", "Conflict"),
         (KeyOnly, "D1 U1ax1", "Missing(1)"),
-        (TwoUniques, "U1ax1 U1bx1 U1by1", "no-value:a no-value:b U1>1by"),
+        (TwoUniques, "U1ax1 U1bx1 U1by1", "no-value:a proved:b U1>1by"),
+        (TwoUniques, "D3 U1ax1 U2bx2 I4cx", "proved:a proved:b proved:c D3 U1>1ax U2>2bx I4cx"),
+        (TwoUniques, "U1ax1 D3 U2bx2", "no-value:a proved:b D3 U1>1ax U2>2bx"),
+        (TwoUniques, "U1ax1 U2bx2 D2", "no-value:a no-value:b D2 U1>1ax"),
+        (TwoUniques, "I1ax U2bx2 I3cx", "no-value:a proved:b proved:c U2>2bx I1ax I3cx"),
+        (TwoUniques, "U3ax1 U1bx2", "no-value:a no-value:b U1>3ax | U2>1bx"),
         (TwoUniques, "I1ax D1 I2ax", "no-key:1 no-value:a I2ax"),
         (TwoUniques, "I1ax I2ax D1", "Conflict"),
         (TwoUniques, "U1_x1", "not logged"),

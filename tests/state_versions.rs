@@ -45,6 +45,23 @@ fn a_state_of_each_version_resumes_where_it_stopped() {
 }
 
 #[test]
+fn a_migrated_state_has_the_tables_of_a_new_one() {
+    let (migrated, new) =
+        (stopped_in_mid_copy(VERSION_1), Pair::streaming("CREATE TABLE t (n int)"));
+    let [migrated, new] = [migrated, new].map(|pair| {
+        pair.run("").succeeded();
+        pair.target.rows(
+            "SELECT concat_ws(' ', relname, attnum, attname, atttypid::regtype, attnotnull, attstorage, attgenerated,
+                    pg_get_expr(adbin, adrelid), pg_get_indexdef(c.oid))
+             FROM pg_class c JOIN pg_attribute ON attrelid = c.oid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+             WHERE relnamespace = 'pgmi'::regnamespace AND attnum > 0 ORDER BY 1",
+        )
+    });
+    assert!(new.len() > 50);
+    assert_eq!(migrated, new);
+}
+
+#[test]
 fn a_role_that_may_not_migrate_the_state_is_told_how_it_can() {
     let mut pair = stopped_in_mid_copy(VERSION_1);
     if pair.target_server.install.major == 14 {

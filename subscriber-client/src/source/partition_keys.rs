@@ -21,10 +21,10 @@ pub fn keys_unique_per_partition(
         "WITH RECURSIVE tree (root, oid, partition_key) AS ( \
             SELECT oid, oid, ARRAY[]::name[] FROM unnest($1::oid[]) AS oid \
             UNION ALL \
-            SELECT root, inhrelid, partition_key || ARRAY( \
+            SELECT root, inhrelid, keys FROM tree, LATERAL (SELECT partition_key || ARRAY( \
                 SELECT coalesce((SELECT attname FROM pg_attribute WHERE attrelid = partrelid AND attnum = number), '') \
-                FROM pg_partitioned_table, unnest(partattrs) AS number WHERE partrelid = tree.oid) \
-            FROM tree JOIN pg_inherits ON inhparent = tree.oid) \
+                FROM unnest(partattrs) AS number) FROM pg_partitioned_table WHERE partrelid = tree.oid OFFSET 0) AS own (keys) \
+            JOIN LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = tree.oid OFFSET 0) AS child ON true) \
          SELECT json_build_array(root::int8, array_agg(oid::regclass ORDER BY oid)) \
          FROM tree JOIN pg_class USING (oid) \
          JOIN pg_index ON indrelid = oid AND (indisreplident OR indisprimary AND relreplident = 'd') \

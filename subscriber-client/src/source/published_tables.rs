@@ -60,6 +60,11 @@ impl PublishedTables {
         names_in(arguments)
     }
 
+    /// A query for the names of tables that are probably published.
+    pub fn likely_tables(options: &SubscriptionOptions) -> Query<'static> {
+        bind!(include_str!("likely_tables.sql"), names_in(&options.publications)).rows_as_json()
+    }
+
     /// The first half of `read`, for a caller who sends it along with other statements.
     pub fn request(major: i32, options: &SubscriptionOptions) -> Vec<Query<'static>> {
         Self::empty(options).describe(major, None)
@@ -208,10 +213,11 @@ impl PublishedTables {
 
     fn describe(&self, major: i32, only: Option<&[SourceOid]>) -> Vec<Query<'static>> {
         let tables = self.common_tables(major) + include_str!("describe_tables.sql");
+        // A partition has the types of its root.
         let column_types = bind!(
             "SELECT atttypid FROM pg_class c, LATERAL (SELECT atttypid FROM pg_attribute \
              WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) AS a \
-         WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND ($1::oid[] IS NULL OR c.oid = ANY ($1))",
+         WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND ($1::oid[] IS NULL AND NOT relispartition OR c.oid = ANY ($1))",
             only
         );
         vec![

@@ -9,6 +9,8 @@ WITH RECURSIVE publication AS MATERIALIZED (
     -- A table that routes sends its partitions' rows as its own, whatever the publication says.
     SELECT oid, oid, relnamespace, relispartition, '', {hashes_enum}, false FROM pg_class c
     WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND oid >= 16384 AND ($2::oid[] IS NULL OR oid = ANY ($2))
+        -- This only saves work, since `covered` would leave these out too.
+        AND NOT (relispartition AND EXISTS (SELECT FROM publication WHERE puballtables AND pubviaroot))
     UNION ALL
     SELECT relid, parent.oid, relnamespace, relispartition, concat(attachments, ' ', attached), is_routing, is_routed OR routes
     FROM (SELECT * FROM lineage WHERE is_partition) AS child, LATERAL (

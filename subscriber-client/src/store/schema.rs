@@ -7,8 +7,10 @@ use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql;
 use crate::pg::{Connection, Transaction, bind};
 
-/// Each script makes the next version from the one before.
-const MIGRATIONS: [&str; 2] = [include_str!("version_1.sql"), include_str!("version_2.sql")];
+const NEWEST_VERSION: usize = 2;
+const CREATE: &str = concat!(include_str!("create.sql"), include_str!("create_syncs.sql"));
+const FROM_VERSION_1: &str =
+    concat!(include_str!("from_version_1.sql"), include_str!("create_syncs.sql"));
 
 /// They come first in `STATE_TABLES`.
 const TABLES_OF_VERSION_1: usize = 5;
@@ -33,7 +35,7 @@ pub fn version(target: &mut Connection) -> Result<Option<usize>> {
         );
         error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix)
     })?;
-    let (found, newest) = (found.get(0)?, MIGRATIONS.len());
+    let (found, newest) = (found.get(0)?, NEWEST_VERSION);
     if found > newest {
         return Err(Error::stop(
             format!(
@@ -49,7 +51,7 @@ pub fn version(target: &mut Connection) -> Result<Option<usize>> {
 pub fn check_may_write(target: &mut Connection) -> Result<()> {
     match version(target)? {
         None => check_may_create(target),
-        Some(version) if version < MIGRATIONS.len() => check_may_migrate(target),
+        Some(version) if version < NEWEST_VERSION => check_may_migrate(target),
         Some(_) => Ok(()),
     }
 }
@@ -97,13 +99,13 @@ fn lock(target: &mut Transaction) -> Result<()> {
 pub fn create_or_migrate(target: &mut Transaction) -> Result<()> {
     lock(target)?;
     let found = version(target)?;
-    if found.is_none() && target.holds("to_regnamespace('pgmi') IS NULL")? {
-        target.execute("CREATE SCHEMA pgmi")?;
-    }
-    for script in MIGRATIONS.into_iter().skip(found.unwrap_or_default()) {
-        target.execute(script)?;
-    }
-    if found.is_some_and(|version| version < MIGRATIONS.len()) {
+    if found.is_none() {
+        if target.holds("to_regnamespace('pgmi') IS NULL")? {
+            target.execute("CREATE SCHEMA pgmi")?;
+        }
+        target.execute(CREATE)?;
+    } else if found == Some(1) {
+        target.execute(FROM_VERSION_1)?;
         // The roles of other subscriptions need the new tables as they do the old ones.
         let grants: Vec<String> = target.column(bind!(
             "SELECT format('GRANT %s ON %s TO %s', privilege_type, $1::text, \

@@ -1,4 +1,5 @@
-//! Letting the source decode while a session is still reading the catalogs.
+//! What begins while a session is still listing the published tables: the stream, and the reading of the
+//! target's catalog.
 //!
 //! Most sessions resume a stream and need no option for it. So such a stream is requested as soon as
 //! the slot is known to be right. Nothing is read from it or acknowledged until the session has opened,
@@ -9,7 +10,13 @@ use pgmi_wire::Lsn;
 use super::Supervisor;
 use super::session::Session;
 use crate::model::error::Result;
+use crate::model::interrupt::Task;
+use crate::model::oid::TargetOid;
+use crate::model::sql::TableName;
+use crate::model::table::TableRecord;
+use crate::pg::Connection;
 use crate::source::{PublishedTables, ReplicationConnection, SourceInfo, StreamRequest, capture};
+use crate::target::{Catalog, read_names};
 
 impl Supervisor {
     pub(super) fn stream_request(&self, start: Lsn, publications: &[String]) -> StreamRequest<'_> {
@@ -34,6 +41,30 @@ impl Supervisor {
         self.walsender = Some(replication.backend_pid());
         let publications = PublishedTables::likely_names(&self.options.subscription.publications);
         self.stream_request(start, &publications).send_ahead(replication)
+    }
+
+    /// Describes the target's tables that are recorded, or have these names.
+    pub(super) fn describe_targets(
+        &self,
+        connection: Task<Connection>,
+        names: Vec<TableName>,
+        records: &[TableRecord],
+        source_major: i32,
+    ) -> Task<Catalog> {
+        let mut targets: Vec<TargetOid> = records
+            .iter()
+            .filter(|record| record.is_published)
+            .filter_map(|record| record.target)
+            .collect();
+        Task::spawn(self.endpoints.interrupt(), move |own| {
+            let (mut connection, mut catalog) = (connection.join()?, Catalog::new(source_major));
+            connection.interrupt_by(&own);
+            if !names.is_empty() {
+                let found = read_names(&mut connection, names.iter(), &[])?;
+                targets.extend(names.iter().filter_map(|name| found.named(name)));
+            }
+            catalog.load(&mut connection, targets).map(|()| catalog)
+        })
     }
 
     /// Gives the session a connection on which no stream has been requested.

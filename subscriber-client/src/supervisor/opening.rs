@@ -14,8 +14,9 @@ use crate::model::error::{Error, Result};
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{SubscriptionOptions, Until};
+use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
-use crate::pg::{Connection, Reply, Server, bind};
+use crate::pg::{Connection, Query, Reply, Server, bind};
 use crate::schema::{find_pg_dump, warnings};
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, mark_queries, marked,
@@ -89,8 +90,26 @@ impl Supervisor {
             let mut replication = replication.join()?;
             Ok((Identity::read(&mut replication)?, replication))
         });
-        let (mut info, replies) =
-            self.read_source(&mut source, known.is_none() && !goes_straight_on)?;
+        let options = &self.options.subscription;
+        let lists_at_once = known.is_none() && !goes_straight_on;
+        let guesses_tables = goes_straight_on && saved.is_none();
+        let more = if lists_at_once {
+            PublishedTables::request(source.major_version(), options)
+        } else {
+            guesses_tables.then(|| PublishedTables::likely_tables(options)).into_iter().collect()
+        };
+        let (mut info, replies) = self.read_source(&mut source, more)?;
+        let likely =
+            replies.last().filter(|_| guesses_tables).map(Reply::json::<TableName>).transpose()?;
+        let describing = describer.map(|connection| {
+            self.describe_targets(
+                connection,
+                likely.unwrap_or_default(),
+                records,
+                source.major_version(),
+            )
+        });
+        let replies = lists_at_once.then_some(replies);
         let used_slot = match saved {
             None if no_copy => warnings::of_used_slot(&info, &self.endpoints.slot, &mut source)?,
             _ => None,
@@ -179,11 +198,11 @@ impl Supervisor {
             )?;
         }
         used_slot.into_iter().for_each(|warning| self.warn_once(warning));
-        let describing = describer.map(|connection| session.describe_targets(connection));
         let snapshot = session.take_slot(continuity, saved.as_ref())?;
         self.save(&mut session, identity, continuity, saved.as_ref())?;
         // If this has failed, the tables are described when they are needed.
-        if let Some(Ok(catalog)) = describing.map(Task::join) {
+        if let Some(Ok(mut catalog)) = describing.map(Task::join) {
+            catalog.keep_if_named(&session.tables.names);
             session.catalog = catalog;
         }
         Ok((session, snapshot))
@@ -213,22 +232,17 @@ impl Supervisor {
         Ok((session, control))
     }
 
-    /// With `lists_tables`, it also returns the replies for `list_tables`, from the same round trip.
+    /// It runs `more` in the same round trip, and returns all replies.
     fn read_source(
         &mut self,
         source: &mut Connection,
-        lists_tables: bool,
-    ) -> Result<(SourceInfo, Option<Vec<Reply>>)> {
+        more: Vec<Query>,
+    ) -> Result<(SourceInfo, Vec<Reply>)> {
         let needs_mark = matches!(self.options.until, Some(Until::Now)) && self.end_lsn.is_none();
         let mut queries = if needs_mark { mark_queries().to_vec() } else { Vec::new() };
         let info_at = queries.len();
         queries.push(SourceInfo::query(&self.endpoints.slot));
-        if lists_tables {
-            queries.extend(PublishedTables::request(
-                source.major_version(),
-                &self.options.subscription,
-            ));
-        }
+        queries.extend(more);
         let replies = source.run_all(queries)?;
         if needs_mark {
             self.end_lsn = Some(marked(&replies)?);
@@ -236,7 +250,7 @@ impl Supervisor {
         let info = SourceInfo::parse(
             replies.get(info_at).ok_or_else(|| Error::unexpected("too few results"))?,
         )?;
-        Ok((self.wait_for_slot(source, info)?, lists_tables.then_some(replies)))
+        Ok((self.wait_for_slot(source, info)?, replies))
     }
 
     /// It gives the connection back with the tables.
@@ -401,19 +415,6 @@ impl Session {
             mapping_for_copy(table, &self.tables.published.types, target, source)?;
         }
         self.tables.check_new_are_empty(&mut self.catalog, &mut self.control)
-    }
-
-    /// It takes the session's catalog, and returns it with all published tables.
-    fn describe_targets(&mut self, connection: Task<Connection>) -> Task<Catalog> {
-        let targets: Vec<TargetOid> =
-            self.tables.iter().filter_map(|(_, record)| record.target).collect();
-        let mut catalog =
-            std::mem::replace(&mut self.catalog, Catalog::new(self.source.major_version()));
-        Task::spawn(&self.target_session.target.interrupt, move |own| {
-            let mut connection = connection.join()?;
-            connection.interrupt_by(&own);
-            catalog.load(&mut connection, targets).map(|()| catalog)
-        })
     }
 
     /// Sets `start_lsn`. Returns a snapshot if it made the slot.

@@ -11,26 +11,29 @@ SELECT c.oid::int8, json_build_object('schema', nspname, 'name', c.relname) AS n
     (
         SELECT json_agg(json_build_object(
             'name', m.oid::regclass, 'kind', m.relkind, 'is_unlogged', m.relpersistence = 'u',
-            'has_triggers', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A')),
-            'has_rules', EXISTS (SELECT FROM pg_rewrite WHERE ev_class = m.oid AND ev_enabled IN ('R', 'A')),
+            'has_triggers', relhastriggers AND EXISTS (
+                SELECT FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A')),
+            'has_rules', relhasrules AND EXISTS (
+                SELECT FROM pg_rewrite WHERE ev_class = m.oid AND ev_enabled IN ('R', 'A')),
             'has_not_valid', EXISTS (
                 SELECT FROM pg_constraint WHERE conrelid = m.oid AND contype IN ('c', 'n') AND NOT convalidated),
             'generated', ARRAY (
                 SELECT attname FROM pg_attribute WHERE attrelid = m.oid AND attnum > 0 AND attgenerated <> ''),
-            'partition_key', ARRAY (
+            'partition_key', CASE WHEN m.relkind <> 'p' THEN ARRAY[]::name[] ELSE ARRAY (
                 SELECT (SELECT attname FROM pg_attribute WHERE attrelid = m.oid AND attnum = number)
-                FROM pg_partitioned_table, unnest(partattrs) AS number WHERE m.relkind = 'p' AND partrelid = m.oid),
+                FROM pg_partitioned_table, unnest(partattrs) AS number WHERE partrelid = m.oid) END,
             'is_hash_partitioned', m.relkind = 'p' AND EXISTS (
                 SELECT FROM pg_partitioned_table WHERE partrelid = m.oid AND partstrat = 'h'),
-            'identity_key', (
+            'identity_key', CASE WHEN c.relkind = 'p' THEN (
                 SELECT ARRAY (
                     SELECT attname FROM pg_attribute
                     WHERE attrelid = m.oid AND attnum = ANY (indkey[:indnkeyatts - 1]))
                 FROM pg_index
-                WHERE c.relkind = 'p' AND indrelid = m.oid AND indimmediate AND (indisreplident OR indisprimary)
-                ORDER BY indisreplident DESC LIMIT 1)
+                WHERE indrelid = m.oid AND indimmediate AND (indisreplident OR indisprimary)
+                ORDER BY indisreplident DESC LIMIT 1) END
         )) FROM unnest(members) AS family (oid), LATERAL (
-            SELECT oid, relkind, relpersistence FROM pg_class WHERE oid = family.oid OFFSET 0) AS m
+            SELECT oid, relkind, relpersistence, relhastriggers, relhasrules
+            FROM pg_class WHERE oid = family.oid OFFSET 0) AS m
     ) AS family,
     coalesce((
         SELECT json_agg(json_build_object(
@@ -65,13 +68,15 @@ FROM unnest($1::oid[]) AS wanted (id), LATERAL (
                 'is_unique', indisunique OR indisexclusion, 'is_immediate', indimmediate,
                 'is_identity', indisreplident OR indisprimary,
                 'can_be_searched', indisvalid AND NOT indisexclusion AND NOT {nulls_collide},
-                'columns', ARRAY (
+                'columns', CASE WHEN indexprs IS NULL AND indpred IS NULL THEN ARRAY (
+                    SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (indkey[:indnkeyatts - 1])
+                ) ELSE ARRAY (
                     SELECT (SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = number)
                     FROM (
                         SELECT number FROM unnest(indkey[:indnkeyatts - 1]) AS number WHERE number <> 0
                         UNION
                         SELECT found[1]::int2 FROM regexp_matches(concat(indexprs, indpred), ':varattno (\d+)', 'g') AS found
-                        WHERE indexprs IS NOT NULL OR indpred IS NOT NULL) AS used),
+                    ) AS used) END,
                 'keys', CASE WHEN indexprs IS NULL AND indpred IS NULL AND indisvalid AND NOT indisexclusion
                     AND (SELECT amname IN ('btree', 'hash') FROM pg_am WHERE oid = (
                         SELECT relam FROM pg_class WHERE oid = indexrelid))

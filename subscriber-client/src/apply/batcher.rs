@@ -155,6 +155,9 @@ impl ChangeBatcher {
                 MAX_PENDING_BYTES - self.bytes.min(MAX_PENDING_BYTES),
             );
             if table.pending.is_full() {
+                if table.pending.only_inserts().is_none() {
+                    self.write_bulk_inserts(writer)?;
+                }
                 self.write_table(oid, true, writer)?;
             }
             if self.bytes >= MAX_PENDING_BYTES {
@@ -188,6 +191,16 @@ impl ChangeBatcher {
         } else {
             Lookup::None
         }
+    }
+
+    /// A COPY cannot begin until the statements before it have run. So it goes ahead of a set of other
+    /// changes, which the target can then write while more are decoded.
+    fn write_bulk_inserts(&mut self, writer: &mut Writer) -> Result<()> {
+        let tables: Vec<TargetOid> = (self.tables.iter())
+            .filter(|(_, table)| table.pending.only_inserts() >= Some(BULK_ROWS))
+            .map(|(&oid, _)| oid)
+            .collect();
+        tables.into_iter().try_for_each(|table| self.write_table(table, false, writer))
     }
 
     fn write_tables(&mut self, may_keep: bool, writer: &mut Writer) -> Result<()> {

@@ -45,6 +45,12 @@ impl PendingChanges {
         self.changes.rows().len() >= self.limit
     }
 
+    /// How many changes wait, if all are inserts.
+    pub fn only_inserts(&self) -> Option<usize> {
+        (self.changes.only_operation() == Some(Operation::Insert))
+            .then(|| self.changes.rows().len())
+    }
+
     /// Takes changes until it is full or has grown by `room` bytes. Returns by how much it has.
     pub fn take_from<'a>(
         &mut self,
@@ -66,7 +72,7 @@ impl PendingChanges {
     }
 
     pub fn take(&mut self) -> (RowChanges, Vec<(usize, Lsn)>) {
-        if self.is_full() {
+        if 2 * self.changes.rows().len() >= self.limit {
             self.limit = self.limit.max(LAST_LIMIT.min(2 * self.limit));
         }
         (std::mem::take(&mut self.changes), std::mem::take(&mut self.lsns))

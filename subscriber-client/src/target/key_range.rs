@@ -1,5 +1,5 @@
 //! The span of a set's keys. Where they lie close together, scanning that span once costs the
-//! target much less than looking each key up.
+//! target much less than looking each key up. Elsewhere, looking them up in their order costs less.
 
 use pgmi_wire::Cell;
 
@@ -17,22 +17,40 @@ pub fn integer(cell: Cell) -> Option<i64> {
     Some(rest.iter().fold(i64::from(*first as i8), |key, &byte| key << 8 | i64::from(byte)))
 }
 
-/// A condition on the table `t`, if the key is one integer and the set is dense in it.
-pub(super) fn condition_if_dense(mapping: &RelationMapping, set: &RowSet) -> Option<String> {
-    // A hash join writes the rows in an order of its own. Under another equality than the usual one,
-    // a key could match a row outside the span.
+/// The key's place among the keys, if it is one integer and the set is large and may be written in
+/// any order. Under another equality than the usual one, a key could match a row outside the span.
+fn integer_key(mapping: &RelationMapping, set: &RowSet) -> Option<usize> {
     let rules = mapping.rules.as_ref()?;
-    let (&[place], rows) = (rules.identifying.as_slice(), set.rows().len()) else { return None };
-    let column = mapping.column(mapping.keys[place]);
-    let fits = rows >= MIN_ROWS
+    let &[place] = rules.identifying.as_slice() else { return None };
+    let fits = set.rows().len() >= MIN_ROWS
         && mapping.takes_arrays()
-        && column.is_integer()
+        && mapping.column(mapping.keys[place]).is_integer()
         && rules.ordered_by.is_none()
         && !set.is_ordered
         && rules.has_exact_keys(mapping);
+    fits.then_some(place)
+}
+
+/// The set's rows, by their key where that is allowed. Each lookup then passes through index pages
+/// that the last one has just read.
+pub(super) fn in_key_order<'s, 'a>(
+    mapping: &RelationMapping,
+    set: &'s RowSet<'a>,
+) -> Vec<&'s [Cell<'a>]> {
+    let mut rows: Vec<&[Cell]> = set.rows().collect();
+    if let Some(place) = integer_key(mapping, set) {
+        rows.sort_by_cached_key(|row| integer(row[mapping.width() + place]));
+    }
+    rows
+}
+
+/// A condition on the table `t`, for a hash join, if the set is dense in its integer key.
+pub(super) fn condition_if_dense(mapping: &RelationMapping, set: &RowSet) -> Option<String> {
+    let (place, rows) = (integer_key(mapping, set)?, set.rows().len());
+    let column = mapping.column(mapping.keys[place]);
     let mut keys = set.rows().map(|row| integer(row[mapping.width() + place]));
     let widen = |(low, high): (i64, i64), key: Option<i64>| Some((low.min(key?), high.max(key?)));
-    let (low, high) = fits.then(|| keys.try_fold((i64::MAX, i64::MIN), widen))??;
+    let (low, high) = keys.try_fold((i64::MAX, i64::MIN), widen)?;
     let name = ident(&column.name);
     (high.abs_diff(low) < MAX_KEYS_PER_ROW * rows as u64)
         .then(|| format!("t.{name} OPERATOR(pg_catalog.>=) '{low}'::int8 AND t.{name} OPERATOR(pg_catalog.<=) '{high}'::int8"))

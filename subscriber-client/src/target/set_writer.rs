@@ -234,15 +234,18 @@ impl Writer {
         write: SetWrite,
         set: &RowSet,
     ) -> Result<()> {
-        let mut rows: Vec<&[Cell]> = set.rows().collect();
-        let Some(&first) = rows.first() else { return Ok(()) };
-        if rows.len() >= LARGE_SET_ROWS {
-            self.finish()?;
-        }
         let target = match &write {
             SetWrite::Insert => None,
             SetWrite::Update { target, .. } | SetWrite::Delete(target) => Some(target),
         };
+        let mut rows = match target {
+            Some(Target::Key) => key_range::in_key_order(mapping, set),
+            _ => set.rows().collect(),
+        };
+        let Some(&first) = rows.first() else { return Ok(()) };
+        if rows.len() >= LARGE_SET_ROWS {
+            self.finish()?;
+        }
         let is_hashed = matches!(target, Some(Target::KeyInRange(_)));
         let pieces = mapping.table.family.len() / PARTITIONS_PER_PIECE;
         if target.is_some()

@@ -46,8 +46,8 @@ impl Case<'_> {
         let mut results = Vec::new();
         for &link in &self.options.links {
             let mut samples = vec![Vec::new(); self.peers.len()];
-            for (shape, is_timed) in self.passes(link) {
-                let run = Run { case: self, dump: dump.as_ref(), shape };
+            for (first, (shape, is_timed)) in (0..self.peers.len()).cycle().zip(self.passes(link)) {
+                let run = Run { case: self, dump: dump.as_ref(), shape, first };
                 let announce = |peer: Peer| {
                     let step =
                         format!("{scenario} {workload} on {}: {}", name_of(&link), name_of(&peer));

@@ -21,6 +21,8 @@ pub struct Run<'a> {
     pub case: &'a Case<'a>,
     pub dump: Option<&'a Dump>,
     pub shape: Option<Shape>,
+    /// The place of the peer that goes first, while the machine is still writing the backlog out.
+    pub first: usize,
 }
 
 impl Run<'_> {
@@ -32,7 +34,9 @@ impl Run<'_> {
             _ => Start::Backlog,
         };
         let mut samples = Vec::new();
-        for peers in self.case.peers.chunks(if start == Start::Follow { 1 } else { usize::MAX }) {
+        let mut in_turn = self.case.peers.clone();
+        in_turn.rotate_left(self.first);
+        for peers in in_turn.chunks(if start == Start::Follow { 1 } else { usize::MAX }) {
             let source = self.set_up(servers.source.create_database()?, true, servers)?;
             let tables = match self.dump {
                 Some(dump) => vec![dump.table.clone()],
@@ -81,6 +85,7 @@ impl Run<'_> {
                 );
             }
         }
+        samples.rotate_right(self.first);
         Ok(samples)
     }
 

@@ -64,6 +64,29 @@ fn skip_and_overwrite_resolve_and_count_while_the_rest_loads_in_batches() {
 }
 
 #[test]
+fn a_value_that_a_skipped_change_leaves_behind_is_in_the_way_of_an_equal_one() {
+    for (column, index, [value, equal]) in
+        [("text", "lower(v)", ["x", "X"]), ("numeric", "v", ["0.5", "0.50"])]
+    {
+        let pair = Pair::streaming(&format!(
+            "CREATE TABLE t (id int PRIMARY KEY, v {column}); CREATE UNIQUE INDEX ON t ({index})"
+        ));
+        pair.target.sql("INSERT INTO t VALUES (0, '-1')");
+        pair.source.sql(&format!(
+            "INSERT INTO t SELECT g, g FROM generate_series(1, 100) g;
+             UPDATE t SET v = '{value}' WHERE id = 1; UPDATE t SET v = '-1' WHERE id = 1;
+             UPDATE t SET v = '{equal}' WHERE id = 2; UPDATE t SET v = '-2' WHERE id = 2"
+        ));
+        pair.run("--no-copy --on-conflict skip").succeeded().says(&["key (id)=(2) hit a conflict"]);
+        assert_eq!(
+            pair.target.rows("SELECT v FROM t WHERE id < 3 ORDER BY id"),
+            ["-1", value, "-2"]
+        );
+        assert_eq!(pair.target.value("SELECT conflicts FROM pgmi.subscription"), "2");
+    }
+}
+
+#[test]
 fn conflicts_on_other_unique_indexes_are_resolved_for_inserts_and_updates() {
     for (policy, expected) in
         [("skip", ["1|a", "8|X", "9|Y"].as_slice()), ("overwrite", &["1|y", "2|x"])]

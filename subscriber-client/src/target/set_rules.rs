@@ -42,6 +42,9 @@ pub struct SetRules {
     /// Set if only the target can tell which rows collide: the cells that its indexes depend on.
     /// Writes then keep their order, and only an update that leaves these cells alone is collapsed.
     pub ordered_by: Option<Vec<usize>>,
+    /// Whether two rows can collide only in cells that have the same bytes. An expression, a predicate or
+    /// a type such as numeric lets others collide too.
+    pub collides_by_bytes: bool,
 }
 
 impl SetRules {
@@ -73,6 +76,7 @@ impl SetRules {
             identifying: (0..mapping.keys.len()).filter(identifies).collect(),
             uniques: Vec::new(),
             ordered_by: None,
+            collides_by_bytes: true,
         };
         let is_rounded = |cell: usize| is_rounded_by_input(mapping, cell);
         if rules.needs_places()
@@ -130,6 +134,11 @@ impl SetRules {
                 FindBy::OtherKey => true,
                 _ => false,
             };
+            self.collides_by_bytes &= cells.iter().all(|&cell| is_exact(mapping.column(cell)))
+                && index
+                    .keys
+                    .as_ref()
+                    .is_some_and(|keys| keys.iter().all(|key| key.equality.is_exact()));
             // No replicated value can make two rows collide in an index on the target's own columns.
             if cells.is_empty() || (is_on_key && is_the_key) {
                 continue;

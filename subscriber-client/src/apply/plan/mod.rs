@@ -88,7 +88,7 @@ pub enum Unplanned {
     Missing(ChangeId),
     /// A change hits a conflict that may not be resolved.
     Conflict,
-    /// Only the target can tell which row a change is meant for.
+    /// Only the target can tell which row a change is meant for, or which is in its way.
     Ambiguous,
 }
 

@@ -198,6 +198,11 @@ impl Model<'_, '_> {
             match self.policy {
                 None | Some(OnConflict::Stop) => return Err(Unplanned::Conflict),
                 Some(OnConflict::Skip) => {
+                    // The row keeps values that the source has freed and that no lookup has seen.
+                    let keeps_new_values = own.is_some_and(|row| self.rows[row].version > 0);
+                    if keeps_new_values && !self.changes.rules.collides_by_bytes {
+                        return Err(Unplanned::Ambiguous);
+                    }
                     self.plan.findings.push((id, Finding::Skipped));
                     return Ok(());
                 }

@@ -11,6 +11,8 @@ use crate::target::{FindBy, OtherUnique, SetRules};
 enum Table {
     KeyOnly,
     TwoUniques,
+    /// The second index is on a type in which different bytes can be equal.
+    Inexact,
     Exclusion,
     KeyWithNoIndex,
     Full,
@@ -28,8 +30,12 @@ fn rules(table: Table) -> SetRules {
         width: 3,
         identifying: (0..keys.len()).collect(),
         keys,
-        uniques: matches!(table, Table::TwoUniques).then_some(unique).into_iter().collect(),
+        uniques: matches!(table, Table::TwoUniques | Table::Inexact)
+            .then_some(unique)
+            .into_iter()
+            .collect(),
         ordered_by: matches!(table, Table::Exclusion).then(|| vec![0, 1]),
+        collides_by_bytes: !matches!(table, Table::Inexact),
     }
 }
 
@@ -166,6 +172,9 @@ fn after_a_lookup_conflicts_and_missing_rows_are_resolved_as_they_would_be_one_b
         (KeyOnly, "1ax", Some(Skip), "I1bx I2bx U1c_1", "U1>1c_ I2bx 0:Skipped"),
         (KeyOnly, "1ax 2ax", Some(Skip), "U2bx1 D1", "D1 0:Skipped"),
         (TwoUniques, "9ax", Some(Skip), "I1ax U1bx1", "0:Skipped 1:Missing"),
+        (TwoUniques, "1ax 9cx", Some(Skip), "U1bx1 U1cx1", "U1>1bx 1:Skipped"),
+        (Inexact, "1ax 9cx", Some(Skip), "U1cx1 U1bx1", "U1>1bx 0:Skipped"),
+        (Inexact, "1ax 9cx", Some(Skip), "U1bx1 U1cx1", "Ambiguous"),
         (KeyOnly, "1ax", Some(Overwrite), "I1bx", "U1>1bx 0:Overwrote"),
         (KeyOnly, "1ax 2ax", Some(Overwrite), "U2bx1", "D2 U1>2bx 0:Overwrote"),
         (KeyOnly, "", Some(Overwrite), "U1ax1 U1b_1 U2a_2", "I1bx 0:MissingAndInserted 2:Missing"),

@@ -21,7 +21,7 @@ pub struct Run<'a> {
     pub case: &'a Case<'a>,
     pub dump: Option<&'a Dump>,
     pub shape: Option<Shape>,
-    /// The place of the peer that goes first, while the machine is still writing the backlog out.
+    /// The place of the peer that goes first. They take turns, so that the order favours none.
     pub first: usize,
 }
 

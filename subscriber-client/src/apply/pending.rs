@@ -72,6 +72,7 @@ impl PendingChanges {
     }
 
     pub fn take(&mut self) -> (RowChanges, Vec<(usize, Lsn)>) {
+        // Inserts are taken before they are full, ahead of another table's set, and must grow with it.
         if 2 * self.changes.rows().len() >= self.limit {
             self.limit = self.limit.max(LAST_LIMIT.min(2 * self.limit));
         }

@@ -230,8 +230,8 @@ fn more_tables_than_prepared_statements_take_turns() {
     assert_eq!(client.metric("updated_rows_total"), 3300.0);
 }
 
-#[test]
-fn a_unique_value_that_many_swaps_pass_through_is_not_written_without_bound_in_one_commit() {
+/// Pairs of rows swap their unique values, each by way of the value 0.
+fn swaps() -> Pair {
     let pair = Pair::new(
         "CREATE TABLE t (id int PRIMARY KEY, v int UNIQUE); INSERT INTO t SELECT g, g FROM generate_series(1, 12000) g",
     );
@@ -242,8 +242,30 @@ fn a_unique_value_that_many_swaps_pass_through_is_not_written_without_bound_in_o
          DO $$ BEGIN FOR i IN 1..6000 LOOP UPDATE t SET v = 0 WHERE id = 2 * i; UPDATE t SET v = 2 * i WHERE id = 2 * i - 1; \
             UPDATE t SET v = 2 * i - 1 WHERE id = 2 * i; COMMIT; END LOOP; END $$",
     );
+    pair
+}
+
+#[test]
+fn swaps_of_unique_values_are_written_in_one_round() {
+    let pair = swaps();
+    let mut run = pair.command("run --publication pub --until now --no-copy");
+    let output = Process::spawn(run.env("PGMI_LOG", "pgmi=debug")).wait().succeeded();
+    pair.assert_equal();
+    let writes: Vec<&str> =
+        output.stderr.lines().filter(|line| line.contains("round(s)")).collect();
+    assert!(
+        !writes.is_empty() && writes.iter().all(|line| line.contains(" in 1 round")),
+        "{writes:?}"
+    );
+}
+
+#[test]
+fn swaps_keep_the_targets_own_columns_and_do_not_write_one_value_without_bound_in_one_commit() {
+    let pair = swaps();
+    pair.target.sql("ALTER TABLE t ADD own int; UPDATE t SET own = id");
     pair.catch_up();
     pair.assert_equal();
+    assert_eq!(pair.target.count("t WHERE own = id"), 12000);
     assert_eq!(
         pair.target.count("(SELECT FROM t GROUP BY xmin::text HAVING count(*) > 4200) q"),
         0

@@ -45,6 +45,8 @@ pub struct SetRules {
     /// Whether two rows can collide only in cells that have the same bytes. An expression, a predicate or
     /// a type such as numeric lets others collide too.
     pub collides_by_bytes: bool,
+    /// Whether the target has no column of its own, whose value a delete and an insert would lose.
+    pub sends_whole_rows: bool,
 }
 
 impl SetRules {
@@ -77,6 +79,8 @@ impl SetRules {
             uniques: Vec::new(),
             ordered_by: None,
             collides_by_bytes: true,
+            sends_whole_rows: (table.columns.iter())
+                .all(|column| column.is_generated || mapping.cell_of(&column.name).is_some()),
         };
         let is_rounded = |cell: usize| is_rounded_by_input(mapping, cell);
         if rules.needs_places()
@@ -134,13 +138,16 @@ impl SetRules {
                 FindBy::OtherKey => true,
                 _ => false,
             };
+            // No replicated value can make two rows collide in an index on the target's own columns.
+            if cells.is_empty() {
+                continue;
+            }
             self.collides_by_bytes &= cells.iter().all(|&cell| is_exact(mapping.column(cell)))
                 && index
                     .keys
                     .as_ref()
                     .is_some_and(|keys| keys.iter().all(|key| key.equality.is_exact()));
-            // No replicated value can make two rows collide in an index on the target's own columns.
-            if cells.is_empty() || (is_on_key && is_the_key) {
+            if is_on_key && is_the_key {
                 continue;
             }
             constrained.extend(&cells);

@@ -3,7 +3,8 @@
 //! The changes are played in their order on a model of the rows that they touch. Each row then gets
 //! one write, for the difference between what the target has and what it must have. Deletes go first,
 //! then updates, then inserts. That order can fail in one way only: an update takes a unique value
-//! that another update has freed. So a new round of writes begins there.
+//! that another update has freed. Such a row is deleted and inserted instead. If it has values that the
+//! changes do not carry, a new round of writes begins there.
 //!
 //! What the target has comes from a lookup, and then conflicts and missing rows are resolved here,
 //! just as they would be one by one. Or it is assumed to be what the changes imply. Most of that is

@@ -25,6 +25,8 @@ struct Row {
     /// The change whose values it must still get.
     pending: Option<ChangeId>,
     is_deleted: bool,
+    /// This round deletes it and inserts it again, instead of updating it.
+    is_replaced: bool,
     is_in_round: bool,
     /// Counts its changes, each of which frees the values that it had.
     version: usize,
@@ -221,10 +223,23 @@ impl Model<'_, '_> {
             self.rows.len() - 1
         });
         if self.must_end_round(id, row) {
-            self.end_round();
+            if self.can_replace(id, row) {
+                self.rows[row].is_replaced = true;
+            } else {
+                self.end_round();
+            }
         }
         self.assign(id, row);
         Ok(())
+    }
+
+    /// Whether the changes have all of the row, so that an insert can stand in for its update.
+    fn can_replace(&self, id: ChangeId, row: RowId) -> bool {
+        let (changes, earlier) = (&*self.changes, self.rows[row].pending.unwrap_or(id));
+        let mut cells = changes.new_cells(id).iter().zip(changes.new_cells(earlier));
+        changes.rules.sends_whole_rows
+            && changes.rules.ordered_by.is_none()
+            && cells.all(|cells| cells != (&Cell::Unchanged, &Cell::Unchanged))
     }
 
     fn must_end_round(&mut self, id: ChangeId, row: RowId) -> bool {
@@ -244,9 +259,11 @@ impl Model<'_, '_> {
         self.plan.needed_lookup |= others.peek().is_some();
         let key = changes.list[id].new_key.filter(|_| self.find_by() == FindBy::UniqueKey);
         let is_updated = |other: RowId| {
-            other != row && self.rows[other].pending.is_some() && !self.rows[other].is_deleted
+            let Row { pending, is_deleted, is_replaced, .. } = self.rows[other];
+            other != row && pending.is_some() && !is_deleted && !is_replaced
         };
         own.origin.is_some()
+            && !own.is_replaced
             && others.chain(key.and_then(|key| self.keys[key].stored_in)).any(is_updated)
     }
 
@@ -321,7 +338,7 @@ impl Model<'_, '_> {
     /// A write fails if another row has one of its values. That proves a value to have been free, unless
     /// the row has lost it again, or a later change to another row is written first.
     fn note_proved_values(&mut self) {
-        if !self.plan.rounds.is_empty() {
+        if !self.plan.rounds.is_empty() || self.rows.iter().any(|row| row.is_replaced) {
             return;
         }
         let last_stored = self.rows.iter().rposition(|row| row.origin.is_some());
@@ -344,11 +361,16 @@ impl Model<'_, '_> {
         for id in self.round.drain(..) {
             let row = &mut self.rows[id];
             (row.is_in_round, row.has_assumed_key) = (false, false);
+            let is_replaced = std::mem::take(&mut row.is_replaced);
             let Some(change) = row.pending.take().filter(|_| !row.is_deleted) else {
                 round.deletes.extend(row.origin);
                 continue;
             };
             match row.origin {
+                Some(origin) if is_replaced => {
+                    round.deletes.push(origin);
+                    round.inserts.push(change);
+                }
                 Some(Origin::Key(key)) => {
                     round.updates.push(Update { key, change, changes_key: row.key != Some(key) });
                 }

@@ -11,6 +11,8 @@ use crate::target::{FindBy, OtherUnique, SetRules};
 enum Table {
     KeyOnly,
     TwoUniques,
+    /// As `TwoUniques`, and the target has no column of its own.
+    SameColumns,
     /// The second index is on a type in which different bytes can be equal.
     Inexact,
     Exclusion,
@@ -30,11 +32,12 @@ fn rules(table: Table) -> SetRules {
         width: 3,
         identifying: (0..keys.len()).collect(),
         keys,
-        uniques: matches!(table, Table::TwoUniques | Table::Inexact)
+        uniques: matches!(table, Table::TwoUniques | Table::SameColumns | Table::Inexact)
             .then_some(unique)
             .into_iter()
             .collect(),
         ordered_by: matches!(table, Table::Exclusion).then(|| vec![0, 1]),
+        sends_whole_rows: matches!(table, Table::SameColumns),
         collides_by_bytes: !matches!(table, Table::Inexact),
     }
 }
@@ -146,6 +149,8 @@ fn each_row_gets_one_write_and_the_rest_is_left_for_the_target_to_check() {
         (TwoUniques, "I1ax D1 I2ax", "no-key:1 no-value:a I2ax"),
         (TwoUniques, "I1ax I2ax D1", "Conflict"),
         (TwoUniques, "U1_x1", "not logged"),
+        (SameColumns, "U3ax1 U1bx2", "no-value:a no-value:b D2 U1>3ax I1bx"),
+        (SameColumns, "U3ax1 U1b_2", "no-value:a no-value:b U1>3ax | U2>1b_"),
         (Exclusion, "U1ax1 U1ay1 I2bx U2by2", "U1>1ay I2by"),
         (Exclusion, "U1ax1 U1bx1", "U1>1ax | U1>1bx"),
         (Exclusion, "I1ax U2bx2 D3", "I1ax | U2>2bx | D3"),
@@ -164,6 +169,9 @@ fn after_a_lookup_conflicts_and_missing_rows_are_resolved_as_they_would_be_one_b
     use Table::*;
     for (table, stored, policy, changes, expected) in [
         (TwoUniques, "1ax 2bx", None, "U1tx1 U2ax2 U1bx1", "U1>1tx | U2>2ax | U1>1bx"),
+        (SameColumns, "1ax 2bx", None, "U1tx1 U2ax2 U1bx1", "D2 U1>1bx I2ax"),
+        (SameColumns, "1ax 2bx", None, "U1tx1 U2ax2 U2a_2 U2cy2 D1", "D1 D2 I2cy"),
+        (SameColumns, "1ax 2bx", None, "U1tx1 U2a_2 U1b_1", "U1>1tx | U2>2a_ | U1>1b_"),
         (TwoUniques, "1ax", None, "U1bx1 I2ax", "U1>1bx I2ax"),
         (TwoUniques, "1ax", None, "I2ax U1bx1", "Conflict"),
         (KeyOnly, "", None, "D1", "Missing(0)"),

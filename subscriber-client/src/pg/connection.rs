@@ -1,7 +1,6 @@
 //! Queries, pipelines and COPY on one connection. Every wait can be interrupted.
 
 use std::ffi::{CStr, CString};
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -10,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::raw::{Raw, RawResult, Status, field};
 use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
-use super::{Query, Server, Waker, bind};
+use super::{Query, Reply, Server, Waker, bind};
 use crate::model::error::{Error, Result, ServerError, Side, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::sql;
@@ -18,26 +17,6 @@ use crate::model::sql;
 /// libpq moves its whole buffer after each partial write, so it gets COPY data in small pieces.
 const COPY_PIECE: usize = 128 << 10;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// What one statement returned.
-#[derive(Default)]
-pub struct Reply {
-    pub rows: u64,
-    first_row: Vec<String>,
-}
-
-impl Reply {
-    pub fn get<T: FromStr>(&self, column: usize) -> Result<T> {
-        let parsed = self.first_row.get(column).and_then(|text| text.parse().ok());
-        parsed.ok_or_else(|| Error::unexpected(format!("{:?}", self.first_row)))
-    }
-
-    /// The rows of a query that returns them as JSON.
-    pub fn json<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
-        serde_json::from_str(self.first_row.first().map_or("", String::as_str))
-            .map_err(Error::unexpected)
-    }
-}
 
 #[derive(PartialEq)]
 pub enum CopyRead {
@@ -365,8 +344,11 @@ impl Connection {
                 Status::PGRES_FATAL_ERROR | Status::PGRES_BAD_RESPONSE => {
                     failure = failure.or_else(|| Some(self.failure(&result, replies.len())));
                 }
-                _ => replies
-                    .push(Reply { rows: result.affected_rows(), first_row: result.first_row() }),
+                _ => replies.push(Reply {
+                    rows: result.affected_rows(),
+                    columns: result.columns(),
+                    values: result.values(),
+                }),
             }
         }
         failure.map_or(Ok(replies), Err)

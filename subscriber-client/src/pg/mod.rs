@@ -8,6 +8,7 @@ mod query;
 #[allow(unsafe_code)]
 mod raw;
 mod refusal;
+mod reply;
 mod server;
 pub mod settings;
 mod stall;
@@ -15,11 +16,12 @@ mod transaction;
 pub mod types;
 mod waker;
 
-pub use connection::{Connection, CopyRead, Reply};
+pub use connection::{Connection, CopyRead};
 pub use conninfo::Conninfo;
 pub use endpoints::Endpoints;
 pub(crate) use query::bind;
 pub use query::{Json, Query, ToSql};
+pub use reply::Reply;
 pub use server::Server;
 pub use transaction::Transaction;
 pub use waker::Waker;

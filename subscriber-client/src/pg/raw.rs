@@ -332,13 +332,27 @@ impl RawResult {
         count.to_str().ok().and_then(|count| count.parse().ok()).unwrap_or(0)
     }
 
-    /// The first row, as text. NULL reads as the empty string.
-    pub fn first_row(&self) -> Vec<String> {
+    /// The names of its columns.
+    pub fn columns(&self) -> Vec<String> {
         let result = self.0.as_ptr();
-        // SAFETY: the row and the columns are in range.
+        // SAFETY: the result is live, and the columns are in range.
         unsafe {
-            let columns = if PQntuples(result) > 0 { PQnfields(result) } else { 0 };
-            (0..columns).map(|at| owned(PQgetvalue(result, 0, at)).unwrap_or_default()).collect()
+            (0..PQnfields(result))
+                .map(|at| owned(PQfname(result, at)).unwrap_or_default())
+                .collect()
+        }
+    }
+
+    /// Row after row, as text.
+    pub fn values(&self) -> Vec<Option<String>> {
+        let result = self.0.as_ptr();
+        // SAFETY: the result is live, and the rows and columns are in range.
+        unsafe {
+            let value = |row, at| {
+                owned(PQgetvalue(result, row, at)).filter(|_| PQgetisnull(result, row, at) == 0)
+            };
+            let row = |row| (0..PQnfields(result)).map(move |at| value(row, at));
+            (0..PQntuples(result)).flat_map(row).collect()
         }
     }
 }

@@ -1,21 +1,12 @@
--- Follows published_tables.sql.
-SELECT oid::int8, json_build_object('schema', nspname, 'name', relname) AS name, digest,
-    relkind = 'p' AS is_partitioned, coverage, partitions,
-    json_build_object(
-        'filenode', relfilenode::int8, 'toast_table', nullif(reltoastrelid, 0)::int8, 'tablespace', reltablespace::int8,
-        'is_from_truncate', EXISTS (
-            SELECT FROM pg_index WHERE indrelid = t.oid
-                AND (SELECT relfilenode::int8 FROM pg_class WHERE oid = indexrelid) = t.relfilenode::int8 + 1)
-    ) AS storage,
-    coalesce((
-        SELECT json_agg(json_build_object(
-            'number', attnum, 'name', attname, 'type_oid', atttypid::int8,
-            'type_name', format_type(atttypid, atttypmod), 'generated', attgenerated,
-            'is_key', EXISTS (
-                SELECT FROM pg_index
-                WHERE indrelid = t.oid AND indimmediate AND attnum = ANY (indkey[:indnkeyatts - 1])
-                    AND (indisreplident OR indisprimary AND relreplident = 'd'))
-        ) ORDER BY attnum)
+-- Follows published_tables.sql. A table is one row, so that its parts are of one snapshot.
+SELECT oid, nspname AS schema, relname AS name, digest, relkind = 'p' AS is_partitioned, coverage, partitions,
+    relfilenode AS filenode, nullif(reltoastrelid, 0) AS toast_table, reltablespace AS tablespace, indexes.*, (
+        SELECT json_agg(json_build_array(attnum, attname, atttypid::int8, format_type(atttypid, atttypmod), attgenerated))
         FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped
-    ), '[]') AS columns
-FROM digested t
+    ) AS columns
+FROM digested t, LATERAL (
+    SELECT bool_or((SELECT relfilenode::int8 FROM pg_class WHERE oid = indexrelid) = t.relfilenode::int8 + 1) AS is_from_truncate,
+        to_json(min(indkey[:indnkeyatts - 1]) FILTER (
+            WHERE indimmediate AND (indisreplident AND relreplident = 'i' OR indisprimary AND relreplident = 'd'))) AS key
+    FROM pg_index WHERE indrelid = t.oid
+) AS indexes

@@ -16,6 +16,7 @@ pub struct SourceColumn {
     pub type_oid: u32,
     pub type_name: String,
     generated: String,
+    #[serde(skip)]
     pub is_key: bool,
 }
 
@@ -89,18 +90,28 @@ struct Filter {
 #[derive(Deserialize)]
 pub(super) struct Described {
     oid: SourceOid,
-    name: TableName,
+    schema: String,
+    name: String,
     digest: i64,
     is_partitioned: bool,
-    storage: Storage,
+    filenode: u32,
+    toast_table: Option<u32>,
+    tablespace: u32,
+    is_from_truncate: bool,
+    /// The numbers of the replica identity's columns.
+    key: Option<Vec<i16>>,
     coverage: Vec<Coverage>,
     partitions: Vec<Partition>,
-    columns: Vec<SourceColumn>,
+    columns: Option<Vec<SourceColumn>>,
 }
 
 impl Described {
     /// Combines the publications' terms, by the same rules as the plugin's.
     pub fn resolve(self) -> Result<SourceTable> {
+        let name = TableName { schema: self.schema, name: self.name };
+        let (mut columns, key) = (self.columns.unwrap_or_default(), self.key.unwrap_or_default());
+        columns.sort_by_key(|column| column.number);
+        columns.iter_mut().for_each(|column| column.is_key = key.contains(&column.number));
         let (mut filters, mut lists, mut choices) = (Vec::new(), Vec::new(), Vec::new());
         for rows in self.coverage.chunk_by(|a, b| a.publication == b.publication) {
             if self.is_partitioned && !rows[0].via_root && !rows[0].is_routing {
@@ -116,14 +127,14 @@ impl Described {
                     generated == "s" && (rows[0].stored_generated || column.is_key)
                 }
             };
-            choices.push(self.columns.iter().filter(is_sent).cloned().collect::<Vec<_>>());
+            choices.push(columns.iter().filter(is_sent).cloned().collect::<Vec<_>>());
             filters.push(terms.and_then(|terms| terms.filter.as_ref()));
             lists.push(list);
         }
         choices.dedup();
         if choices.len() > 1 {
             return Err(Error::stop(
-                format!("the publications have different column lists for {}", self.name),
+                format!("the publications have different column lists for {name}"),
                 "give them the same list, or name only one of them in --publication",
             ));
         }
@@ -143,11 +154,16 @@ impl Described {
             row_filter,
             column_list: lists.pop().flatten(),
             partitions: self.partitions,
-            storage: self.storage,
+            storage: Storage {
+                filenode: self.filenode,
+                toast_table: self.toast_table,
+                tablespace: self.tablespace,
+                is_from_truncate: self.is_from_truncate,
+            },
             unlisted: None,
         };
         Ok(SourceTable {
-            name: self.name,
+            name,
             is_partitioned: self.is_partitioned,
             columns: choices.pop().unwrap_or_default(),
             fingerprint,

@@ -84,10 +84,10 @@ impl SourceInfo {
              {WAL_END} AS wal_end, {THIS_DATABASE} AS database, \
              (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8 \
                  AS sender_timeout_ms, \
-             (SELECT nspname FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace \
-               JOIN pg_proc p ON pronamespace = n.oid AND proname = 'pgmi_export' \
-               WHERE extname = '{PLUGIN}' AND has_schema_privilege(n.oid, 'USAGE') \
-                 AND has_function_privilege(p.oid, 'EXECUTE') LIMIT 1) AS export_schema"
+             (SELECT (SELECT nspname FROM pg_namespace WHERE oid = extnamespace) FROM pg_extension \
+               WHERE extname = '{PLUGIN}' AND has_schema_privilege(extnamespace, 'USAGE') AND ( \
+                 SELECT bool_or(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc \
+                 WHERE proname = 'pgmi_export' AND pronamespace = extnamespace)) AS export_schema"
         );
         bind!(query, slot).rows_as_json()
     }

@@ -62,7 +62,7 @@ impl PublishedTables {
 
     /// A query for the names of tables that are probably published.
     pub fn likely_tables(options: &SubscriptionOptions) -> Query<'static> {
-        bind!(include_str!("likely_tables.sql"), names_in(&options.publications)).rows_as_json()
+        bind!(include_str!("likely_tables.sql"), names_in(&options.publications))
     }
 
     /// The first half of `read`, for a caller who sends it along with other statements.
@@ -163,7 +163,7 @@ impl PublishedTables {
         };
         let resolve = |table: Described| table.resolve().map(Arc::new);
         let mut tables: Vec<Arc<SourceTable>> =
-            tables.json()?.into_iter().map(resolve).collect::<Result<_>>()?;
+            tables.records()?.into_iter().map(resolve).collect::<Result<_>>()?;
         tables.sort_by(|a, b| a.name.cmp(&b.name));
         let (publications, types) = (self.publications.clone(), types::by_oid(types.json()?));
         Ok((
@@ -213,17 +213,20 @@ impl PublishedTables {
 
     fn describe(&self, major: i32, only: Option<&[SourceOid]>) -> Vec<Query<'static>> {
         let tables = self.common_tables(major) + include_str!("describe_tables.sql");
-        // A partition has the types of its root.
-        let column_types = bind!(
-            "SELECT atttypid FROM pg_class c, LATERAL (SELECT atttypid FROM pg_attribute \
-             WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) AS a \
-         WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND ($1::oid[] IS NULL AND NOT relispartition OR c.oid = ANY ($1))",
-            only
-        );
+        // One scan, which also brings the types of indexes and views, costs less than one for each table.
+        let column_types = match only {
+            None => {
+                "SELECT atttypid FROM pg_attribute WHERE attrelid >= 16384 AND attnum > 0".into()
+            }
+            Some(only) => bind!(
+                "SELECT atttypid FROM pg_attribute WHERE attrelid = ANY ($1) AND attnum > 0",
+                only
+            ),
+        };
         vec![
             INDEX_SCANS_ONLY.into(),
             PUBLICATIONS.into(),
-            bind!(tables, self.publications, only).rows_as_json(),
+            bind!(tables, self.publications, only),
             types::query(column_types),
         ]
     }

@@ -35,8 +35,8 @@ impl ReplicationConnection {
         Task::spawn(&source.interrupt, move |own: Interrupt| {
             let mut connection = server.interrupted_by(&own).connect_for_replication()?;
             let reply = connection.query(&format!(
-                "SELECT {THIS_DATABASE}, set_config(name, least(setting::int, {DECODING_MEMORY_KB})::text, false) \
-                 FROM pg_settings WHERE name = 'logical_decoding_work_mem'"
+                "SELECT {THIS_DATABASE}, set_config('logical_decoding_work_mem', least( \
+                 pg_size_bytes(current_setting('logical_decoding_work_mem')) / 1024, {DECODING_MEMORY_KB})::text, false)"
             ))?;
             Ok(Self { connection, database: reply.get(0)?, stream: None })
         })

@@ -52,8 +52,8 @@ pub struct Subscription {
 /// Makes the transaction's commit wait for the disk, and for standbys if the server's would. The
 /// first statement is for connections that have the user's `search_path`.
 fn durably<'a>(statement: Query<'a>) -> [Query<'a>; 3] {
-    let wait = "SELECT set_config(name, CASE reset_val WHEN 'off' THEN 'local' ELSE reset_val END, true) \
-                FROM pg_settings WHERE name = 'synchronous_commit'";
+    let wait = "SELECT set_config('synchronous_commit', \
+                coalesce(nullif(set_config('synchronous_commit', NULL, true), 'off'), 'local'), true)";
     ["SELECT pg_catalog.set_config('search_path', '', true)".into(), wait.into(), statement]
 }
 

@@ -10,8 +10,6 @@ use pgmi_wire::Lsn;
 use super::Supervisor;
 use super::session::Session;
 use crate::model::error::Result;
-use crate::model::interrupt::Task;
-use crate::model::oid::TargetOid;
 use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::Connection;
@@ -43,30 +41,6 @@ impl Supervisor {
         self.stream_request(start, &publications).send_ahead(replication)
     }
 
-    /// Describes the target's tables that are recorded, or have these names.
-    pub(super) fn describe_targets(
-        &self,
-        connection: Task<Connection>,
-        names: Vec<TableName>,
-        records: &[TableRecord],
-        source_major: i32,
-    ) -> Task<Catalog> {
-        let mut targets: Vec<TargetOid> = records
-            .iter()
-            .filter(|record| record.is_published)
-            .filter_map(|record| record.target)
-            .collect();
-        Task::spawn(self.endpoints.interrupt(), move |own| {
-            let (mut connection, mut catalog) = (connection.join()?, Catalog::new(source_major));
-            connection.interrupt_by(&own);
-            if !names.is_empty() {
-                let found = read_names(&mut connection, names.iter(), &[])?;
-                targets.extend(names.iter().filter_map(|name| found.named(name)));
-            }
-            catalog.load(&mut connection, targets).map(|()| catalog)
-        })
-    }
-
     /// Gives the session a connection on which no stream has been requested.
     pub(super) fn give_up_head_start(&mut self, session: &mut Session) -> Result<()> {
         if !session.replication.has_stream() {
@@ -79,4 +53,18 @@ impl Supervisor {
         let info = SourceInfo::read(&mut session.source, &self.endpoints.slot)?;
         self.wait_for_slot(&mut session.source, info).map(drop)
     }
+}
+
+/// Describes the target's tables that are recorded, or have these names.
+pub(super) fn describe_targets(
+    names: &[TableName],
+    records: &[TableRecord],
+    catalog: &mut Catalog,
+    target: &mut Connection,
+) -> Result<()> {
+    let found =
+        if names.is_empty() { Default::default() } else { read_names(target, names.iter(), &[])? };
+    let recorded =
+        records.iter().filter(|record| record.is_published).filter_map(|record| record.target);
+    catalog.load(target, recorded.chain(names.iter().filter_map(|name| found.named(name))))
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use pgmi_wire::Lsn;
 
 use super::Supervisor;
+use super::head_start::describe_targets;
 use super::reconcile::Rules;
 use super::resume::{Continuity, check_continuity, lost_slot};
 use super::session::{Descriptions, Inspected, Session};
@@ -84,8 +85,6 @@ impl Supervisor {
             .then(|| self.endpoints.source.in_background(Server::connect));
         // With nothing to do before the stream, the source decodes and both catalogs are read at once.
         let goes_straight_on = known.is_none() && !expects_copy && !copy_schema;
-        let describer =
-            goes_straight_on.then(|| self.endpoints.target.in_background(Server::connect));
         let identifying = Task::spawn(self.endpoints.interrupt(), move |_| {
             let mut replication = replication.join()?;
             Ok((Identity::read(&mut replication)?, replication))
@@ -99,16 +98,11 @@ impl Supervisor {
             guesses_tables.then(|| PublishedTables::likely_tables(options)).into_iter().collect()
         };
         let (mut info, replies) = self.read_source(&mut source, more)?;
-        let likely =
-            replies.last().filter(|_| guesses_tables).map(Reply::json::<TableName>).transpose()?;
-        let describing = describer.map(|connection| {
-            self.describe_targets(
-                connection,
-                likely.unwrap_or_default(),
-                records,
-                source.major_version(),
-            )
-        });
+        let likely = replies
+            .last()
+            .filter(|_| guesses_tables)
+            .map(Reply::records::<TableName>)
+            .transpose()?;
         let replies = lists_at_once.then_some(replies);
         let used_slot = match saved {
             None if no_copy => warnings::of_used_slot(&info, &self.endpoints.slot, &mut source)?,
@@ -140,13 +134,16 @@ impl Supervisor {
         {
             self.take_head_start(&mut replication, start)?;
         }
-        // An error in the publications comes only now, since a wrong source explains it better.
-        let (mut source, published) = listing.join()?;
-        source.interrupt_by(self.endpoints.interrupt());
         let (mut catalog, inspected) = match known {
             Some(known) => (known.catalog, known.inspected),
             None => (Catalog::new(source_major), Inspected::default()),
         };
+        if goes_straight_on {
+            describe_targets(&likely.unwrap_or_default(), records, &mut catalog, &mut control)?;
+        }
+        // An error in the publications comes only now, since a wrong source explains it better.
+        let (mut source, published) = listing.join()?;
+        source.interrupt_by(self.endpoints.interrupt());
         let renumbered = saved
             .as_ref()
             .filter(|saved| saved.starts_over())
@@ -200,11 +197,6 @@ impl Supervisor {
         used_slot.into_iter().for_each(|warning| self.warn_once(warning));
         let snapshot = session.take_slot(continuity, saved.as_ref())?;
         self.save(&mut session, identity, continuity, saved.as_ref())?;
-        // If this has failed, the tables are described when they are needed.
-        if let Some(Ok(mut catalog)) = describing.map(Task::join) {
-            catalog.keep_if_named(&session.tables.names);
-            session.catalog = catalog;
-        }
         Ok((session, snapshot))
     }
 

@@ -13,6 +13,7 @@ use crate::target::{RebuildableIndex, RelationMapping};
 /// The indexes stay in place if the role may not do this, or the table is in use.
 pub fn drop_for_load(mapping: &RelationMapping, slot: &str, target: &mut Connection) -> Result<()> {
     if mapping.table.observes_order()
+        || mapping.table.indexes().next().is_none()
         || !tables::shared(target, slot, &[mapping.table.oid])?.is_empty()
     {
         return Ok(());

@@ -13,7 +13,7 @@ use crate::model::error::{Error, SqlState};
 use crate::model::interrupt::{TICK, lock};
 
 /// A kill loses the chunks that are on their way, so a table has at least this many unless it is small.
-const MIN_CHUNKS: u64 = 32;
+const MIN_CHUNKS: u64 = 16;
 const MIN_CHUNK_BYTES: u64 = 512 << 10;
 /// What a chunk costs beside its rows, counted in bytes of rows.
 pub const CHUNK_OVERHEAD: u64 = 16 << 10;
@@ -182,7 +182,7 @@ mod tests {
     fn a_chunk_fits_the_request_and_is_a_small_share_of_its_table() {
         const MB: u64 = 1 << 20;
         for (room, table_bytes, bytes_per_block, blocks) in [
-            (64 * MB, 64 * MB, 8192, 256),
+            (64 * MB, 64 * MB, 8192, 512),
             (MB, 1 << 40, 8192, 128),
             (64 * MB, MB, 8192, 64),
             // The TOASTed values of one block's rows are more than the request has room for.

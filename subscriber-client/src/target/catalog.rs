@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
-use super::TargetTable;
 use super::equality::{self, DefaultEquality, Equality};
+use super::{TargetTable, description};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName};
@@ -98,34 +98,32 @@ impl Catalog {
         target: &mut Connection,
         oids: impl IntoIterator<Item = TargetOid>,
     ) -> Result<()> {
-        let oids: Vec<TargetOid> =
+        let mut oids: Vec<TargetOid> =
             oids.into_iter().filter(|oid| !self.tables.contains_key(oid)).collect();
+        oids.sort_unstable();
+        oids.dedup();
         if oids.is_empty() {
             return Ok(());
         }
         if self.triggers.is_none() {
             self.have_triggers_changed(target)?;
         }
-        let tables = format!(
-            include_str!("table.sql"),
-            nulls_collide =
-                if target.major_version() >= 15 { "indnullsnotdistinct" } else { "false" },
-            name_digest = TargetTable::NAME_DIGEST
-        );
         let column_types = bind!(
             "SELECT atttypid FROM pg_attribute WHERE attrelid = ANY ($1) AND attnum > 0",
             oids
         );
+        let [members, columns] = description::queries(&oids, target.major_version());
         let replies = target.run_all([
             INDEX_SCANS_ONLY.into(),
-            bind!(tables, oids).rows_as_json(),
+            members,
+            columns,
             types::query(column_types),
         ])?;
-        let [_, tables, types] = replies.as_slice() else {
+        let [_, members, columns, types] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
         };
         let types = types::by_oid(types.json()?);
-        let tables: Vec<TargetTable> = tables.json()?;
+        let tables = description::parse(members, columns)?;
         let classes = tables
             .iter()
             .flat_map(TargetTable::indexes)
@@ -150,8 +148,6 @@ impl Catalog {
                     column.type_info.is_portable = false;
                 }
             }
-            table.has_triggers = table.family.iter().any(|member| member.has_triggers);
-            table.has_rules = table.family.iter().any(|member| member.has_rules);
             self.tables.insert(table.oid, Arc::new(table));
         }
         Ok(())
@@ -199,14 +195,16 @@ pub fn read_names<'a>(
     #[derive(Deserialize)]
     struct Row {
         oid: TargetOid,
-        #[serde(flatten)]
-        name: TableName,
+        schema: String,
+        name: String,
     }
-    let query =
-        bind!(include_str!("names.sql"), Json(names.collect::<Vec<_>>()), oids).rows_as_json();
+    let query = bind!(include_str!("names.sql"), Json(names.collect::<Vec<_>>()), oids);
     let rows: Vec<Row> =
-        target.run_all([INDEX_SCANS_ONLY.into(), query])?.pop().unwrap_or_default().json()?;
-    Ok(rows.into_iter().map(|row| (row.oid, row.name)).collect())
+        target.run_all([INDEX_SCANS_ONLY.into(), query])?.pop().unwrap_or_default().records()?;
+    Ok(rows
+        .into_iter()
+        .map(|Row { oid, schema, name }| (oid, TableName { schema, name }))
+        .collect())
 }
 
 /// Those of these tables that hold no rows.

@@ -16,7 +16,7 @@ pub fn of_class(class: &str, collation: &str) -> String {
 }
 
 /// The equality of an operator class.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 pub struct Equality {
     /// With its schema, so that it does not depend on the `search_path`.
     operator: String,
@@ -28,7 +28,7 @@ pub struct Equality {
     ordering: Option<Ordering>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 struct Ordering {
     less: String,
     at_most: String,

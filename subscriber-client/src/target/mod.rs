@@ -3,6 +3,7 @@
 mod catalog;
 mod changed_keys;
 mod copy_format;
+mod description;
 mod equality;
 mod key_range;
 mod make_way;

@@ -10,6 +10,8 @@ use crate::pg::types::Type;
 
 #[derive(Debug, Deserialize)]
 pub struct TargetColumn {
+    pub(super) table_oid: TargetOid,
+    pub(super) number: i16,
     pub name: String,
     pub type_oid: u32,
     pub type_name: String,
@@ -40,17 +42,16 @@ impl TargetColumn {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq)]
 pub struct IndexKey {
     pub column: String,
     /// The OID of its operator class.
     pub(super) class: u32,
     pub(super) collation: Option<String>,
-    #[serde(skip)]
     pub equality: Equality,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, PartialEq)]
 pub struct Index {
     /// `None` for one that may stand for the indexes of several partitions. Unlike the OID, the name
     /// outlasts a reload.
@@ -86,17 +87,14 @@ pub enum MemberKind {
 }
 
 /// A table, or one of its partitions at any level.
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 pub struct Member {
     /// As SQL writes it, with its schema.
     pub name: String,
     pub kind: MemberKind,
     pub is_unlogged: bool,
-    /// Triggers that fire for replicated rows.
-    pub(super) has_triggers: bool,
-    pub(super) has_rules: bool,
     /// A CHECK or NOT NULL constraint that is NOT VALID.
-    has_not_valid: bool,
+    pub(super) has_not_valid: bool,
     /// The names of the generated columns.
     pub generated: Vec<String>,
     /// The columns that it is partitioned by, with `None` for an expression.
@@ -106,7 +104,7 @@ pub struct Member {
     pub identity_key: Option<Vec<String>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 pub struct TargetTable {
     pub oid: TargetOid,
     pub name: TableName,
@@ -114,7 +112,7 @@ pub struct TargetTable {
     pub(super) name_digest: i64,
     pub is_partitioned: bool,
     /// For a partition, the table on which its columns must be altered.
-    partition_root: Option<String>,
+    pub(super) partition_root: Option<String>,
     /// The table itself, then its partitions, each after its parent.
     pub family: Vec<Member>,
     pub columns: Vec<TargetColumn>,
@@ -122,9 +120,8 @@ pub struct TargetTable {
     pub unique_indexes: Vec<Index>,
     /// Its other indexes, and those that only partitions have.
     pub other_indexes: Vec<Index>,
-    #[serde(skip)]
+    /// Triggers that fire for replicated rows, here or in a partition.
     pub has_triggers: bool,
-    #[serde(skip)]
     pub has_rules: bool,
 }
 

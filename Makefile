@@ -51,8 +51,9 @@ test-release:
 	scripts/test-release.sh $(RELEASE_COMMIT)
 
 FUZZ_SECONDS ?= 1200
+FUZZ_TARGETS ?= decode pgoutput
 fuzz:
-	scripts/fuzz.sh $(FUZZ_SECONDS)
+	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 package: build
 	scripts/package.sh "$(PG_CONFIG)"

@@ -16,7 +16,7 @@ if [[ ${PG_CONFIG:-} =~ ^/usr/lib/postgresql/([0-9]+)/ ]]; then
   [[ $1 != test ]] || wanted+=("postgresql-${BASH_REMATCH[1]}-pglogical")
 fi
 case $1 in
-  test) wanted+=(openssl pgbouncer) ;;
+  test) wanted+=(openssl pgbouncer openssh-server openssh-client) ;;
   lint) wanted+=(shellcheck) ;;
 esac
 

@@ -1,9 +1,9 @@
 //! The tables that a session has seen, loaded again when the catalogs change.
 
+use pgmi_wire::internal::{Buffers, Destination};
 use pgrx::pg_sys::{self, Oid};
 use rustc_hash::FxHashMap;
 
-use crate::buffers::{Buffers, Destination};
 use crate::invalidation::Dependencies;
 use crate::memory::Context;
 use crate::options::Options;

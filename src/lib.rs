@@ -3,7 +3,6 @@
 //! A change enters at `callbacks`. `session` finds its table in `cache`, reads its values through
 //! `values`, and adds them to `buffers`, which encodes them with `pgmi-wire`.
 
-mod buffers;
 mod cache;
 mod callbacks;
 mod catalog;

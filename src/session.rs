@@ -1,11 +1,10 @@
 //! One decoding session: transactions and their changes in, frames out.
 
-use pgmi_wire::internal::{ColumnData, Encoder};
+use pgmi_wire::internal::{Buffers, ColumnData, Encoder};
 use pgmi_wire::{Commit, Operation};
 use pgrx::pg_sys::{self, Oid};
 use rustc_hash::FxHashSet;
 
-use crate::buffers::Buffers;
 use crate::cache::TableCache;
 use crate::memory::Context;
 use crate::options::{Options, printable};

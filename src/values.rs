@@ -66,12 +66,12 @@ impl Columns {
         let text = wants_text || signatures.contains(&None);
         let mut columns = Self { described: Vec::new(), readers: Vec::new(), text };
         for (&(index, attribute), signature) in attributes.iter().zip(signatures) {
-            let (method, layout) = choose_method(attribute.atttypid, text);
+            let method = choose_method(attribute.atttypid, text);
             let mut column = Column::default();
             column.name = catalog::to_utf8(catalog::name_bytes(&attribute.attname));
             column.type_name = catalog::type_name(attribute.atttypid, attribute.atttypmod);
             column.type_shape = signature.unwrap_or_default();
-            column.layout = layout;
+            column.layout = if text { Layout::Bytes } else { Layout::of_shape(&column.type_shape) };
             columns.described.push(column);
             let may_be_unchanged = origin == Origin::Wal && attribute.attlen == -1;
             columns.readers.push(ColumnReader { index, method, may_be_unchanged });
@@ -80,7 +80,8 @@ impl Columns {
     }
 }
 
-fn choose_method(type_oid: Oid, text: bool) -> (Method, Layout) {
+/// A type whose layout is an integer or a float must be read by value.
+fn choose_method(type_oid: Oid, text: bool) -> Method {
     use pg_sys::*;
     type Lookup = unsafe fn(Oid, *mut Oid, *mut bool);
     let function = |lookup: Lookup| {
@@ -94,27 +95,25 @@ fn choose_method(type_oid: Oid, text: bool) -> (Method, Layout) {
         }
     };
     if text {
-        return (Method::Output(function(getTypeOutputInfo)), Layout::Bytes);
+        return Method::Output(function(getTypeOutputInfo));
     }
-    let by_value = |bits: u32, layout: Layout| (Method::ByValue { shift: 64 - bits }, layout);
+    let by_value = |bits: u32| Method::ByValue { shift: 64 - bits };
     // SAFETY: the type exists, since a column has it.
     match unsafe { getBaseType(type_oid) } {
-        BOOLOID => (Method::Bool, Layout::Int8),
-        CHAROID => by_value(8, Layout::Int8),
-        INT2OID => by_value(16, Layout::Int16),
-        INT4OID | OIDOID | DATEOID => by_value(32, Layout::Int32),
-        INT8OID | TIMEOID | TIMESTAMPOID | TIMESTAMPTZOID | MONEYOID | PG_LSNOID => {
-            by_value(64, Layout::Int64)
+        BOOLOID => Method::Bool,
+        CHAROID => by_value(8),
+        INT2OID => by_value(16),
+        INT4OID | OIDOID | DATEOID | FLOAT4OID => by_value(32),
+        INT8OID | TIMEOID | TIMESTAMPOID | TIMESTAMPTZOID | MONEYOID | PG_LSNOID | FLOAT8OID => {
+            by_value(64)
         }
-        FLOAT4OID => by_value(32, Layout::Float32),
-        FLOAT8OID => by_value(64, Layout::Float64),
-        TEXTOID | VARCHAROID | BPCHAROID | JSONOID | BYTEAOID => (Method::Payload, Layout::Bytes),
-        NUMERICOID => (Method::Numeric, Layout::Numeric),
-        UUIDOID => (Method::Fixed(16), Layout::Uuid),
-        MACADDROID => (Method::Fixed(6), Layout::Bytes),
-        MACADDR8OID => (Method::Fixed(8), Layout::Bytes),
-        INTERVALOID => (Method::Interval, Layout::Interval),
-        _ => (Method::Send(function(getTypeBinaryOutputInfo)), Layout::Bytes),
+        TEXTOID | VARCHAROID | BPCHAROID | JSONOID | BYTEAOID => Method::Payload,
+        NUMERICOID => Method::Numeric,
+        UUIDOID => Method::Fixed(16),
+        MACADDROID => Method::Fixed(6),
+        MACADDR8OID => Method::Fixed(8),
+        INTERVALOID => Method::Interval,
+        _ => Method::Send(function(getTypeBinaryOutputInfo)),
     }
 }
 

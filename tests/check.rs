@@ -80,6 +80,10 @@ fn the_sources_settings_are_checked() {
 #[test]
 fn a_missing_or_unlisted_plugin_is_named() {
     let pair = Pair::of(start_cluster(Role::Bare, ""), start_cluster(Role::Target, ""), TABLE);
+    let both_fail = |pair: &Pair, words: &[&str]| {
+        pair.run("--plugin pgmi_output").failed(words);
+        pair.pgmi(&format!("{CHECK} --plugin pgmi_output")).failed(words)
+    };
     pair.source.sql("CREATE PUBLICATION pub FOR TABLE t");
     if pair.source.count("pg_settings WHERE name = 'output_plugin_libraries'") == 1 {
         pair.source.each("ALTER SYSTEM SET output_plugin_libraries = pgoutput, test_decoding\nSELECT pg_reload_conf()");

@@ -153,7 +153,7 @@ fn any_identifier_works_in_copy_stream_verify_and_resync() {
     let pair = Pair::new("");
     pair.source.sql(&format!(
         r#"CREATE SCHEMA "Eu.West"; CREATE TABLE {table} ("order" int PRIMARY KEY, "Ünï $1 %s" text, U&"x\000Ay" int, t int, s int);
-           CREATE PUBLICATION "It's,Mine" FOR TABLE {table}; CREATE EXTENSION pgmi_output; INSERT INTO {table} VALUES (1, 'q', 2)"#
+           CREATE PUBLICATION "It's,Mine" FOR TABLE {table}; INSERT INTO {table} VALUES (1, 'q', 2)"#
     ));
     let run = |publication: &str| {
         Process::spawn(pair.command("run --copy-schema --until now --publication").arg(publication))

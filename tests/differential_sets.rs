@@ -157,7 +157,7 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         .for_each(|target| target.sql(&format!("{schema} {differences} {rows} {damage}")));
     targets[1].sql(&format!("CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'; {triggers}"));
     pair.publish();
-    pair.source.sql("SELECT pg_create_logical_replication_slot(name, 'pgmi_output') FROM unnest('{sets, rows}'::text[]) AS name");
+    pair.source.sql(&format!("SELECT pg_create_logical_replication_slot(name, '{}') FROM unnest(ARRAY['sets', 'rows']) AS name", pair.plugin()));
 
     let mut session =
         pair.source.open(&format!("SELECT setseed({})", random.random_range(0.0..1.0)));

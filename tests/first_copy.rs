@@ -136,7 +136,7 @@ fn the_extension_compresses_the_copy_and_its_absence_is_said() {
     let link = Pair::link(&pair.source_server, &mut pair.source);
     assert!(!pair.run("").succeeded().mentions("plain binary COPY"));
     assert!(link.bytes() < 100_000, "{}", link.bytes());
-    pair.source.sql("DROP EXTENSION pgmi_output");
+    pair.source.sql("DROP EXTENSION IF EXISTS pgmi_output");
     pair.pgmi("resync t").succeeded().says(&["plain binary COPY", "CREATE EXTENSION pgmi_output"]);
     assert!(link.bytes() > 2_000_000);
     pair.assert_equal();

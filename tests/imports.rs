@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const CLIENT: [&str; 11] = [
+const CLIENT: [&str; 12] = [
     "model",
     "pg",
     "telemetry",
@@ -11,12 +11,13 @@ const CLIENT: [&str; 11] = [
     "store",
     "target",
     "schema",
+    "relay",
     "apply",
     "tablesync",
     "supervisor",
     "cli",
 ];
-const BENCH: [&str; 14] = [
+const BENCH: [&str; 15] = [
     "interrupt",
     "choices",
     "workload",
@@ -24,6 +25,7 @@ const BENCH: [&str; 14] = [
     "options",
     "servers",
     "usage",
+    "relay_link",
     "peer",
     "report",
     "charts",

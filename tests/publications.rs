@@ -20,7 +20,8 @@ fn check_against_native(
     let mark = "CREATE TABLE mark (n int)";
     native.sql(&format!("{schema}; {mark}"));
     pair.both(mark);
-    pair.source.sql(&format!("CREATE EXTENSION pgmi_output; {publications}; CREATE PUBLICATION marks FOR TABLE mark; {before}"));
+    pair.create_extension();
+    pair.source.sql(&format!("{publications}; CREATE PUBLICATION marks FOR TABLE mark; {before}"));
     let names = pair.source.value("SELECT string_agg(pubname, ',') FROM pg_publication");
     native.sql(&format!(
         "CREATE SUBSCRIPTION oracle CONNECTION '{}' PUBLICATION {names}",

@@ -105,7 +105,7 @@ fn every_kind_of_keyed_table_resumes() {
         fill(&pair);
         pair.publish_as(publication);
         if kind == "no extension" {
-            pair.source.sql("DROP EXTENSION pgmi_output");
+            pair.source.sql("DROP EXTENSION IF EXISTS pgmi_output");
         }
         kill_at_gate(&pair);
         pair.source.each(CHANGES);

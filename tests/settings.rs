@@ -133,7 +133,7 @@ fn a_table_whose_index_function_needs_the_search_path_is_copied_streamed_and_ver
         pair.run(flags).succeeded();
         pair.source.each("INSERT INTO t VALUES (2, 't')\nUPDATE t SET id = 3 WHERE id = 1");
         pair.pgmi("verify").succeeded();
-        pair.source.sql("DROP EXTENSION pgmi_output");
+        pair.source.sql("DROP EXTENSION IF EXISTS pgmi_output");
         // A name must then still arrive with its schema.
         pair.target.sql("CREATE SCHEMA other; CREATE TABLE other.t (); ALTER DATABASE postgres SET search_path = other, public");
         pair.pgmi("resync t").succeeded();

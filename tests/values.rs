@@ -201,7 +201,7 @@ fn every_type_arrives_exactly_by_first_copy() {
         fill(&pair);
         pair.run("").succeeded();
         pair.assert_equal();
-        pair.source.sql("DROP EXTENSION pgmi_output");
+        pair.source.sql("DROP EXTENSION IF EXISTS pgmi_output");
         pair.pgmi("resync --all").succeeded().says(&["plain binary COPY"]);
         pair.assert_equal();
     }
@@ -256,7 +256,7 @@ fn source_and_target_may_differ_in_encoding() {
             pair.target.rows("SELECT * FROM \"Maß\" ORDER BY 1"),
             ["è|{ö}|\"ü\"|ä", "é|{ñ}|\"ü\"|ä"]
         );
-        pair.source.sql("DROP EXTENSION pgmi_output");
+        pair.source.sql("DROP EXTENSION IF EXISTS pgmi_output");
         pair.pgmi("resync --all").succeeded();
         pair.assert_equal();
         pair.pgmi("verify").succeeded();

@@ -45,15 +45,25 @@ pub enum Peer {
     PgmiNone,
     /// pgmi with --apply-jobs 2 and --copy-jobs 2
     PgmiParallel,
+    /// pgmi with --plugin pgoutput
+    Pgoutput,
+    /// The same through pgmi relay, at the source's end of the link
+    Relay,
     /// The client and the plugin in --release, where that is given
     Release,
     All,
 }
 
 impl Peer {
+    /// Whether it is pgmi with nothing installed on the source.
+    pub fn reads_pgoutput(self) -> bool {
+        matches!(self, Self::Pgoutput | Self::Relay)
+    }
+
     pub fn pgmi_arguments(self) -> Option<&'static [&'static str]> {
         match self {
             Self::Pgmi | Self::Release => Some(&[]),
+            Self::Pgoutput | Self::Relay => Some(&["--plugin", "pgoutput"]),
             Self::PgmiLz4 => Some(&["--compression", "lz4"]),
             Self::PgmiNone => Some(&["--compression", "none"]),
             Self::PgmiParallel => Some(&["--apply-jobs", "2", "--copy-jobs", "2"]),

@@ -7,6 +7,7 @@ mod measure;
 mod meter;
 mod options;
 mod peer;
+mod relay_link;
 mod report;
 mod run;
 mod scenario;
@@ -26,6 +27,11 @@ use scenario::Case;
 use servers::Servers;
 
 fn main() -> Result<()> {
+    if let [_, word, port] = &std::env::args().collect::<Vec<_>>()[..]
+        && word == relay_link::CONNECT
+    {
+        return relay_link::connect(port.parse()?);
+    }
     let options = Options::parse();
     interrupt::listen()?;
     let workloads = options.workloads()?;

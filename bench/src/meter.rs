@@ -59,7 +59,7 @@ fn running(servers: &Servers, subscriber: &Subscriber, target: &mut Client) -> R
     let [source_cpu, target_cpu] = servers.postmasters().map(|pid| pid.map(usage::server_seconds));
     Ok(measured([
         (Figure::WalBytes, Some(wal)),
-        (Figure::WireBytes, subscriber.link.as_ref().map(|link| link.bytes() as f64)),
+        (Figure::WireBytes, subscriber.wire_bytes().map(|bytes| bytes as f64)),
         (Figure::SourceCpu, source_cpu),
         (Figure::TargetCpu, target_cpu),
     ]))

@@ -9,6 +9,7 @@ use pgmi_harness::{Link, Shape, wait_until};
 use postgres::Client;
 
 use crate::choices::Peer;
+use crate::relay_link::{RelayLink, shell_word};
 use crate::servers::{Database, Servers, value};
 use crate::workload::literal;
 
@@ -27,7 +28,8 @@ pub enum Start {
 /// One peer with its own target database. Its slot and subscription are named after that.
 pub struct Subscriber {
     pub peer: Peer,
-    pub link: Option<Link>,
+    link: Option<Link>,
+    relay_link: Option<RelayLink>,
     pub client: Option<Child>,
     pub target: Database,
     source: String,
@@ -49,7 +51,12 @@ impl Subscriber {
             .map(|shape| Link::to(&host, port, shape))
             .transpose()?;
         let route = servers.source.route(source, link.as_ref().map(|link| link.port));
-        let subscriber = Self { peer, link, client: None, target, source: route, start };
+        let near = servers.source.route(source, None);
+        let relay_link = (shape.filter(|_| peer == Peer::Relay))
+            .map(|shape| RelayLink::start(&servers.pgmi, &near, shape))
+            .transpose()?;
+        let subscriber =
+            Self { peer, link, relay_link, client: None, target, source: route, start };
         let (name, mut on_target) = (&subscriber.target.name, subscriber.target.connect()?);
         let create_slot = |plugin: &str| {
             source.execute(&format!(
@@ -79,6 +86,7 @@ impl Subscriber {
                 ))?;
             }
             _ if start == Start::FirstCopy => {}
+            _ if peer.reads_pgoutput() => create_slot("pgoutput")?,
             _ => create_slot("pgmi_output")?,
         }
         Ok(subscriber)
@@ -109,6 +117,14 @@ impl Subscriber {
         ))
     }
 
+    /// `None` if the source is reached directly.
+    pub fn wire_bytes(&self) -> Option<u64> {
+        Some(
+            self.link.as_ref()?.bytes()
+                + self.relay_link.as_ref().map_or(0, |relay| relay.link.bytes()),
+        )
+    }
+
     pub fn start(&mut self, target: &mut Client, pgmi: &Path) -> Result<()> {
         let name = &self.target.name;
         let Some(arguments) = self.peer.pgmi_arguments() else {
@@ -127,6 +143,13 @@ impl Subscriber {
                 Start::FirstCopy => &["--until=now"],
             },
         );
+        if self.peer == Peer::Relay {
+            let beside = || Ok(format!("{} relay", shell_word(pgmi)));
+            command.args([
+                "--relay",
+                &self.relay_link.as_ref().map_or_else(beside, RelayLink::command)?,
+            ]);
+        }
         command
             .env("PGMI_SOURCE", &self.source)
             .env("PGMI_TARGET", &self.target.conninfo)

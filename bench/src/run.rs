@@ -73,6 +73,12 @@ impl Run<'_> {
             let mut expected = None;
             for mut subscriber in subscribers {
                 announce(subscriber.peer);
+                if start == Start::FirstCopy {
+                    source.execute(match subscriber.peer.reads_pgoutput() {
+                        true => "DROP EXTENSION IF EXISTS pgmi_output",
+                        false => "CREATE EXTENSION IF NOT EXISTS pgmi_output",
+                    })?;
+                }
                 samples.push(self.observe(&mut subscriber, &source, servers)?);
                 let expected = match &expected {
                     Some(expected) => expected,
@@ -93,9 +99,7 @@ impl Run<'_> {
     fn set_up(&self, database: Database, is_source: bool, servers: &Servers) -> Result<Database> {
         let scenario = self.case.scenario;
         database.execute(self.case.workload.map_or("", |workload| &workload.definition))?;
-        if scenario == Scenario::FirstCopy && is_source {
-            database.execute("CREATE EXTENSION pgmi_output")?;
-        } else if scenario != Scenario::FirstCopy {
+        if scenario != Scenario::FirstCopy {
             database.execute("CREATE TABLE pgmi_bench_marker (n int PRIMARY KEY)")?;
         }
         if scenario == Scenario::Pgbench {

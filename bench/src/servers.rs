@@ -32,7 +32,7 @@ pub struct Server {
 pub struct Servers {
     pub source: Server,
     pub target: Server,
-    pgmi: PathBuf,
+    pub pgmi: PathBuf,
     release: Option<PathBuf>,
     pub has_pglogical: bool,
 }

@@ -18,8 +18,12 @@ fn stat(pid: &str) -> Vec<u64> {
 }
 
 fn children(parent: u32) -> Vec<String> {
-    if let Ok(listed) = fs::read_to_string(format!("/proc/{parent}/task/{parent}/children")) {
-        return listed.split_whitespace().map(str::to_owned).collect();
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+    let lists: Vec<String> = threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
+        .collect();
+    if !lists.is_empty() || parent == 0 {
+        return lists.join(" ").split_whitespace().map(str::to_owned).collect();
     }
     let all = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = all.map(|entry| entry.file_name().to_string_lossy().into_owned());
@@ -52,7 +56,8 @@ fn megabytes(pid: &str, field: &str) -> f64 {
         / 1e6
 }
 
-/// Samples the largest private memory of any one backend on each server, and the client's peak.
+/// Samples the largest private memory of any one backend on each server, and the peak of the client or
+/// of a relay that it has started.
 pub struct MemoryWatch {
     client: Arc<AtomicU32>,
     is_done: Arc<AtomicBool>,
@@ -71,7 +76,10 @@ impl MemoryWatch {
                     *peak =
                         backends.iter().map(|pid| megabytes(pid, "RssAnon:")).fold(*peak, f64::max);
                 }
-                peaks[2] = peaks[2].max(megabytes(&pid.load(Relaxed).to_string(), "VmHWM:"));
+                let client = pid.load(Relaxed);
+                for process in children(client).into_iter().chain([client.to_string()]) {
+                    peaks[2] = peaks[2].max(megabytes(&process, "VmHWM:"));
+                }
                 thread::sleep(SAMPLE_INTERVAL);
             }
             peaks

@@ -2,13 +2,14 @@
 //! `pgmi-wire`.
 //!
 //! Each module imports only from those before it: `model`, `pg`, `telemetry`, `source`, `store`,
-//! `target`, `schema`, `apply`, `tablesync`, `supervisor`, `cli`. `docs/architecture.md` explains them.
+//! `target`, `schema`, `relay`, `apply`, `tablesync`, `supervisor`, `cli`. `docs/architecture.md` explains them.
 #![deny(unsafe_code)]
 
 mod apply;
 mod cli;
 mod model;
 mod pg;
+mod relay;
 mod schema;
 mod source;
 mod store;

@@ -28,6 +28,8 @@ pub enum Role {
     Target,
     /// A server on which the plugin was never installed.
     Bare,
+    /// A source with no plugin either, as a managed service has it.
+    Managed,
 }
 
 /// A port below the range that outgoing connections use, so that it stays free across a restart.
@@ -84,8 +86,8 @@ impl Cluster {
 
     fn prepare(install: &Install, role: Role) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("pgmi-cluster-").tempdir()?;
-        let (postgres, libraries) =
-            install.mirror(&dir.path().join("install"), role != Role::Bare)?;
+        let (postgres, libraries) = install
+            .mirror(&dir.path().join("install"), !matches!(role, Role::Bare | Role::Managed))?;
         let cluster = Self {
             install: install.clone(),
             port: free_port(),

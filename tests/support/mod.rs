@@ -22,6 +22,36 @@ pub static TIMEOUT: LazyLock<Duration> =
 /// Makes even a few hundred rows stream before their commit.
 pub const SMALL_BLOCKS: &str = "logical_decoding_work_mem = 64kB";
 
+/// How the client reads the source. `PGMI_TEST_VIA` sets it for the tests that do not choose.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Via {
+    Plugin,
+    /// The source then has no file of pgmi's.
+    Pgoutput,
+    /// The same, through a relay.
+    Relay,
+}
+
+pub static VIA: LazyLock<Via> = LazyLock::new(|| match std::env::var("PGMI_TEST_VIA").as_deref() {
+    Err(_) | Ok("" | "plugin") => Via::Plugin,
+    Ok("pgoutput") => Via::Pgoutput,
+    Ok("relay") => Via::Relay,
+    Ok(other) => panic!("PGMI_TEST_VIA is {other}; use plugin, pgoutput or relay"),
+});
+
+/// For a test of `pgmi_output` itself. Under another `VIA`, it counts as skipped.
+pub fn needs_plugin() -> bool {
+    if *VIA != Via::Plugin {
+        skip("it needs pgmi_output");
+    }
+    *VIA == Via::Plugin
+}
+
+/// The command that starts a relay on this host.
+pub fn relay_command() -> String {
+    format!("'{}' relay", target_dir().join("release/pgmi").display())
+}
+
 #[track_caller]
 pub fn wait(what: &str, mut is_done: impl FnMut() -> bool) {
     pgmi_harness::wait_until(what, *TIMEOUT, || Ok(is_done())).unwrap();
@@ -35,6 +65,7 @@ pub fn skip(why: &str) {
 
 pub fn start_cluster(role: Role, settings: &str) -> Cluster {
     let install = if role == Role::Target { Install::for_target() } else { Install::for_source() };
+    let role = if role == Role::Source && *VIA != Via::Plugin { Role::Managed } else { role };
     let settings = format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\n{settings}");
     Cluster::start(&install.unwrap(), role, &settings).unwrap()
 }
@@ -45,6 +76,7 @@ pub struct Pair {
     pub target: Db,
     pub source_server: Cluster,
     pub target_server: Cluster,
+    pub via: Via,
 }
 
 impl Pair {
@@ -58,10 +90,26 @@ impl Pair {
         Self::of(start_cluster(Role::Source, settings), start_cluster(Role::Target, ""), schema)
     }
 
+    /// As `with`, on a source that has no file of pgmi's.
+    pub fn via(via: Via, settings: &str, schema: &str) -> Self {
+        Self {
+            via,
+            ..Self::of(
+                start_cluster(Role::Managed, settings),
+                start_cluster(Role::Target, ""),
+                schema,
+            )
+        }
+    }
+
+    pub fn plugin(&self) -> &'static str {
+        if self.via == Via::Plugin { "pgmi_output" } else { "pgoutput" }
+    }
+
     pub fn of(source_server: Cluster, target_server: Cluster, schema: &str) -> Self {
         let (source, target) =
             (Db::on(&source_server, "postgres"), Db::on(&target_server, "postgres"));
-        let pair = Self { source, target, source_server, target_server };
+        let pair = Self { source, target, source_server, target_server, via: *VIA };
         pair.both(schema);
         pair
     }
@@ -123,13 +171,19 @@ impl Pair {
     }
 
     pub fn publish_as(&self, what: &str) {
-        self.source.sql(&format!(
-            "CREATE PUBLICATION pub {what}; CREATE EXTENSION IF NOT EXISTS pgmi_output"
-        ));
+        self.source.sql(&format!("CREATE PUBLICATION pub {what}"));
+        self.create_extension();
+    }
+
+    pub fn create_extension(&self) {
+        if self.via == Via::Plugin {
+            self.source.sql("CREATE EXTENSION IF NOT EXISTS pgmi_output");
+        }
     }
 
     pub fn create_slot(&self) {
-        self.source.sql("SELECT pg_create_logical_replication_slot('s', 'pgmi_output')");
+        self.source
+            .sql(&format!("SELECT pg_create_logical_replication_slot('s', '{}')", self.plugin()));
     }
 
     /// Has pgmi reach a database through a link from now on.
@@ -158,6 +212,12 @@ impl Pair {
         );
         command.args(arguments.split_whitespace()).env("PATH", path).env("PGMI_SLOT", "s");
         command.env("PGMI_SOURCE", &self.source.for_pgmi).env("PGMI_TARGET", &self.target.for_pgmi);
+        if self.via != Via::Plugin {
+            command.env("PGMI_PLUGIN", "pgoutput");
+        }
+        if self.via == Via::Relay {
+            command.env("PGMI_RELAY", relay_command());
+        }
         command
     }
 

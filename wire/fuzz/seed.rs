@@ -1,6 +1,8 @@
-//! Writes the fuzzer's first inputs into the directory that it is given: small runs of messages
-//! that use each codec.
+//! Writes the fuzzers' first inputs under the directory that it is given: small runs of messages
+//! that use each codec, and one of pgoutput's.
 
+#[path = "../tests/support/pgoutput.rs"]
+mod pgoutput;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
@@ -42,7 +44,10 @@ fn mixed(rows: u32, method: Compression) -> Vec<u8> {
 }
 
 fn main() -> io::Result<()> {
-    let dir = PathBuf::from(std::env::args().nth(1).unwrap_or_default());
+    let root = PathBuf::from(std::env::args().nth(1).unwrap_or_default());
+    let counted = pgoutput::sample().into_iter().flat_map(|message| [vec![message.len() as u8], message].concat());
+    std::fs::write(root.join("pgoutput/sample"), Vec::from_iter([0].into_iter().chain(counted)))?;
+    let dir = root.join("decode");
     for (rows, method) in [(3, Compression::None), (40, Compression::Lz4), (100, Compression::Zstd)]
     {
         let columns = [support::showcase(rows).1, support::arrays(rows, 100 / rows + 3)].concat();

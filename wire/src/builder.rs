@@ -1,6 +1,7 @@
 use crate::column::ColumnData;
+use crate::error::{Error, Result};
 use crate::limits::{BATCH_BYTES, BATCH_ROWS};
-use crate::{Operation, Relation};
+use crate::{Cell, Operation, Relation, Row};
 
 /// Collects the rows of one batch, column by column.
 pub struct BatchBuilder {
@@ -44,6 +45,22 @@ impl BatchBuilder {
         let values: usize = self.columns.iter().map(ColumnData::value_bytes).sum();
         let bytes = values + self.rows * (2 + 4 * self.columns.len());
         bytes - std::mem::replace(&mut self.bytes, bytes)
+    }
+
+    /// Adds a row of binary COPY, as an insert outside a streamed block.
+    pub fn push_copy_tuple(&mut self, tuple: &[u8]) -> Result<()> {
+        let cells = Row(tuple).cells();
+        let fits = |(cell, column): (Cell, &ColumnData)| match cell {
+            Cell::Value(value) => column.int_width == 0 || column.int_width == value.len(),
+            other => other == Cell::Null,
+        };
+        if cells.clone().count() != self.width() || !cells.clone().zip(&self.columns).all(fits) {
+            return Err(Error::Corrupt("a row does not fit its relation"));
+        }
+        self.push_row(0, |columns| {
+            columns.iter_mut().zip(cells).for_each(|(column, cell)| column.push_cell(cell))
+        });
+        Ok(())
     }
 
     pub fn relation_id(&self) -> u32 {

@@ -24,6 +24,8 @@
 
 mod batch;
 #[doc(hidden)]
+mod buffers;
+#[doc(hidden)]
 mod builder;
 #[doc(hidden)]
 mod codec;
@@ -41,6 +43,8 @@ mod message;
 mod mixed;
 #[doc(hidden)]
 mod names;
+#[doc(hidden)]
+mod pgoutput;
 mod relation;
 mod rows;
 
@@ -59,6 +63,7 @@ pub const FORMAT_VERSION: u32 = 2;
 /// What pgmi's own plugin and client share. Not part of the API: it may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::buffers::{Buffers, Destination};
     pub use crate::builder::{BatchBuilder, MixedBuilder};
     pub use crate::codec::block::Compression;
     pub use crate::column::ColumnData;
@@ -68,5 +73,8 @@ pub mod internal {
     pub use crate::names::{
         MARKER_PREFIX, NameError, STATE_SCHEMA, STATE_TABLES, TEXT_ONLY_TYPES, parse_names,
         parse_qualified_names, quote_name,
+    };
+    pub use crate::pgoutput::{
+        ColumnType, Form, PROTOCOL_VERSION, Source, Stop, Transcoder, TypeFacts,
     };
 }

@@ -95,6 +95,23 @@ impl Layout {
         layout.copied().ok_or(Error::Corrupt("unknown column layout"))
     }
 
+    /// For values in the binary form of a type with this [`Column::type_shape`].
+    #[doc(hidden)]
+    pub fn of_shape(shape: &str) -> Self {
+        match shape {
+            "bool" | "char" => Self::Int8,
+            "int2" => Self::Int16,
+            "int4" | "oid" | "date" => Self::Int32,
+            "int8" | "time" | "timestamp" | "timestamptz" | "money" | "pg_lsn" => Self::Int64,
+            "float4" => Self::Float32,
+            "float8" => Self::Float64,
+            "numeric" => Self::Numeric,
+            "uuid" => Self::Uuid,
+            "interval" => Self::Interval,
+            _ => Self::Bytes,
+        }
+    }
+
     /// The bytes of one value, for the layouts that are held as integers.
     pub(crate) fn int_width(self) -> Option<usize> {
         match self {

@@ -24,7 +24,7 @@ pub enum Cell<'a> {
 
 /// One row. [`Operation`](crate::Operation) says which cells it has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Row<'a>(&'a [u8]);
+pub struct Row<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Row<'a> {
     /// The cells, in order.

@@ -173,6 +173,10 @@ impl ChangeBatcher {
         if self.bytes >= MAX_PENDING_BYTES / 2 { self.flush(writer) } else { Ok(()) }
     }
 
+    pub fn waiting_tables(&self) -> usize {
+        self.tables.len()
+    }
+
     pub fn finish(&mut self, writer: &mut Writer) -> Result<()> {
         self.flush(writer)?;
         self.reloads.end_all(writer)

@@ -20,6 +20,9 @@ const MAX_UNCOLLAPSED: usize = 1000;
 const MAX_AGE: Duration = Duration::from_millis(250);
 /// Each table of a group costs a few statements, however few rows it has.
 const MAX_AGE_IN_BACKLOG: Duration = Duration::from_secs(1);
+/// How long a group waits for more of a backlog. Ending it early costs its tables' statements twice.
+const BACKLOG_WAIT: Duration = Duration::from_millis(10);
+const BACKLOG_WAIT_PER_TABLE: Duration = Duration::from_micros(100);
 
 pub struct CommitGroup {
     pub transactions: Vec<Transaction>,
@@ -85,6 +88,10 @@ impl CommitGroup {
 
     pub fn is_overdue(&self, has_backlog: bool) -> bool {
         self.began.elapsed() >= if has_backlog { MAX_AGE_IN_BACKLOG } else { MAX_AGE }
+    }
+
+    pub fn backlog_wait(&self) -> Duration {
+        (BACKLOG_WAIT + BACKLOG_WAIT_PER_TABLE * self.batcher.waiting_tables() as u32).min(MAX_AGE)
     }
 
     pub fn commit(

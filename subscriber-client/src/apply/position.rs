@@ -82,7 +82,7 @@ impl Position {
     pub fn flush(
         &mut self,
         writer: &mut Writer,
-        stream: &dyn ChangeStream,
+        stream: &ChangeStream,
         urgency: Urgency,
     ) -> Result<()> {
         let (waited, is_behind) = (self.flushed_at.elapsed(), self.flushed_lsn < self.received_lsn);
@@ -110,12 +110,12 @@ impl Position {
     pub fn acknowledge_applied(
         &mut self,
         target: &mut Connection,
-        stream: &dyn ChangeStream,
+        stream: &ChangeStream,
     ) -> Result<()> {
         Subscription::make_durable(target, &self.slot, self.applied_lsn)?;
         (self.flushed_lsn, self.flushed_at) = (self.applied_lsn, Instant::now());
         crash_point("before-acknowledge");
-        stream.acknowledge(self.flushed_lsn);
+        stream.feedback.acknowledge(self.flushed_lsn);
         Ok(())
     }
 

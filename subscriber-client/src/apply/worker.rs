@@ -37,7 +37,6 @@ const MAX_TIME_SLICE: Duration = Duration::from_secs(1);
 /// A commit that the source sends this long after it happened has a backlog behind it. The group then
 /// waits a moment for more.
 const BACKLOG_MICROS: i64 = 100_000;
-const BACKLOG_WAIT: Duration = Duration::from_millis(10);
 /// How often an idle worker looks whether a table's copy has ended.
 const SYNC_WAIT: Duration = Duration::from_millis(4);
 
@@ -114,7 +113,7 @@ impl End {
 }
 
 pub struct ApplyWorker {
-    stream: Box<dyn ChangeStream>,
+    stream: ChangeStream,
     buffer: TransactionBuffer,
     pub relations: RelationMap,
     writer: Writer,
@@ -140,7 +139,7 @@ pub struct ApplyWorker {
 impl ApplyWorker {
     pub fn new(
         setup: &Setup,
-        stream: Box<dyn ChangeStream>,
+        stream: ChangeStream,
         mut relations: RelationMap,
         writer: Writer,
     ) -> Result<Self> {
@@ -281,7 +280,7 @@ impl ApplyWorker {
     /// After a signal: lets the source free what was applied. If this fails, the next run does it.
     pub fn acknowledge_applied(&mut self) {
         let control = self.relations.control.limit_to(Duration::from_secs(1));
-        let _ = self.position.acknowledge_applied(control, self.stream.as_ref());
+        let _ = self.position.acknowledge_applied(control, &self.stream);
     }
 
     fn apply_stream(&mut self, is_wanted: &dyn Fn() -> bool) -> Flow {
@@ -310,8 +309,8 @@ impl ApplyWorker {
     }
 
     fn receive(&mut self) -> Flow {
-        let timeout = match self.group {
-            Some(_) if self.has_backlog => BACKLOG_WAIT,
+        let timeout = match &self.group {
+            Some(group) if self.has_backlog => group.backlog_wait(),
             Some(_) => Duration::ZERO,
             None if self.end.awaits_sync => SYNC_WAIT,
             None => TICK,
@@ -348,7 +347,9 @@ impl ApplyWorker {
             self.relations.forget();
         }
         let is_paused = self.requests.pause.is_some();
-        self.stream.set_eager(self.end.lsn.is_some() || self.wake_at.is_some() || is_paused);
+        self.stream
+            .feedback
+            .set_eager(self.end.lsn.is_some() || self.wake_at.is_some() || is_paused);
         self.early_apply.abort_if_failed();
         if self.group.as_ref().is_some_and(|group| group.is_overdue(self.has_backlog)) {
             self.commit_group()?;
@@ -361,7 +362,7 @@ impl ApplyWorker {
 
     fn flush(&mut self, urgency: Urgency) -> Flow {
         self.commit_group()?;
-        Ok(self.position.flush(&mut self.writer, self.stream.as_ref(), urgency)?)
+        Ok(self.position.flush(&mut self.writer, &self.stream, urgency)?)
     }
 
     /// Applies what has been received, up to a commit that may not be applied yet.

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, value_parser};
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
-use crate::model::options::{OnConflict, SchemaOptions, SubscriptionOptions, Until};
+use crate::model::options::{OnConflict, Plugin, SchemaOptions, SubscriptionOptions, Until};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -102,6 +102,15 @@ pub enum Command {
         #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
         slot: String,
     },
+    /// Read the source for a client's --relay, and write compressed frames to standard output
+    #[command(
+        after_help = "Example:\n  pgmi run --publication shop --relay 'ssh bastion pgmi relay'"
+    )]
+    Relay {
+        /// The source as this host reaches it [default: the client's --source]
+        #[arg(long, value_name = "CONNINFO", env = "PGMI_SOURCE", hide_env_values = true)]
+        source: Option<String>,
+    },
     /// Print a captured stream: messages, rows, and each column's codec and bytes
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect {
@@ -125,6 +134,9 @@ pub struct Servers {
     /// The source's replication slot, which also names the subscription
     #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
     pub slot: String,
+    /// Read the stream and the copies through pgmi relay, which this shell command starts near the source
+    #[arg(long, value_name = "COMMAND", env = "PGMI_RELAY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    pub relay: Option<String>,
 }
 
 #[derive(Args)]
@@ -167,6 +179,9 @@ pub struct Scope {
     /// The publications to follow, named as in SQL
     #[arg(long, value_name = "P[,Q]", required = true)]
     pub publication: Vec<String>,
+    /// The slot's output plugin [default: the slot's; else pgmi_output if the source loads it; else pgoutput]
+    #[arg(long, value_enum, env = "PGMI_PLUGIN")]
+    pub plugin: Option<Plugin>,
     /// Create what the target lacks, through pg_dump
     #[arg(long)]
     pub copy_schema: bool,
@@ -187,6 +202,7 @@ impl Scope {
     pub fn options(&self) -> SubscriptionOptions {
         SubscriptionOptions {
             publications: self.publication.clone(),
+            plugin: self.plugin,
             no_copy: self.no_copy,
             copy_schema: self.copy_schema,
             ddl: self.ddl,

@@ -23,6 +23,7 @@ use crate::cli::arguments::{Command, Servers};
 use crate::model::error::{Result, Side};
 use crate::pg::Endpoints;
 use crate::pg::Server;
+use crate::relay;
 use crate::source::capture;
 use crate::supervisor::Role;
 use crate::supervisor::stand_in::Client;
@@ -56,6 +57,7 @@ pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
             Ok(true)
         }
         Command::Drop(arguments) => remove::drop_subscription(&arguments),
+        Command::Relay { source } => relay::serve(source.as_deref()).map(|()| true),
         Command::Inspect { file } => inspect::inspect(file.as_deref()),
         Command::WriteManuals { dir } => manuals::write(&dir),
     }
@@ -67,6 +69,7 @@ fn endpoints(servers: &Servers) -> Result<Endpoints> {
         source: Server::new(Side::Source, &servers.source, &interrupt)?,
         target: Server::new(Side::Target, &servers.target, &interrupt)?,
         slot: servers.slot.clone(),
+        relay: servers.relay.clone(),
     })
 }
 

@@ -80,7 +80,7 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
         );
         return Ok(());
     }
-    found.check_ours(name)?;
+    found.check_ours(name, None)?;
     let began = Instant::now();
     while let Err(error) = slot::drop_slot(&mut replication, name) {
         if error.sqlstate() != Some(SqlState::OBJECT_IN_USE) || began.elapsed() > SLOT_RELEASE {

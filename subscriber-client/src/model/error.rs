@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Side {
     Source,
     Target,
@@ -16,7 +18,7 @@ impl fmt::Display for Side {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ErrorKind {
     /// A person has to act.
     Fatal,
@@ -28,7 +30,7 @@ pub enum ErrorKind {
     Interrupted,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SqlState([u8; 5]);
 
 impl SqlState {
@@ -92,7 +94,7 @@ impl fmt::Debug for SqlState {
 }
 
 /// An ErrorResponse.
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ServerError {
     pub side: Side,
     pub ends_session: bool,
@@ -196,7 +198,16 @@ impl Error {
     }
 
     pub fn server(&self) -> Option<&ServerError> {
+        self.cause()
+    }
+
+    pub fn cause<T: std::error::Error + 'static>(&self) -> Option<&T> {
         self.0.cause.downcast_ref()
+    }
+
+    /// The context is innermost first.
+    pub fn context_and_hint(&self) -> (&[String], Option<&str>) {
+        (&self.0.context, self.0.hint.as_deref())
     }
 
     pub fn is_caused_by<T: std::error::Error + 'static>(&self) -> bool {

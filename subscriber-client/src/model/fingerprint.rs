@@ -116,7 +116,7 @@ impl Fingerprint {
     }
 
     /// The table and its partitions.
-    pub fn oids(&self) -> impl Iterator<Item = SourceOid> {
+    pub fn oids(&self) -> impl Iterator<Item = SourceOid> + Clone {
         self.partitions.iter().map(|partition| partition.oid).chain([self.oid])
     }
 

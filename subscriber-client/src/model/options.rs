@@ -23,6 +23,34 @@ pub enum OnConflict {
     Overwrite,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum Plugin {
+    /// pgmi's own, which is the fastest and sends the least
+    PgmiOutput,
+    /// PostgreSQL's own, which every source has
+    Pgoutput,
+}
+
+impl Plugin {
+    pub const ALL: [Self; 2] = [Self::PgmiOutput, Self::Pgoutput];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::PgmiOutput => "pgmi_output",
+            Self::Pgoutput => "pgoutput",
+        }
+    }
+}
+
+/// A publication that a stream of pgoutput may name only from `lsn` on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LatePublication {
+    pub name: String,
+    pub lsn: Lsn,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub enum Until {
     Now,
@@ -56,6 +84,11 @@ pub struct SubscriptionOptions {
     pub on_conflict: OnConflict,
     pub copy_jobs: usize,
     pub no_read_ahead: bool,
+    /// `None` leaves it to the slot, or to what the source can load.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<Plugin>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub late_publications: Vec<LatePublication>,
     /// The last `run` had no `--until` and has not said that it ended, so it may be waiting to retry.
     pub keeps_running: bool,
 }
@@ -84,18 +117,27 @@ pub const DEFAULT_RETRY: Duration = Duration::from_secs(30);
 
 /// What the target's tables need the plugin to do. Changing them takes a new stream. The names are
 /// the source's.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct StreamOptions {
     /// Their changes keep their place among all others, which replica triggers and rules can see.
     pub ordered_relations: BTreeSet<TableName>,
     pub text_relations: BTreeSet<TableName>,
+    /// These two are for pgoutput.
+    pub is_all_text: bool,
+    pub whole_until: Option<Lsn>,
 }
 
-/// One such need, with the table that has it.
-#[derive(Debug)]
+/// One such need. A stream that finds one ends with it as its error.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum StreamOption {
     Ordered(TableName),
     Text(TableName),
+    /// With the reason.
+    AllText(String),
+    /// Transactions are sent only at their commit, up to the one that ends here.
+    WholeUntil(Lsn),
+    /// The stream has come to where its options no longer hold.
+    PastLimit,
 }
 
 impl StreamOptions {
@@ -103,6 +145,9 @@ impl StreamOptions {
         match option {
             StreamOption::Ordered(table) => drop(self.ordered_relations.insert(table)),
             StreamOption::Text(table) => drop(self.text_relations.insert(table)),
+            StreamOption::AllText(_) => self.is_all_text = true,
+            StreamOption::WholeUntil(lsn) => self.whole_until = Some(lsn),
+            StreamOption::PastLimit => {}
         }
     }
 }
@@ -116,6 +161,14 @@ impl fmt::Display for StreamOption {
             Self::Text(table) => {
                 write!(f, "{table} has other types on the target, so it goes as text")
             }
+            Self::AllText(reason) => write!(f, "{reason}, so pgoutput sends all tables as text"),
+            Self::WholeUntil(lsn) => write!(
+                f,
+                "the source cannot say which subtransactions of the commit before {lsn} rolled back, so that one is read with streaming off"
+            ),
+            Self::PastLimit => f.write_str("the stream's options change here"),
         }
     }
 }
+
+impl std::error::Error for StreamOption {}

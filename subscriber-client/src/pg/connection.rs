@@ -4,12 +4,13 @@ use std::ffi::{CStr, CString};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::set_socket_recv_buffer_size;
 use serde::de::DeserializeOwned;
 
 use super::raw::{Raw, RawResult, Status, field};
 use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
-use super::{Query, Reply, Server, Waker, bind};
+use super::{Conninfo, Query, Reply, Server, Waker, bind};
 use crate::model::error::{Error, Result, ServerError, Side, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::sql;
@@ -76,6 +77,23 @@ impl Connection {
 
     pub fn database_encoding(&self) -> String {
         self.raw.parameter(c"server_encoding")
+    }
+
+    pub fn conninfo_for_another_host(&self) -> Conninfo {
+        self.server.conninfo.for_another_host(&self.raw)
+    }
+
+    /// It only affects speed, so a socket that refuses is left as it is.
+    pub fn limit_receive_buffer(&self, bytes: usize) {
+        let _ = self.raw.socket().map(|socket| set_socket_recv_buffer_size(socket, bytes));
+    }
+
+    /// Runs a command that is already in the connection's encoding.
+    pub fn execute_encoded(&mut self, command: Vec<u8>) -> Result<()> {
+        let command =
+            CString::new(command).map_err(|_| Error::fatal("a name holds a NUL character"))?;
+        self.attempt(|raw| raw.send_query(&command))?;
+        self.replies().map(drop)
     }
 
     /// Returns a reply for each statement. It stops early at one that starts a COPY.

@@ -2,11 +2,13 @@
 
 use std::ffi::CString;
 
-use super::raw;
+use serde::{Deserialize, Serialize};
+
+use super::raw::{self, Raw};
 use crate::model::error::{Error, Result, Side};
 use crate::model::sql;
 
-#[derive(Clone)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Conninfo(Vec<(String, String)>);
 
 impl Conninfo {
@@ -48,6 +50,33 @@ impl Conninfo {
 
     pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(keyword, value)| (keyword.as_str(), value.as_str()))
+    }
+
+    /// With what the environment, a service file and a password file added for this connection, since
+    /// another host has none of those. Other defaults are left out, as its libpq may not know their keywords.
+    pub(super) fn for_another_host(&self, connected: &Raw) -> Self {
+        const RESOLVED: [&str; 12] = [
+            "host",
+            "hostaddr",
+            "port",
+            "dbname",
+            "user",
+            "options",
+            "sslmode",
+            "sslrootcert",
+            "sslcert",
+            "sslkey",
+            "channel_binding",
+            "target_session_attrs",
+        ];
+        let given = self
+            .0
+            .iter()
+            .filter(|(keyword, _)| !matches!(&keyword[..], "service" | "passfile"))
+            .cloned();
+        let resolved = RESOLVED.map(|keyword| (keyword.to_owned(), connected.option(keyword)));
+        let added = resolved.into_iter().chain([("password".to_owned(), connected.password())]);
+        Self(given.chain(added.filter(|(_, value)| !value.is_empty())).collect())
     }
 
     /// For a child process: the string without secrets, since anyone can read its arguments, and

@@ -9,6 +9,8 @@ pub struct Endpoints {
     pub source: Server,
     pub target: Server,
     pub slot: String,
+    /// The shell command that starts a relay near the source.
+    pub relay: Option<String>,
 }
 
 impl Endpoints {
@@ -20,7 +22,7 @@ impl Endpoints {
         Self {
             source: self.source.interrupted_by(interrupt),
             target: self.target.interrupted_by(interrupt),
-            slot: self.slot.clone(),
+            ..self.clone()
         }
     }
 }

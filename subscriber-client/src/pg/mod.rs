@@ -21,6 +21,7 @@ pub use conninfo::Conninfo;
 pub use endpoints::Endpoints;
 pub(crate) use query::bind;
 pub use query::{Json, Query, ToSql};
+pub use raw::take_warning;
 pub use reply::Reply;
 pub use server::Server;
 pub use transaction::Transaction;

@@ -1,11 +1,24 @@
 //! The libpq calls that pgmi uses, made safe. Once connected, none of them blocks.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null, null_mut};
 
 pub use pq_sys::ExecStatusType as Status;
 use pq_sys::*;
+
+use crate::model::error::SqlState;
+
+thread_local! {
+    static WARNING: Cell<Option<SqlState>> = const { Cell::new(None) };
+}
+
+/// The SQLSTATE of a warning that a connection has received on this thread since the last call.
+#[inline]
+pub fn take_warning() -> Option<SqlState> {
+    WARNING.take()
+}
 
 /// Copies a string that libpq owns.
 unsafe fn owned(text: *const c_char) -> Option<String> {
@@ -109,6 +122,11 @@ impl Raw {
 
     pub fn user(&self) -> String {
         self.text(PQuser)
+    }
+
+    /// From whichever source, a password file included.
+    pub fn password(&self) -> String {
+        self.text(PQpass)
     }
 
     /// The keywords that reach this very server, of the several that may have been listed.
@@ -310,6 +328,9 @@ unsafe extern "C" fn log_warning(_: *mut c_void, notice: *const PGresult) {
     let read = |code: u8| unsafe { owned(PQresultErrorField(notice, code.into())) };
     if read(field::SEVERITY).is_some_and(|severity| severity == "WARNING") {
         log::warn!("a server says: {}", read(field::MESSAGE).unwrap_or_default());
+        // A plain warning must not hide one that has a code of its own.
+        let code = read(field::SQLSTATE).and_then(|code| SqlState::parse(&code));
+        WARNING.set(code.filter(|code| !code.is_in_class("01")).or(WARNING.get()));
     }
 }
 

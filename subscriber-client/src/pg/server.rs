@@ -33,8 +33,16 @@ pub struct Server {
 
 impl Server {
     pub fn new(side: Side, conninfo: &str, interrupt: &Interrupt) -> Result<Self> {
-        let conninfo = Conninfo::parse(conninfo, side)?;
-        Ok(Self { side, conninfo, interrupt: interrupt.clone(), was_reached: Arc::default() })
+        Ok(Self::of(side, Conninfo::parse(conninfo, side)?, interrupt))
+    }
+
+    pub fn of(side: Side, conninfo: Conninfo, interrupt: &Interrupt) -> Self {
+        Self { side, conninfo, interrupt: interrupt.clone(), was_reached: Arc::default() }
+    }
+
+    /// A failure to connect is then no longer taken for a mistake in the connection string.
+    pub fn note_reached(&self) {
+        self.was_reached.store(true, Relaxed);
     }
 
     pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
@@ -113,7 +121,7 @@ impl Server {
         loop {
             match outcome.recv_timeout(TICK) {
                 Ok(Ok(raw)) => {
-                    self.was_reached.store(true, Relaxed);
+                    self.note_reached();
                     return Ok(raw);
                 }
                 Ok(Err(refusal)) => return Err(self.explain(&refusal)),
@@ -140,7 +148,7 @@ impl Server {
             }
             Some(SqlState::INSUFFICIENT_PRIVILEGE) if says("WAL sender") || says("walsender") => {
                 format!(
-                    "on the source, run: ALTER ROLE {} REPLICATION;",
+                    "on the source, run: ALTER ROLE {0} REPLICATION;\n  or on RDS and Aurora: GRANT rds_replication TO {0};",
                     sql::pretty(&refusal.user)
                 )
             }

@@ -1,10 +1,18 @@
-//! What apply needs of a replication stream.
+//! A replication stream as apply sees it. A thread feeds it, from a walsender or from a relay.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use crossbeam_channel::{Receiver, RecvTimeoutError, SendTimeoutError, Sender};
 use pgmi_wire::Lsn;
 
-use crate::model::error::Result;
+use super::PublicationMonitor;
+use crate::model::error::{Error, Result};
+use crate::model::interrupt::{Interrupt, TICK, Task};
+use crate::pg::Waker;
+
+const QUEUED_EVENTS: usize = 32;
 
 pub enum Event {
     /// Bytes in pgmi's stream format, and the source's clock when it sent the last of them.
@@ -13,14 +21,129 @@ pub enum Event {
     Position { lsn: Lsn, wants_reply: bool },
 }
 
-/// Dropping it sends the last acknowledgement and ends the stream.
-pub trait ChangeStream {
-    /// The next event, or `None` after `timeout`. The stream's error comes after its last event.
-    fn next(&mut self, timeout: Duration) -> Result<Option<Event>>;
+/// What the stream's reader has to tell the source.
+pub struct Feedback {
+    flushed_lsn: AtomicU64,
+    is_eager: AtomicBool,
+    /// Tells the thread to look at these, and at its interrupt.
+    pub(super) waker: Waker,
+}
 
+impl Feedback {
     /// Lets the source forget all before `lsn`, which must be durable on the target.
-    fn acknowledge(&self, lsn: Lsn);
+    pub fn acknowledge(&self, lsn: Lsn) {
+        self.flushed_lsn.fetch_max(lsn.0, SeqCst);
+        self.waker.wake();
+    }
 
     /// While someone waits for a position, the source is asked for its own more often.
-    fn set_eager(&self, is_eager: bool);
+    pub fn set_eager(&self, is_eager: bool) {
+        if self.is_eager.swap(is_eager, SeqCst) != is_eager {
+            self.waker.wake();
+        }
+    }
+
+    pub fn flushed_lsn(&self) -> Lsn {
+        Lsn(self.flushed_lsn.load(SeqCst))
+    }
+
+    pub fn is_eager(&self) -> bool {
+        self.is_eager.load(SeqCst)
+    }
+}
+
+/// Where a stream's events come from.
+pub trait Feed: Send + 'static {
+    /// Delivers events until the stream ends or `outlet` fails.
+    fn run(&mut self, outlet: &Outlet) -> Result<()>;
+
+    /// Sends the last acknowledgement, and waits a moment for the source to release the slot.
+    fn end(&mut self, feedback: &Feedback) -> Result<()>;
+}
+
+/// The feeding thread's side of a `ChangeStream`.
+pub struct Outlet {
+    events: Sender<Event>,
+    pub feedback: Arc<Feedback>,
+    pub interrupt: Interrupt,
+    monitor: Option<PublicationMonitor>,
+}
+
+impl Outlet {
+    /// Fails if the stream has to end.
+    pub fn check(&self) -> Result<()> {
+        self.interrupt.check()?;
+        self.monitor.iter().try_for_each(PublicationMonitor::check)
+    }
+
+    /// While the reader has no room, `meanwhile` keeps the source from taking it for dead.
+    pub fn deliver(
+        &self,
+        mut event: Event,
+        mut meanwhile: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            match self.events.send_timeout(event, TICK) {
+                Ok(()) => return Ok(()),
+                Err(SendTimeoutError::Timeout(unsent)) => event = unsent,
+                Err(SendTimeoutError::Disconnected(_)) => return Err(Error::interrupted()),
+            }
+            self.check()?;
+            meanwhile()?;
+        }
+    }
+}
+
+/// Dropping it sends the last acknowledgement and ends the stream.
+pub struct ChangeStream {
+    pub feedback: Arc<Feedback>,
+    events: Receiver<Event>,
+    task: Option<Task<()>>,
+}
+
+impl ChangeStream {
+    /// `start` must be durable on the target, since it is acknowledged at once. The stream ends if the
+    /// monitor fails.
+    pub fn spawn(
+        mut feed: impl Feed,
+        start: Lsn,
+        monitor: Option<&PublicationMonitor>,
+    ) -> Result<Self> {
+        let (sender, events) = crossbeam_channel::bounded(QUEUED_EVENTS);
+        let feedback = Arc::new(Feedback {
+            flushed_lsn: start.0.into(),
+            is_eager: false.into(),
+            waker: Waker::new()?,
+        });
+        let (shared, monitor) = (feedback.clone(), monitor.cloned());
+        // It has no parent, so that a signal leaves it time to acknowledge what was just applied.
+        let task = Task::spawn(&Interrupt::default(), move |interrupt| {
+            let outlet = Outlet { events: sender, feedback: shared, interrupt, monitor };
+            let outcome = feed.run(&outlet);
+            if outcome.as_ref().is_err_and(Error::is_interrupted) {
+                let _ = feed.end(&outlet.feedback);
+            }
+            outcome
+        });
+        Ok(Self { feedback, events, task: Some(task) })
+    }
+
+    /// The next event, or `None` after `timeout`. The stream's error comes after its last event.
+    pub fn next(&mut self, timeout: Duration) -> Result<Option<Event>> {
+        match self.events.recv_timeout(timeout) {
+            Ok(event) => Ok(Some(event)),
+            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Disconnected) => {
+                self.task.take().map_or(Ok(()), Task::join)?;
+                Err(Error::transient("the source ended the stream"))
+            }
+        }
+    }
+}
+
+impl Drop for ChangeStream {
+    fn drop(&mut self) {
+        self.task.iter().for_each(Task::interrupt);
+        self.feedback.waker.wake();
+    }
 }

@@ -37,6 +37,8 @@ pub struct SourceTable {
     pub(super) filter_rows: Vec<u32>,
     /// A publication sends it through its root only because of `enum_hash_via_root`.
     pub(super) needs_routing: bool,
+    /// A generated column of its key that no publication has, and that only `pgmi_output` sends.
+    pub(super) unpublished_key: Option<String>,
     /// It changes whenever the name or the fingerprint may have.
     pub(super) digest: i64,
 }
@@ -113,6 +115,7 @@ impl Described {
         columns.sort_by_key(|column| column.number);
         columns.iter_mut().for_each(|column| column.is_key = key.contains(&column.number));
         let (mut filters, mut lists, mut choices) = (Vec::new(), Vec::new(), Vec::new());
+        let mut unpublished_key = None;
         for rows in self.coverage.chunk_by(|a, b| a.publication == b.publication) {
             if self.is_partitioned && !rows[0].via_root && !rows[0].is_routing {
                 continue;
@@ -127,6 +130,10 @@ impl Described {
                     generated == "s" && (rows[0].stored_generated || column.is_key)
                 }
             };
+            if list.is_none() && !rows[0].stored_generated {
+                unpublished_key =
+                    columns.iter().find(|column| column.is_key && column.is_generated());
+            }
             choices.push(columns.iter().filter(is_sent).cloned().collect::<Vec<_>>());
             filters.push(terms.and_then(|terms| terms.filter.as_ref()));
             lists.push(list);
@@ -169,6 +176,7 @@ impl Described {
             fingerprint,
             filter_rows,
             needs_routing: self.coverage.iter().any(|row| row.is_routing && !row.via_root),
+            unpublished_key: unpublished_key.map(|column| column.name.clone()),
             digest: self.digest,
         })
     }

@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::PLUGIN;
 use crate::model::error::{Error, Result};
+use crate::model::options::Plugin;
 use crate::model::sql;
 use crate::pg::{Connection, Query, Reply, bind};
 
@@ -30,15 +31,31 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// Fails if the slot belongs to something else.
-    pub fn check_ours(&self, name: &str) -> Result<()> {
-        let owner = match (self.plugin.as_deref(), &self.database) {
-            (Some(PLUGIN), _) if self.is_in_this_database => return Ok(()),
-            (Some(PLUGIN), Some(database)) => {
+    /// `None` if pgmi cannot read it.
+    pub fn known_plugin(&self) -> Option<Plugin> {
+        Plugin::ALL.into_iter().find(|plugin| self.plugin.as_deref() == Some(plugin.name()))
+    }
+
+    /// Fails if the slot belongs to something else, or has another plugin than one that was `chosen`.
+    pub fn check_ours(&self, name: &str, chosen: Option<Plugin>) -> Result<()> {
+        let owner = match (self.plugin.as_deref(), self.known_plugin(), &self.database) {
+            (None, ..) => "is a physical slot".to_owned(),
+            (Some(plugin), None, _) => {
+                format!("uses the plugin {plugin}, not {PLUGIN} or pgoutput")
+            }
+            (_, _, Some(database)) if !self.is_in_this_database => {
                 format!("belongs to database {}", sql::pretty(database))
             }
-            (Some(plugin), _) => format!("uses the plugin {plugin}, not {PLUGIN}"),
-            (None, _) => "is a physical slot".to_owned(),
+            (Some(plugin), own, _) if let Some(chosen) = chosen.filter(|_| own != chosen) => {
+                return Err(Error::stop(
+                    format!(
+                        "the source's slot {name} uses the plugin {plugin}, not {}, and a slot cannot change its plugin",
+                        chosen.name()
+                    ),
+                    "leave out --plugin, or choose another name with --slot",
+                ));
+            }
+            _ => return Ok(()),
         };
         Err(Error::stop(
             format!("the source's slot {name} {owner}"),
@@ -57,11 +74,17 @@ pub struct SourceInfo {
     pub sender_timeout_ms: u64,
     /// The schema of `pgmi_export`, if the extension is installed and may be used.
     pub export_schema: Option<String>,
-    pub(super) database: String,
+    /// Names this database of this running server.
+    pub database: String,
+    /// That of a slot which has been made since the rest was read.
+    #[serde(skip)]
+    new_plugin: Option<Plugin>,
 }
 
-/// Equal on two connections only if they reach the same database of the same running server.
-pub(super) const THIS_DATABASE: &str = "concat(pg_postmaster_start_time(), current_database())";
+/// Equal on two connections only if they reach the same database of the same running server. It is
+/// ASCII, so their encodings do not matter.
+pub(super) const THIS_DATABASE: &str =
+    "concat(pg_postmaster_start_time(), md5(current_database()))";
 
 impl SourceInfo {
     pub fn read(source: &mut Connection, slot: &str) -> Result<Self> {
@@ -90,6 +113,20 @@ impl SourceInfo {
                  WHERE proname = 'pgmi_export' AND pronamespace = extnamespace)) AS export_schema"
         );
         bind!(query, slot).rows_as_json()
+    }
+
+    pub fn database_of(source: &mut Connection) -> Result<String> {
+        source.query(&format!("SELECT {THIS_DATABASE}"))?.get(0)
+    }
+
+    /// The slot's plugin, or with no slot the one that every source has.
+    pub fn plugin(&self) -> Plugin {
+        let of_slot = self.slot.as_ref().and_then(Slot::known_plugin);
+        self.new_plugin.or(of_slot).unwrap_or(Plugin::Pgoutput)
+    }
+
+    pub fn set_plugin(&mut self, of_new_slot: Plugin) {
+        self.new_plugin = Some(of_new_slot);
     }
 
     /// Replicating a database into itself would repeat its rows without end.

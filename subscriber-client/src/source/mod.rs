@@ -5,25 +5,34 @@ mod change_stream;
 mod description;
 mod identity;
 mod info;
+mod pacing;
 mod partition_keys;
-mod plugin_stream;
+mod pgoutput;
+pub mod pgoutput_limits;
 mod publication_monitor;
 mod published_tables;
 mod replication;
 mod row_filter;
+mod row_query;
 pub mod slot;
 mod snapshot;
+mod stream_request;
+mod walsender;
 
-pub use change_stream::{ChangeStream, Event};
+pub use change_stream::{ChangeStream, Event, Feed, Feedback, Outlet};
 pub use description::SourceTable;
 pub use identity::Identity;
 pub use info::{SourceInfo, mark, mark_queries, marked};
 pub use partition_keys::keys_unique_per_partition;
-pub use plugin_stream::{PluginStream, StreamRequest};
+pub use pgoutput::Route;
 pub use publication_monitor::{Listing, PublicationMonitor};
 pub use published_tables::{HASHES_ENUM, PublishedTables};
 pub use replication::ReplicationConnection;
 pub use row_filter::RowFilters;
+pub use row_query::RowQuery;
 pub use snapshot::{HeldSnapshot, Snapshot};
+pub use stream_request::StreamRequest;
+pub use walsender::Walsender;
 
-pub const PLUGIN: &str = "pgmi_output";
+/// The name of pgmi's own plugin, and of its extension.
+pub const PLUGIN: &str = crate::model::options::Plugin::PgmiOutput.name();

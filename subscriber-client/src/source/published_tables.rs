@@ -11,7 +11,7 @@ use super::SourceTable;
 use super::description::Described;
 use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;
-use crate::model::options::SubscriptionOptions;
+use crate::model::options::{Plugin, SubscriptionOptions};
 use crate::model::sql;
 use crate::pg::settings::INDEX_SCANS_ONLY;
 use crate::pg::types::{self, Types};
@@ -188,16 +188,22 @@ impl PublishedTables {
     }
 
     /// For a plugin that lacks the option `enum_hash_via_root`.
-    pub fn check_need_no_routing(&self) -> Result<()> {
+    pub fn check_need_no_routing(&self, plugin: Plugin) -> Result<()> {
         let Some(table) = self.tables.iter().find(|table| table.needs_routing) else {
             return Ok(());
         };
+        let (why_not, upgrade) = match plugin {
+            Plugin::PgmiOutput => {
+                ("the source's pgmi_output is too old for that", "upgrade it, or ")
+            }
+            Plugin::Pgoutput => ("pgoutput does that only if the publication says so", ""),
+        };
         Err(Error::stop(
             format!(
-                "{} is partitioned by the hash of an enum, so its rows must come through it, and the source's pgmi_output is too old for that",
+                "{} is partitioned by the hash of an enum, so its rows must come through it, and {why_not}",
                 table.name
             ),
-            format!("upgrade it, or {}", self.via_root_fix()),
+            format!("{upgrade}{}", self.via_root_fix()),
         ))
     }
 

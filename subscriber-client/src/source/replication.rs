@@ -15,7 +15,8 @@ const DECODING_MEMORY_KB: u32 = 8 << 10;
 
 pub struct ReplicationConnection {
     pub(super) connection: Connection,
-    database: String,
+    /// As in `SourceInfo`.
+    pub database: String,
     /// The command of the stream that has been started on it.
     pub(super) stream: Option<String>,
 }
@@ -44,7 +45,11 @@ impl ReplicationConnection {
 
     /// With several hosts in a connection string, two connections can reach different servers.
     pub fn check_same_server(&self, info: &SourceInfo) -> Result<()> {
-        if self.database == info.database {
+        self.check_is_on(&info.database)
+    }
+
+    pub(super) fn check_is_on(&self, database: &str) -> Result<()> {
+        if self.database == database {
             return Ok(());
         }
         Err(Error::transient("two connections to the source reached different servers"))

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{PLUGIN, ReplicationConnection, Snapshot, SourceInfo};
 use crate::model::error::{Error, ErrorKind, Result, SqlState};
+use crate::model::options::Plugin;
 use crate::model::sql::{self, ident, literal};
 use crate::pg::{Connection, bind};
 
@@ -12,11 +13,12 @@ use crate::pg::{Connection, bind};
 pub fn create(
     replication: &mut ReplicationConnection,
     name: &str,
+    plugin: Plugin,
     info: &SourceInfo,
 ) -> Result<Snapshot> {
     let failover = replication.connection.major_version() >= 17 && !info.is_standby;
     let options = if failover { "(SNAPSHOT 'export', FAILOVER true)" } else { "EXPORT_SNAPSHOT" };
-    create_with(replication, &format!("{} LOGICAL {PLUGIN} {options}", ident(name)))
+    create_with(replication, &format!("{} LOGICAL {} {options}", ident(name), plugin.name()))
 }
 
 pub fn enable_failover(replication: &mut ReplicationConnection, name: &str) -> Result<()> {
@@ -29,18 +31,23 @@ pub fn enable_failover(replication: &mut ReplicationConnection, name: &str) -> R
 /// A snapshot from a slot that goes away with the connection. Its name starts with `prefix`.
 pub fn temporary_snapshot(
     replication: &mut ReplicationConnection,
+    plugin: Plugin,
     prefix: &str,
 ) -> Result<Snapshot> {
-    create_temporary(replication, &unique_name(prefix), "EXPORT_SNAPSHOT")
+    create_temporary(replication, plugin, &unique_name(prefix), "EXPORT_SNAPSHOT")
 }
 
 /// A copy or a comparison may have the last free slot for a moment, so its lack is no reason to stop.
 fn create_temporary(
     replication: &mut ReplicationConnection,
+    plugin: Plugin,
     name: &str,
     snapshot: &str,
 ) -> Result<Snapshot> {
-    match create_with(replication, &format!("{name} TEMPORARY LOGICAL {PLUGIN} {snapshot}")) {
+    match create_with(
+        replication,
+        &format!("{name} TEMPORARY LOGICAL {} {snapshot}", plugin.name()),
+    ) {
         Err(error) if error.sqlstate() == Some(SqlState::LIMIT_EXCEEDED) => {
             Err(error.into_kind(ErrorKind::Transient))
         }
@@ -56,28 +63,72 @@ fn unique_name(prefix: &str) -> String {
 /// this for an open transaction.
 pub fn temporary_snapshot_within(
     replication: &mut ReplicationConnection,
+    plugin: Plugin,
     prefix: &str,
     timeout: Duration,
 ) -> Result<Snapshot> {
     replication.connection.execute(&format!("SET lock_timeout = {}", timeout.as_millis()))?;
-    temporary_snapshot(replication, prefix)
+    temporary_snapshot(replication, plugin, prefix)
 }
 
 /// Waits until the transactions that are writing now have ended. It leaves nothing behind.
-pub fn wait_for_writers(replication: &mut ReplicationConnection, prefix: &str) -> Result<()> {
+pub fn wait_for_writers(
+    replication: &mut ReplicationConnection,
+    plugin: Plugin,
+    prefix: &str,
+) -> Result<()> {
     let name = unique_name(prefix);
-    create_temporary(replication, &name, "NOEXPORT_SNAPSHOT")?;
+    create_temporary(replication, plugin, &name, "NOEXPORT_SNAPSHOT")?;
     replication.connection.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop)
 }
 
 /// Fails unless the source can load the plugin. It leaves nothing behind.
-pub fn try_plugin(replication: &mut ReplicationConnection) -> Result<()> {
+pub fn try_plugin(replication: &mut ReplicationConnection, plugin: Plugin) -> Result<()> {
     replication.connection.execute("SET lock_timeout = '100ms'")?;
-    match wait_for_writers(replication, "pgmi_check") {
+    match wait_for_writers(replication, plugin, "pgmi_check") {
         // The plugin is loaded before the wait for open transactions.
         Err(error) if error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE) => Ok(()),
         outcome => outcome,
     }
+}
+
+/// Whether an error from making a slot leaves hope for one with another plugin. A library can fail to
+/// load in many ways, and each service has its own.
+pub fn may_be_of_plugin(error: &Error) -> bool {
+    error.is_fatal()
+        && error
+            .sqlstate()
+            .is_some_and(|code| code != SqlState::LIMIT_EXCEEDED && !code.means_duplicate())
+}
+
+/// One line, for a source that has refused pgmi's own plugin.
+pub fn cost_of_pgoutput(refusal: &Error, has_relay: bool) -> String {
+    let cause = refusal.server().map_or("", |error| &error.message);
+    let bytes = if has_relay {
+        ""
+    } else {
+        ", and its rows cross the link uncompressed unless you add --relay"
+    };
+    format!(
+        "the source cannot load {PLUGIN} ({cause}), so pgmi reads pgoutput, which is slower and takes more of the source's CPU{bytes}"
+    )
+}
+
+/// Those of these publications that were perhaps made after the oldest change that the slot can send.
+pub fn younger_publications(
+    source: &mut Connection,
+    slot: &str,
+    names: &[String],
+) -> Result<Vec<String>> {
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    source.column(bind!(
+        "SELECT pubname FROM pg_publication p, pg_replication_slots \
+         WHERE pubname = ANY ($2::text[]) AND slot_name = $1 AND age(p.xmin) <= age(catalog_xmin) ORDER BY 1",
+        slot,
+        names
+    ))
 }
 
 /// Whether the plugin is known to lack `enum_hash_via_root`. Close the connection afterwards, which
@@ -128,9 +179,10 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
         let listed: String = listed.unwrap_or("pgoutput, test_decoding".to_owned());
         let names =
             listed.split(',').map(|name| name.trim().trim_matches('"')).filter(|n| !n.is_empty());
+        let wanted = if text.contains(PLUGIN) { Plugin::PgmiOutput } else { Plugin::Pgoutput };
         let fix = format!(
             "on the source, run: ALTER SYSTEM SET output_plugin_libraries = {}; SELECT pg_reload_conf();",
-            sql::list(names.chain([PLUGIN]).map(literal))
+            sql::list(names.chain([wanted.name()]).map(literal))
         );
         return error.with_hint(fix);
     }

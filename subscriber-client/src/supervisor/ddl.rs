@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use pgmi_wire::Lsn;
 
+use super::session::Session;
 use super::streaming::Streaming;
 use super::{Role, Supervisor};
 use crate::apply::{DdlOutcome, DdlSetup, DdlTables, Need};
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
-use crate::model::oid::SourceOid;
 use crate::model::options::StreamOption;
 use crate::schema::execute;
 use crate::source::{Listing, capture};
@@ -30,11 +30,12 @@ pub(super) struct Listings {
 }
 
 impl Supervisor {
-    /// Installs the capture if the source lacks it, and returns its log table.
+    /// Installs the capture if the source lacks it, and tells the session its log table.
     pub(super) fn capture_ddl(
         &mut self,
+        session: &mut Session,
         saved: Option<&Subscription>,
-    ) -> Result<Option<SourceOid>> {
+    ) -> Result<()> {
         let had_ddl = saved.is_some_and(|saved| saved.options.ddl);
         if !self.options.subscription.ddl {
             if had_ddl {
@@ -42,10 +43,9 @@ impl Supervisor {
                     "the last run had --ddl and this one has not, so DDL is passed over, and no later run makes up for that"
                 );
             }
-            return Ok(None);
+            return Ok(());
         }
-        let mut source = self.endpoints.source.connect()?;
-        let mut source = source.begin()?;
+        let mut source = session.source.begin()?;
         let (log, is_new) = capture::install(&mut source, &self.endpoints.slot)?;
         source.commit()?;
         match (is_new, had_ddl) {
@@ -57,7 +57,8 @@ impl Supervisor {
             ),
             (false, _) => {}
         }
-        Ok(Some(log))
+        (session.log, session.is_capture_new) = (Some(log), is_new);
+        Ok(())
     }
 
     /// Asks for a listing if the table list is out of date, and takes it in once the stream is there.

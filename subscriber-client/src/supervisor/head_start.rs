@@ -10,6 +10,7 @@ use pgmi_wire::Lsn;
 use super::Supervisor;
 use super::session::Session;
 use crate::model::error::Result;
+use crate::model::options::Plugin;
 use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::Connection;
@@ -17,17 +18,33 @@ use crate::source::{PublishedTables, ReplicationConnection, SourceInfo, StreamRe
 use crate::target::{Catalog, read_names};
 
 impl Supervisor {
-    pub(super) fn stream_request(&self, start: Lsn, publications: &[String]) -> StreamRequest<'_> {
+    /// With that of the DDL log.
+    pub(super) fn publications_to_name(&self, publications: &[String]) -> Vec<String> {
         let of_log =
             self.options.subscription.ddl.then(|| capture::publication(&self.endpoints.slot));
+        publications.iter().cloned().chain(of_log).collect()
+    }
+
+    pub(super) fn stream_request(
+        &self,
+        plugin: Plugin,
+        start: Lsn,
+        publications: &[String],
+    ) -> StreamRequest {
+        let options = &self.options.subscription;
+        let late = || options.late_publications.iter().filter(|late| late.lsn > start);
+        let mut publications = self.publications_to_name(publications);
+        publications.retain(|name| late().all(|late| late.name != *name));
         StreamRequest {
-            slot: &self.endpoints.slot,
+            slot: self.endpoints.slot.clone(),
+            plugin,
             start,
-            publications: publications.iter().cloned().chain(of_log).collect(),
+            publications,
             compression: self.options.compression,
-            options: &self.stream_options,
-            read_ahead: !self.options.subscription.no_read_ahead,
-            enum_hash_via_root: self.options.subscription.enum_hash_via_root,
+            options: self.stream_options.clone(),
+            read_ahead: !options.no_read_ahead,
+            enum_hash_via_root: options.enum_hash_via_root,
+            next_publication: late().map(|late| late.lsn).min(),
         }
     }
 
@@ -38,7 +55,7 @@ impl Supervisor {
     ) -> Result<()> {
         self.walsender = Some(replication.backend_pid());
         let publications = PublishedTables::likely_names(&self.options.subscription.publications);
-        self.stream_request(start, &publications).send_ahead(replication)
+        self.stream_request(Plugin::PgmiOutput, start, &publications).send_ahead(replication)
     }
 
     /// Gives the session a connection on which no stream has been requested.

@@ -4,7 +4,9 @@ mod comparisons;
 mod ddl;
 mod head_start;
 mod inspect;
+mod late_publications;
 mod opening;
+mod plugin_choice;
 mod reconcile;
 mod resume;
 mod retry;
@@ -35,6 +37,7 @@ use crate::model::options::{RunOptions, StreamOption, StreamOptions, Until};
 use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Endpoints};
+use crate::relay::RelayCommand;
 use crate::schema::warnings::Warning;
 use crate::store::{Holder, Subscription, SubscriptionLock};
 use crate::tablesync::TableSyncs;
@@ -91,6 +94,7 @@ impl Progress {
 pub struct Supervisor {
     role: Role,
     endpoints: Endpoints,
+    relay: Option<RelayCommand>,
     options: RunOptions,
     metrics: Metrics,
     spool_dir: SpoolDir,
@@ -128,6 +132,7 @@ impl Supervisor {
         Ok(Self {
             spool_dir: SpoolDir::open(options.spool_dir.as_deref())?,
             end_lsn: if let Some(Until::Lsn(lsn)) = options.until { Some(lsn) } else { None },
+            relay: endpoints.relay.as_ref().map(|command| RelayCommand::new(command, metrics)),
             role,
             endpoints,
             options,

@@ -14,7 +14,7 @@ use super::table_list::{TableList, records_to_start_over};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::options::{SubscriptionOptions, Until};
+use crate::model::options::{Plugin, SubscriptionOptions, Until};
 use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Query, Reply, Server, bind};
@@ -69,6 +69,7 @@ impl Supervisor {
         let (target_session, mut control) = self.lock_subscription()?;
         let mut source = source.join()?;
         let encoding = source.database_encoding();
+        self.relay.iter().for_each(|relay| relay.connect_as(&source));
         let writer = Writer::connect_in_background(&target_session, &encoding);
         prepared::check_room(&mut control, self.options.apply_jobs)?;
 
@@ -124,6 +125,8 @@ impl Supervisor {
             return Err(lost_slot(&self.endpoints.slot));
         }
         if goes_straight_on
+            && info.plugin() == Plugin::PgmiOutput
+            && self.relay.is_none()
             && let Some(start) = adopt_slot(
                 &mut info,
                 source_major,
@@ -177,6 +180,7 @@ impl Supervisor {
             inspected,
             start_lsn: identity.wal_end,
             log: None,
+            is_capture_new: false,
             // After a failover or with a new source, the WAL may never reach the stored position.
             schema_lsn: saved
                 .as_ref()
@@ -184,7 +188,7 @@ impl Supervisor {
                 .map(|lsn| lsn.min(identity.wal_end)),
         };
         self.check(&mut session, saved.as_ref())?;
-        session.log = self.capture_ddl(saved.as_ref().map(|saved| &saved.subscription))?;
+        self.capture_ddl(&mut session, saved.as_ref().map(|saved| &saved.subscription))?;
         if ddl && saved.is_none() && !goes_on {
             // DDL may run before the slot is made.
             session.tables = TableList::unlisted(
@@ -195,7 +199,7 @@ impl Supervisor {
             )?;
         }
         used_slot.into_iter().for_each(|warning| self.warn_once(warning));
-        let snapshot = session.take_slot(continuity, saved.as_ref())?;
+        let snapshot = self.take_slot(&mut session, continuity, saved.as_ref())?;
         self.save(&mut session, identity, continuity, saved.as_ref())?;
         Ok((session, snapshot))
     }
@@ -278,7 +282,9 @@ impl Supervisor {
         let (name, began) = (&self.endpoints.slot, Instant::now());
         loop {
             info.check_wal_level()?;
-            info.slot.iter().try_for_each(|found| found.check_ours(name))?;
+            info.slot
+                .iter()
+                .try_for_each(|found| found.check_ours(name, self.options.subscription.plugin))?;
             let Some(pid) = info.slot.as_ref().and_then(|found| found.active_pid) else {
                 return Ok(info);
             };
@@ -319,6 +325,59 @@ impl Supervisor {
         session.check_copies(&self.endpoints.source)?;
         session.tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));
         Ok(())
+    }
+
+    /// Sets the session's `start_lsn`. Returns a snapshot if it made the slot.
+    fn take_slot(
+        &mut self,
+        session: &mut Session,
+        continuity: Continuity,
+        saved: Option<&Saved>,
+    ) -> Result<Option<Snapshot>> {
+        let (name, replication) = (&self.endpoints.slot.clone(), &mut session.replication);
+        self.options.subscription.late_publications.clear();
+        if let Some(start) = adopt_slot(
+            &mut session.info,
+            session.source.major_version(),
+            continuity,
+            name,
+            replication,
+        )? {
+            session.start_lsn = start;
+            if session.info.plugin() == Plugin::Pgoutput {
+                if saved.is_none() {
+                    session.check_suits_pgoutput()?;
+                }
+                self.place_publications(
+                    session,
+                    continuity,
+                    saved.map(|saved| &saved.subscription.options),
+                )?;
+            }
+            return Ok(None);
+        }
+        let plugin_of_lost = session.info.slot.as_ref().and_then(|lost| lost.known_plugin());
+        match &session.info.slot {
+            Some(_) if saved.is_some() => slot::drop_slot(replication, name)?,
+            Some(_) => {
+                return Err(Error::stop(
+                    format!("the source invalidated slot {name}, so it cannot be read"),
+                    "remove it with pgmi drop, then run again",
+                ));
+            }
+            None => {}
+        }
+        let snapshot = session.create_slot(
+            self.options.subscription.plugin.or(plugin_of_lost),
+            self.relay.is_some(),
+        )?;
+        log::info!(
+            "created slot {name} at {}; it keeps WAL on the source until pgmi drop",
+            snapshot.lsn
+        );
+        crash_point("after-create-slot");
+        session.start_lsn = snapshot.lsn;
+        Ok(Some(snapshot))
     }
 
     fn save(
@@ -407,39 +466,6 @@ impl Session {
             mapping_for_copy(table, &self.tables.published.types, target, source)?;
         }
         self.tables.check_new_are_empty(&mut self.catalog, &mut self.control)
-    }
-
-    /// Sets `start_lsn`. Returns a snapshot if it made the slot.
-    fn take_slot(
-        &mut self,
-        continuity: Continuity,
-        saved: Option<&Saved>,
-    ) -> Result<Option<Snapshot>> {
-        let (name, replication) = (&self.target_session.slot, &mut self.replication);
-        if let Some(start) =
-            adopt_slot(&mut self.info, self.source.major_version(), continuity, name, replication)?
-        {
-            self.start_lsn = start;
-            return Ok(None);
-        }
-        match &self.info.slot {
-            Some(_) if saved.is_some() => slot::drop_slot(replication, name)?,
-            Some(_) => {
-                return Err(Error::stop(
-                    format!("the source invalidated slot {name}, so it cannot be read"),
-                    "remove it with pgmi drop, then run again",
-                ));
-            }
-            None => {}
-        }
-        let snapshot = slot::create(replication, name, &self.info)?;
-        log::info!(
-            "created slot {name} at {}; it keeps WAL on the source until pgmi drop",
-            snapshot.lsn
-        );
-        crash_point("after-create-slot");
-        self.start_lsn = snapshot.lsn;
-        Ok(Some(snapshot))
     }
 }
 

@@ -35,6 +35,8 @@ pub(super) struct Session {
     pub start_lsn: Lsn,
     /// The table in which the source captures its DDL, under `--ddl`.
     pub log: Option<SourceOid>,
+    /// Whether this session has installed that capture.
+    pub is_capture_new: bool,
     /// As in `Subscription`.
     pub schema_lsn: Option<Lsn>,
 }

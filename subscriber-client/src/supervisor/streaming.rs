@@ -17,10 +17,14 @@ use crate::apply::{ApplyOutcome, ApplyWorker, Captured, End, RelationMap, Setup}
 use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::options::Until;
+use crate::model::options::{Plugin, StreamOption, Until};
 use crate::model::table::{TableRecord, TableState};
+use crate::relay::RelayedStream;
 use crate::source::capture::Lull;
-use crate::source::{HeldSnapshot, Listing, PluginStream, PublicationMonitor, SourceInfo};
+use crate::source::{
+    ChangeStream, HeldSnapshot, Listing, PublicationMonitor, ReplicationConnection, Route,
+    SourceInfo, StreamRequest, Walsender,
+};
 use crate::store::{TargetSession, tables};
 use crate::tablesync::{Compared, TableSyncs};
 use crate::target::read_names;
@@ -54,8 +58,8 @@ pub(super) struct Streaming {
     pub deferred_stage: Option<Stage>,
     /// No deferred DDL runs before the stream is here.
     pub schema_lsn: Lsn,
-    /// Whether the source's plugin is one that cannot send partitions through their parent on its own.
-    has_old_plugin: bool,
+    /// Whether the source's plugin can send partitions through their parent on its own.
+    can_route: bool,
     start_line: Option<String>,
 }
 
@@ -78,10 +82,9 @@ impl Supervisor {
         let timeout = if timeout.is_zero() { DEFAULT_TIMEOUT } else { timeout.max(MIN_TIMEOUT) };
         // A walsender that is only slow must not be cut off at the same place every time.
         let timeout = timeout * (1 + self.failures.min(16) / 2);
-        if !self
-            .stream_request(start_lsn, &published.publications)
-            .was_sent_ahead(&session.replication)
-        {
+        let request =
+            self.stream_request(session.info.plugin(), start_lsn, &published.publications);
+        if !request.was_sent_ahead(&session.replication) {
             self.give_up_head_start(&mut session)?;
         }
         let source_major = session.source.major_version();
@@ -93,13 +96,11 @@ impl Supervisor {
             &self.metrics,
             self.endpoints.interrupt(),
         );
-        self.walsender = Some(session.replication.backend_pid());
-        let request = self.stream_request(start_lsn, &published.publications);
-        let stream =
-            PluginStream::start(session.replication, &request, timeout, &monitor, &self.metrics)?;
-        let has_old_plugin = stream.version == 1;
-        if has_old_plugin {
-            published.check_need_no_routing()?;
+        let (stream, version) =
+            self.start_stream(session.replication, &session.info, (&request, timeout), &monitor)?;
+        let can_route = request.plugin == Plugin::PgmiOutput && version > 1;
+        if !can_route {
+            published.check_need_no_routing(request.plugin)?;
         }
         let start_line = Some(format!("streaming from {start_lsn} with slot {}", request.slot));
         let syncs = match self.syncs.take() {
@@ -132,7 +133,7 @@ impl Supervisor {
             session.log.map(|log| Captured { log, from: session.schema_lsn.unwrap_or_default() });
         relations.set_tables(session.tables.records(), &session.tables.names);
         let streaming = Streaming {
-            worker: ApplyWorker::new(&setup, Box::new(stream), relations, session.writer)?,
+            worker: ApplyWorker::new(&setup, stream, relations, session.writer)?,
             monitor,
             listings: session.log.map(|_| Listings::default()),
             target_session,
@@ -147,10 +148,34 @@ impl Supervisor {
             may_have_queued: false,
             deferred_stage: None,
             schema_lsn: session.schema_lsn.unwrap_or_default(),
-            has_old_plugin,
+            can_route,
             start_line,
         };
         self.run_to_end(streaming)
+    }
+
+    /// Also returns the stream's format version.
+    fn start_stream(
+        &mut self,
+        replication: ReplicationConnection,
+        info: &SourceInfo,
+        (request, timeout): (&StreamRequest, Duration),
+        monitor: &PublicationMonitor,
+    ) -> Result<(ChangeStream, u32)> {
+        let Some(command) = &self.relay else {
+            self.walsender = Some(replication.backend_pid());
+            let how = (Route::ThisProcess, timeout);
+            let feed =
+                Walsender::start(replication, &self.endpoints.source, request, how, &self.metrics)?;
+            let version = feed.version;
+            return Ok((ChangeStream::spawn(feed, request.start, Some(monitor))?, version));
+        };
+        drop(replication);
+        let feed =
+            RelayedStream::start(command, info, request, timeout, self.endpoints.interrupt())?;
+        self.walsender = Some(feed.backend_pid);
+        let version = feed.version;
+        Ok((ChangeStream::spawn(feed, request.start, Some(monitor))?, version))
     }
 
     /// A comparison has apply go up to a new snapshot, which may lie past `--until LSN`.
@@ -164,7 +189,11 @@ impl Supervisor {
     }
 
     fn run_to_end(&mut self, mut streaming: Streaming) -> Result<SessionEnd> {
-        let outcome = self.apply(&mut streaming).map_err(|error| self.explain(error, &streaming));
+        let outcome =
+            self.apply(&mut streaming).or_else(|error| match error.cause::<StreamOption>() {
+                Some(option) => Ok(SessionEnd::StreamOptionNeeded(option.clone())),
+                None => Err(self.explain(error, &streaming)),
+            });
         self.progress.has_done_work |= streaming.worker.has_applied_changes();
         self.syncs = (!streaming.have_syncs_failed).then_some(streaming.syncs);
         match &outcome {
@@ -343,8 +372,8 @@ impl Supervisor {
         mut tables: TableList,
         lull: Option<Lull>,
     ) -> Result<Update> {
-        if streaming.has_old_plugin {
-            tables.published.check_need_no_routing()?;
+        if !streaming.can_route {
+            tables.published.check_need_no_routing(streaming.info.plugin())?;
         }
         let needs_schema = tables.needs_schema();
         if needs_schema {

@@ -25,6 +25,7 @@ impl Supervisor {
     ) -> Result<TableSyncs> {
         let setup = SyncSetup {
             source: self.endpoints.source.clone(),
+            relay: self.relay.clone(),
             target_session: session.for_syncs(),
             options: self.options.clone(),
             encoding: encoding.to_owned(),

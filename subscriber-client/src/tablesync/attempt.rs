@@ -14,12 +14,14 @@ use crate::model::options::RunOptions;
 use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::Server;
+use crate::relay::RelayCommand;
 use crate::store::TargetSession;
 use crate::telemetry::{Metrics, SyncMeter};
 
 #[derive(Clone)]
 pub struct SyncSetup {
     pub source: Server,
+    pub relay: Option<RelayCommand>,
     pub target_session: TargetSession,
     pub options: RunOptions,
     pub encoding: String,

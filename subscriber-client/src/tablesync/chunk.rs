@@ -1,18 +1,14 @@
 //! Reads some of a table's rows from the source, at the snapshot, ready to load.
 
-use pgmi_wire::{Change, Decoder, Message, Rows};
+use pgmi_wire::Rows;
 
 use super::job::Job;
+use super::row_source::RowSource;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName, ident, literal};
-use crate::pg::Connection;
 use crate::pg::settings::{self, Scope};
-use crate::source::Snapshot;
-
-/// The field count and the length before the one value of an exported row.
-const FRAME_OFFSET: usize = 6;
-const PLAIN_BATCH_BYTES: usize = 1 << 20;
+use crate::source::{RowQuery, Snapshot};
 
 pub struct Selection<'a> {
     pub job: &'a Job,
@@ -40,8 +36,15 @@ impl Selection<'_> {
         format!("{from} WHERE ({}) AND ({})", plan.filter, self.condition)
     }
 
-    /// One transaction, for `receive`. Several can be sent at once.
-    pub fn statements(&self) -> String {
+    /// For `receive`. Its boolean says whether the relation still has the name and the storage that the
+    /// snapshot knows.
+    pub fn row_query(&self) -> RowQuery {
+        let relation = &self.job.mapping.relation;
+        let shapes = relation.columns.iter().map(|column| column.type_shape.clone()).collect();
+        RowQuery { statements: self.statements(), shapes, is_text: relation.text }
+    }
+
+    fn statements(&self) -> String {
         let (name, oids) = self.members();
         // To an older snapshot, a table that has been rewritten looks empty.
         format!(
@@ -75,15 +78,15 @@ impl Selection<'_> {
     }
 }
 
-/// Reads the replies to one selection's `statements`. After an error, close the connection.
+/// Reads the rows of one selection's query. After an error, close the connection.
 pub fn receive(
     job: &Job,
-    source: &mut Connection,
+    source: &mut RowSource,
     take: impl FnMut(Rows) -> Result<()>,
 ) -> Result<()> {
     let changed =
         || Error::concurrent_ddl("it was rewritten or renamed after the copy's snapshot".into());
-    match receive_rows(job, source, take) {
+    match source.receive(job, take) {
         Ok(true) => Ok(()),
         Ok(false) => Err(changed()),
         Err(error) if error.is_any_of(&[SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN]) => {
@@ -99,39 +102,4 @@ pub fn receive(
             Err(Snapshot::explain(error).hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix))
         }
     }
-}
-
-/// Returns whether the relation still has the name and the storage that the snapshot knows.
-fn receive_rows(
-    job: &Job,
-    source: &mut Connection,
-    mut take: impl FnMut(Rows) -> Result<()>,
-) -> Result<bool> {
-    const REPLIES_FROM_COPY_ON: usize = 4;
-    source.replies()?;
-    let (mut decoder, mut plain) = (Decoder::new(), Rows::default());
-    source.read_copy_rows(|row| {
-        job.setup.metrics.count_message(row);
-        if job.export_schema.is_none() {
-            plain.push_copy_tuple(row);
-            let is_full = plain.copy_tuples().len() >= PLAIN_BATCH_BYTES;
-            return if is_full { take(std::mem::take(&mut plain)) } else { Ok(()) };
-        }
-        decoder.push(row.get(FRAME_OFFSET..).unwrap_or_default());
-        while let Some(message) = decoder.next_message()? {
-            let Message::Change(Change::Batch(batch)) = message else { continue };
-            let (sent, expected) = (batch.relation(), &job.mapping.relation);
-            if sent.text != expected.text || sent.columns.len() != expected.columns.len() {
-                return Err(Error::concurrent_ddl("its columns changed during its copy".into()));
-            }
-            take(batch.decode()?)?;
-        }
-        Ok(())
-    })?;
-    let replies = source.replies_up_to(REPLIES_FROM_COPY_ON)?;
-    decoder.finish()?;
-    if !plain.is_empty() {
-        take(plain)?;
-    }
-    replies.get(2).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
 }

@@ -12,7 +12,7 @@ use crate::model::table::TableRecord;
 use crate::pg::settings::{self, Scope};
 use crate::pg::types::Types;
 use crate::pg::{Connection, Endpoints};
-use crate::source::{ReplicationConnection, RowFilters, SourceTable, slot};
+use crate::source::{ReplicationConnection, RowFilters, SourceInfo, SourceTable, slot};
 use crate::store::pause::{self, Pause};
 use crate::store::{Subscription, prepared, tables};
 use crate::target::TargetTable;
@@ -68,16 +68,17 @@ impl ConsistentPoint {
     ) -> Result<Option<Self>> {
         let name = &endpoints.slot;
         let (mut source, mut target) = (endpoints.source.connect()?, endpoints.target.connect()?);
+        let plugin = SourceInfo::read(&mut source, name)?.plugin();
         let mut exporter = ReplicationConnection::open(&endpoints.source)?;
         if let PauseLimit::AtMost(_) = limit {
-            slot::wait_for_writers(&mut exporter, SLOT_PREFIX)?;
+            slot::wait_for_writers(&mut exporter, plugin, SLOT_PREFIX)?;
         }
         pause::request(waiter.control(), name, Pause::Now)?;
         waiter.wait_until("pause", &mut |control| pause::is_seen(control, name))?;
         let snapshot = match limit {
-            PauseLimit::Unlimited => slot::temporary_snapshot(&mut exporter, SLOT_PREFIX)?,
+            PauseLimit::Unlimited => slot::temporary_snapshot(&mut exporter, plugin, SLOT_PREFIX)?,
             PauseLimit::AtMost(timeout) => {
-                slot::temporary_snapshot_within(&mut exporter, SLOT_PREFIX, timeout)?
+                slot::temporary_snapshot_within(&mut exporter, plugin, SLOT_PREFIX, timeout)?
             }
         };
         snapshot.import(&mut source)?;

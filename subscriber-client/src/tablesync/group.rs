@@ -10,12 +10,14 @@ use super::attempt::{Attempt, Shared, SyncSetup};
 use super::job::Job;
 use super::plan::Measured;
 use super::reader::Reader;
+use super::row_source::Producer;
 use super::schedule::Schedule;
 use super::start::Starter;
 use super::{finish, loader, mapping_for_copy};
 use crate::model::error::{Error, Result, joined};
 use crate::model::interrupt::{TICK, lock};
 use crate::model::oid::SourceOid;
+use crate::model::options::Plugin;
 use crate::model::progress::SyncPhase;
 use crate::pg::Connection;
 use crate::source::{
@@ -58,7 +60,7 @@ impl Group {
             let mut threads = Vec::new();
             let mut add_job = || {
                 let (sender, deliveries) = crossbeam_channel::bounded(1);
-                let reader = Reader::new(setup, schedule, self.plain_encoding(), sender);
+                let reader = Reader::new(setup, schedule, self.producer(), sender);
                 threads.extend([
                     scope.spawn(move || noted(reader.run())),
                     scope.spawn(move || noted(loader::run(setup, deliveries))),
@@ -80,8 +82,13 @@ impl Group {
             .map_or(Ok(()), Err)
     }
 
-    fn plain_encoding(&self) -> Option<&str> {
-        self.source.info.export_schema.is_none().then_some(&self.setup.encoding)
+    /// A relay compresses the rows itself.
+    fn export_schema(&self) -> Option<&String> {
+        self.source.info.export_schema.as_ref().filter(|_| self.setup.relay.is_none())
+    }
+
+    fn producer(&self) -> Producer {
+        if self.export_schema().is_some() { Producer::Extension } else { Producer::PlainCopy }
     }
 
     fn start_copies(
@@ -141,7 +148,11 @@ impl Group {
         let bytes: u64 = jobs.iter().map(|job| job.plan.total().bytes).sum();
         let useful = ((bytes / BYTES_PER_JOB) as usize).max(jobs.len() / TABLES_PER_JOB);
         (1..self.setup.options.subscription.copy_jobs.min(useful)).for_each(|_| add_job());
-        if self.source.info.export_schema.is_none() {
+        let info = &self.source.info;
+        if info.export_schema.is_none()
+            && info.plugin() == Plugin::PgmiOutput
+            && self.setup.relay.is_none()
+        {
             log::warn!(
                 "the source has no pgmi_output extension, so tables cross as plain binary COPY, uncompressed; \
                  to compress them, run there: CREATE EXTENSION pgmi_output;"
@@ -149,7 +160,7 @@ impl Group {
         }
         log::info!("copying {} table(s) as of {}", jobs.len(), held.snapshot.lsn);
         drop(held);
-        Starter { setup: &self.setup, schedule, control, plain_encoding: self.plain_encoding() }
+        Starter { setup: &self.setup, schedule, control, producer: self.producer() }
             .start(jobs, &saved)
     }
 
@@ -179,7 +190,10 @@ impl Group {
         let mut exporter = exporter.join()?;
         exporter.check_same_server(&self.source.info)?;
         exporter.interrupt_by(self.setup.interrupt());
-        HeldSnapshot::new(&slot::temporary_snapshot(&mut exporter, &prefix)?, holder)
+        HeldSnapshot::new(
+            &slot::temporary_snapshot(&mut exporter, self.source.info.plugin(), &prefix)?,
+            holder,
+        )
     }
 
     /// The attempts of tables that cannot be copied as they are end here.
@@ -216,7 +230,7 @@ impl Group {
                     setup: self.setup.clone(),
                     shared: self.shared.clone(),
                     held: held.clone(),
-                    export_schema: self.source.info.export_schema.clone(),
+                    export_schema: self.export_schema().cloned(),
                     blocks_left: u64::MAX.into(),
                     failure: Mutex::default(),
                     to_finish: to_finish.clone(),

@@ -19,6 +19,7 @@ mod repair;
 mod reporter;
 mod reset;
 mod resume;
+mod row_source;
 mod schedule;
 mod start;
 mod suspects;

@@ -14,11 +14,11 @@ use pgmi_wire::Rows;
 use super::attempt::SyncSetup;
 use super::chunk::{self, Selection};
 use super::job::Job;
+use super::row_source::{Producer, RowSource};
 use super::schedule::{CHUNK_OVERHEAD, Chunk, Schedule};
 use crate::model::blocks::BlockRange;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::interrupt::{TICK, Task};
-use crate::pg::{Connection, Server};
 use crate::source::Snapshot;
 
 const REQUEST_TIME: Duration = Duration::from_millis(300);
@@ -41,7 +41,7 @@ pub enum Part {
 }
 
 struct Request {
-    source: Connection,
+    source: RowSource,
     chunks: VecDeque<Chunk>,
 }
 
@@ -49,9 +49,8 @@ pub struct Reader<'a> {
     setup: &'a SyncSetup,
     schedule: &'a Schedule,
     loader: Sender<Delivery>,
-    /// The encoding for connections that carry plain COPY, whose text is not converted on the target.
-    plain_encoding: Option<String>,
-    idle: Vec<Connection>,
+    producer: Producer,
+    idle: Vec<RowSource>,
     sent: VecDeque<Request>,
     second: Second,
     round_trip: Duration,
@@ -60,7 +59,7 @@ pub struct Reader<'a> {
 
 enum Second {
     NotAsked,
-    Connecting(Task<Connection>),
+    Connecting(Task<RowSource>),
     /// It is in use, or the source had no room for it.
     Settled,
 }
@@ -74,23 +73,18 @@ fn next_request_bytes(limit: u64, bytes: u64, elapsed: Duration, round_trip: Dur
     fitting.min(bytes * MAX_GROWTH).max(lowest).clamp(MIN_REQUEST_BYTES, MAX_REQUEST_BYTES)
 }
 
-/// A connection for `chunk::receive`.
-pub fn connect(source: &Server, plain_encoding: Option<&str>) -> Result<Connection> {
-    plain_encoding.map_or_else(|| source.connect(), |encoding| source.connect_for_rows(encoding))
-}
-
 impl<'a> Reader<'a> {
     pub fn new(
         setup: &'a SyncSetup,
         schedule: &'a Schedule,
-        plain_encoding: Option<&str>,
+        producer: Producer,
         loader: Sender<Delivery>,
     ) -> Self {
         Self {
             setup,
             schedule,
             loader,
-            plain_encoding: plain_encoding.map(str::to_owned),
+            producer,
             idle: Vec::new(),
             sent: VecDeque::new(),
             second: Second::NotAsked,
@@ -120,10 +114,8 @@ impl<'a> Reader<'a> {
     }
 
     fn connect(&mut self) -> Result<()> {
-        let mut source = connect(&self.setup.source, self.plain_encoding.as_deref())?;
-        let began = Instant::now();
-        source.execute(LOCK_TIMEOUT)?;
-        (self.round_trip, self.second) = (began.elapsed(), Second::NotAsked);
+        let (source, round_trip) = RowSource::connect(self.setup, self.producer, LOCK_TIMEOUT)?;
+        (self.round_trip, self.second) = (round_trip, Second::NotAsked);
         self.idle.push(source);
         Ok(())
     }
@@ -143,19 +135,17 @@ impl<'a> Reader<'a> {
                 self.idle.push(source);
                 return;
             }
-            let statements: Vec<String> =
-                chunks.iter().map(|chunk| selection(chunk).statements()).collect();
+            let queries = chunks.iter().map(|chunk| selection(chunk).row_query()).collect();
             chunks.iter().for_each(|chunk| chunk.job.attempt.meter.request_rows());
-            match source.start(&statements.join("; ")) {
+            match source.start(queries) {
                 Ok(()) => self.sent.push_back(Request { source, chunks: chunks.into() }),
                 Err(error) => self.give_up(chunks.into(), error),
             }
         }
         if matches!(self.second, Second::NotAsked) && self.schedule.has_waiting() {
-            let (server, encoding) = (self.setup.source.clone(), self.plain_encoding.clone());
+            let (setup, producer) = (self.setup.clone(), self.producer);
             self.second = Second::Connecting(Task::spawn(self.setup.interrupt(), move |own| {
-                let mut source = connect(&server.interrupted_by(&own), encoding.as_deref())?;
-                source.execute(LOCK_TIMEOUT).map(|_| source)
+                Ok(RowSource::connect(&setup.interrupted_by(&own), producer, LOCK_TIMEOUT)?.0)
             }));
         }
     }
@@ -175,7 +165,7 @@ impl<'a> Reader<'a> {
             bytes += job.plan.bytes_in(*blocks) + CHUNK_OVERHEAD;
             chunks.pop_front();
         }
-        if source.replies().is_ok() {
+        if source.finish().is_ok() {
             self.idle.push(source);
         }
         self.request_bytes =

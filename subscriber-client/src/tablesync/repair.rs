@@ -10,6 +10,7 @@ use super::chunk::{self, Selection};
 use super::job::Job;
 use super::loader;
 use super::resume::Obstacle;
+use super::row_source::RowSource;
 use crate::apply::queued_changes;
 use crate::model::blocks::BlockRange;
 use crate::model::error::{Error, Result};
@@ -26,8 +27,8 @@ pub struct Repair<'a> {
     pub job: &'a Job,
     pub saved: &'a TableSync,
     pub control: &'a mut Connection,
-    /// A connection for `chunk::receive`.
     pub source: &'a mut Connection,
+    pub rows: &'a mut RowSource,
 }
 
 impl Repair<'_> {
@@ -83,10 +84,11 @@ impl Repair<'_> {
             job.attempt.check()?;
             let condition =
                 format!("{} AND {}", self.has_key_in(&key, &lists), self.is_in_copied_block());
-            self.source
-                .start(&Selection { job, relation: job.attempt.oid(), condition }.statements())?;
-            chunk::receive(job, self.source, |rows| loader::insert(job, &rows, writer))?;
-            self.source.replies()?;
+            self.rows.start(vec![
+                Selection { job, relation: job.attempt.oid(), condition }.row_query(),
+            ])?;
+            chunk::receive(job, self.rows, |rows| loader::insert(job, &rows, writer))?;
+            self.rows.finish()?;
         }
         Ok(())
     }

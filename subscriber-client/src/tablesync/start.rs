@@ -10,8 +10,9 @@ use super::attempt::SyncSetup;
 use super::job::Job;
 use super::repair::Repair;
 use super::resume;
+use super::row_source::{Producer, RowSource};
 use super::schedule::Schedule;
-use super::{check_empty, indexes, reader, reset};
+use super::{check_empty, indexes, reset};
 use crate::model::blocks::{self, BlockRange};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::TICK;
@@ -31,7 +32,7 @@ pub struct Starter<'a> {
     pub setup: &'a SyncSetup,
     pub schedule: &'a Schedule,
     pub control: Connection,
-    pub plain_encoding: Option<&'a str>,
+    pub producer: Producer,
 }
 
 impl Starter<'_> {
@@ -186,14 +187,25 @@ impl Starter<'_> {
         let source =
             resume::check((&saved.source, &plan.table.fingerprint), &saved.copied, is_read_alone)
                 .map_err(Error::fatal)
-                .and_then(|()| reader::connect(&self.setup.source, self.plain_encoding));
-        let mut source = match source {
+                .and_then(|()| {
+                    Ok((
+                        self.setup.source.connect()?,
+                        RowSource::connect(self.setup, self.producer, "")?.0,
+                    ))
+                });
+        let (mut source, mut rows) = match source {
             Ok(source) => source,
             Err(error) => return Ok(Err(error)),
         };
         let mut writer = Writer::connect(&self.setup.target_session, &self.setup.encoding)?;
-        match (Repair { job, saved, control: &mut self.control, source: &mut source })
-            .run(&mut writer)
+        match (Repair {
+            job,
+            saved,
+            control: &mut self.control,
+            source: &mut source,
+            rows: &mut rows,
+        })
+        .run(&mut writer)
         {
             Err(error) if writer.roll_back().is_err() => Err(error),
             outcome => Ok(outcome),

@@ -15,6 +15,7 @@ const SMALLEST_COMPRESSED: usize = 64;
 const ZSTD_LEVEL: i32 = 3;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Compression {
     None = 0,
     Lz4 = 1,

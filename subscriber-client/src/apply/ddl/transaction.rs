@@ -44,6 +44,11 @@ fn is_of(change: &Change, log: SourceOid) -> bool {
         && !matches!(change, Change::Truncate(_))
 }
 
+/// A bytea from its text form.
+fn from_hex(text: &[u8]) -> Result<Vec<u8>> {
+    faster_hex::hex_decode_vec(text.strip_prefix(b"\\x").unwrap_or(text)).map_err(Error::unexpected)
+}
+
 /// For each change to the log, the entries of its rows that were not rolled back.
 fn read_log(transaction: &Transaction, log: SourceOid) -> Result<VecDeque<Vec<Entry>>> {
     let (mut gatherer, mut all) = (Gatherer::default(), VecDeque::new());
@@ -58,6 +63,8 @@ fn read_log(transaction: &Transaction, log: SourceOid) -> Result<VecDeque<Vec<En
             let Some(Cell::Value(json)) = row.cells().nth(2) else {
                 return Err(Error::unexpected("a row of pgmi_ddl.log has no event"));
             };
+            let is_text = change.relations().iter().any(|relation| relation.text);
+            let json = if is_text { &from_hex(json)? } else { json };
             // The error would quote the text, which may hold secrets.
             let event = serde_json::from_slice(json).map_err(|_| {
                 let fix = format!(

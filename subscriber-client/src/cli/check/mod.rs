@@ -1,6 +1,7 @@
 //! `pgmi check`: all that can go wrong, found beforehand. It changes nothing on either server.
 
 mod ddl;
+mod plugin;
 mod schema;
 mod source;
 mod target;

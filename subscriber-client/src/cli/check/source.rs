@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::Report;
+use super::{Report, plugin};
 use crate::cli::leftovers;
 use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;
-use crate::model::options::SubscriptionOptions;
+use crate::model::options::{Plugin, SubscriptionOptions};
 use crate::pg::{Connection, Endpoints, bind};
-use crate::source::{PLUGIN, PublishedTables, ReplicationConnection, SourceInfo, slot};
+use crate::source::{PublishedTables, ReplicationConnection, SourceInfo, slot};
 
 /// What the target's checks need to know of the source.
 pub struct Source {
     pub connection: Connection,
     pub replication: Option<ReplicationConnection>,
     pub info: SourceInfo,
+    pub plugin: Plugin,
     pub published: Arc<PublishedTables>,
 }
 
@@ -29,7 +30,9 @@ pub(super) fn check(
         report.check("the source takes a direct connection", endpoints.source.connect())?;
     let info = report.require(SourceInfo::read(&mut connection, &endpoints.slot))?;
     let is_logical = report.check("wal_level is logical", info.check_wal_level()).is_some();
-    report.require(info.slot.iter().try_for_each(|found| found.check_ours(&endpoints.slot)));
+    report.require(
+        info.slot.iter().try_for_each(|found| found.check_ours(&endpoints.slot, options.plugin)),
+    );
     let room = check_room(&mut connection, &info, report);
     let (has_slot, has_sender) = report.require(room)?;
     let limits = check_slot_limits(&mut connection, report);
@@ -39,28 +42,38 @@ pub(super) fn check(
         replication =
             report.check("the role may replicate", ReplicationConnection::open(&endpoints.source));
     }
-    if let Some(replication) = replication.as_mut().filter(|_| is_logical && has_slot) {
-        report.check(&format!("the source loads {PLUGIN}"), slot::try_plugin(replication));
-    }
-    if info.export_schema.is_none() && !options.no_copy {
+    let may_make_slot = replication.as_mut().filter(|_| is_logical && has_slot);
+    let chosen = plugin::check_loads(may_make_slot, &info, (options.plugin, endpoints), report);
+    plugin::check_relay(endpoints, &connection, &info, report);
+    if info.export_schema.is_none()
+        && !options.no_copy
+        && chosen == Plugin::PgmiOutput
+        && endpoints.relay.is_none()
+    {
         report.warn(
             "the source has no pgmi_output extension, so the first copy would cross uncompressed",
             "on the source, run: CREATE EXTENSION pgmi_output;",
         );
+    }
+    if !info.is_standby {
+        report.require(plugin::check_marker(&mut connection));
     }
     let published = report.require(PublishedTables::read(&mut connection, options))?;
     report.check(
         &format!("the publications exist, with {} table(s)", published.tables.len()),
         Ok(()),
     );
-    if let Err(error) = published.check_need_no_routing()
+    if chosen == Plugin::Pgoutput {
+        let outcome = plugin::check_pgoutput(&published, &mut connection, report);
+        report.require(outcome);
+    } else if let Err(error) = published.check_need_no_routing(chosen)
         && endpoints.source.connect().is_ok_and(|mut own| slot::lacks_enum_hash_option(&mut own))
     {
         report.fail(&error);
     }
     let tables = check_tables(&mut connection, &published, options, report);
     report.require(tables);
-    Some(Source { connection, replication, info, published: Arc::new(published) })
+    Some(Source { connection, replication, info, plugin: chosen, published: Arc::new(published) })
 }
 
 /// Returns whether a slot and a WAL sender are free.

@@ -7,6 +7,7 @@ use super::source::Source;
 use crate::cli::arguments::Scope;
 use crate::model::error::{Error, Result};
 use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::options::Plugin;
 use crate::model::sql::{self, pretty};
 use crate::model::table::TableState;
 use crate::pg::{Connection, Endpoints, Server, bind};
@@ -91,6 +92,9 @@ pub(super) fn check(
             report.require(check_empty(&mut target, std::slice::from_ref(&mapping.table)));
         }
         warn_of_differences(&mapping, scope, report);
+        if source.plugin == Plugin::Pgoutput {
+            super::plugin::warn_of_other_type(&mapping, report);
+        }
     }
     let pairs: Vec<TablePair> = tables.pairs(&catalog).collect();
     for warning in warnings::find(&pairs, &mut source.connection, &mut target)? {

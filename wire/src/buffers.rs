@@ -1,9 +1,13 @@
 //! One open batch per published table, and the rules for when batches are flushed.
-//! Nothing here calls the server, since flushing happens where the catalogs cannot be read.
+//! The plugin and the reader of pgoutput both use them.
 
-use pgmi_wire::internal::{BATCH_BYTES, ColumnData, Encoder, MixedBuilder};
-use pgmi_wire::{Operation, Relation};
 use rustc_hash::FxHashMap;
+
+use crate::builder::MixedBuilder;
+use crate::column::ColumnData;
+use crate::encoder::Encoder;
+use crate::limits::BATCH_BYTES;
+use crate::{Operation, Relation};
 
 /// Emptied builders keep their memory for the next batch, up to about this much in all.
 const RETAINED_BYTES: usize = 2 * BATCH_BYTES;

@@ -1,0 +1,231 @@
+//! A stream of PostgreSQL's own plugin. `pgmi-wire` turns it into frames, and what that has to ask goes
+//! to the source over a second connection.
+
+use pgmi_wire::FORMAT_VERSION;
+use pgmi_wire::internal::{ColumnType, Encoder, Form, Source, Stop, Transcoder, TypeFacts};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{ReplicationConnection, SourceInfo, StreamRequest};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::interrupt::Interrupt;
+use crate::model::options::StreamOption;
+use crate::model::sql::{self, TableName};
+use crate::pg::types::{self, Type};
+use crate::pg::{Connection, Query, Server, bind, take_warning};
+
+/// As in the plugin.
+const SEND_BYTES: usize = 32 << 10;
+/// A commit that the source sends this long after it happened has a backlog behind it.
+const BACKLOG_MICROS: i64 = 100_000;
+
+/// Where the frames go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    ThisProcess,
+    /// Small transactions are then compressed together.
+    Relayed,
+}
+
+pub(super) struct Pgoutput {
+    transcoder: Transcoder,
+    catalog: Catalog,
+    form: Form,
+    route: Route,
+}
+
+/// It is the source's catalog of today, and not that of the rows.
+struct Catalog {
+    connection: Connection,
+    types: FxHashMap<ColumnType, TypeFacts>,
+}
+
+impl Pgoutput {
+    pub fn start(
+        replication: &mut ReplicationConnection,
+        source: &Server,
+        request: &StreamRequest,
+        route: Route,
+    ) -> Result<Self> {
+        let mut connection = source.connect()?;
+        // Another server of several would know other transactions.
+        replication.check_is_on(&SourceInfo::database_of(&mut connection)?)?;
+        let mut catalog = Catalog { connection, types: FxHashMap::default() };
+        // Strings are converted to the client's encoding even in binary form, and not all survive that.
+        let encoding = catalog.connection.database_encoding();
+        let command = catalog.in_database_encoding(&request.pgoutput_command())?;
+        replication
+            .connection
+            .execute(&format!("SET client_encoding = {}", sql::literal(&encoding)))?;
+        take_warning();
+        replication.connection.execute_encoded(command)?;
+        // libpq may have parsed the stream's first warning along with the command's reply.
+        Self::check_warnings()?;
+        catalog.read_types(&catalog_types())?;
+        let encoder = Encoder::new(FORMAT_VERSION, request.compression, &encoding);
+        let ordered = request.options.ordered_relations.iter().cloned();
+        let ordered = ordered.map(|TableName { schema, name }| (schema, name));
+        let transcoder = Transcoder::new(encoder, request.form(), ordered, request.limit());
+        Ok(Self { transcoder, catalog, form: request.form(), route })
+    }
+
+    pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
+        self.catalog.connection.interrupt_by(interrupt);
+    }
+
+    #[inline]
+    pub fn push(&mut self, message: &[u8]) -> Result<()> {
+        self.transcoder.push(message, &mut self.catalog).map_err(|stop| match stop {
+            Stop::Malformed(error) => {
+                Error::unexpected(error).context("cannot read pgoutput's stream")
+            }
+            Stop::NeedsText { schema, table, column } => {
+                let column = column
+                    .map_or("a column".to_owned(), |name| format!("column {}", sql::pretty(&name)));
+                let table = TableName { schema, name: table };
+                Error::transient(StreamOption::AllText(format!(
+                    "{column} of {table} has no binary form that another server can read"
+                )))
+            }
+            Stop::NeedsWholeTransaction(end) => Error::transient(StreamOption::WholeUntil(end)),
+            Stop::ReachedLimit => Error::transient(StreamOption::PastLimit),
+            Stop::Source(error) => error,
+        })
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.transcoder.queued_bytes() >= SEND_BYTES
+    }
+
+    /// Whether the transactions that are queued may wait for more. `sent_at` is the source's clock.
+    pub fn may_wait(&self, sent_at: i64) -> bool {
+        self.transcoder
+            .last_commit_time()
+            .is_some_and(|time| sent_at.saturating_sub(time) > BACKLOG_MICROS)
+    }
+
+    pub fn take_frames(&mut self) -> Vec<u8> {
+        if self.route == Route::Relayed {
+            self.transcoder.group();
+        }
+        let mut frames = Vec::new();
+        self.transcoder.drain(&mut frames);
+        frames
+    }
+
+    /// From 18 on, a missing publication is only a warning, and its changes are left out. Call this on
+    /// the thread that reads the stream.
+    #[inline]
+    pub fn check_warnings() -> Result<()> {
+        if take_warning() != Some(SqlState::NOT_IN_STATE) {
+            return Ok(());
+        }
+        Err(missing_publication(Error::fatal("the source has passed over a publication")))
+    }
+
+    /// For the error with which the source has ended the stream.
+    pub fn explain(&self, error: Error) -> Error {
+        match error.sqlstate() {
+            // An array's type has a send function even if that of its elements has none.
+            Some(SqlState::UNDEFINED_FUNCTION) if self.form == Form::Binary => {
+                let cause = error.server().map(|error| error.message.clone()).unwrap_or_default();
+                Error::transient(StreamOption::AllText(format!("the source says \"{cause}\"")))
+            }
+            Some(SqlState::UNDEFINED_OBJECT) => missing_publication(error),
+            _ => error,
+        }
+    }
+}
+
+fn missing_publication(error: Error) -> Error {
+    error.context("pgoutput needs each publication to have existed at every change in the slot").with_hint(
+        "a resync is needed: with no client running, pgmi resync --all empties the target's tables and copies them again\n  \
+         or, if that publication is new: run without it, with --until now, and then add it",
+    )
+}
+
+/// One query for the types of all tables spares a round trip for each.
+fn catalog_types() -> Query<'static> {
+    "SELECT DISTINCT atttypid, atttypmod FROM pg_attribute WHERE attrelid >= 16384 AND attnum > 0"
+        .into()
+}
+
+impl Catalog {
+    fn in_database_encoding(&mut self, text: &str) -> Result<Vec<u8>> {
+        if text.is_ascii() {
+            return Ok(text.into());
+        }
+        self.connection.column(bind!(
+            "SELECT get_byte(bytes, at) FROM convert_to($1, getdatabaseencoding()) AS bytes, \
+             generate_series(0, length(bytes) - 1) AS at ORDER BY at",
+            text
+        ))
+    }
+
+    /// `wanted` selects OIDs and modifiers.
+    fn read_types(&mut self, wanted: &Query) -> Result<()> {
+        let select = |columns: &str| Query {
+            text: format!("SELECT {columns} FROM ({}) AS wanted (oid, modifier)", wanted.text)
+                .into(),
+            parameters: wanted.parameters.clone(),
+        };
+        let names = select("json_build_array(oid::int8, modifier, format_type(oid, modifier))");
+        let replies =
+            self.connection.run_all([names.column_as_json(), types::query(select("oid"))])?;
+        let [names, found] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        let found = types::by_oid(found.json()?);
+        for (oid, modifier, name) in names.json::<(u32, i32, String)>()? {
+            let shape = found.get(&oid).map(Type::binary_signature).unwrap_or_default();
+            self.types.insert(ColumnType { oid, modifier }, TypeFacts { name, shape });
+        }
+        Ok(())
+    }
+}
+
+impl Source for Catalog {
+    type Error = Error;
+
+    fn types(&mut self, wanted: &[ColumnType]) -> Result<Vec<TypeFacts>> {
+        let unknown = wanted.iter().filter(|kind| !self.types.contains_key(kind));
+        let (oids, modifiers): (Vec<u32>, Vec<i32>) =
+            unknown.map(|kind| (kind.oid, kind.modifier)).unzip();
+        if !oids.is_empty() {
+            self.read_types(&bind!(
+                "SELECT * FROM unnest($1::oid[], $2::int4[])",
+                oids,
+                modifiers
+            ))?;
+        }
+        Ok(wanted.iter().map(|kind| self.types.get(kind).cloned().unwrap_or_default()).collect())
+    }
+
+    fn to_utf8(&mut self, name: &[u8]) -> Result<String> {
+        if name.is_ascii()
+            || matches!(self.connection.database_encoding().as_str(), "UTF8" | "SQL_ASCII")
+        {
+            return Ok(String::from_utf8_lossy(name).into_owned());
+        }
+        let converted = "SELECT convert_from(decode($1, 'hex'), getdatabaseencoding())";
+        self.connection.query(bind!(converted, faster_hex::hex_string(name)))?.get(0)
+    }
+
+    fn survivors(&mut self, xid: u32, mut subxids: Vec<u32>) -> Result<Option<Vec<u32>>> {
+        let all: Vec<u32> = subxids.iter().copied().chain([xid]).collect();
+        let statuses: Vec<(u32, Option<String>)> =
+            match self.connection.column(bind!(include_str!("aborted_xids.sql"), all)) {
+                Ok(statuses) => statuses,
+                Err(error) if error.is_fatal() => {
+                    log::warn!("cannot ask which subtransactions rolled back: {error}");
+                    return Ok(None);
+                }
+                Err(error) => return Err(error),
+            };
+        if statuses.iter().any(|(other, status)| *other == xid || status.is_none()) {
+            return Ok(None);
+        }
+        let aborted: FxHashSet<u32> = statuses.into_iter().map(|(subxid, _)| subxid).collect();
+        subxids.retain(|subxid| !aborted.contains(subxid));
+        Ok(Some(subxids))
+    }
+}

@@ -1,0 +1,290 @@
+//! Reads a walsender's stream and answers it. It never waits for the target without also sending
+//! status, so a blocked target does not cost the connection.
+
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use pgmi_wire::{FORMAT_VERSION, Lsn};
+
+use super::change_stream::{Event, Feed, Feedback, Outlet};
+use super::pacing::Pacing;
+use super::pgoutput::{Pgoutput, Route};
+use super::{ReplicationConnection, StreamRequest, slot};
+use crate::model::error::{Error, Result};
+use crate::model::interrupt::TICK;
+use crate::model::options::{Plugin, StreamOption};
+use crate::pg::{Connection, CopyRead, Server};
+use crate::telemetry::Metrics;
+
+const CHUNK_BYTES: usize = 256 << 10;
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+/// While someone waits for a position, the source is asked for its own this often.
+const EAGER_INTERVAL: Duration = Duration::from_millis(50);
+/// In a backlog, transactions wait this long for others to be compressed with.
+const HOLD: Duration = Duration::from_millis(10);
+const END_TIMEOUT: Duration = Duration::from_secs(2);
+const BETWEEN_REPLIES: Duration = Duration::from_millis(5);
+
+/// Microseconds since 2000-01-01, as the protocol counts time.
+fn now_micros() -> i64 {
+    const POSTGRES_EPOCH: Duration = Duration::from_secs(946_684_800);
+    let since = SystemTime::now().duration_since(UNIX_EPOCH + POSTGRES_EPOCH);
+    since.map_or(0, |since| since.as_micros() as i64)
+}
+
+/// What the plugin has sent, and has not been delivered.
+enum Received {
+    Frames(Vec<u8>),
+    Pgoutput(Box<Pgoutput>),
+}
+
+enum Message<'a> {
+    Data { payload: &'a [u8], sent_at: i64 },
+    Keepalive { lsn: Lsn, wants_reply: bool },
+}
+
+pub struct Walsender {
+    /// Of the frames that it delivers.
+    pub version: u32,
+    connection: Connection,
+    received: Received,
+    /// The source's clock when it sent the last of that.
+    sent_at: i64,
+    pacing: Pacing,
+    limit: Option<Lsn>,
+    metrics: Metrics,
+    timeout: Duration,
+    last_status: Option<(Instant, Lsn)>,
+    reported: (Lsn, bool),
+}
+
+impl Walsender {
+    /// `timeout` is how long the source may be silent before the link counts as dead.
+    pub fn start(
+        mut replication: ReplicationConnection,
+        source: &Server,
+        request: &StreamRequest,
+        (route, timeout): (Route, Duration),
+        metrics: &Metrics,
+    ) -> Result<Self> {
+        let (version, received, pacing) = if request.plugin == Plugin::Pgoutput {
+            let pacing = Pacing::of_pgoutput(&mut replication.connection)?;
+            let pgoutput = Pgoutput::start(&mut replication, source, request, route)?;
+            (FORMAT_VERSION, Received::Pgoutput(pgoutput.into()), pacing)
+        } else {
+            let connection = &mut replication.connection;
+            let version = match replication.stream {
+                Some(_) => FORMAT_VERSION,
+                None => {
+                    request.send(connection).map_err(|error| slot::explain(error, connection))?
+                }
+            };
+            (version, Received::Frames(Vec::new()), Pacing::of_frames())
+        };
+        Ok(Self {
+            version,
+            connection: replication.connection,
+            received,
+            sent_at: 0,
+            pacing,
+            limit: request.limit(),
+            metrics: metrics.clone(),
+            timeout,
+            last_status: None,
+            reported: (Lsn(0), false),
+        })
+    }
+
+    fn receive(&mut self, outlet: &Outlet) -> Result<()> {
+        let mut last_heard = Instant::now();
+        loop {
+            let (read, keepalive) = self.read_message(outlet)?;
+            if read == CopyRead::Message && keepalive.is_none() && !self.is_full() {
+                continue;
+            }
+            let holds = read == CopyRead::Nothing
+                && matches!(&self.received, Received::Pgoutput(pgoutput) if pgoutput.may_wait(self.sent_at));
+            if !holds {
+                self.deliver_frames(outlet)?;
+            }
+            if let Some((lsn, wants_reply)) = keepalive {
+                self.on_keepalive(lsn, wants_reply, outlet)?;
+            }
+            if read == CopyRead::End {
+                return self.connection.replies().map(drop).map_err(|error| self.explain(error));
+            }
+            outlet.check()?;
+            self.send_status_if_due(true, &outlet.feedback)?;
+            if read == CopyRead::Message
+                || self.pacing.pause(&mut self.connection)?
+                || self.connection.wait_for(
+                    false,
+                    if holds { HOLD } else { TICK },
+                    Some(&outlet.feedback.waker),
+                )?
+            {
+                last_heard = Instant::now();
+            } else if holds {
+                self.deliver_frames(outlet)?;
+            } else if last_heard.elapsed() > self.timeout {
+                let seconds = self.timeout.as_secs();
+                return Err(Error::transient(format!(
+                    "the link to the source timed out: nothing came for {seconds} s"
+                )));
+            }
+        }
+    }
+
+    /// Takes in the next message, if one has arrived. Returns the contents of a keepalive.
+    fn read_message(&mut self, outlet: &Outlet) -> Result<(CopyRead, Option<(Lsn, bool)>)> {
+        let mut outcome = Ok(None);
+        let read = self.connection.read_copy(|message| {
+            self.metrics.count_message(message);
+            self.pacing.count_message();
+            outcome = parse(message).and_then(|message| match message {
+                Message::Keepalive { lsn, wants_reply } => Ok(Some((lsn, wants_reply))),
+                Message::Data { payload, sent_at } => {
+                    self.sent_at = sent_at;
+                    match &mut self.received {
+                        Received::Frames(frames) => frames.extend_from_slice(payload),
+                        Received::Pgoutput(pgoutput) => pgoutput.push(payload)?,
+                    }
+                    Ok(None)
+                }
+            });
+        })?;
+        // The message that came after such a warning may be a commit that lacks rows.
+        if let Received::Pgoutput(_) = self.received {
+            Pgoutput::check_warnings()?;
+        }
+        if outcome.is_err() {
+            self.deliver_frames(outlet)?;
+        }
+        match outcome {
+            Err(error) if matches!(error.cause(), Some(StreamOption::PastLimit)) => {
+                self.reach_limit(outlet)
+            }
+            outcome => Ok((read, outcome?)),
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        match &self.received {
+            Received::Frames(frames) => frames.len() >= CHUNK_BYTES,
+            Received::Pgoutput(pgoutput) => pgoutput.is_full(),
+        }
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        match &self.received {
+            Received::Frames(_) => error,
+            Received::Pgoutput(pgoutput) => pgoutput.explain(error),
+        }
+        .context("cannot read the slot")
+    }
+
+    fn on_keepalive(&mut self, lsn: Lsn, wants_reply: bool, outlet: &Outlet) -> Result<()> {
+        if self.limit.is_some_and(|limit| lsn >= limit) {
+            return self.reach_limit(outlet);
+        }
+        if wants_reply {
+            // A source that is shutting down asks again at once, until all is acknowledged.
+            if self.reported == (lsn, true) {
+                outlet.interrupt.sleep(BETWEEN_REPLIES)?;
+            }
+            self.send_status(false, &outlet.feedback)?;
+        }
+        if (lsn, wants_reply) > self.reported {
+            self.reported = (lsn, wants_reply);
+            self.deliver(Event::Position { lsn, wants_reply }, outlet)?;
+        }
+        Ok(())
+    }
+
+    /// Has the target store the limit, and no later position, so that the next stream starts there.
+    fn reach_limit<T>(&mut self, outlet: &Outlet) -> Result<T> {
+        if let Some(lsn) = self.limit {
+            self.deliver(Event::Position { lsn, wants_reply: true }, outlet)?;
+        }
+        Err(Error::transient(StreamOption::PastLimit))
+    }
+
+    fn deliver_frames(&mut self, outlet: &Outlet) -> Result<()> {
+        let bytes = match &mut self.received {
+            Received::Frames(frames) => std::mem::take(frames),
+            Received::Pgoutput(pgoutput) => pgoutput.take_frames(),
+        };
+        if bytes.is_empty() {
+            Ok(())
+        } else {
+            self.deliver(Event::Frames { bytes, sent_at: self.sent_at }, outlet)
+        }
+    }
+
+    fn deliver(&mut self, event: Event, outlet: &Outlet) -> Result<()> {
+        outlet.deliver(event, || self.send_status_if_due(false, &outlet.feedback))
+    }
+
+    fn send_status_if_due(&mut self, is_reading: bool, feedback: &Feedback) -> Result<()> {
+        let is_eager = is_reading && feedback.is_eager();
+        let interval =
+            if is_eager { EAGER_INTERVAL } else { STATUS_INTERVAL.min(self.timeout / 20) };
+        let durable = feedback.flushed_lsn();
+        if self.last_status.is_none_or(|(at, sent)| at.elapsed() >= interval || sent != durable) {
+            self.send_status(is_reading, feedback)?;
+        }
+        Ok(())
+    }
+
+    fn send_status(&mut self, wants_reply: bool, feedback: &Feedback) -> Result<()> {
+        let durable = feedback.flushed_lsn();
+        let mut message = vec![b'r'];
+        // Written, flushed and applied: only what is durable counts as any of them.
+        message.extend([durable.0.to_be_bytes(); 3].as_flattened());
+        message.extend(now_micros().to_be_bytes());
+        message.push(wants_reply.into());
+        self.last_status = Some((Instant::now(), durable));
+        self.connection.write_copy(&message)
+    }
+}
+
+impl Feed for Walsender {
+    fn run(&mut self, outlet: &Outlet) -> Result<()> {
+        self.connection.interrupt_by(&outlet.interrupt);
+        if let Received::Pgoutput(pgoutput) = &mut self.received {
+            pgoutput.interrupt_by(&outlet.interrupt);
+        }
+        self.receive(outlet)
+    }
+
+    fn end(&mut self, feedback: &Feedback) -> Result<()> {
+        self.connection.limit_to(END_TIMEOUT);
+        self.send_status(false, feedback)?;
+        self.connection.end_copy(false)?;
+        loop {
+            match self.connection.read_copy(|_| {})? {
+                CopyRead::Message => {}
+                CopyRead::Nothing => self.connection.wait(false)?,
+                CopyRead::End => return self.connection.replies().map(drop),
+            }
+        }
+    }
+}
+
+fn parse(message: &[u8]) -> Result<Message<'_>> {
+    const XLOG_HEADER_BYTES: usize = 24;
+    match message {
+        [b'w', rest @ ..]
+            if let Some((header, payload)) = rest.split_at_checked(XLOG_HEADER_BYTES) =>
+        {
+            let sent_at = header.last_chunk().map_or(0, |time| i64::from_be_bytes(*time));
+            Ok(Message::Data { payload, sent_at })
+        }
+        [b'k', fields @ .., wants_reply] if let ([lsn, _time], []) = fields.as_chunks() => {
+            Ok(Message::Keepalive {
+                lsn: Lsn(u64::from_be_bytes(*lsn)),
+                wants_reply: *wants_reply != 0,
+            })
+        }
+        _ => Err(Error::unexpected("a message that is not of the replication protocol")),
+    }
+}

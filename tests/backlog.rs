@@ -21,6 +21,9 @@ fn with_backlog() -> (Pair, String) {
 
 #[test]
 fn a_position_inside_it_is_kept_exactly_by_the_client_and_by_sql() {
+    if !needs_plugin() {
+        return;
+    }
     let (pair, middle) = with_backlog();
     let last_commit = pair.source.value(&format!(
         "SELECT max(lsn) <= '{middle}', count(DISTINCT xid::text) \
@@ -63,6 +66,9 @@ fn a_damaged_record_inside_a_run_is_an_error_and_nothing_is_passed_over() {
 
 #[test]
 fn it_arrives_equal_without_read_ahead() {
+    if !needs_plugin() {
+        return;
+    }
     let (pair, _) = with_backlog();
     assert_eq!(pair.peek(", 'read_ahead', 'off'"), pair.peek(", 'read_ahead', 'on'"));
     pair.run("--no-copy --no-read-ahead").succeeded();

@@ -31,6 +31,9 @@ fn batches_one_row_under_at_and_over_the_row_bound() {
 
 #[test]
 fn the_byte_bound_holds_over_all_tables_together() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming("CREATE TABLE a (v text); CREATE TABLE b (v text)");
     pair.source.sql(
         "DO $$ BEGIN FOR i IN 1..100 LOOP
@@ -43,6 +46,9 @@ fn the_byte_bound_holds_over_all_tables_together() {
 
 #[test]
 fn inserts_that_alternate_between_tables_still_fill_batches() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming("CREATE TABLE a (n int); CREATE TABLE b (n int, t text)");
     pair.source.sql(
         "DO $$ BEGIN FOR i IN 1..2000 LOOP INSERT INTO a VALUES (i); INSERT INTO b VALUES (i, 'x'); END LOOP; END $$",
@@ -66,6 +72,9 @@ fn inserts_that_alternate_between_tables_still_fill_batches() {
 
 #[test]
 fn one_row_is_inserted_updated_and_deleted_in_one_transaction() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming("CREATE TABLE t (id int PRIMARY KEY, v text)");
     pair.source.sql(
         "INSERT INTO t VALUES (1, 'a'), (2, 'a'); UPDATE t SET v = 'b'; DELETE FROM t WHERE id = 1;
@@ -81,6 +90,9 @@ fn one_row_is_inserted_updated_and_deleted_in_one_transaction() {
 
 #[test]
 fn version_2_batches_mixed_operations_and_leaves_a_bulk_load_its_own_message() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming("CREATE TABLE t (id int PRIMARY KEY, v text)");
     pair.source.sql(
         "DO $$ BEGIN FOR i IN 1..500 LOOP INSERT INTO t VALUES (-i); UPDATE t SET v = 'x' WHERE id = -i; END LOOP; END $$;
@@ -161,6 +173,9 @@ fn batching_does_not_reorder_dependent_changes() {
 
 #[test]
 fn a_small_transaction_is_one_small_message() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming("CREATE TABLE a (n int); CREATE TABLE b (t char(80))");
     pair.source.each(&"INSERT INTO a VALUES (1); INSERT INTO b VALUES ('')\n".repeat(3));
     let sizes = pair.source.rows(
@@ -172,6 +187,9 @@ fn a_small_transaction_is_one_small_message() {
 
 #[test]
 fn every_compression_arrives_equal() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming("CREATE TABLE t (id int PRIMARY KEY, v text)");
     for (round, method) in ["zstd", "lz4", "none"].into_iter().enumerate() {
         pair.source.sql(&format!(

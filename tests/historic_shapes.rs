@@ -32,6 +32,9 @@ fn peek(session: &mut Session) -> Vec<Message> {
 
 #[test]
 fn a_walsender_that_has_read_the_table_decodes_its_old_shape() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = with_old_row();
     pair.source.sql(TO_TEXT);
     let mut walsender = Walsender::connect(pair.source_server.port);
@@ -42,6 +45,9 @@ fn a_walsender_that_has_read_the_table_decodes_its_old_shape() {
 
 #[test]
 fn a_walsender_that_has_decoded_an_old_shape_reads_the_table_as_it_is() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = with_old_row();
     // The stream ends before the server has decoded the ALTER, whose invalidations would hide the fault.
     pair.source.sql("CREATE TABLE filler AS SELECT generate_series(1, 500000)");
@@ -54,6 +60,9 @@ fn a_walsender_that_has_decoded_an_old_shape_reads_the_table_as_it_is() {
 
 #[test]
 fn the_sql_functions_decode_the_old_shape_of_a_table_that_is_open() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = with_old_row();
     pair.source.sql(TO_TEXT);
     let mut session = pair.source.open("BEGIN; DECLARE c CURSOR FOR SELECT * FROM t");
@@ -64,6 +73,9 @@ fn the_sql_functions_decode_the_old_shape_of_a_table_that_is_open() {
 
 #[test]
 fn the_sql_functions_refuse_only_a_transaction_whose_rewritten_table_had_other_columns() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = with_old_row();
     let mut session = pair.source.open("BEGIN; CREATE TABLE scratch (n int); TRUNCATE t");
     assert_old_row(&peek(&mut session));

@@ -20,6 +20,9 @@ fn private_kilobytes(pid: &str) -> u64 {
 
 #[test]
 fn pg_recvlogical_captures_a_stream_that_inspect_and_the_example_read() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming(TABLE);
     pair.source.each(
         "INSERT INTO t SELECT g, md5(g::text) FROM generate_series(1, 1000) g
@@ -73,6 +76,9 @@ fn pg_recvlogical_captures_a_stream_that_inspect_and_the_example_read() {
 
 #[test]
 fn each_call_of_the_sql_interface_is_a_whole_stream() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming(TABLE);
     let mut session = pair.source.session();
     for id in 1..=2 {
@@ -88,6 +94,9 @@ fn each_call_of_the_sql_interface_is_a_whole_stream() {
 
 #[test]
 fn a_bad_option_is_an_error_that_names_it() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming(TABLE);
     let mut session = pair.source.open("INSERT INTO t VALUES (1)");
     assert!(session.error(&peek("")).contains("publication_names"));
@@ -120,6 +129,9 @@ fn a_bad_option_is_an_error_that_names_it() {
 
 #[test]
 fn a_publication_that_did_not_exist_yet_is_empty_with_a_warning() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::new(TABLE);
     pair.create_slot();
     pair.source.each(
@@ -131,6 +143,9 @@ fn a_publication_that_did_not_exist_yet_is_empty_with_a_warning() {
 
 #[test]
 fn thousands_of_calls_in_one_backend_do_not_leak() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming(TABLE);
     pair.source
         .sql("INSERT INTO t SELECT g, repeat('some text ', 20) || g FROM generate_series(1, 20) g");
@@ -151,6 +166,9 @@ fn thousands_of_calls_in_one_backend_do_not_leak() {
 
 #[test]
 fn a_cancel_in_the_middle_of_decoding_frees_the_buffers() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming(TABLE);
     pair.source
         .sql("INSERT INTO t SELECT g, repeat(md5(g::text), 3) FROM generate_series(1, 150000) g");
@@ -170,6 +188,9 @@ fn a_cancel_in_the_middle_of_decoding_frees_the_buffers() {
 
 #[test]
 fn ddl_inside_and_between_streamed_transactions_is_decoded_with_the_right_shapes() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::with(SMALL_BLOCKS, TABLE);
     pair.publish_as("FOR ALL TABLES");
     pair.create_slot();
@@ -187,6 +208,9 @@ fn ddl_inside_and_between_streamed_transactions_is_decoded_with_the_right_shapes
 
 #[test]
 fn changes_that_are_filtered_out_do_not_grow_the_walsender() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming_with("logical_decoding_work_mem = 1MB", TABLE);
     pair.source.sql("CREATE TABLE noise (n int)");
     let _client = pair.start("--no-copy");
@@ -205,6 +229,9 @@ fn changes_that_are_filtered_out_do_not_grow_the_walsender() {
 
 #[test]
 fn the_export_reads_only_what_its_caller_may() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming(TABLE);
     let mut session = pair.source.open(
         "INSERT INTO t SELECT g, 'secret' FROM generate_series(1, 100000) g; CREATE ROLE guest; SET ROLE guest",
@@ -226,6 +253,9 @@ fn the_export_reads_only_what_its_caller_may() {
 
 #[test]
 fn the_export_refuses_all_but_one_select_and_survives_a_closed_cursor() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming(TABLE);
     let mut session = pair.source.open("INSERT INTO t SELECT generate_series(1, 100000)");
     for query in [

@@ -59,6 +59,9 @@ fn rolled_back_savepoints_drop_only_their_own_changes() {
 
 #[test]
 fn a_savepoint_for_each_row_still_gives_full_batches() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::streaming_with("logical_decoding_work_mem = 256kB", TABLES);
     pair.source.sql(
         "DO $$ BEGIN FOR i IN 1..6000 LOOP BEGIN

@@ -96,11 +96,13 @@ impl Pgoutput {
         self.transcoder.queued_bytes() >= SEND_BYTES
     }
 
-    /// Whether the transactions that are queued may wait for more. `sent_at` is the source's clock.
-    pub fn may_wait(&self, sent_at: i64) -> bool {
-        self.transcoder
-            .last_commit_time()
-            .is_some_and(|time| sent_at.saturating_sub(time) > BACKLOG_MICROS)
+    /// Whether the source is sending old commits, or a transaction that is still open. `sent_at` is its clock.
+    pub fn has_backlog(&self, sent_at: i64) -> bool {
+        sent_at.saturating_sub(self.transcoder.commit_time()) > BACKLOG_MICROS
+    }
+
+    pub fn has_queued_commit(&self) -> bool {
+        self.transcoder.has_queued_commit()
     }
 
     pub fn take_frames(&mut self) -> Vec<u8> {

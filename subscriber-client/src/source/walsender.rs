@@ -101,8 +101,13 @@ impl Walsender {
             if read == CopyRead::Message && keepalive.is_none() && !self.is_full() {
                 continue;
             }
-            let holds = read == CopyRead::Nothing
-                && matches!(&self.received, Received::Pgoutput(pgoutput) if pgoutput.may_wait(self.sent_at));
+            let (has_backlog, has_commit) = match &self.received {
+                Received::Frames(_) => (false, false),
+                Received::Pgoutput(pgoutput) => {
+                    (pgoutput.has_backlog(self.sent_at), pgoutput.has_queued_commit())
+                }
+            };
+            let holds = read == CopyRead::Nothing && has_backlog && has_commit;
             if !holds {
                 self.deliver_frames(outlet)?;
             }
@@ -115,7 +120,7 @@ impl Walsender {
             outlet.check()?;
             self.send_status_if_due(true, &outlet.feedback)?;
             if read == CopyRead::Message
-                || self.pacing.pause(&mut self.connection)?
+                || self.pacing.pause(&mut self.connection, has_backlog)?
                 || self.connection.wait_for(
                     false,
                     if holds { HOLD } else { TICK },
@@ -139,11 +144,11 @@ impl Walsender {
         let mut outcome = Ok(None);
         let read = self.connection.read_copy(|message| {
             self.metrics.count_message(message);
-            self.pacing.count_message();
             outcome = parse(message).and_then(|message| match message {
                 Message::Keepalive { lsn, wants_reply } => Ok(Some((lsn, wants_reply))),
                 Message::Data { payload, sent_at } => {
                     self.sent_at = sent_at;
+                    self.pacing.count_message(sent_at);
                     match &mut self.received {
                         Received::Frames(frames) => frames.extend_from_slice(payload),
                         Received::Pgoutput(pgoutput) => pgoutput.push(payload)?,

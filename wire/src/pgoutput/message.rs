@@ -7,8 +7,8 @@ use crate::limits::COLUMNS;
 use crate::{Cell, Commit, Lsn, Operation};
 
 pub(super) enum Message<'a> {
-    /// With the transaction's commit LSN.
-    Begin(Lsn),
+    /// With the place and the time of the transaction's commit.
+    Begin(Lsn, i64),
     Commit(Commit),
     Relation(Description),
     Row(RowChange<'a>),
@@ -72,8 +72,8 @@ impl<'a> Message<'a> {
         let owner = if is_in_block && b"RYIUDTM".contains(&kind) { int32(input)? } else { 0 };
         let message = match kind {
             b'B' => {
-                let (lsn, _time, _xid) = (int64(input)?, int64(input)?, int32(input)?);
-                Self::Begin(Lsn(lsn))
+                let (lsn, time, _xid) = (int64(input)?, int64(input)?, int32(input)?);
+                Self::Begin(Lsn(lsn), time as i64)
             }
             b'C' => Self::Commit(commit(input)?),
             b'R' => Self::Relation(Description::read(input)?),

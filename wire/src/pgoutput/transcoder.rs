@@ -76,7 +76,7 @@ pub struct Transcoder {
     /// The last two messages, if they were descriptions. A partition's follows its root's.
     just_described: [Option<u32>; 2],
     queued_commits: usize,
-    last_commit_time: Option<i64>,
+    commit_time: i64,
 }
 
 impl Transcoder {
@@ -96,7 +96,7 @@ impl Transcoder {
             streamed: FxHashMap::default(),
             just_described: [None; 2],
             queued_commits: 0,
-            last_commit_time: None,
+            commit_time: 0,
         }
     }
 
@@ -131,9 +131,9 @@ impl Transcoder {
                 self.begin_output(self.block().unwrap_or(0));
             }
             (Message::Logical { .. } | Message::Unused, _) => self.just_described = described,
-            (Message::Begin(lsn), Between) => {
+            (Message::Begin(lsn, time), Between) => {
                 self.check_limit(lsn)?;
-                self.place = InTransaction;
+                (self.place, self.commit_time) = (InTransaction, time);
             }
             (Message::Commit(commit), InTransaction) => {
                 if self.end_output() {
@@ -159,9 +159,13 @@ impl Transcoder {
         self.buffers.encoder.queued_bytes()
     }
 
-    /// The source's clock at the last commit that is queued.
-    pub fn last_commit_time(&self) -> Option<i64> {
-        self.last_commit_time
+    pub fn has_queued_commit(&self) -> bool {
+        self.queued_commits > 0
+    }
+
+    /// The source's clock at the last commit that it has announced.
+    pub fn commit_time(&self) -> i64 {
+        self.commit_time
     }
 
     /// Compresses the queued transactions together, if there are several. Call `drain` next.
@@ -173,7 +177,7 @@ impl Transcoder {
 
     /// Appends the frames of all that is queued, which is every commit so far.
     pub fn drain(&mut self, frames: &mut Vec<u8>) {
-        (self.queued_commits, self.last_commit_time) = (0, None);
+        self.queued_commits = 0;
         self.buffers.encoder.drain_frames(|frame, _| frames.extend_from_slice(frame));
     }
 
@@ -267,7 +271,7 @@ impl Transcoder {
     fn commit(&mut self, commit: &Commit) {
         self.buffers.encoder.commit(commit);
         self.queued_commits += 1;
-        self.last_commit_time = Some(commit.time);
+        self.commit_time = commit.time;
     }
 
     /// The server can omit a subtransaction's abort, so it is asked about each one that had none.

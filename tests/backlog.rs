@@ -38,6 +38,9 @@ fn a_position_inside_it_is_kept_exactly_by_the_client_and_by_sql() {
 
 #[test]
 fn a_damaged_record_inside_a_run_is_an_error_and_nothing_is_passed_over() {
+    if !needs_plugin() {
+        return;
+    }
     let (pair, middle) = with_backlog();
     let place = pair
         .source

@@ -12,8 +12,11 @@ fn check_around_bound(table: &str, value: &str, bound: usize) {
     for rows in [bound - 1, bound, bound + 1] {
         pair.source.sql(&format!("INSERT INTO t SELECT {value} FROM generate_series(1, {rows}) g"));
     }
-    let sizes: Vec<usize> = batches(&pair.peek(WHOLE)).iter().map(|batch| batch.rows()).collect();
-    assert_eq!(sizes, [bound - 1, bound, bound, 1]);
+    if pair.via == Via::Plugin {
+        let sizes: Vec<usize> =
+            batches(&pair.peek(WHOLE)).iter().map(|batch| batch.rows()).collect();
+        assert_eq!(sizes, [bound - 1, bound, bound, 1]);
+    }
     pair.catch_up();
     pair.assert_equal();
 }

@@ -17,6 +17,9 @@ fn both_fail(pair: &Pair, words: &[&str]) -> Output {
 
 #[test]
 fn a_good_pair_passes_with_warnings_and_nothing_is_changed() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::new(TABLE);
     pair.source.sql(
         "CREATE TABLE keyless (n int); CREATE UNLOGGED TABLE cache (n int); CREATE TABLE private (n int);

@@ -90,6 +90,9 @@ fn identity_values_are_kept_and_generated_columns_are_computed() {
     );
     if pair.major() >= 18 {
         pair.source.sql("ALTER PUBLICATION pub SET (publish_generated_columns = stored)");
+    } else if pair.via != Via::Plugin {
+        // Before 18, pgoutput cannot send a generated key.
+        pair.source.sql("ALTER TABLE derived REPLICA IDENTITY FULL");
     }
     pair.source.each(
         "INSERT INTO t (w) VALUES (2), (3)

@@ -140,11 +140,11 @@ fn tls_scram_and_password_and_service_files_work_as_in_psql() {
     }
 }
 
-fn start_pooler(server: &Cluster) -> (Process, Db) {
+fn start_pooler(server: &Cluster, pool: &str) -> (Process, Db) {
     let (port, dir) = (free_port(), server.dir());
     let settings = format!(
         "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
-         unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n",
+         unix_socket_dir =\nauth_type = any\n{pool}\n",
         server.port
     );
     fs::write(dir.join("pgbouncer.ini"), settings).unwrap();
@@ -167,7 +167,8 @@ fn a_pooler_on_either_side_is_refused_at_start_and_no_setting_leaks() {
             "source" => (&pair.source_server, &mut pair.source),
             _ => (&pair.target_server, &mut pair.target),
         };
-        let (_pooler, pooled) = start_pooler(server);
+        let (_pooler, pooled) =
+            start_pooler(server, "pool_mode = transaction\ndefault_pool_size = 1");
         database.for_pgmi = pooled.conninfo.clone();
         pair.run("").failed(&[side, "direct connection"]);
         pair.pgmi("check --publication pub").failed(&[side, "direct connection"]);
@@ -175,6 +176,21 @@ fn a_pooler_on_either_side_is_refused_at_start_and_no_setting_leaks() {
             "SELECT current_setting('session_replication_role'), current_setting('search_path')";
         assert_eq!(pooled.value(settings), "origin|\"$user\", public");
     }
+}
+
+/// Neon's proxy gives each client a backend of its own, but a process id that is not that backend's.
+#[test]
+fn a_proxy_like_neons_counts_as_direct_unless_its_host_is_the_poolers() {
+    let mut pair = Pair::streaming(TABLE);
+    pair.target.sql("ALTER DATABASE postgres SET neon.tenant_id = 'a1'");
+    let (_proxy, proxied) = start_pooler(&pair.target_server, "pool_mode = session");
+    pair.target.for_pgmi = format!("{} hostaddr=127.0.0.1 host=ep-pooler", proxied.conninfo);
+    pair.run("").failed(&["target", "direct connection"]);
+    pair.target.for_pgmi = format!("{} hostaddr=127.0.0.1 host=ep", proxied.conninfo);
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    pair.catch_up();
+    pair.pgmi("verify").succeeded();
+    pair.assert_equal();
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn an_interrupted_copy_goes_on_and_finished_tables_stay_finished() {
         match fault {
             "source backend" => {
                 let end_readers = "SELECT bool_and(pg_terminate_backend(pid)) FROM pg_stat_activity \
-                                   WHERE query LIKE '%pgmi_export(%' AND pid <> pg_backend_pid()";
+                                   WHERE query ~ 'pgmi_export\\(|TO STDOUT' AND pid <> pg_backend_pid()";
                 assert_eq!(pair.source.rows(end_readers), ["t"]);
             }
             "target restart" => {
@@ -130,6 +130,9 @@ fn jobs_copy_the_parts_of_a_large_table_side_by_side_and_it_is_analyzed() {
 
 #[test]
 fn the_extension_compresses_the_copy_and_its_absence_is_said() {
+    if !needs_plugin() {
+        return;
+    }
     let mut pair = Pair::new("CREATE TABLE t (n int8, v text)");
     pair.source.sql("INSERT INTO t SELECT g, 'item ' || g FROM generate_series(1, 100000) g");
     pair.publish();

@@ -201,14 +201,22 @@ fn every_type_arrives_exactly_by_first_copy() {
         fill(&pair);
         pair.run("").succeeded();
         pair.assert_equal();
-        pair.source.sql("DROP EXTENSION IF EXISTS pgmi_output");
-        pair.pgmi("resync --all").succeeded().says(&["plain binary COPY"]);
-        pair.assert_equal();
+        if pair.via == Via::Plugin {
+            pair.source.sql("DROP EXTENSION pgmi_output");
+            pair.pgmi("resync --all").succeeded().says(&["plain binary COPY"]);
+            pair.assert_equal();
+        }
     }
 }
 
+const NOT_PORTABLE: [&str; 7] =
+    ["xml", "tsquery", "int2vector", "oidvector", "aclitem", "granted", "seg"];
+
 #[test]
 fn only_types_without_a_portable_binary_form_go_as_text() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = typed_tables(false);
     pair.create_slot();
     fill(&pair);
@@ -217,9 +225,26 @@ fn only_types_without_a_portable_binary_form_go_as_text() {
             .map(|batch| batch.relation().columns[1].type_name.clone())
             .collect();
     as_text.retain(|name| !name.starts_with("reg"));
-    assert_eq!(as_text, ["xml", "tsquery", "int2vector", "oidvector", "aclitem", "granted", "seg"]);
+    assert_eq!(as_text, NOT_PORTABLE);
     // The client words each type's binary signature as the plugin does, or it would have to reconnect.
     assert!(!pair.catch_up().mentions("reconnecting"));
+}
+
+/// One table in text form would turn the whole stream to text, so those are left out.
+#[test]
+fn pgoutput_sends_every_portable_type_in_binary() {
+    let pair = Pair { via: Via::Pgoutput, ..typed_tables(false) };
+    let left_out: Vec<String> = (SAMPLES.iter().enumerate())
+        .filter(|(_, (kind, _))| kind.starts_with("reg") || NOT_PORTABLE.contains(kind))
+        .map(|(at, _)| format!("t{at}"))
+        .collect();
+    let left_out = left_out.join(", ");
+    pair.source.sql(&format!("ALTER PUBLICATION pub DROP TABLE {left_out}"));
+    pair.create_slot();
+    fill(&pair);
+    pair.source.sql(&format!("TRUNCATE {left_out}"));
+    assert!(!pair.catch_up().mentions("as text"));
+    pair.assert_equal();
 }
 
 fn in_encodings(source: &str, target: &str) -> Pair {

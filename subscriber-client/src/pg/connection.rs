@@ -29,6 +29,7 @@ pub enum CopyRead {
 pub struct Connection {
     raw: Raw,
     server: Server,
+    backend_pid: i32,
     pub(super) needs_ascii: bool,
     in_pipeline: bool,
     deadline: Option<Instant>,
@@ -36,7 +37,13 @@ pub struct Connection {
 
 impl Connection {
     pub(super) fn new(raw: Raw, server: Server) -> Self {
-        Self { raw, server, needs_ascii: false, in_pipeline: false, deadline: None }
+        let backend_pid = raw.backend_pid();
+        Self { raw, server, backend_pid, needs_ascii: false, in_pipeline: false, deadline: None }
+    }
+
+    /// A proxy may have told libpq another one.
+    pub(super) fn set_backend_pid(&mut self, pid: i32) {
+        self.backend_pid = pid;
     }
 
     pub(super) fn set_encoding(&mut self, encoding: &str) {
@@ -68,7 +75,7 @@ impl Connection {
     }
 
     pub fn backend_pid(&self) -> i32 {
-        self.raw.backend_pid()
+        self.backend_pid
     }
 
     pub fn user(&self) -> String {
@@ -290,7 +297,7 @@ impl Connection {
         let mut stall = Stall::new();
         while !self.wait_for(to_write, TICK, None)? {
             if self.deadline.is_none() {
-                stall.check(&self.raw, &self.server)?;
+                stall.check(&self.raw, self.backend_pid, &self.server)?;
             }
         }
         Ok(())

@@ -131,11 +131,11 @@ impl Raw {
 
     /// The keywords that reach this very server, of the several that may have been listed.
     pub fn address(&self) -> [(&'static str, String); 3] {
-        [
-            ("host", self.text(PQhost)),
-            ("hostaddr", self.text(PQhostaddr)),
-            ("port", self.text(PQport)),
-        ]
+        [("host", self.host()), ("hostaddr", self.text(PQhostaddr)), ("port", self.text(PQport))]
+    }
+
+    pub fn host(&self) -> String {
+        self.text(PQhost)
     }
 
     pub fn parameter(&self, name: &CStr) -> String {

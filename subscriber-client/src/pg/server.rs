@@ -84,19 +84,25 @@ impl Server {
             .chain((major >= 17).then_some(("transaction_timeout", "0")))
             .chain([("client_encoding", encoding)])
             .map(|(name, value)| format!("({}, {})", sql::literal(name), sql::literal(value)));
-        let pid = raw.backend_pid();
+        // A pooler reports a process id of its own, and then nothing is set that could leak to its other
+        // clients. So does the proxy in front of every Neon server, which pools only under such a host name.
+        let is_direct = format!(
+            "pg_backend_pid() = {} OR {} AND current_setting('neon.tenant_id', true) <> ''",
+            raw.backend_pid(),
+            !raw.host().contains("-pooler")
+        );
         let mut connection = Connection::new(raw, self.clone());
-        // A pooler reports a process id of its own, and then nothing is set that could leak to its
-        // other clients. The check interval ends a blocked backend whose client has died.
-        let applied = connection.execute(&format!(
-            "SET LOCAL search_path = ''; SELECT set_config(name, value, false) FROM (VALUES {} UNION ALL \
+        // The check interval ends a blocked backend whose client has died.
+        let applied = connection.query(&format!(
+            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), set_config(name, value, false) FROM (VALUES {} UNION ALL \
              SELECT 'client_connection_check_interval', '500' WHERE version() LIKE '%linux%' \
-             ) AS s (name, value) WHERE pg_backend_pid() = {pid}",
+             ) AS s (name, value) WHERE {is_direct}",
             sql::list(settings)
         ))?;
-        if applied == 0 {
+        if applied.rows == 0 {
             return Err(pooler_in_path(side));
         }
+        connection.set_backend_pid(applied.get(0)?);
         connection.set_encoding(encoding);
         Ok(connection)
     }

@@ -36,12 +36,12 @@ impl Stall {
         Self { next_probe: Instant::now() + FIRST_PROBE, last_seen: None, unchanged_probes: 0 }
     }
 
-    pub fn check(&mut self, silent: &Raw, server: &Server) -> Result<()> {
+    pub fn check(&mut self, silent: &Raw, pid: i32, server: &Server) -> Result<()> {
         if Instant::now() < self.next_probe {
             return Ok(());
         }
         // If the probe fails too, TCP keepalives decide.
-        let is_dead = self.probe(silent, server).unwrap_or(false);
+        let is_dead = self.probe(silent, pid, server).unwrap_or(false);
         self.next_probe = Instant::now() + BETWEEN_PROBES;
         if is_dead {
             return Err(Error::transient(format!("the link to the {} timed out", server.side)));
@@ -49,14 +49,13 @@ impl Stall {
         Ok(())
     }
 
-    fn probe(&mut self, silent: &Raw, server: &Server) -> Result<bool> {
+    fn probe(&mut self, silent: &Raw, pid: i32, server: &Server) -> Result<bool> {
         let address = silent.address();
         let raw =
             server.open_raw(&address.each_ref().map(|(key, value)| (*key, value.as_str())))?;
         let mut probe = Connection::new(raw, server.clone());
         probe.give_up_after(PROBE_TIMEOUT);
         probe.execute("SET search_path = ''")?;
-        let pid = silent.backend_pid();
         let backend: Option<Backend> = probe.select_one(bind!(
             "SELECT coalesce(wait_event IN ('ClientRead', 'ClientWrite'), false) AS waits_for_client, \
              bytes_processed AS copied_bytes, pg_catalog.pg_blocking_pids(pid) AS blockers \

@@ -84,6 +84,9 @@ fn every_scenario_reports_its_figures() {
 
 #[test]
 fn every_shape_of_traffic_ends_equal() {
+    if !needs_plugin() {
+        return;
+    }
     let dir = tempfile::tempdir().unwrap();
     Process::spawn(&mut bench(
         "--scenarios traffic --changes 1000 --peers pgmi --no-bytes",
@@ -132,6 +135,9 @@ fn a_native_subscription_that_keeps_failing_ends_the_benchmark() {
 
 #[test]
 fn a_users_csv_runs_on_their_own_servers_and_nothing_is_left_there() {
+    if !needs_plugin() {
+        return;
+    }
     let (pair, dir) = (Pair::new("CREATE TABLE theirs (n int)"), tempfile::tempdir().unwrap());
     fs::write(dir.path().join("trips.sql"), "CREATE TABLE trips (n int PRIMARY KEY, place text)")
         .unwrap();

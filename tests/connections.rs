@@ -183,7 +183,10 @@ fn a_pooler_on_either_side_is_refused_at_start_and_no_setting_leaks() {
 fn a_proxy_like_neons_counts_as_direct_unless_its_host_is_the_poolers() {
     let mut pair = Pair::streaming(TABLE);
     pair.target.sql("ALTER DATABASE postgres SET neon.tenant_id = 'a1'");
-    let (_proxy, proxied) = start_pooler(&pair.target_server, "pool_mode = session");
+    let (_proxy, proxied) = start_pooler(
+        &pair.target_server,
+        "pool_mode = session\nignore_startup_parameters = replication",
+    );
     pair.target.for_pgmi = format!("{} hostaddr=127.0.0.1 host=ep-pooler", proxied.conninfo);
     pair.run("").failed(&["target", "direct connection"]);
     pair.target.for_pgmi = format!("{} hostaddr=127.0.0.1 host=ep", proxied.conninfo);

@@ -20,6 +20,9 @@ fn differing(source: &str, target: &str) -> Pair {
 
 #[test]
 fn a_key_that_repeats_across_partitions_is_named_and_stops_before_a_row_is_lost() {
+    if !needs_plugin() {
+        return;
+    }
     for (change, flags) in [
         ("DELETE FROM t WHERE tenant = 1", ""),
         ("UPDATE t SET v = 'new' WHERE tenant = 1", "--on-conflict skip"),

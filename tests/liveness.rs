@@ -120,6 +120,7 @@ fn a_slot_that_another_reader_holds_is_waited_for() {
         "-Ss",
         "--start",
         "-opublication_names=pub",
+        if pair.via == Via::Plugin { "-oformat_version=1" } else { "-oproto_version=1" },
         "-f-",
         "-F0",
         "-s0",

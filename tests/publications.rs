@@ -32,9 +32,11 @@ fn check_against_native(
     native.wait_for("(SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel)");
     native.assert_same(&pair.target, &native.tables());
     pair.source.each(&format!("{after}\nINSERT INTO mark VALUES (1)"));
+    let option =
+        if pair.via == Via::Plugin { "'compression', 'none'" } else { "'proto_version', '1'" };
     let stream = pair.source.value(&format!(
         "SELECT encode(string_agg(data, ''), 'escape') FROM pg_logical_slot_peek_binary_changes('s', NULL, NULL, \
-         'publication_names', '{names}', 'compression', 'none')"
+         'publication_names', '{names}', {option})"
     ));
     assert!(!stream.contains("secret"), "{stream}");
     pair.pgmi(&run).succeeded();

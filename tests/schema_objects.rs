@@ -157,6 +157,9 @@ pub const MOODS: &str = "INSERT INTO t SELECT day, m, 0 FROM generate_series(1, 
 
 #[test]
 fn hash_partitions_on_an_enum_are_copied_and_streamed_through_their_parent() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = Pair::new("");
     pair.source.sql(&format!("{ENUM_HASH}; {MOODS}"));
     pair.publish_as("FOR ALL TABLES");

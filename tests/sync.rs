@@ -192,7 +192,7 @@ fn small_tables_share_requests() {
     pair.run("").succeeded().says(&["copied 300 rows"]);
     let requests = pair.source_server.log()[before..]
         .lines()
-        .filter(|line| line.contains("pgmi_export("))
+        .filter(|line| line.contains("TO STDOUT"))
         .count();
     assert!((3..15).contains(&requests), "{requests} requests");
     pair.assert_equal();

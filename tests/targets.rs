@@ -49,6 +49,9 @@ fn a_type_that_changes_on_the_target_mid_stream_is_not_reinterpreted() {
 
 #[test]
 fn an_unsuitable_table_takes_the_slow_path_alone() {
+    if !needs_plugin() {
+        return;
+    }
     let pair = differing(
         "CREATE TABLE odd (n int4); CREATE TABLE fine (n int4)",
         "CREATE TABLE odd (n int8); CREATE TABLE fine (n int4)",

@@ -51,6 +51,9 @@ fn a_generated_column_that_replaces_the_sources_value_is_named() {
 
 #[test]
 fn a_column_that_both_sides_generate_is_named_only_if_they_differ() {
+    if !needs_plugin() {
+        return;
+    }
     let table = "CREATE TABLE t (a int, b int GENERATED ALWAYS AS (a + 2) STORED PRIMARY KEY)";
     let pair = Pair::new(table);
     pair.publish();
@@ -106,9 +109,12 @@ fn the_fixes_for_a_missing_schema_and_for_a_partitions_columns_run() {
 
 #[test]
 fn no_copy_warns_of_a_slot_that_was_read_or_advanced_and_not_of_a_new_one() {
-    let get = "SELECT count(*) FROM pg_logical_slot_get_binary_changes('s', NULL, NULL, 'publication_names', 'pub')";
+    let version = if *VIA == Via::Plugin { "format_version" } else { "proto_version" };
+    let get = format!(
+        "SELECT count(*) FROM pg_logical_slot_get_binary_changes('s', NULL, NULL, 'publication_names', 'pub', '{version}', '1')"
+    );
     for (usage, is_used) in [
-        (get, true),
+        (get.as_str(), true),
         ("SELECT pg_replication_slot_advance('s', pg_current_wal_lsn())", true),
         ("", false),
     ] {

@@ -6,6 +6,7 @@ use super::{say, signals};
 use crate::cli::arguments::DropArguments;
 use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, Side, SqlState};
+use crate::model::options::Plugin;
 use crate::pg::{Connection, Server};
 use crate::schema::execute;
 use crate::source::{Identity, ReplicationConnection, SourceInfo, capture, slot};
@@ -44,6 +45,9 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
             Some(Origin::Follows(followed)) => Some(followed.system_id.as_str()),
             _ => None,
         };
+        if saved.is_none() {
+            check_is_not_native(&source, name)?;
+        }
         drop_slot(&source, name, followed)?;
     }
     match saved {
@@ -63,6 +67,22 @@ fn if_gone(error: Error, side: Side) -> Error {
         Side::Target => "free the source's slot with: pgmi drop --source-only",
     };
     error.with_hint(format!("nothing was removed; if the {side} is gone for good, {rest}"))
+}
+
+/// Only the target's state can tell a slot of pgoutput that is pgmi's from one of a native subscription.
+fn check_is_not_native(source: &Server, name: &str) -> Result<()> {
+    let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
+    if SourceInfo::read(&mut connection, name)?.slot.and_then(|slot| slot.known_plugin())
+        != Some(Plugin::Pgoutput)
+    {
+        return Ok(());
+    }
+    Err(Error::stop(
+        format!(
+            "the source's slot {name} uses the plugin pgoutput, and the target has no state for it, so it may be another subscriber's"
+        ),
+        "check --slot and --target; to drop it all the same, run pgmi drop --source-only",
+    ))
 }
 
 /// `followed` is the system identifier that the target has recorded.

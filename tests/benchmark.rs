@@ -49,6 +49,7 @@ fn every_scenario_reports_its_figures() {
         "latency",
         "recovery",
         "reload",
+        "cutover",
     ];
     let arguments = format!(
         "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --scale 1 --peers pgmi --links same-region",

@@ -41,10 +41,12 @@ fn migrate(via: Via) {
     pair.pgmi("verify").succeeded();
     pair.target.sql("DELETE FROM orders WHERE id = 7");
     pair.pgmi("verify").exited(1);
+    pair.pgmi("verify --repair").succeeded();
     pair.pgmi("resync orders").succeeded();
     app.sql("INSERT INTO orders (note) VALUES ('last')");
     pair.pgmi("cutover").succeeded().says(&["cutover complete"]);
-    client.stop();
+    pair.pgmi("cutover --fence").succeeded();
+    client.wait().succeeded();
     pair.pgmi("drop").succeeded();
     pair.assert_equal();
     assert_eq!(pair.target.value("SELECT nextval('orders_id_seq')"), "60002");

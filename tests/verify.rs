@@ -2,6 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
 use crate::support::*;
 
 #[test]
@@ -57,17 +60,158 @@ fn verify_is_exact_under_writes_with_a_client_and_without() {
     assert_eq!(pair.source.count("pg_replication_slots"), 1);
 }
 
+/// It is under way, and waits for the returned transaction.
+fn verify_behind_open_transaction(pair: &Pair) -> (Process, Session) {
+    let old = pair.source.open("BEGIN; INSERT INTO t VALUES (1)");
+    let verify = Process::spawn(&mut pair.command("verify"));
+    pair.source
+        .wait_for("EXISTS (SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted)");
+    (verify, old)
+}
+
 #[test]
 fn a_verify_that_is_killed_does_not_leave_the_client_paused() {
     let pair = Pair::streaming("CREATE TABLE t (n int)");
     let _client = pair.start("--no-copy");
-    let mut old = pair.source.open("BEGIN; INSERT INTO t VALUES (1)");
-    let verify = Process::spawn(&mut pair.command("verify"));
-    pair.target.wait_for("EXISTS (SELECT FROM pgmi.hold WHERE is_seen)");
+    let (verify, mut old) = verify_behind_open_transaction(&pair);
     drop(verify);
     old.sql("COMMIT");
     pair.target.wait_for("EXISTS (SELECT FROM t)");
     pair.source.wait_for("(SELECT count(*) = 1 FROM pg_replication_slots)");
+}
+
+#[test]
+fn the_stream_goes_on_while_verify_waits_for_a_transaction_or_is_suspended() {
+    let pair = Pair::streaming("CREATE TABLE t (n int)");
+    let _client = pair.start("--no-copy");
+    let (mut verify, mut old) = verify_behind_open_transaction(&pair);
+    pair.source.sql("INSERT INTO t VALUES (2)");
+    pair.target.wait_for("EXISTS (SELECT FROM t WHERE n = 2)");
+    verify.wait_for_log(&format!(
+        "open on the source: process {}",
+        old.value("SELECT pg_backend_pid()")
+    ));
+    verify.signal(Signal::STOP);
+    pair.source.sql("INSERT INTO t VALUES (3)");
+    pair.target.wait_for("EXISTS (SELECT FROM t WHERE n = 3)");
+    old.sql("COMMIT");
+    verify.signal(Signal::CONT);
+    verify.wait().succeeded().says(&["equal           public.t: 3 rows"]);
+}
+
+#[test]
+fn a_truncate_after_the_point_is_no_difference_and_a_reader_gives_way() {
+    let pair = Pair::new(
+        "CREATE TABLE a (n int); CREATE TABLE b (n int); CREATE TABLE c (n int) PARTITION BY LIST (n);
+         CREATE TABLE c1 PARTITION OF c FOR VALUES IN (1); CREATE TABLE c2 PARTITION OF c FOR VALUES IN (2)",
+    );
+    pair.source.sql("INSERT INTO b VALUES (1), (2); INSERT INTO c VALUES (1), (2)");
+    pair.publish_as("FOR TABLE a, b, c WITH (publish_via_partition_root)");
+    let _client = pair.start("");
+    let is_waiting = |table: &str| {
+        format!(
+            "EXISTS (SELECT FROM pg_locks WHERE relation = '{table}'::regclass AND NOT granted)"
+        )
+    };
+    let gate = pair.target.open("BEGIN; LOCK a");
+    let verify = Process::spawn(&mut pair.command("verify"));
+    pair.target.wait_for(&is_waiting("a"));
+    pair.source.sql("TRUNCATE b, c; INSERT INTO b VALUES (3); INSERT INTO c VALUES (1)");
+    pair.settle();
+    drop(gate);
+    verify.wait().succeeded().says(&[
+        "public.b: 1 rows",
+        "public.c: 1 rows",
+        "public.b was truncated",
+    ]);
+
+    // The reader has the root's lock, and waits for a partition's.
+    let gate = pair.target.open("BEGIN; LOCK c2");
+    let verify = Process::spawn(&mut pair.command("verify c"));
+    pair.target.wait_for(&is_waiting("c2"));
+    pair.target.sql("BEGIN; LOCK ONLY c; COMMIT");
+    drop(gate);
+    verify.wait().succeeded().says(&["compared again"]);
+}
+
+#[test]
+fn equal_values_are_equal_across_encodings_and_others_are_not() {
+    let mut pair = Pair::new("");
+    pair.source = Db::create(&pair.source_server, "db", "TEMPLATE template0 ENCODING 'WIN1252'");
+    pair.target = Db::create(&pair.target_server, "db", "TEMPLATE template0 ENCODING 'UTF8'");
+    pair.both(
+        "CREATE EXTENSION hstore; CREATE TYPE noted AS (n int, j jsonb);
+         CREATE TABLE t (key text PRIMARY KEY, node jsonb, path jsonb[], c noted, h hstore, v tsvector, b \"char\")",
+    );
+    pair.source.sql(
+        r#"INSERT INTO t SELECT 'é', j, ARRAY[j], (1, j)::noted, 'größe=>1, farben=>2', '€:1 é:2', 'a'
+           FROM CAST('{"größe": [1, {"öö": 1, "abc": 2}], "farben": 2}' AS jsonb) AS j"#,
+    );
+    pair.publish();
+    pair.run("").succeeded();
+    assert_ne!(pair.source.rows("SELECT node FROM t"), pair.target.rows("SELECT node FROM t"));
+    pair.pgmi("verify").succeeded();
+    for damage in [
+        r#"node = '{"größe": [1, {"öö": 2, "abc": 1}], "farben": 2}'"#,
+        "h = 'größe=>2, farben=>1'",
+        "v = '€:2 é:1'",
+    ] {
+        pair.target.sql(&format!("UPDATE t SET {damage}"));
+        pair.pgmi("verify --repair").succeeded().says(&["different  (key)=(é)"]);
+    }
+}
+
+#[test]
+fn many_tables_share_requests_and_locks_and_jobs_find_the_same() {
+    let tables: String =
+        (0..700).map(|n| format!("CREATE TABLE t{n} (n int PRIMARY KEY); COMMIT;")).collect();
+    let few_locks = "max_locks_per_transaction = 10\nmax_connections = 20\nlog_statement = all";
+    let pair = Pair::with(few_locks, &format!("DO $$ BEGIN {tables} END $$"));
+    pair.publish_as("FOR ALL TABLES");
+    pair.create_slot();
+    pair.catch_up();
+    pair.target.sql("INSERT INTO t650 VALUES (7)");
+    for flags in ["", "--jobs 3"] {
+        let before = pair.source_server.log().len();
+        pair.pgmi(&format!("verify {flags}"))
+            .failed(&["699 table(s) equal, 1 different", "extra      (n)=(7)"]);
+        let requests = pair.source_server.log()[before..]
+            .lines()
+            .filter(|line| line.contains("md5(ROW("))
+            .count();
+        assert!((7..12).contains(&requests), "{requests} requests");
+    }
+}
+
+#[test]
+fn named_tables_are_compared_alone_and_json_has_the_keys() {
+    let pair = Pair::new(
+        "CREATE TABLE t (a int, \"B c\" text, v int, PRIMARY KEY (a, \"B c\")); CREATE TABLE other (n int)",
+    );
+    pair.source.sql("INSERT INTO t SELECT g, E'it''s\\n', 0 FROM generate_series(1, 100) g");
+    pair.publish();
+    pair.run("").succeeded();
+    pair.target.sql("DELETE FROM t WHERE a > 70; UPDATE t SET v = 1 WHERE a = 5");
+    assert!(!pair.pgmi("verify other").succeeded().mentions("public.t"));
+    pair.pgmi("verify nothing").failed(&["no table nothing"]);
+    pair.pgmi("verify")
+        .failed(&["30 missing, 0 extra, 1 different; up to 20", "pgmi verify --repair public.t"]);
+    let report: Value = serde_json::from_str(&pair.pgmi("verify --json").exited(1).stdout).unwrap();
+    assert_eq!(
+        [&report["equal"], &report["tables"][0]["status"]],
+        [&json!(false), &json!("equal")]
+    );
+    let table = &report["tables"][1];
+    for (field, value) in [
+        ("name", json!("t")),
+        ("status", json!("different")),
+        ("missing", json!(30)),
+        ("target_rows", json!(70)),
+    ] {
+        assert_eq!(table[field], value);
+    }
+    assert_eq!(table["keys"].as_array().unwrap().len(), 21);
+    assert_eq!(table["keys"][20], json!({"kind": "different", "key": {"a": "5", "B c": "it's\n"}}));
 }
 
 #[test]

@@ -27,6 +27,8 @@ pub enum Scenario {
     Latency,
     /// As catch-up, and then time a standby's catch-up and the target's crash recovery
     Recovery,
+    /// How long a writer is paused by cutover --fence --reverse
+    Cutover,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]

@@ -2,6 +2,7 @@
 
 mod charts;
 mod choices;
+mod cutover;
 mod interrupt;
 mod measure;
 mod meter;

@@ -125,6 +125,14 @@ impl Subscriber {
         )
     }
 
+    /// pgmi, with this peer's servers and slot.
+    pub fn command(&self, pgmi: &Path) -> Command {
+        let mut command = Command::new(pgmi);
+        command.env("PGMI_SOURCE", &self.source).env("PGMI_TARGET", &self.target.conninfo);
+        command.env("PGMI_SLOT", &self.target.name).env("PGMI_LOG", "pgmi=warn");
+        command
+    }
+
     pub fn start(&mut self, target: &mut Client, pgmi: &Path) -> Result<()> {
         let name = &self.target.name;
         let Some(arguments) = self.peer.pgmi_arguments() else {
@@ -135,14 +143,12 @@ impl Subscriber {
                 _ => format!("ALTER SUBSCRIPTION {name} ENABLE"),
             })?);
         };
-        let mut command = Command::new(pgmi);
-        command.args(["run", "--publication", "bench", "--slot", name]).args(arguments).args(
-            match self.start {
-                Start::Backlog => ["--no-copy", "--until=now"].as_slice(),
-                Start::Follow => &["--no-copy"],
-                Start::FirstCopy => &["--until=now"],
-            },
-        );
+        let mut command = self.command(pgmi);
+        command.args(["run", "--publication", "bench"]).args(arguments).args(match self.start {
+            Start::Backlog => ["--no-copy", "--until=now"].as_slice(),
+            Start::Follow => &["--no-copy"],
+            Start::FirstCopy => &["--until=now"],
+        });
         if self.peer == Peer::Relay {
             let beside = || Ok(format!("{} relay", shell_word(pgmi)));
             command.args([
@@ -150,10 +156,6 @@ impl Subscriber {
                 &self.relay_link.as_ref().map_or_else(beside, RelayLink::command)?,
             ]);
         }
-        command
-            .env("PGMI_SOURCE", &self.source)
-            .env("PGMI_TARGET", &self.target.conninfo)
-            .env("PGMI_LOG", "pgmi=warn");
         self.client = Some(command.stdout(Stdio::null()).spawn()?);
         Ok(())
     }

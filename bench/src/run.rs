@@ -8,6 +8,7 @@ use pgmi_harness::Shape;
 use postgres::Client;
 
 use crate::choices::{Peer, Scenario};
+use crate::cutover;
 use crate::meter::{Meter, time_recovery};
 use crate::peer::{Start, Subscriber};
 use crate::report::{Figure, Sample};
@@ -29,7 +30,7 @@ impl Run<'_> {
     /// A backlog is made once and every peer applies it. A live peer gets a source of its own.
     pub fn run(&self, servers: &mut Servers, announce: impl Fn(Peer)) -> Result<Vec<Sample>> {
         let start = match self.case.scenario {
-            Scenario::Live | Scenario::Latency => Start::Follow,
+            Scenario::Live | Scenario::Latency | Scenario::Cutover => Start::Follow,
             Scenario::FirstCopy => Start::FirstCopy,
             _ => Start::Backlog,
         };
@@ -109,7 +110,7 @@ impl Run<'_> {
         if let Some(traffic) = self.case.traffic {
             traffic.set_up(&mut database.connect()?, is_source)?;
         }
-        let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete)
+        let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete | Scenario::Cutover)
             || (scenario == Scenario::FirstCopy && is_source);
         if let Some(dump) = self.dump.filter(|_| is_filled) {
             database.load(&mut database.connect()?, dump)?;
@@ -187,13 +188,18 @@ impl Run<'_> {
         }
         subscriber.start(target, &pgmi)?;
         subscriber.client.iter().for_each(|client| meter.memory.add_client(client.id()));
-        if !matches!(self.case.scenario, Scenario::Live | Scenario::Latency) {
+        if !matches!(self.case.scenario, Scenario::Live | Scenario::Latency | Scenario::Cutover) {
             return subscriber.wait_for(0, target).map(|()| began.elapsed());
         }
         let mut writer = source.connect()?;
         let mark = |n: i32| format!("INSERT INTO pgmi_bench_marker VALUES ({n})");
         writer.batch_execute(&mark(0))?;
         subscriber.wait_for(0, target)?;
+        if self.case.scenario == Scenario::Cutover {
+            let mut command = subscriber.command(&pgmi);
+            command.args(["cutover", "--fence", "--reverse"]);
+            return cutover::time_pause(command, source, &subscriber.target);
+        }
         if self.case.scenario == Scenario::Live {
             writer.batch_execute("BEGIN")?;
             self.write(source, &mut writer, servers)?;

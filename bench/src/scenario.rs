@@ -27,6 +27,9 @@ impl<'a> Case<'a> {
         for &scenario in &options.scenarios {
             let takes_part = |peer: &Peer| match peer {
                 _ if scenario == Recovery && servers.target.cluster.is_none() => false,
+                _ if scenario == Cutover => {
+                    matches!(peer, Peer::Pgmi | Peer::Pgoutput | Peer::Relay)
+                }
                 Peer::Floor => matches!(scenario, CatchUp | FirstCopy | Reload | Recovery),
                 Peer::Pglogical => servers.has_pglogical && scenario == CatchUp,
                 Peer::PgmiParallel => {

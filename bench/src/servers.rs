@@ -220,7 +220,7 @@ impl Database {
         let removal = if self.can_be_dropped {
             format!("DROP DATABASE {name} WITH (FORCE)")
         } else {
-            self.execute("DROP EXTENSION IF EXISTS pglogical CASCADE; DROP SCHEMA public CASCADE")?;
+            self.execute("BEGIN READ WRITE; DROP EXTENSION IF EXISTS pglogical CASCADE; DROP SCHEMA public CASCADE; COMMIT")?;
             format!(
                 "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = '{name}'"
             )

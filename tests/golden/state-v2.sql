@@ -21,7 +21,9 @@ CREATE TABLE pgmi.subscription (
     schema_lsn pg_lsn,
     ddl_statements bigint NOT NULL DEFAULT 0,
     skipped_statements text[] NOT NULL DEFAULT '{}',
-    skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}'
+    skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}',
+    cutover text,
+    cutover_lsn pg_lsn
 );
 
 CREATE TABLE pgmi.table_state (

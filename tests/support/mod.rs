@@ -2,8 +2,10 @@
 //! not rely on pgmi.
 
 mod database;
+mod pooler;
 mod process;
 mod walsender;
+mod writer;
 
 use std::io::Write;
 use std::path::Path;
@@ -14,8 +16,10 @@ use std::time::Duration;
 pub use database::{Db, GATE, Session};
 use pgmi_harness::{Cluster, Install, Link, Role, Shape, target_dir};
 use pgmi_wire::{Batch, Change, Decoder, Message};
+pub use pooler::start_pooler;
 pub use process::{Output, Process};
 pub use walsender::Walsender;
+pub use writer::Writer;
 
 pub static TIMEOUT: LazyLock<Duration> =
     LazyLock::new(|| Duration::from_secs(setting("PGMI_TEST_TIMEOUT", 240)));
@@ -223,6 +227,13 @@ impl Pair {
 
     pub fn pgmi(&self, arguments: &str) -> Output {
         Process::spawn(&mut self.command(arguments)).wait()
+    }
+
+    /// The client with the servers swapped, for this slot.
+    pub fn swapped(&self, slot: &str, arguments: &str) -> Process {
+        let mut command = self.command(arguments);
+        command.env("PGMI_SOURCE", &self.target.for_pgmi).env("PGMI_TARGET", &self.source.for_pgmi);
+        Process::spawn(command.env("PGMI_SLOT", slot))
     }
 
     /// `pgmi run --until now`.

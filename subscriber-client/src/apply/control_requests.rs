@@ -6,7 +6,7 @@ use pgmi_wire::Lsn;
 
 use super::RelationMap;
 use crate::model::error::Result;
-use crate::model::interrupt::Every;
+use crate::model::interrupt::{Every, TICK};
 use crate::pg::Connection;
 use crate::store::pause::{self, Pause};
 use crate::store::{Subscription, TargetSession};
@@ -17,6 +17,7 @@ const SLOW_POLL: Duration = Duration::from_secs(1);
 pub struct ControlRequests {
     target_session: TargetSession,
     poll: Every,
+    paused_poll: Every,
     slow_poll: Every,
     pub pause: Option<Pause>,
     /// The commit LSN of the transaction to pass over.
@@ -29,6 +30,7 @@ impl ControlRequests {
         let mut requests = Self {
             target_session: target_session.clone(),
             poll,
+            paused_poll: Every::new(TICK),
             slow_poll,
             pause: None,
             skip: None,
@@ -39,7 +41,7 @@ impl ControlRequests {
 
     /// Reads them again if it is time. Returns whether the target's replica triggers have changed.
     pub fn refresh(&mut self, relations: &mut RelationMap) -> Result<bool> {
-        if !self.poll.is_due() {
+        if !(self.poll.is_due() || self.pause.is_some() && self.paused_poll.is_due()) {
             return Ok(false);
         }
         self.read_requests(&mut relations.control)?;

@@ -17,8 +17,8 @@ Examples:
 
   pgmi check --publication shop --copy-schema   # is everything in place?
   pgmi run --publication shop --copy-schema     # copy, then stream
-  pgmi cutover                                  # once writes have stopped
-  pgmi drop                                     # free the source's slot
+  pgmi cutover --fence                          # block writes, and hand over
+  pgmi drop                                     # remove pgmi's state
 
 Exit codes: 0 done, 1 failed or different, 2 usage.";
 
@@ -27,6 +27,12 @@ Examples:
   pgmi run --publication shop --copy-schema --copy-jobs 4   # fill an empty target, then stream
   pgmi run --publication shop --no-copy --until now         # apply the backlog, then exit
   pgmi run --publication shop,audit --metrics 127.0.0.1:9187";
+
+const CUTOVER_EXAMPLES: &str = "\
+Examples:
+  pgmi cutover --fence --reverse   # while the application writes; keeps a way back
+  pgmi cutover                     # once you have stopped the writes, or as a rehearsal
+  pgmi cutover --abort             # after a fenced one was killed";
 
 const INSPECT_EXAMPLES: &str = "\
 Example:
@@ -59,11 +65,13 @@ pub enum Command {
         json: bool,
     },
     /// Compare source and target at one consistent point, also under writes
-    #[command(after_help = "Example:\n  pgmi verify && echo equal")]
-    Verify(Servers),
-    /// Once writes have stopped: drain, copy sequences, refresh materialized views, verify
-    #[command(after_help = "Example:\n  pgmi cutover && pgmi drop")]
-    Cutover(Servers),
+    #[command(
+        after_help = "Examples:\n  pgmi verify && echo equal\n  pgmi verify --repair public.orders"
+    )]
+    Verify(Verify),
+    /// Move to the target: verify, refresh materialized views, drain, copy sequences
+    #[command(after_help = CUTOVER_EXAMPLES)]
+    Cutover(Cutover),
     /// Empty these tables on the target and copy them again
     #[command(after_help = "Example:\n  pgmi resync public.orders '\"Sales\".items'")]
     Resync {
@@ -137,6 +145,51 @@ pub struct Servers {
     /// Read the stream and the copies through pgmi relay, which this shell command starts near the source
     #[arg(long, value_name = "COMMAND", env = "PGMI_RELAY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
     pub relay: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// A table, as in SQL [default: all]
+    #[arg(value_name = "TABLE")]
+    pub tables: Vec<String>,
+    /// Replace the rows that differ with the source's, while the stream runs
+    #[arg(long)]
+    pub repair: bool,
+    /// Compare N tables side by side
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
+    pub jobs: u16,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub servers: Servers,
+}
+
+#[derive(Args)]
+pub struct Cutover {
+    /// Do the slow work while the application writes, then block writes on the source for good
+    #[arg(long)]
+    pub fence: bool,
+    /// Set up the way back, as slot and publication SLOT_reverse on the target
+    #[arg(long, requires = "fence")]
+    pub reverse: bool,
+    /// Lift the fence and exit 1 if writes have been blocked for this long
+    #[arg(long, value_name = "TIME", default_value = "10s", requires = "fence", value_parser = humantime::parse_duration)]
+    pub max_pause: Duration,
+    /// Do not compare the rows
+    #[arg(long)]
+    pub no_verify: bool,
+    /// Accept differences between the schemas
+    #[arg(long)]
+    pub ignore_schema: bool,
+    /// Compare N tables side by side
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
+    pub jobs: u16,
+    /// Undo a fenced cutover that has not finished
+    #[arg(long, conflicts_with_all = ["fence", "no_verify", "ignore_schema", "jobs"])]
+    pub abort: bool,
+    #[command(flatten)]
+    pub servers: Servers,
 }
 
 #[derive(Args)]

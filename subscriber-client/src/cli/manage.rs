@@ -19,6 +19,7 @@ use crate::tablesync::check_may_empty;
 use crate::target::{Catalog, TargetTable};
 
 pub fn resync(client: &mut Client, arguments: &[String], all: bool) -> Result<bool> {
+    client.subscription.check_may_run()?;
     let (slot, mut source) = (client.endpoints.slot.clone(), client.endpoints.source.connect()?);
     let (published, records) = (client.published(&mut source)?, client.tables()?);
     let target = &mut client.target;
@@ -70,7 +71,7 @@ pub fn resync(client: &mut Client, arguments: &[String], all: bool) -> Result<bo
 }
 
 /// A name as in SQL, or exactly as it is stored. The schema may be left out if that is unambiguous.
-fn find_table(argument: &str, followed: &[TableName]) -> Result<TableName> {
+pub fn find_table(argument: &str, followed: &[TableName]) -> Result<TableName> {
     let parsed = parse_qualified_names(argument).unwrap_or_default();
     let as_in_sql = |table: &&TableName| matches!(parsed.as_slice(), [(schema, name)] if *name == table.name && schema.as_ref().is_none_or(|s| *s == table.schema));
     let as_stored = |table: &&TableName| {

@@ -35,13 +35,12 @@ pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
         }
         Command::Run(arguments) => run::run(endpoints(&arguments.servers)?, &arguments, terminal),
         Command::Status { servers, json } => status::status(&endpoints(&servers)?, json),
-        Command::Verify(servers) => verify::verify(&mut Client::new(
-            Role::StandInForVerify,
-            endpoints(&servers)?,
-            terminal,
-        )?),
-        Command::Cutover(servers) => {
-            cutover::cutover(&mut Client::new(Role::StandIn, endpoints(&servers)?, terminal)?)
+        Command::Verify(arguments) => verify::verify(
+            &mut Client::new(Role::StandInForVerify, endpoints(&arguments.servers)?, terminal)?,
+            &arguments,
+        ),
+        Command::Cutover(arguments) => {
+            cutover::cutover(endpoints(&arguments.servers)?, &arguments, terminal)
         }
         Command::Resync { servers, tables, all } => manage::resync(
             &mut Client::new(Role::StandIn, endpoints(&servers)?, terminal)?,

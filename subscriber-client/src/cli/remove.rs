@@ -9,9 +9,12 @@ use crate::model::error::{Error, Result, Side, SqlState};
 use crate::model::options::Plugin;
 use crate::pg::{Connection, Server};
 use crate::schema::execute;
+use crate::source::fence::Fence;
 use crate::source::{Identity, ReplicationConnection, SourceInfo, capture, slot};
+use crate::store::cutover::Phase;
 use crate::store::deferred;
 use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, queue, schema};
+use crate::supervisor::cutover::reverse;
 
 const SLOT_RELEASE: Duration = Duration::from_secs(5);
 const SLOT_POLL: Duration = Duration::from_millis(50);
@@ -39,6 +42,14 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
         say(
             "the source was left alone; if it still exists, its slot keeps WAL until pgmi drop --source-only",
         );
+    } else if saved
+        .as_ref()
+        .is_some_and(|saved| matches!(saved.cutover, Some(Phase::Preparing | Phase::Fenced)))
+    {
+        return Err(Error::stop(
+            "a pgmi cutover --fence is running, or was killed",
+            "run it again, or undo it with pgmi cutover --abort",
+        ));
     } else {
         let source = server(Side::Source, &arguments.source)?;
         let followed = match saved.as_ref().map(|saved| &saved.origin) {
@@ -90,7 +101,7 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
     let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
     let Some(found) = SourceInfo::read(&mut connection, name)?.slot else {
         say(format!("the source has no slot {name}"));
-        return remove_capture(&mut connection, name);
+        return remove_objects(&mut connection, name);
     };
     let mut replication = ReplicationConnection::open(source)?;
     let system_id = Identity::read(&mut replication)?.system_id;
@@ -111,10 +122,18 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
         source.interrupt.sleep(SLOT_POLL)?;
     }
     say(format!("dropped slot {name} on the source"));
-    remove_capture(&mut connection, name)
+    remove_objects(&mut connection, name)
 }
 
-fn remove_capture(source: &mut Connection, name: &str) -> Result<()> {
+fn remove_objects(source: &mut Connection, name: &str) -> Result<()> {
+    if reverse::drop_publication(source, name)? {
+        say(format!("dropped publication {name} on the source"));
+    }
+    if Fence::of(name).is_up(source)? == Some(true) {
+        say(
+            "the source stays read-only, against forgotten writers; pgmi cutover --abort lifts that fence",
+        );
+    }
     match capture::remove(source, name) {
         Ok(true) => say(format!("removed the capture of DDL for slot {name}")),
         Ok(false) => {}

@@ -1,5 +1,5 @@
 //! The warnings of `verify` and `cutover` about the two schemas. Targets may differ on purpose, so they
-//! never change the exit code.
+//! stop only a fenced cutover.
 
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
@@ -17,7 +17,8 @@ pub fn warn(client: &mut Client) -> Result<()> {
     Ok(())
 }
 
-fn warn_of_each(client: &mut Client) -> Result<usize> {
+/// Returns how many there are.
+pub fn warn_of_each(client: &mut Client) -> Result<usize> {
     let (endpoints, options) = (&client.endpoints, client.subscription.options.schema);
     let (mut source, mut target) = (endpoints.source.connect()?, endpoints.target.connect()?);
     target.silence_event_triggers()?;

@@ -13,6 +13,7 @@ use crate::model::sql;
 use crate::model::table::{Contents, TableRecord, TableState, TargetNames, may_differ};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::SourceInfo;
+use crate::store::cutover::Phase;
 use crate::store::queue::{self, Backlog};
 use crate::store::{Subscription, SubscriptionLock, schema, table_sync, tables};
 use crate::target::read_names;
@@ -36,6 +37,8 @@ struct Status {
     /// Only under `--ddl`.
     #[serde(skip_serializing_if = "Option::is_none")]
     ddl_statements: Option<u64>,
+    cutover: Option<Phase>,
+    changed_after_cutover: bool,
     last_error: Option<String>,
     last_error_at: Option<String>,
     source_error: Option<String>,
@@ -156,6 +159,9 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         stream_lag_seconds: None,
         queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
         ddl_statements: saved.ddl_statements.filter(|_| saved.options.ddl),
+        cutover: saved.cutover,
+        changed_after_cutover: saved.cutover_lsn.is_some()
+            && saved.last_change_lsn > saved.cutover_lsn,
         slot: saved.slot,
         publications: saved.options.publications,
         streaming: false,
@@ -171,10 +177,10 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         source_error: None,
     };
     let oldest = syncs.backlogs.into_values().min_by_key(|backlog| backlog.lsn);
-    status.source_error = status
-        .ask_source(endpoints, saved.source_time, oldest)
-        .err()
-        .map(|error| error.to_string());
+    if status.cutover != Some(Phase::Finished) {
+        let asked = status.ask_source(endpoints, saved.source_time, oldest);
+        status.source_error = asked.err().map(|error| error.to_string());
+    }
     if json {
         say(serde_json::to_string_pretty(&status).map_err(Error::unexpected)?);
     } else {
@@ -243,6 +249,28 @@ impl Status {
         self.ddl_statements
             .iter()
             .for_each(|count| line("DDL", &format!("{count} statement(s) applied")));
+        if let Some(phase) = self.cutover {
+            line(
+                "cutover",
+                match phase {
+                    Phase::Complete if self.changed_after_cutover => {
+                        "complete, but the source has changed since"
+                    }
+                    Phase::Complete => "complete",
+                    Phase::Preparing => {
+                        "preparing; if it was killed, run it again, or pgmi cutover --abort"
+                    }
+                    Phase::Fenced => {
+                        "writes are blocked; if it was killed, run it again, or pgmi cutover --abort"
+                    }
+                    Phase::Finished => "finished; the target is the primary",
+                    Phase::ReversePreparing => {
+                        "this is the way back from one that has not finished"
+                    }
+                    Phase::ReverseReady => "this is the way back, and has not run yet",
+                },
+            );
+        }
         let failure = self.last_error.as_ref().zip(self.last_error_at.as_ref());
         line(
             "last error",

@@ -73,6 +73,14 @@ impl<T: Send + 'static> Task<T> {
         self.thread.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
+    pub fn ends_within(&self, timeout: Duration) -> bool {
+        let began = Instant::now();
+        while !self.is_finished() && began.elapsed() < timeout {
+            thread::sleep(TICK / 10);
+        }
+        self.is_finished()
+    }
+
     pub fn interrupt(&self) {
         self.interrupt.raise();
     }

@@ -48,6 +48,15 @@ impl Conninfo {
         })
     }
 
+    /// libpq takes a database behind a fence for one that does not satisfy `read-write`.
+    pub fn accept_fence(&mut self) {
+        for (keyword, value) in &mut self.0 {
+            if keyword == "target_session_attrs" && value == "read-write" {
+                *value = "primary".to_owned();
+            }
+        }
+    }
+
     pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(keyword, value)| (keyword.as_str(), value.as_str()))
     }

@@ -23,6 +23,6 @@ pub(crate) use query::bind;
 pub use query::{Json, Query, ToSql};
 pub use raw::take_warning;
 pub use reply::Reply;
-pub use server::Server;
+pub use server::{SESSION_LOCK, Server, own_backend};
 pub use transaction::Transaction;
 pub use waker::Waker;

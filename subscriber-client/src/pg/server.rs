@@ -8,7 +8,7 @@ use crossbeam_channel::RecvTimeoutError;
 
 use super::raw::Raw;
 use super::refusal::{self, Cause, Refusal};
-use super::{Connection, Conninfo, settings};
+use super::{Connection, Conninfo, Query, bind, settings};
 use crate::model::error::{Error, Result, Side, SqlState};
 use crate::model::interrupt::{Interrupt, TICK, Task};
 use crate::model::sql;
@@ -22,6 +22,17 @@ const DEFAULTS: [(&str, &str); 4] = [
 ];
 
 const OLDEST_MAJOR: i32 = 14;
+/// Every session of pgmi shares the advisory lock with this first key, by which a fence knows to spare it.
+pub const SESSION_LOCK: i32 = 0x7067_6d68;
+
+/// A query for this process id, if it is still that of a session of pgmi.
+pub fn own_backend(pid: i32) -> Query<'static> {
+    bind!(
+        "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = $1 AND pid = $2",
+        SESSION_LOCK,
+        pid
+    )
+}
 
 #[derive(Clone)]
 pub struct Server {
@@ -94,7 +105,8 @@ impl Server {
         let mut connection = Connection::new(raw, self.clone());
         // The check interval ends a blocked backend whose client has died.
         let applied = connection.query(&format!(
-            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), set_config(name, value, false) FROM (VALUES {} UNION ALL \
+            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), set_config(name, value, false), \
+             pg_try_advisory_lock_shared({SESSION_LOCK}, 0) FROM (VALUES {} UNION ALL \
              SELECT 'client_connection_check_interval', '500' WHERE version() LIKE '%linux%' \
              ) AS s (name, value) WHERE {is_direct}",
             sql::list(settings)
@@ -154,7 +166,7 @@ impl Server {
             }
             Some(SqlState::INSUFFICIENT_PRIVILEGE) if says("WAL sender") || says("walsender") => {
                 format!(
-                    "on the source, run: ALTER ROLE {0} REPLICATION;\n  or on RDS and Aurora: GRANT rds_replication TO {0};",
+                    "on the {side}, run: ALTER ROLE {0} REPLICATION;\n  or on RDS and Aurora: GRANT rds_replication TO {0};",
                     sql::pretty(&refusal.user)
                 )
             }

@@ -27,6 +27,26 @@ pub fn run_these(target: &mut Connection, slot: &str, ids: &[i64]) -> Result<boo
     run_each(target, slot, ids, run_script)
 }
 
+/// As `run`, but inside the caller's transaction, where a script that would have to wait is an error.
+pub fn run_within(target: &mut Transaction, slot: &str, stage: Stage) -> Result<()> {
+    let ids = deferred::pending(target, slot, stage)?;
+    if ids.is_empty() {
+        return Ok(());
+    }
+    use_script_settings(target)?;
+    for row in deferred::claim(target, slot, &ids)? {
+        let Err(error) = run_script(target, &row.script)? else { continue };
+        match judge(error, &row, target)? {
+            Failed::GivenUp => {}
+            Failed::Waits => {
+                return Err(Error::fatal("a trigger or a constraint could not be put in place"));
+            }
+            Failed::Stops(error) => return Err(error),
+        }
+    }
+    deferred::remove(target, slot, &ids)
+}
+
 /// Runs what waits for the rows now, because a replayed statement may need it or rename its table. A
 /// foreign key to a table that is being copied is validated later.
 pub fn run_ahead(target: &mut Connection, slot: &str) -> Result<()> {
@@ -121,11 +141,14 @@ fn judge(error: Error, row: &Deferred, target: &mut Connection) -> Result<Failed
 /// DDL runs with the target's own settings for the functions that it calls, and else as under pg_restore.
 pub(super) fn begin(target: &mut Connection) -> Result<Transaction<'_>> {
     let mut target = target.begin()?;
+    use_script_settings(&mut target).map(|()| target)
+}
+
+fn use_script_settings(target: &mut Transaction) -> Result<()> {
     target.execute(&format!(
         "{}; SET LOCAL check_function_bodies = off; SET LOCAL xmloption = content; SET LOCAL array_nulls = on",
         settings::value_settings(&[], Scope::Transaction)
-    ))?;
-    Ok(target)
+    )).map(drop)
 }
 
 /// The inner error is the script's own, and leaves the transaction as it was.

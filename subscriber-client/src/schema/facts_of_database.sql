@@ -24,7 +24,9 @@ SELECT 'setting', concat(key, ' for role ' || role), NULL, value, NULL,
 FROM db, pg_db_role_setting, unnest(setconfig) AS setting, LATERAL (
     SELECT nullif(setrole, 0)::regrole::text AS role, split_part(setting, '=', 1) AS key,
         substr(setting, strpos(setting, '=') + 1) AS value) AS parts
-WHERE setdatabase = db.oid
+-- A fence sets this one.
+WHERE setdatabase = db.oid AND NOT (key = 'default_transaction_read_only' AND role IS NULL AND EXISTS (
+    SELECT FROM pg_proc WHERE pronamespace = to_regnamespace('pgmi') AND starts_with(proname, 'fence_')))
 UNION ALL
 SELECT 'comment', 'on the database', NULL, description, NULL, format('COMMENT ON %s IS %L;', subject, description),
     NULL, '', NULL, false

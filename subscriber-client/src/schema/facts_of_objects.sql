@@ -140,6 +140,7 @@ SELECT lower(word), format('%I on %s', code.name, rel.name), key, definition, NU
     format('DROP %s %I ON %s;', code.word, code.name, rel.name), NULL, NULL, false
 FROM (SELECT oid, name, key FROM rel) AS rel, LATERAL (
     SELECT 'TRIGGER', tgname, pg_get_triggerdef(oid, true) || ';' FROM pg_trigger WHERE tgrelid = rel.oid AND NOT tgisinternal AND tgparentid = 0
+        AND NOT starts_with(tgname, 'pgmi_fence_')
     UNION ALL
     SELECT 'RULE', rulename, pg_get_ruledef(oid, true) FROM pg_rewrite WHERE ev_class = rel.oid AND rulename <> '_RETURN'
     UNION ALL

@@ -9,7 +9,7 @@ use super::catalog::{Object, PG_CLASS, PG_CONSTRAINT, ReadingCheck};
 use crate::model::ddl::{Address, SchemaObject, Script, Stage};
 use crate::model::options::SchemaOptions;
 use crate::model::sql::{self, ident, literal};
-use crate::source::{PLUGIN, capture};
+use crate::source::{PLUGIN, capture, fence};
 
 /// These have a role's name in the dump, and no ALTER ... OWNER.
 const OWNERLESS: [&str; 6] = ["INDEX", "TRIGGER", "RULE", "POLICY", "USER MAPPING", "EXTENSION"];
@@ -66,6 +66,12 @@ fn is_left_out(entry: &Entry) -> bool {
         || subject
             .strip_prefix("EVENT TRIGGER ")
             .is_some_and(|name| name.starts_with(capture::TRIGGER_PREFIX))
+        || entry.kind == "TRIGGER"
+            && entry
+                .name
+                .rsplit(' ')
+                .next()
+                .is_some_and(|name| name.starts_with(fence::TRIGGER_PREFIX))
         || subject == "SCHEMA public" && entry.kind != "COMMENT"
 }
 

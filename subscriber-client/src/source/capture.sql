@@ -48,6 +48,7 @@ END $$;
 CREATE FUNCTION pgmi_ddl.is_left_out(kind text, schema text, identity text) RETURNS bool LANGUAGE sql IMMUTABLE
 RETURN coalesce(CASE
     WHEN kind = 'schema' THEN identity IN ('pgmi', 'pgmi_ddl')
+    WHEN kind = 'trigger' AND starts_with(identity, 'pgmi_fence_') THEN true
     WHEN schema IS NOT NULL THEN schema ~ '^(pg_temp(_\d+)?|pgmi|pgmi_ddl)$'
     ELSE identity ~ '^([^" ]+|("[^"]*")+) on (pg_temp(_\d+)?|pgmi|pgmi_ddl)\.' END, false);
 

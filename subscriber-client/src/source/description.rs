@@ -8,6 +8,7 @@ use crate::model::fingerprint::{Fingerprint, Membership, Partition, RowFilter, S
 use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName};
 use crate::pg::types::{Type, Types};
+use crate::pg::{Connection, bind};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 pub struct SourceColumn {
@@ -46,6 +47,17 @@ pub struct SourceTable {
 impl SourceTable {
     pub fn oid(&self) -> SourceOid {
         self.fingerprint.oid
+    }
+
+    /// The places, among the published columns, of the replica identity's, or else the primary key's.
+    pub fn unique_key(&self, source: &mut Connection) -> Result<Option<Vec<usize>>> {
+        let numbers: Vec<i16> = source.column(bind!(
+            "SELECT unnest(indkey[:indnkeyatts - 1]) FROM (SELECT * FROM pg_index WHERE indrelid = $1 \
+             AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC LIMIT 1) AS i",
+            self.oid()
+        ))?;
+        let place = |number: &i16| self.columns.iter().position(|column| column.number == *number);
+        Ok(numbers.iter().map(place).collect::<Option<Vec<usize>>>().filter(|key| !key.is_empty()))
     }
 
     /// The table as the stream would describe its inserts.

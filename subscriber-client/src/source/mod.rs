@@ -3,6 +3,7 @@
 pub mod capture;
 mod change_stream;
 mod description;
+pub mod fence;
 mod identity;
 mod info;
 mod pacing;

@@ -1,10 +1,14 @@
 //! Making and removing replication slots.
 
 use std::hash::{BuildHasher, RandomState};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use pgmi_wire::Lsn;
+
+use super::info::WAL_END;
 use super::{PLUGIN, ReplicationConnection, Snapshot, SourceInfo};
 use crate::model::error::{Error, ErrorKind, Result, SqlState};
+use crate::model::interrupt::{Every, Task};
 use crate::model::options::Plugin;
 use crate::model::sql::{self, ident, literal};
 use crate::pg::{Connection, bind};
@@ -59,36 +63,73 @@ fn unique_name(prefix: &str) -> String {
     ident(&format!("{prefix}_{:x}", RandomState::new().hash_one(())))
 }
 
-/// As `temporary_snapshot`, but it fails with `LOCK_NOT_AVAILABLE` instead of waiting longer than
-/// this for an open transaction.
-pub fn temporary_snapshot_within(
-    replication: &mut ReplicationConnection,
-    plugin: Plugin,
-    prefix: &str,
-    timeout: Duration,
-) -> Result<Snapshot> {
-    replication.connection.execute(&format!("SET lock_timeout = {}", timeout.as_millis()))?;
-    temporary_snapshot(replication, plugin, prefix)
+/// Follows a slot that is being created, which waits for the transactions that are writing on its server.
+pub struct Creation {
+    walsender: i32,
+    began: Instant,
+    max_wait: Option<Duration>,
+    notes: Every,
 }
 
-/// Waits until the transactions that are writing now have ended. It leaves nothing behind.
-pub fn wait_for_writers(
-    replication: &mut ReplicationConnection,
-    plugin: Plugin,
-    prefix: &str,
-) -> Result<()> {
-    let name = unique_name(prefix);
-    create_temporary(replication, plugin, &name, "NOEXPORT_SNAPSHOT")?;
-    replication.connection.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop)
+pub struct Sighting {
+    pub wal_end: Lsn,
+    /// Whether the slot was waiting for a transaction after `wal_end` was read.
+    pub is_blocked: bool,
+}
+
+impl Creation {
+    const POLL: Duration = Duration::from_millis(100);
+
+    pub fn of(replication: &ReplicationConnection, max_wait: Option<Duration>) -> Self {
+        let notes = Every::new(Duration::from_secs(5));
+        Self { walsender: replication.backend_pid(), began: Instant::now(), max_wait, notes }
+    }
+
+    /// Waits a moment. `None` once the task that creates the slot has ended.
+    pub fn watch<T: Send + 'static>(
+        &mut self,
+        server: &mut Connection,
+        task: &Task<T>,
+    ) -> Result<Option<Sighting>> {
+        if task.ends_within(Self::POLL) {
+            return Ok(None);
+        }
+        let replies = server.run_all([
+            bind!(format!("SELECT {WAL_END}")),
+            bind!(include_str!("blocker_of_slot.sql"), self.walsender).column_as_json(),
+        ])?;
+        let [wal_end, blocker] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        let blocker: Option<String> = blocker.json()?.pop();
+        if let Some(blocker) = &blocker {
+            let what = format!("a transaction that is open on the {}: {blocker}", server.side());
+            if let Some(limit) = self.max_wait.filter(|&limit| self.began.elapsed() > limit) {
+                return Err(Error::stop(
+                    format!(
+                        "a snapshot has waited {} for {what}",
+                        humantime::format_duration(limit)
+                    ),
+                    "let that transaction end, or end it, and run the command again",
+                ));
+            }
+            if self.notes.is_due() {
+                log::info!("waiting for {what}");
+            }
+        }
+        Ok(Some(Sighting { wal_end: wal_end.get(0)?, is_blocked: blocker.is_some() }))
+    }
 }
 
 /// Fails unless the source can load the plugin. It leaves nothing behind.
 pub fn try_plugin(replication: &mut ReplicationConnection, plugin: Plugin) -> Result<()> {
     replication.connection.execute("SET lock_timeout = '100ms'")?;
-    match wait_for_writers(replication, plugin, "pgmi_check") {
+    let name = unique_name("pgmi_check");
+    match create_temporary(replication, plugin, &name, "NOEXPORT_SNAPSHOT") {
+        Ok(_) => replication.connection.execute(&format!("DROP_REPLICATION_SLOT {name}")).map(drop),
         // The plugin is loaded before the wait for open transactions.
         Err(error) if error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE) => Ok(()),
-        outcome => outcome,
+        Err(error) => Err(error),
     }
 }
 
@@ -200,7 +241,10 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
     }
     error.hint_for(
         SqlState::LIMIT_EXCEEDED,
-        "on the source, drop a slot that is not used, or raise max_replication_slots and restart",
+        format!(
+            "on the {}, drop a slot that is not used, or raise max_replication_slots and restart",
+            source.side()
+        ),
     )
 }
 

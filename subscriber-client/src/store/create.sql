@@ -21,7 +21,9 @@ CREATE TABLE pgmi.subscription (
     skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}',
     -- For --ddl. A skipped statement is its transaction's commit LSN, a space and its number.
     ddl_statements bigint NOT NULL DEFAULT 0,
-    skipped_statements text[] NOT NULL DEFAULT '{}'
+    skipped_statements text[] NOT NULL DEFAULT '{}',
+    cutover text,                 -- its phase
+    cutover_lsn pg_lsn            -- the drain point of the last plain one
 );
 
 -- A table is known by its OID on the source, and tied to one table here.

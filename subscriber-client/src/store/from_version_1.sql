@@ -30,6 +30,8 @@ ALTER TABLE pgmi.subscription
     ADD schema_lsn pg_lsn,
     ADD skipped_lsns pg_lsn[] NOT NULL DEFAULT '{}',
     ADD ddl_statements bigint NOT NULL DEFAULT 0,
-    ADD skipped_statements text[] NOT NULL DEFAULT '{}';
+    ADD skipped_statements text[] NOT NULL DEFAULT '{}',
+    ADD cutover text,
+    ADD cutover_lsn pg_lsn;
 UPDATE pgmi.subscription s SET schema_lsn = '0/0' WHERE settings->'copy_schema' = 'true'
     AND NOT EXISTS (SELECT FROM pgmi.table_state WHERE slot = s.slot AND state = 'new');

@@ -22,6 +22,8 @@ pub(super) enum LockKind {
     Sync,
     /// Held while a row is added to `pgmi.deferred_ddl`.
     DeferredDdl,
+    /// Held by `cutover --fence` and `cutover --abort`.
+    Cutover,
 }
 
 impl LockKind {

@@ -9,22 +9,16 @@ use super::locks::LockKind;
 use crate::model::error::Result;
 use crate::pg::{Connection, bind};
 
-/// The earlier of two pauses is the smaller.
+/// Apply every commit before this position, and no other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pause {
-    /// Apply no further commit.
-    Now,
-    /// Apply every commit before this position, and no other.
-    At(Lsn),
-}
+pub struct Pause(pub Lsn);
 
 impl Pause {
-    pub fn allows(self, commit_lsn: Lsn) -> bool {
-        matches!(self, Self::At(lsn) if commit_lsn < lsn)
-    }
+    /// It holds nothing back. Like any pause, it has apply store each new position at once.
+    pub const NEVER: Self = Self(Lsn(u64::MAX));
 
-    fn lsn(self) -> Option<Lsn> {
-        if let Self::At(lsn) = self { Some(lsn) } else { None }
+    pub fn allows(self, commit_lsn: Lsn) -> bool {
+        commit_lsn < self.0
     }
 }
 
@@ -34,13 +28,9 @@ pub fn request(target: &mut Connection, slot: &str, pause: Pause) -> Result<()> 
     let clear = format!(
         "DELETE FROM pgmi.hold WHERE slot = $1 AND (pid = pg_backend_pid() OR pid NOT IN ({holders}))"
     );
-    let add = "INSERT INTO pgmi.hold VALUES ($1, pg_backend_pid(), coalesce($2::pg_lsn, '0/0'))";
+    let add = "INSERT INTO pgmi.hold VALUES ($1, pg_backend_pid(), $2)";
     target
-        .run_all([
-            LockKind::Pause.lock_shared(slot),
-            bind!(clear, slot),
-            bind!(add, slot, pause.lsn()),
-        ])
+        .run_all([LockKind::Pause.lock_shared(slot), bind!(clear, slot), bind!(add, slot, pause.0)])
         .map(drop)
 }
 
@@ -64,15 +54,11 @@ pub fn is_requested(target: &mut Connection, slot: &str) -> Result<bool> {
 /// For apply: the earliest live request, which it must obey from its next commit on.
 pub fn take(target: &mut Connection, slot: &str) -> Result<Option<Pause>> {
     let live = format!("slot = $1 AND pid IN ({})", LockKind::Pause.holders());
-    let requests: Vec<Option<Lsn>> = target
-        .column(bind!(format!("SELECT nullif(lsn, '0/0') FROM pgmi.hold WHERE {live}"), slot))?;
-    let Some(earliest) = requests.into_iter().map(|lsn| lsn.map_or(Pause::Now, Pause::At)).min()
-    else {
-        return Ok(None);
-    };
-    let mark = format!(
-        "UPDATE pgmi.hold SET is_seen = true WHERE NOT is_seen AND lsn >= coalesce($2::pg_lsn, '0/0') AND {live}"
-    );
-    target.execute(bind!(mark, slot, earliest.lsn()))?;
-    Ok(Some(earliest))
+    let requests: Vec<Lsn> =
+        target.column(bind!(format!("SELECT lsn FROM pgmi.hold WHERE {live}"), slot))?;
+    let Some(earliest) = requests.into_iter().min() else { return Ok(None) };
+    let mark =
+        format!("UPDATE pgmi.hold SET is_seen = true WHERE NOT is_seen AND lsn >= $2 AND {live}");
+    target.execute(bind!(mark, slot, earliest))?;
+    Ok(Some(Pause(earliest)))
 }

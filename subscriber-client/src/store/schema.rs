@@ -27,10 +27,10 @@ pub fn version(target: &mut Connection) -> Result<Option<usize>> {
     if !target.holds(is_there)? {
         return Ok(None);
     }
-    let user = target.user();
+    let (user, side) = (target.user(), target.side());
     let found = target.query("SELECT max(version) FROM pgmi.version").map_err(|error| {
         let fix = format!(
-            "on the target, run: GRANT ALL ON SCHEMA pgmi TO {user}; \
+            "on the {side}, run: GRANT ALL ON SCHEMA pgmi TO {user}; \
              GRANT ALL ON ALL TABLES IN SCHEMA pgmi TO {user};"
         );
         error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix)
@@ -65,10 +65,11 @@ fn check_may_create(target: &mut Connection) -> Result<()> {
         return Ok(());
     }
     let (user, database) = (target.user(), sql::pretty(&reply.get::<String>(1)?));
+    let side = target.side();
     Err(Error::stop(
-        format!("role {user} lacks the privilege to create pgmi's state tables on the target"),
+        format!("role {user} lacks the privilege to create pgmi's state tables on the {side}"),
         format!(
-            "on the target, run: GRANT CREATE ON DATABASE {database} TO {user};\n  \
+            "on the {side}, run: GRANT CREATE ON DATABASE {database} TO {user};\n  \
              or: CREATE SCHEMA pgmi AUTHORIZATION {user};"
         ),
     ))

@@ -3,6 +3,7 @@
 use pgmi_wire::Lsn;
 use serde::Deserialize;
 
+use super::cutover::{Finished, Phase};
 use super::schema;
 use crate::model::error::{Error, Result};
 use crate::model::options::SubscriptionOptions;
@@ -47,6 +48,9 @@ pub struct Subscription {
     pub ddl_statements: Option<u64>,
     pub last_error: Option<String>,
     pub last_error_at: Option<String>,
+    pub cutover: Option<Phase>,
+    /// The drain point of the last plain cutover.
+    pub cutover_lsn: Option<Lsn>,
 }
 
 /// Makes the transaction's commit wait for the disk, and for standbys if the server's would. The
@@ -58,7 +62,7 @@ fn durably<'a>(statement: Query<'a>) -> [Query<'a>; 3] {
 }
 
 /// Returns the statement's row count.
-fn run_durably(target: &mut Connection, statement: Query) -> Result<u64> {
+pub(super) fn run_durably(target: &mut Connection, statement: Query) -> Result<u64> {
     Ok(target.run_all(durably(statement))?.pop().unwrap_or_default().rows)
 }
 
@@ -70,7 +74,7 @@ impl Subscription {
         target.select_one(bind!(
             "SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
              settings AS options, conflicts, missing_rows, last_error, last_error_at, to_json(s)->'schema_lsn' AS schema_lsn, \
-             to_json(s)->'ddl_statements' AS ddl_statements, \
+             to_json(s)->'ddl_statements' AS ddl_statements, to_json(s)->'cutover' AS cutover, to_json(s)->'cutover_lsn' AS cutover_lsn, \
              CASE WHEN system_id IS NULL THEN to_json('starts_over'::text) ELSE json_build_object('follows', \
                  json_build_object('system_id', system_id, 'timeline', timeline, 'is_standby', from_standby)) END AS origin \
              FROM pgmi.subscription s WHERE slot = $1",
@@ -88,6 +92,20 @@ impl Subscription {
         })
     }
 
+    /// Fails if a cutover has ended the subscription, or has not yet given it a position.
+    pub fn check_may_run(&self) -> Result<()> {
+        match self.cutover {
+            Some(Phase::Finished) => Err(Error::fatal(Finished(self.slot.clone())).with_hint(
+                "remove it with pgmi drop; to work on the way back, swap the servers, and name the reverse slot",
+            )),
+            Some(Phase::ReversePreparing) => Err(Error::stop(
+                format!("slot {} is for the way back from a cutover that has not finished", self.slot),
+                "finish that one with pgmi cutover --fence --reverse, or undo it with pgmi cutover --abort",
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// Stores what a session starts from, and makes the transaction's commit durable.
     pub fn save(
         target: &mut Transaction,
@@ -100,7 +118,8 @@ impl Subscription {
             "INSERT INTO pgmi.subscription (slot, system_id, timeline, from_standby, lsn, applied_lsn, settings) \
              VALUES ($1, $2, $3, $4, $5, coalesce($6::pg_lsn, '0/0'), $7) ON CONFLICT (slot) DO UPDATE SET \
              (system_id, timeline, from_standby, lsn, applied_lsn, settings) = (excluded.system_id, \
-             excluded.timeline, excluded.from_standby, excluded.lsn, excluded.applied_lsn, excluded.settings)",
+             excluded.timeline, excluded.from_standby, excluded.lsn, excluded.applied_lsn, excluded.settings), \
+             cutover = nullif(subscription.cutover, 'reverse_ready')",
             slot,
             source.system_id,
             source.timeline,
@@ -227,14 +246,14 @@ pub struct Advance<'a> {
 }
 
 impl Advance<'_> {
-    /// It matches no row if another client has moved the position, and must then be rolled back.
+    /// It matches no row if another client has moved the position or a cutover has finished, and must then be rolled back.
     /// It runs under the user's `search_path`, so each operator has operands of its exact types.
     pub const STATEMENT: &'static str = "UPDATE pgmi.subscription SET lsn = $3, \
         applied_lsn = greatest(applied_lsn, $4), \
         source_time = coalesce('2000-01-01 00:00+00'::timestamptz + $5::float8 * interval '1 us', source_time), \
         prepared = $6, conflicts = conflicts + $7, missing_rows = missing_rows + $8, \
         skip_lsn = CASE WHEN skip_lsn >= $3 THEN skip_lsn END, last_error = NULL, last_error_at = NULL \
-        WHERE slot = $1 AND lsn = $2";
+        WHERE slot = $1 AND lsn = $2 AND cutover IS DISTINCT FROM 'finished'::text";
 
     pub fn parameters(&self) -> Vec<Option<String>> {
         let Self { slot, from, to, last_change_lsn, source_time, prepared, tally } = self;

@@ -180,6 +180,20 @@ pub fn mark_stale(target: &mut Transaction, slot: &str, tables: &[SourceOid]) ->
     target.execute(bind!(statement, slot, tables)).map(drop)
 }
 
+/// Whether the stream's commits apply to the table, from `lsn` on.
+pub fn streams_at(target: &mut Connection, slot: &str, table: SourceOid, lsn: Lsn) -> Result<bool> {
+    let condition = format!(
+        "EXISTS (SELECT FROM {} t WHERE slot = $1 AND source_oid = $2 AND state = 'ready' AND is_published \
+         AND coalesce(copy_lsn <= $3, true))",
+        rows(target)?
+    );
+    target.holds(bind!(condition, slot, table, lsn))
+}
+
+pub fn all_stream(target: &mut Connection, slot: &str) -> Result<bool> {
+    target.holds(bind!("NOT EXISTS (SELECT FROM pgmi.table_state WHERE slot = $1 AND is_published AND state <> 'ready')", slot))
+}
+
 /// The published tables of which `resync` has asked for a copy.
 pub fn stale(target: &mut Connection, slot: &str) -> Result<Vec<SourceOid>> {
     target.column(bind!("SELECT source_oid::int8 FROM pgmi.table_state WHERE slot = $1 AND state = 'stale' AND is_published", slot))

@@ -1,10 +1,12 @@
 //! Running a subscription: sessions, and the retries between them.
 
 mod comparisons;
+pub mod cutover;
 mod ddl;
 mod head_start;
 mod inspect;
 mod late_publications;
+mod loops;
 mod opening;
 mod plugin_choice;
 mod reconcile;
@@ -16,6 +18,7 @@ pub mod stand_in;
 mod streaming;
 mod syncing;
 mod table_list;
+pub mod verify;
 
 use std::time::{Duration, Instant};
 
@@ -24,6 +27,7 @@ use humantime::format_duration;
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashSet;
 
+pub use self::loops::check_no_loop;
 pub use self::reconcile::{Notice, Rules};
 pub use self::resume::check_continuity;
 use self::retry::Decision;
@@ -32,13 +36,14 @@ pub use self::table_list::{TableList, records_to_start_over};
 use crate::apply::SpoolDir;
 use crate::model::captured::{CAPTURE_SCHEMA, LOG_TABLE};
 use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::interrupt::{Interrupt, TICK, Task};
+use crate::model::interrupt::{Interrupt, Task};
 use crate::model::options::{RunOptions, StreamOption, StreamOptions, Until};
 use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Endpoints};
 use crate::relay::RelayCommand;
 use crate::schema::warnings::Warning;
+use crate::store::cutover::Finished;
 use crate::store::{Holder, Subscription, SubscriptionLock};
 use crate::tablesync::TableSyncs;
 use crate::telemetry::Metrics;
@@ -149,7 +154,7 @@ impl Supervisor {
         })
     }
 
-    /// Returns when `--until` is reached. Without that, it only ever fails or is interrupted.
+    /// Returns when `--until` is reached, or when a cutover has finished the subscription.
     pub fn run(mut self) -> Result<()> {
         let outcome = self.run_sessions();
         if self.syncs.take().is_some_and(|syncs| !syncs.is_idle()) {
@@ -191,6 +196,12 @@ impl Supervisor {
                     log::info!("{option}; starting a new stream");
                     self.stream_options.add(option);
                     continue;
+                }
+                Err(error) if self.has_saved_state && error.is_caused_by::<Finished>() => {
+                    log::info!(
+                        "a cutover has finished the subscription, so there is nothing more to replicate"
+                    );
+                    return Ok(());
                 }
                 Err(error) => error,
             };
@@ -259,12 +270,10 @@ impl Supervisor {
         &self,
         write: impl FnOnce(&mut Connection, &str) -> Result<()> + Send + 'static,
     ) {
-        let (endpoints, began) = (self.endpoints.clone(), Instant::now());
+        let endpoints = self.endpoints.clone();
         let task = Task::spawn(&Interrupt::default(), move |interrupt| {
             write(&mut endpoints.target.interrupted_by(&interrupt).connect()?, &endpoints.slot)
         });
-        while !task.is_finished() && began.elapsed() < RECORD_TIMEOUT {
-            std::thread::sleep(TICK / 10);
-        }
+        task.ends_within(RECORD_TIMEOUT);
     }
 }

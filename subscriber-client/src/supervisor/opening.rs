@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use pgmi_wire::Lsn;
 
-use super::Supervisor;
 use super::head_start::describe_targets;
 use super::reconcile::Rules;
 use super::resume::{Continuity, check_continuity, lost_slot};
 use super::session::{Descriptions, Inspected, Session};
 use super::table_list::{TableList, records_to_start_over};
+use super::{Supervisor, check_no_loop};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
@@ -44,6 +44,7 @@ struct Saved {
 impl Saved {
     fn load(control: &mut Connection, slot: &str) -> Result<Option<Self>> {
         let Some(subscription) = Subscription::load(control, slot)? else { return Ok(None) };
+        subscription.check_may_run()?;
         prepared::settle(control, slot, &subscription.prepared)?;
         Ok(Some(Self { subscription, records: tables::load(control, slot)? }))
     }
@@ -201,6 +202,10 @@ impl Supervisor {
         used_slot.into_iter().for_each(|warning| self.warn_once(warning));
         let snapshot = self.take_slot(&mut session, continuity, saved.as_ref())?;
         self.save(&mut session, identity, continuity, saved.as_ref())?;
+        if saved.is_none() {
+            // Of two that start at once, at least one sees the other now.
+            check_no_loop(session.tables.records(), &mut session.source, &mut session.control)?;
+        }
         Ok((session, snapshot))
     }
 
@@ -312,6 +317,7 @@ impl Supervisor {
         let (tables, control) = (&session.tables, &mut session.control);
         self.check_names(tables)?;
         self.role.check_may_empty(tables.records())?;
+        check_no_loop(tables.records(), &mut session.source, control)?;
         schema::check_may_write(control)?;
         if tables.rules.copy_schema && saved.is_none() {
             find_pg_dump(session.source.major_version())?;

@@ -2,22 +2,24 @@
 
 use std::time::{Duration, Instant};
 
+use humantime::format_duration;
 use indicatif::MultiProgress;
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 use rustc_hash::FxHashMap;
 
-use crate::model::error::Result;
+use crate::model::error::{Error, Result};
 use crate::model::interrupt::{Every, Task};
 use crate::model::oid::SourceOid;
 use crate::model::options::{DEFAULT_RETRY, RunOptions};
+use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::Connection;
 use crate::pg::Endpoints;
 use crate::source::{self, PublishedTables};
 use crate::store::{Holder, Subscription, SubscriptionLock, tables};
 use crate::supervisor::{MAX_DELAY, Role, Supervisor};
-use crate::tablesync::Waiter;
+use crate::tablesync::compare::Waiter;
 use crate::telemetry::{Metrics, show_progress};
 
 const POLL: Duration = Duration::from_millis(25);
@@ -30,6 +32,8 @@ pub struct Client {
     pub target: Connection,
     /// As it was when the command began.
     pub subscription: Subscription,
+    /// How long to wait for an open transaction, or for a position that does not move. `None` is for good.
+    pub max_wait: Option<Duration>,
     role: Role,
     /// It ends without an error when it gives way to a client.
     stand_in: Option<Task<()>>,
@@ -50,6 +54,7 @@ impl Client {
             endpoints,
             target,
             subscription,
+            max_wait: None,
             role,
             stand_in: None,
             missing_since: None,
@@ -78,16 +83,33 @@ impl Client {
         mut is_done: impl FnMut(&mut Self) -> Result<bool>,
     ) -> Result<()> {
         let mut note = Every::new(BETWEEN_NOTES);
+        let (mut position, mut moved_at) = (None, Instant::now());
         while !is_done(self)? {
             match self.stand_in.take_if(|task| task.is_finished()) {
                 Some(ended) => ended.join()?,
                 None if self.stand_in.is_none() => self.stand_in_if_needed()?,
                 None => {}
             }
+            let state = self.state()?;
+            state.check_may_run()?;
+            if position.replace(state.applied_lsn) != Some(state.applied_lsn) {
+                moved_at = Instant::now();
+            }
+            let failure = state
+                .last_error
+                .map(|error| format!("; its last error: {error}"))
+                .unwrap_or_default();
+            if let Some(limit) = self.max_wait.filter(|&limit| moved_at.elapsed() > limit) {
+                return Err(Error::stop(
+                    format!(
+                        "the target's position has not moved for {}{failure}",
+                        format_duration(limit)
+                    ),
+                    "keep pgmi run going, and run the command again once pgmi status shows no lag",
+                ));
+            }
             if note.is_due() {
-                let failure =
-                    self.state()?.last_error.map(|error| format!("; its last error: {error}"));
-                log::info!("waiting for the client to {what}{}", failure.unwrap_or_default());
+                log::info!("waiting for the client to {what}{failure}");
             }
             self.endpoints.interrupt().sleep(POLL)?;
         }
@@ -97,6 +119,16 @@ impl Client {
     /// Waits until every published table is copied and all that has committed is applied.
     /// Returns that point.
     pub fn drain(&mut self, source: &mut Connection) -> Result<Lsn> {
+        self.drain_tables(source, &|_| true)
+    }
+
+    /// As `drain`, but only these tables have to be copied.
+    pub fn drain_tables(
+        &mut self,
+        source: &mut Connection,
+        is_wanted: &dyn Fn(&TableName) -> bool,
+    ) -> Result<Lsn> {
+        self.subscription.check_may_run()?;
         let mark = source::mark(source)?;
         let (mut published, mut reread) =
             (self.published(source)?, Every::new(Duration::from_secs(2)));
@@ -104,6 +136,7 @@ impl Client {
             if reread.is_due() {
                 published = client.published(source)?;
             }
+            published.tables.retain(|table| is_wanted(&table.name));
             let position = client.state()?.applied_lsn;
             Ok(position >= mark && covers(&client.tables()?, &published, position))
         })?;
@@ -170,21 +203,19 @@ impl Client {
 }
 
 impl Waiter for Client {
-    fn control(&mut self) -> &mut Connection {
-        &mut self.target
+    fn wait_until(&mut self, what: &str, is_done: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
+        self.replicate_until(what, |_| is_done())
     }
 
-    fn wait_until(
-        &mut self,
-        what: &str,
-        is_done: &mut dyn FnMut(&mut Connection) -> Result<bool>,
-    ) -> Result<()> {
-        self.replicate_until(what, |client| is_done(&mut client.target))
+    fn max_wait(&self) -> Option<Duration> {
+        self.max_wait
     }
 
-    /// Ends the stand-in, if there is one. A later wait starts another.
+    /// `verify` replicates no further than it has to. A later wait starts another stand-in.
     fn before_release(&mut self) {
-        self.stand_in = None;
+        if self.role == Role::StandInForVerify {
+            self.stand_in = None;
+        }
     }
 }
 

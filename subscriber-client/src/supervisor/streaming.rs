@@ -12,7 +12,7 @@ use super::reconcile::after_comparison;
 use super::resume::lost_slot;
 use super::session::{Descriptions, Inspected, Session, SessionEnd};
 use super::table_list::TableList;
-use super::{Role, Supervisor};
+use super::{Role, Supervisor, check_no_loop};
 use crate::apply::{ApplyOutcome, ApplyWorker, Captured, End, RelationMap, Setup};
 use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, SqlState};
@@ -20,12 +20,13 @@ use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{Plugin, StreamOption, Until};
 use crate::model::table::{TableRecord, TableState};
 use crate::relay::RelayedStream;
+use crate::schema::warnings::Warning;
 use crate::source::capture::Lull;
 use crate::source::{
     ChangeStream, HeldSnapshot, Listing, PublicationMonitor, ReplicationConnection, Route,
     SourceInfo, StreamRequest, Walsender,
 };
-use crate::store::{TargetSession, tables};
+use crate::store::{TargetSession, cutover, tables};
 use crate::tablesync::{Compared, TableSyncs};
 use crate::target::read_names;
 
@@ -249,6 +250,7 @@ impl Supervisor {
             streaming.worker.wake_at = streaming.pending_listing();
             match streaming.worker.run(&|| streaming.syncs.has_group_ended())? {
                 ApplyOutcome::ReachedEnd => {
+                    self.follow_cutover(streaming)?;
                     return streaming.run_deferred_ddl().map(|()| SessionEnd::Finished);
                 }
                 ApplyOutcome::NeedsOption(option) => {
@@ -294,6 +296,7 @@ impl Supervisor {
     }
 
     fn housekeeping(&mut self, streaming: &mut Streaming) -> Result<()> {
+        self.follow_cutover(streaming)?;
         self.note_resyncs(streaming)?;
         let results = streaming.comparisons.take_results()?;
         if results.is_empty()
@@ -304,6 +307,23 @@ impl Supervisor {
         // A result counts only for a table that has not changed since, so the list is read first.
         self.update_tables(streaming)?;
         streaming.record_results(&results)
+    }
+
+    /// Ends the session after a fenced cutover, and warns of changes after a plain one.
+    fn follow_cutover(&mut self, streaming: &mut Streaming) -> Result<()> {
+        if let Some(drained) =
+            cutover::watch(&mut streaming.worker.relations.control, &self.endpoints.slot)?
+            && streaming.worker.has_applied_changes()
+        {
+            self.warn_once(Warning {
+                what: format!(
+                    "the source has changed after the cutover at {drained}, and those changes are applied; \
+                     they overwrite any that the application has made on the target"
+                ),
+                fix: "unless that cutover was a rehearsal, stop the writer on the source, and stop pgmi run".into(),
+            });
+        }
+        Ok(())
     }
 
     /// Returns whether `pgmi resync` has asked for a copy.
@@ -393,14 +413,18 @@ impl Supervisor {
         let RelationMap { catalog, control, .. } = &mut streaming.worker.relations;
         tables.check_have_targets(TableRecord::awaits_copy, &self.endpoints.source, control)?;
         tables.check_new_are_empty(catalog, control)?;
-        tables.commit(control, &self.endpoints.slot, streaming.tables.records())?;
-        if tables.iter().any(|(_, record)| {
+        let has_new_pairs = tables.iter().any(|(_, record)| {
             record
                 .target
                 .is_some_and(|target| !streaming.inspected.contains(&(record.oid(), target)))
-        }) {
-            let mut source = self.endpoints.source.connect()?;
-            self.inspect(&tables, &mut streaming.inspected, catalog, &mut source, control)?;
+        });
+        let mut source = has_new_pairs.then(|| self.endpoints.source.connect()).transpose()?;
+        if let Some(source) = &mut source {
+            check_no_loop(tables.records(), source, control)?;
+        }
+        tables.commit(control, &self.endpoints.slot, streaming.tables.records())?;
+        if let Some(source) = &mut source {
+            self.inspect(&tables, &mut streaming.inspected, catalog, source, control)?;
         }
         streaming.worker.set_tables(tables.records(), &tables.names);
         tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));

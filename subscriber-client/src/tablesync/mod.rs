@@ -6,7 +6,7 @@
 
 mod attempt;
 mod chunk;
-mod compare;
+pub mod compare;
 mod finish;
 mod group;
 mod indexes;
@@ -26,9 +26,8 @@ mod suspects;
 mod syncs;
 
 pub use attempt::{CaughtUp, SyncSetup};
-pub use compare::{Comparison, ConsistentPoint, PauseLimit, Waiter};
 pub use group::SourceView;
 pub use preconditions::{check_empty, find_mapping, mapping_for_copy};
 pub use reset::check_may_empty;
-pub use suspects::{Compared, compare_in_background};
+pub use suspects::{Compared, Comparison, compare_in_background};
 pub use syncs::TableSyncs;

@@ -15,8 +15,8 @@ use crate::apply::queued_changes;
 use crate::model::blocks::BlockRange;
 use crate::model::error::{Error, Result};
 use crate::model::sql::{self, ident, literal};
+use crate::pg::Connection;
 use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, bind};
 use crate::source::Snapshot;
 use crate::store::queue::{self, Key};
 use crate::store::table_sync::{self, TableSync};
@@ -93,24 +93,17 @@ impl Repair<'_> {
         Ok(())
     }
 
-    /// The places, among the published columns, of the replica identity's, or else the primary key's.
+    /// The places of the key's columns, if their values are the same on both servers.
     fn key(&mut self) -> Result<Vec<usize>> {
         let (table, mapping) = (&self.job.plan.table, &self.job.mapping);
-        let numbers: Vec<i16> = self.source.column(bind!(
-            "SELECT unnest(indkey[:indnkeyatts - 1]) FROM (SELECT * FROM pg_index WHERE indrelid = $1 \
-             AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC LIMIT 1) AS i",
-            table.oid()
-        ))?;
-        let place = |number: &i16| {
-            let at = table.columns.iter().position(|column| column.number == *number)?;
+        let is_alike = |&at: &usize| {
             let target = mapping.column(at);
-            let is_alike = target.type_name == table.columns[at].type_name
+            target.type_name == table.columns[at].type_name
                 && target.type_info.is_portable
-                && !mapping.table.is_computed(&target.name);
-            is_alike.then_some(at)
+                && !mapping.table.is_computed(&target.name)
         };
-        let key: Option<Vec<usize>> = numbers.iter().map(place).collect();
-        key.filter(|key| !key.is_empty()).ok_or_else(|| Error::fatal(Obstacle::NoKey))
+        let key = table.unique_key(self.source)?.filter(|key| key.iter().all(is_alike));
+        key.ok_or_else(|| Error::fatal(Obstacle::NoKey))
     }
 
     /// Adds the old and the new key of each row.

@@ -1,20 +1,24 @@
 //! Compares the tables that may have missed rows, on a thread beside the stream.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::{Comparison, ConsistentPoint, PauseLimit, Waiter, find_mapping};
+use super::compare::{self, ComparedPair, ConsistentPoint, Depth, Finding, Plan, Waiter};
+use super::find_mapping;
 use crate::model::error::Result;
 use crate::model::fingerprint::Fingerprint;
 use crate::model::interrupt::{Interrupt, TICK, Task};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Endpoints};
-use crate::source::PublishedTables;
+use crate::source::{PublishedTables, RowFilters};
 use crate::store::tables;
 use crate::target::{Catalog, NotValid, TargetTable};
 
-const MAX_PAUSE: Duration = Duration::from_secs(1);
+pub enum Comparison {
+    Equal,
+    Different { how: String },
+    NotComparable { why: String },
+}
 
 pub struct Compared {
     /// The pair that was compared. If either has changed since, the result says nothing.
@@ -25,23 +29,12 @@ pub struct Compared {
     pub can_be_reloaded: bool,
 }
 
-struct Polling {
-    control: Connection,
-    interrupt: Interrupt,
-}
+struct Polling<'a>(&'a Interrupt);
 
-impl Waiter for Polling {
-    fn control(&mut self) -> &mut Connection {
-        &mut self.control
-    }
-
-    fn wait_until(
-        &mut self,
-        _: &str,
-        is_done: &mut dyn FnMut(&mut Connection) -> Result<bool>,
-    ) -> Result<()> {
-        while !is_done(&mut self.control)? {
-            self.interrupt.sleep(TICK)?;
+impl Waiter for Polling<'_> {
+    fn wait_until(&mut self, _: &str, is_done: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
+        while !is_done()? {
+            self.0.sleep(TICK)?;
         }
         Ok(())
     }
@@ -78,18 +71,15 @@ fn compare(
     published: &PublishedTables,
     suspects: &[TableRecord],
 ) -> Result<Vec<Compared>> {
-    let mut waiter =
-        Polling { control: endpoints.target.connect()?, interrupt: endpoints.interrupt().clone() };
-    let Some(mut point) =
-        ConsistentPoint::make(endpoints, &mut waiter, PauseLimit::AtMost(MAX_PAUSE))?
+    let control = &mut endpoints.target.connect()?;
+    let Some(mut point) = ConsistentPoint::make(endpoints, &mut Polling(endpoints.interrupt()))?
     else {
         return Ok(Vec::new());
     };
-    let control = &mut waiter.control;
     let oids: Vec<SourceOid> = suspects.iter().map(TableRecord::oid).collect();
     let at_point = published.read_some(&mut point.source, &oids)?;
     let mut catalog = Catalog::new(point.source.major_version());
-    let mut results = Vec::new();
+    let mut pairs = Vec::new();
     for table in &at_point.tables {
         let Some(target) = suspects
             .iter()
@@ -103,20 +93,31 @@ fn compare(
         if find_mapping(table, &at_point.types, &copy).is_none() {
             continue;
         }
-        let comparison = match point.compare(table, &at_point.types, &copy) {
-            Ok(comparison) => comparison,
-            Err(error) if error.is_fatal() => Comparison::NotComparable { why: error.to_string() },
-            Err(error) => return Err(error),
+        let filters = RowFilters::read(&[table], &mut point.source)?;
+        pairs.extend(ComparedPair::new((table, &copy), (&at_point.types, &filters), &point)?);
+    }
+    let (plan, mut results) = (Plan { pairs: &pairs, jobs: 1, depth: Depth::Tables }, Vec::new());
+    compare::compare_all(point, endpoints, &plan, |step| {
+        let Some((at, finding)) = step.finding else { return Ok(()) };
+        let comparison = match finding {
+            Finding::Equal { .. } => Comparison::Equal,
+            Finding::Unequal(unequal) => Comparison::Different {
+                how: compare::how_unequal(unequal.source_rows, unequal.target_rows),
+            },
+            Finding::Changed => return Ok(()),
+            Finding::Failed(error) => Comparison::NotComparable { why: error.to_string() },
         };
+        let ComparedPair { table, copy, .. } = &pairs[at];
         let can_be_reloaded = matches!(comparison, Comparison::Different { .. })
-            && can_be_reloaded(&copy, &endpoints.slot, control)?;
+            && can_be_reloaded(copy, &endpoints.slot, control)?;
         results.push(Compared {
             source: table.fingerprint.clone(),
-            target,
+            target: copy.oid,
             comparison,
             can_be_reloaded,
         });
-    }
+        Ok(())
+    })?;
     Ok(results)
 }
 

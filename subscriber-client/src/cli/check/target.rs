@@ -15,7 +15,9 @@ use crate::schema::warnings::{self, TablePair};
 use crate::schema::{locale, mismatch};
 use crate::source::{HASHES_ENUM, Identity};
 use crate::store::{Origin, Subscription, prepared, schema, tables};
-use crate::supervisor::{Notice, Rules, TableList, check_continuity, records_to_start_over};
+use crate::supervisor::{
+    Notice, Rules, TableList, check_continuity, check_no_loop, records_to_start_over,
+};
 use crate::tablesync::{check_empty, mapping_for_copy};
 use crate::target::{Catalog, MemberKind, RelationMapping, Writer};
 
@@ -49,6 +51,7 @@ pub(super) fn check(
 
     let mut records = Vec::new();
     if let Some(saved) = Subscription::load(&mut target, &endpoints.slot)? {
+        saved.check_may_run()?;
         records = tables::load(&mut target, &endpoints.slot)?;
         if let Some(replication) = &mut source.replication {
             let identity = Identity::read(replication)?;
@@ -73,6 +76,7 @@ pub(super) fn check(
         TableList::read(&records, source.published.clone(), rules, &mut catalog, &mut target)?;
     catalog.load(&mut target, tables.iter().filter_map(|(_, record)| record.target))?;
     let failures = report.failures;
+    report.require(check_no_loop(tables.records(), &mut source.connection, &mut target));
     check_names(&tables, &endpoints.source, report);
     for (table, record) in tables.iter() {
         let types = &source.published.types;

@@ -216,7 +216,7 @@ pub fn after_comparison(
         && compared.can_be_reloaded
         && !suspicion.concerns_target();
     Some(match &compared.comparison {
-        Comparison::Equal { .. } => {
+        Comparison::Equal => {
             notices.push(Notice::Info(format!("{name} is equal on both servers")));
             TableState::Streaming { copy_lsn: record.state.copy_lsn(), contents: Contents::InStep }
         }

@@ -319,7 +319,7 @@ fn a_schema_copy_is_asked_for_a_new_partition_and_not_for_a_renamed_one() {
 #[test]
 fn a_difference_leads_to_a_copy_only_where_the_table_may_be_emptied() {
     use Suspicion::{Rewritten, TargetReplaced};
-    let equal = || Comparison::Equal { rows: 1 };
+    let equal = || Comparison::Equal;
     let different = || Comparison::Different { how: String::new() };
     for (suspicion, comparison, rules, can_be_reloaded, filenode, expected) in [
         (Rewritten, equal(), COPY, true, 1, Some("streams")),

@@ -1,0 +1,112 @@
+//! Bringing the target's sequences up to the source's. None is ever moved back.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::sql::{self, literal};
+use crate::pg::{Connection, Json, bind};
+
+/// A statement locks each sequence that it names.
+const SEQUENCES_PER_QUERY: usize = 500;
+
+pub struct Copied {
+    pub count: usize,
+    /// The names of those that the target lacks.
+    pub missing: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sequence {
+    name: String,
+    owner_table: Option<String>,
+    owner_column: Option<String>,
+    /// The kind of its dependency on that column, which tells a serial's from an identity's.
+    kind: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Value {
+    last_value: i64,
+    is_called: bool,
+}
+
+/// A sequence of the target.
+#[derive(Deserialize)]
+struct Twin {
+    /// Of the source's sequence, in its list.
+    place: usize,
+    name: String,
+    increment: i64,
+    may_read: bool,
+    may_set: bool,
+}
+
+pub fn copy(source: &mut Connection, target: &mut Connection) -> Result<Copied> {
+    let sequences: Vec<Sequence> = source.select(
+        "SELECT c.oid::regclass AS name, attrelid::regclass AS owner_table, attname AS owner_column, deptype AS kind \
+         FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid \
+         LEFT JOIN (pg_depend d JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid) \
+         ON classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = classid AND deptype IN ('a', 'i') \
+         WHERE relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') ORDER BY 1",
+    )?;
+    let mut missing = Vec::new();
+    for chunk in sequences.chunks(SEQUENCES_PER_QUERY) {
+        let reads = chunk
+            .iter()
+            .map(|sequence| format!("SELECT last_value, is_called FROM {}", sequence.name));
+        let replies =
+            source.run(&sql::join(reads, "; ")).map_err(|error| needs(error, source, "SELECT"))?;
+        let values = replies
+            .iter()
+            .map(|reply| reply.records::<Value>())
+            .collect::<Result<Vec<Vec<Value>>>>()?;
+        let twins: Vec<Twin> = (target
+            .select(bind!(include_str!("twins_of_sequences.sql"), Json(chunk))))
+        .map_err(|error| needs(error, target, "UPDATE"))?;
+        if let Some(twin) = twins.iter().find(|twin| !twin.may_set) {
+            let cause =
+                format!("role {} may not set sequence {} on the target", target.user(), twin.name);
+            return Err(Error::stop(cause, grant(target, "UPDATE")));
+        }
+        let sets =
+            twins.iter().filter_map(|twin| Some(twin.advance_to(values.get(twin.place)?.first()?)));
+        target.execute(&sql::join(sets, "; "))?;
+        let lacks_twin =
+            |(place, _): &(usize, &Sequence)| !twins.iter().any(|twin| twin.place == *place);
+        missing.extend(
+            chunk.iter().enumerate().filter(lacks_twin).map(|(_, sequence)| sequence.name.clone()),
+        );
+    }
+    Ok(Copied { count: sequences.len() - missing.len(), missing })
+}
+
+impl Twin {
+    /// A statement that sets it, if its own next value comes before the source's.
+    fn advance_to(&self, Value { last_value, is_called }: &Value) -> String {
+        let (name, increment) = (literal(&self.name), self.increment);
+        // The privilege to set a sequence lets a role take its next value and put it back, but not read it.
+        let own = match self.may_read {
+            true => self.name.clone(),
+            false => format!(
+                "(SELECT setval({name}, nextval({name}), false) AS last_value, false AS is_called) AS own"
+            ),
+        };
+        let next = i128::from(*last_value) + i128::from(*is_called) * i128::from(increment);
+        format!(
+            "SELECT setval({name}, {last_value}, {is_called}) FROM {own} \
+             WHERE last_value::numeric + is_called::int * ({increment}) {} {next}",
+            if increment > 0 { "<" } else { ">" }
+        )
+    }
+}
+
+fn grant(server: &Connection, privilege: &str) -> String {
+    let (side, user) = (server.side(), server.user());
+    format!(
+        "on the {side}, run: GRANT {privilege} ON ALL SEQUENCES IN SCHEMA public TO {user};\n  and so for each schema"
+    )
+}
+
+fn needs(error: Error, server: &Connection, privilege: &str) -> Error {
+    error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, grant(server, privilege))
+}

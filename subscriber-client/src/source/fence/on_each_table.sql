@@ -1,0 +1,21 @@
+DECLARE
+    fence oid := {function}::regprocedure;
+    id oid;
+BEGIN
+    FOR id IN {tables} LOOP
+        BEGIN
+            SET LOCAL synchronous_commit = off;
+            -- Writers do not queue behind this lock, and autovacuum gives way to it.
+            BEGIN
+                SET LOCAL lock_timeout = '2s';
+                EXECUTE format('LOCK ONLY %s IN SHARE UPDATE EXCLUSIVE MODE', id::regclass);
+            EXCEPTION WHEN insufficient_privilege THEN
+            END;
+            SET LOCAL lock_timeout = '100ms';
+            EXECUTE format({statement}, id::regclass, {prefix} || fence, fence::regprocedure);
+        -- A table that has been dropped prints as a number.
+        EXCEPTION WHEN lock_not_available OR deadlock_detected OR insufficient_privilege OR undefined_table OR syntax_error THEN
+        END;
+        COMMIT;
+    END LOOP;
+END

@@ -1,0 +1,334 @@
+//! What a fenced cutover proves and sets up while the application still writes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use humantime::format_duration;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Undone, abort, connect_to_source, lift_with, lock, reverse};
+use crate::model::ddl::Stage;
+use crate::model::error::{Error, Result};
+use crate::model::fingerprint::{Fingerprint, Partition};
+use crate::model::interrupt::{Interrupt, TICK};
+use crate::model::oid::SourceOid;
+use crate::model::sql::{self, TableName};
+use crate::model::table::{Contents, TableRecord, TableState};
+use crate::pg::{Connection, Endpoints, bind, own_backend};
+use crate::schema::execute;
+use crate::source::fence::{Fence, Others, Writers};
+use crate::source::{self, PublishedTables, SourceInfo, SourceTable};
+use crate::store::cutover::{self, Phase};
+use crate::store::pause::{self, Pause};
+use crate::store::{Origin, Subscription, schema};
+use crate::supervisor::stand_in::Client;
+use crate::tablesync::compare::Waiter;
+use crate::telemetry::failpoint::crash_point;
+
+/// Before writes are blocked: how long it waits for an open transaction, or for a target that makes no progress.
+const MAX_WAIT: Duration = Duration::from_secs(30);
+/// The fence goes up once a drain takes no longer than this, or after that many drains.
+const SHORT_DRAIN: Duration = Duration::from_millis(200);
+const MAX_DRAINS: usize = 10;
+const MAX_NAMED: usize = 10;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub reverse: bool,
+    pub max_pause: Duration,
+}
+
+pub struct FencedCutover {
+    pub(super) endpoints: Endpoints,
+    pub(super) options: Options,
+    pub(super) source: Connection,
+    /// It holds the cutover's lock.
+    pub(super) target: Connection,
+    pub(super) fence: Fence,
+    pub published: Arc<PublishedTables>,
+    /// The tables on which a statement can change published rows.
+    pub(super) reach: Vec<SourceOid>,
+    /// A cutover that was killed has done the slow work, and left writes blocked.
+    pub is_resumed: bool,
+    /// Once this is set, only the target knows whether the fence may be lifted.
+    pub(super) may_have_finished: bool,
+}
+
+impl FencedCutover {
+    /// Proves that each later step is permitted. It changes nothing.
+    pub fn begin(client: &mut Client, options: Options) -> Result<Self> {
+        let endpoints = client.endpoints.clone();
+        client.max_wait = Some(MAX_WAIT);
+        let (mut target, mut source) = (lock(&endpoints)?, connect_to_source(&endpoints)?);
+        let saved = Subscription::require(&mut target, &endpoints.slot)?;
+        saved.check_may_run()?;
+        check_is_followed(&saved, &mut source)?;
+        schema::check_may_write(&mut target)?;
+        let fence = Fence::of(&endpoints.slot);
+        fence.try_raising(&mut source)?;
+        let is_resumed =
+            saved.cutover == Some(Phase::Fenced) && fence.is_up(&mut source)? == Some(true);
+        let published = Arc::new(client.published(&mut source)?);
+        let mut cutover = Self {
+            endpoints,
+            options,
+            source,
+            target,
+            fence,
+            published,
+            reach: Vec::new(),
+            is_resumed,
+            may_have_finished: false,
+        };
+        cutover.check_fence_holds()?;
+        if options.reverse {
+            reverse::check(
+                &cutover.endpoints,
+                &cutover.published,
+                &mut cutover.source,
+                &mut cutover.target,
+            )?;
+        }
+        Ok(cutover)
+    }
+
+    /// A table with no trigger relies on the read-only default, which only new sessions get.
+    fn check_fence_holds(&mut self) -> Result<()> {
+        let oids: Vec<SourceOid> =
+            self.published.tables.iter().flat_map(|table| table.fingerprint.oids()).collect();
+        self.reach = Fence::reach(&mut self.source, &oids)?;
+        let others = Others::read(&mut self.source)?;
+        self.check_may_last(&others)
+    }
+
+    /// The names of the tables that the role may not give a trigger, and the fix.
+    fn unguarded(&mut self) -> Result<Option<(String, String)>> {
+        let unguarded = self.fence.unguarded(&mut self.source, &self.reach)?;
+        let names: Vec<&String> =
+            unguarded.iter().filter(|table| !table.may_guard).map(|table| &table.name).collect();
+        let fix = format!(
+            "on the source, run: GRANT TRIGGER ON {} TO {};",
+            sql::list(&names),
+            self.source.user()
+        );
+        let more = if names.len() > MAX_NAMED { " and others" } else { "" };
+        Ok((!names.is_empty()).then(|| (sql::list(names.iter().take(MAX_NAMED)) + more, fix)))
+    }
+
+    /// Fails if a session that cannot be ended could go on writing.
+    pub(super) fn check_may_last(&mut self, others: &Others) -> Result<()> {
+        let (roles, user) = (sql::list(others.lasting_roles()), self.source.user());
+        if roles.is_empty() {
+            return Ok(());
+        }
+        let Some((tables, fix)) = self.unguarded()? else { return Ok(()) };
+        Err(Error::stop(
+            format!(
+                "role {user} may neither end the sessions of {roles} on the source, nor put a trigger on {tables}, so the fence would not stop them"
+            ),
+            format!(
+                "{fix}\n  or close those sessions; or, unless they are a superuser's: GRANT pg_signal_backend TO {user};"
+            ),
+        ))
+    }
+
+    /// Reads the published tables again. Returns those whose rows the stream may have missed: since the last
+    /// reading, or at any time if they were not compared after it.
+    pub fn relist(
+        &mut self,
+        client: &mut Client,
+        were_compared: bool,
+    ) -> Result<FxHashSet<TableName>> {
+        let now = Arc::new(client.published(&mut self.source)?);
+        let before = std::mem::replace(&mut self.published, now);
+        self.check_fence_holds()?;
+        client.drain(&mut self.source)?;
+        let (records, before) = (client.tables()?, before.by_oid());
+        let recorded: FxHashMap<SourceOid, &TableRecord> =
+            records.iter().map(|record| (record.oid(), record)).collect();
+        let is_doubtful = |table: &&Arc<SourceTable>| match were_compared {
+            true => before
+                .get(&table.oid())
+                .is_some_and(|before| may_hide_rows(&table.fingerprint, &before.fingerprint)),
+            false => recorded.get(&table.oid()).is_some_and(|record| {
+                !matches!(record.state, TableState::Streaming { contents: Contents::InStep, .. })
+                    || may_hide_rows(&table.fingerprint, &record.source)
+            }),
+        };
+        Ok(self
+            .published
+            .tables
+            .iter()
+            .filter(is_doubtful)
+            .map(|table| table.name.clone())
+            .collect())
+    }
+
+    /// Sets up all that the pause needs, and waits until the target is close behind the source.
+    pub fn prepare(&mut self, client: &mut Client) -> Result<()> {
+        let slot = self.endpoints.slot.clone();
+        self.try_finishing()?;
+        self.check_other_writers()?;
+        schema::migrate(&mut self.target)?;
+        if !self.is_resumed {
+            cutover::set(&mut self.target, &slot, Some(Phase::Preparing))?;
+        }
+        crash_point("cutover-preparing");
+        reverse::remove(&self.endpoints, &mut self.source, &mut self.target)?;
+        if self.options.reverse {
+            let options = &client.subscription.options;
+            let servers = (&mut self.source, &mut self.target);
+            reverse::prepare(&self.endpoints, (&self.published, options), servers, MAX_WAIT)?;
+        }
+        self.wait_for_prepared()?;
+        self.fence.install(&mut self.source)?;
+        // A table that is busy now gets its trigger once its writers have been ended.
+        self.fence.guard(&mut self.source, &self.reach)?;
+        crash_point("cutover-prepared");
+        self.catch_up(client)
+    }
+
+    /// Tries the statements of the last transaction, and rolls them back.
+    fn try_finishing(&mut self) -> Result<()> {
+        let fences = Fence::all(&mut self.target)?;
+        let mut target = self.target.begin()?;
+        target.execute(bind!(
+            "SELECT set_config('lock_timeout', $1, true)",
+            self.options.max_pause.as_millis().to_string()
+        ))?;
+        for fence in fences {
+            fence
+                .lift(&mut target)
+                .map_err(|error| error.context("cannot lift the fence on the target"))?;
+        }
+        execute::run_within(&mut target, &self.endpoints.slot, Stage::Cutover)
+    }
+
+    fn check_other_writers(&mut self) -> Result<()> {
+        if let Some((tables, fix)) = self.unguarded()? {
+            let what = format!(
+                "the fence has no trigger on {tables}, so a new session can write there by BEGIN READ WRITE"
+            );
+            log::warn!("{}", Error::stop(what, fix));
+        }
+        let subscriptions: Vec<String> = self.source.column(bind!(
+            "SELECT format('ALTER SUBSCRIPTION %I DISABLE;', subname) FROM pg_subscription s WHERE subenabled \
+             AND EXISTS (SELECT FROM pg_subscription_rel WHERE srsubid = s.oid AND srrelid IN (SELECT unnest($1::oid[])))",
+            self.reach
+        ))?;
+        if subscriptions.is_empty() {
+            return Ok(());
+        }
+        Err(Error::stop(
+            "a subscription writes to the published tables on the source, and the fence does not stop one",
+            format!("on the source, run: {}", subscriptions.join(" ")),
+        ))
+    }
+
+    /// One that has been forgotten would keep writes blocked for as long as is allowed.
+    fn wait_for_prepared(&mut self) -> Result<()> {
+        let (mut prepared, began) =
+            (Writers::read(&mut self.source, &self.reach)?.only_prepared(), Instant::now());
+        while let Some(left) = prepared.any_left(&mut self.source)? {
+            if began.elapsed() > self.options.max_pause {
+                return Err(Error::stop(
+                    format!(
+                        "{left} has written to a published table, and could commit after the cutover"
+                    ),
+                    "end it on the source with COMMIT PREPARED or ROLLBACK PREPARED",
+                ));
+            }
+            self.endpoints.interrupt().sleep(TICK)?;
+        }
+        Ok(())
+    }
+
+    fn catch_up(&mut self, client: &mut Client) -> Result<()> {
+        let (slot, target) = (&self.endpoints.slot, &mut self.target);
+        pause::request(target, slot, Pause::NEVER)?;
+        let mut took = Duration::ZERO;
+        for _ in 0..MAX_DRAINS {
+            let (began, mark) = (Instant::now(), source::mark(&mut self.source)?);
+            client.wait_until("catch up", &mut || {
+                Ok(Subscription::require(target, slot)?.applied_lsn >= mark
+                    && pause::is_seen(target, slot)?)
+            })?;
+            took = began.elapsed();
+            if took <= SHORT_DRAIN {
+                break;
+            }
+        }
+        if took < self.options.max_pause {
+            return Ok(());
+        }
+        Err(Error::stop(
+            format!(
+                "the target stays {:.1} s behind, and writes may be paused for only {}",
+                took.as_secs_f64(),
+                format_duration(self.options.max_pause)
+            ),
+            "choose a quieter time, or raise --max-pause",
+        ))
+    }
+
+    /// After an error or a signal. The fence is lifted first, and without the target if that is safe.
+    pub fn undo(self) -> Result<Undone> {
+        let endpoints = self.endpoints.interrupted_by(&Interrupt::default());
+        let (pid, may_have_finished) = (self.source.backend_pid(), self.may_have_finished);
+        let target_pid = self.target.backend_pid();
+        let fence = self.fence;
+        drop((self.source, self.target));
+        let mut was_up = false;
+        if !may_have_finished {
+            let mut source = connect_to_source(&endpoints)?;
+            // A statement that raises the fence may still be on its way.
+            source.end_backends(own_backend(pid), Duration::from_secs(5))?;
+            was_up = lift_with(&[fence], &mut source, |_| Ok(()))?;
+        }
+        let undone = endpoints.target.connect().and_then(|mut target| {
+            target.end_backends(own_backend(target_pid), Duration::from_secs(5))?;
+            abort(&endpoints)
+        });
+        match undone {
+            Ok(_) if was_up => Ok(Undone::Fence),
+            Err(error) if !may_have_finished => {
+                log::warn!(
+                    "{}",
+                    Error::stop(format!("could not clean up: {error}"), "run pgmi cutover --abort")
+                );
+                Ok(if was_up { Undone::Fence } else { Undone::Nothing })
+            }
+            undone => undone,
+        }
+    }
+}
+
+/// Whether the table has changed in a way of which the stream may not carry all rows.
+pub(super) fn may_hide_rows(now: &Fingerprint, before: &Fingerprint) -> bool {
+    let is_as_before = |partition: &Partition| before.partitions.contains(partition);
+    let is_new_and_empty = |partition: &Partition| {
+        partition.began_empty && !before.oids().any(|oid| oid == partition.oid)
+    };
+    now.may_be_rewritten_since(before)
+        || !now.has_terms_of(before)
+        || !now
+            .partitions
+            .iter()
+            .all(|partition| is_as_before(partition) || is_new_and_empty(partition))
+        || !before.oids().all(|oid| now.oids().any(|own| own == oid))
+}
+
+/// A fence on the wrong database would stop another application.
+fn check_is_followed(saved: &Subscription, source: &mut Connection) -> Result<()> {
+    let system_id: String =
+        source.query("SELECT system_identifier FROM pg_control_system()")?.get(0)?;
+    let has_slot =
+        SourceInfo::read(source, &saved.slot)?.slot.is_some_and(|slot| slot.is_in_this_database);
+    match &saved.origin {
+        Origin::Follows(followed) if has_slot && followed.system_id == system_id => Ok(()),
+        _ => Err(Error::stop(
+            format!("the target does not follow this source by slot {}", saved.slot),
+            "check --source; pgmi status and pgmi run say more",
+        )),
+    }
+}

@@ -84,6 +84,8 @@ fn no_acknowledged_write_is_lost_and_no_later_one_is_taken() {
     pair.pgmi("cutover --fence --reverse").failed(&["not kept for a way back"]);
     pair.pgmi("drop").succeeded().says(&["stays read-only"]);
     assert_fenced(&pair.source);
+    pair.catch_up();
+    pair.pgmi("cutover --fence").failed(&["the fence of an earlier cutover"]);
     pair.pgmi("cutover --abort").succeeded().says(&["the fence is lifted"]);
     pair.source.sql(INSERT);
 }

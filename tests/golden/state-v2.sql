@@ -34,7 +34,7 @@ CREATE TABLE pgmi.table_state (
     copy_lsn pg_lsn,
     source jsonb NOT NULL,
     note text,
-    source_oid oid GENERATED ALWAYS AS ((source->>'oid')::oid) STORED,
+    source_oid oid,
     is_published boolean NOT NULL DEFAULT true,
     target regclass,
     common_name jsonb,
@@ -104,12 +104,12 @@ INSERT INTO pgmi.table_state VALUES
      '{"oid": :t_oid, "memberships": [{"row": "table :t_membership", "attachments": ""}], "actions": "iudt",
        "row_filter": "none", "column_list": null, "partitions": [],
        "storage": {"filenode": :t_oid, "toast_table": null, "tablespace": 0, "is_from_truncate": false}}',
-     NULL, DEFAULT, true, 't', NULL, 'rewritten'),
+     NULL, :t_oid, true, 't', NULL, 'rewritten'),
     ('s', 'public', 'half', 'copying', NULL,
      '{"oid": :half_oid, "memberships": [{"row": "table :half_membership", "attachments": ""}], "actions": "iudt",
        "row_filter": "none", "column_list": null, "partitions": [],
        "storage": {"filenode": :half_oid, "toast_table": null, "tablespace": 0, "is_from_truncate": false}}',
-     NULL, DEFAULT, true, 'half', NULL, NULL);
+     NULL, :half_oid, true, 'half', NULL, NULL);
 INSERT INTO pgmi.deferred_ddl VALUES ('s', 0, 'table', :half_oid, 'CREATE INDEX half_id ON public.half (id);');
 INSERT INTO pgmi.table_sync SELECT slot, source_oid, target, ':lsn', source,
     '[{"relation": :half_oid, "first": 0, "end": 2}]', '{"phase": "copying", "rows": 1}'

@@ -35,7 +35,7 @@ CREATE TABLE pgmi.table_state (
     copy_lsn pg_lsn,              -- commits before this are part of the copy
     source jsonb NOT NULL,
     note text,
-    source_oid oid GENERATED ALWAYS AS ((source->>'oid')::oid) STORED,
+    source_oid oid,               -- not generated, which from 18 on would fail under a publication of all tables
     is_published boolean NOT NULL DEFAULT true,
     target regclass,              -- NULL until the table's next run finds or creates it
     common_name jsonb,            -- the last name that both had; NULL means the source's name

@@ -3,13 +3,13 @@
 UPDATE pgmi.version SET version = 2;
 
 ALTER TABLE pgmi.table_state
-    ADD source_oid oid GENERATED ALWAYS AS ((source->>'oid')::oid) STORED,
+    ADD source_oid oid,
     ADD is_published boolean NOT NULL DEFAULT true,
     ADD target regclass,
     ADD common_name jsonb,
     ADD to_compare text;
 
-UPDATE pgmi.table_state SET is_published = false WHERE source->'memberships' = '[]';
+UPDATE pgmi.table_state SET source_oid = (source->>'oid')::oid, is_published = source->'memberships' IS DISTINCT FROM '[]';
 
 -- Version 1 could keep a table under an old name too, and after a new source, under another's OID.
 DELETE FROM pgmi.table_state WHERE ctid NOT IN (

@@ -66,8 +66,13 @@ impl FencedCutover {
         schema::check_may_write(&mut target)?;
         let fence = Fence::of(&endpoints.slot);
         fence.try_raising(&mut source)?;
-        let is_resumed =
-            saved.cutover == Some(Phase::Fenced) && fence.is_up(&mut source)? == Some(true);
+        let is_resumed = fence.is_up(&mut source)? == Some(true);
+        if is_resumed && saved.cutover != Some(Phase::Fenced) {
+            return Err(Error::stop(
+                "the source is still behind the fence of an earlier cutover",
+                "nobody can write there, so leave out --fence",
+            ));
+        }
         let published = Arc::new(client.published(&mut source)?);
         let mut cutover = Self {
             endpoints,

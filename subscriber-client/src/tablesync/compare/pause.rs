@@ -16,6 +16,8 @@ use crate::store::{Subscription, prepared};
 const SLOT_PREFIX: &str = "pgmi_verify";
 /// The target ends the session that has asked for a pause, and so the pause, after this much silence.
 pub const MAX_SILENCE: Duration = Duration::from_millis(1500);
+/// A distant target gets longer, since this process has other things to ask it in between.
+const ROUND_TRIPS_OF_SILENCE: u32 = 10;
 /// How far apply stays behind the source while the snapshot may come at any moment.
 const MARGIN: Duration = Duration::from_secs(1);
 
@@ -49,9 +51,10 @@ impl PausedStream {
         let (name, info) = (&endpoints.slot, SourceInfo::read(source, &endpoints.slot)?);
         let mut exporter = ReplicationConnection::open(&endpoints.source)?;
         let mut control = endpoints.target.connect()?;
+        let silence = MAX_SILENCE.max(round_trip(&mut control)? * ROUND_TRIPS_OF_SILENCE);
         control.execute(&format!(
             "SET synchronous_commit = off; SET idle_session_timeout = {}",
-            MAX_SILENCE.as_millis()
+            silence.as_millis()
         ))?;
         pause::request(&mut control, name, Pause(info.wal_end))?;
         waiter.wait_until("pause", &mut || pause::is_seen(&mut control, name))?;
@@ -89,6 +92,14 @@ impl PausedStream {
         let _ = pause::release(&mut self.control, &self.slot);
         (self.snapshot, self.exporter)
     }
+}
+
+fn round_trip(server: &mut Connection) -> Result<Duration> {
+    let mut time = || {
+        let began = Instant::now();
+        server.execute("").map(|_| began.elapsed())
+    };
+    Ok(time()?.min(time()?))
 }
 
 /// How far apply may go while the slot is being created.

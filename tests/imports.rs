@@ -17,7 +17,7 @@ const CLIENT: [&str; 12] = [
     "supervisor",
     "cli",
 ];
-const BENCH: [&str; 15] = [
+const BENCH: [&str; 16] = [
     "interrupt",
     "choices",
     "workload",
@@ -31,6 +31,7 @@ const BENCH: [&str; 15] = [
     "charts",
     "meter",
     "scenario",
+    "cutover",
     "run",
     "measure",
 ];

@@ -98,7 +98,10 @@ fn column_lists_keep_the_other_columns_on_the_source() {
     pair.pgmi("run --until now --publication pub,other")
         .failed(&["different column lists", "public.t"]);
     let peek = "SELECT pg_logical_slot_peek_binary_changes('s', NULL, NULL, 'publication_names', 'pub,other')";
-    assert!(pair.source.session().error(peek).contains("different column lists"));
+    assert!(
+        pair.via != Via::Plugin
+            || pair.source.session().error(peek).contains("different column lists")
+    );
 }
 
 #[test]

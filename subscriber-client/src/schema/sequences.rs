@@ -1,5 +1,6 @@
 //! Bringing the target's sequences up to the source's. None is ever moved back.
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::error::{Error, Result, SqlState};
@@ -24,7 +25,7 @@ struct Sequence {
     kind: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize)]
 struct Value {
     last_value: i64,
     is_called: bool,
@@ -41,43 +42,62 @@ struct Twin {
     may_set: bool,
 }
 
-pub fn copy(source: &mut Connection, target: &mut Connection) -> Result<Copied> {
-    let sequences: Vec<Sequence> = source.select(
-        "SELECT c.oid::regclass AS name, attrelid::regclass AS owner_table, attname AS owner_column, deptype AS kind \
-         FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid \
-         LEFT JOIN (pg_depend d JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid) \
-         ON classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = classid AND deptype IN ('a', 'i') \
-         WHERE relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') ORDER BY 1",
-    )?;
-    let mut missing = Vec::new();
-    for chunk in sequences.chunks(SEQUENCES_PER_QUERY) {
-        let reads = chunk
-            .iter()
-            .map(|sequence| format!("SELECT last_value, is_called FROM {}", sequence.name));
-        let replies =
-            source.run(&sql::join(reads, "; ")).map_err(|error| needs(error, source, "SELECT"))?;
-        let values = replies
-            .iter()
-            .map(|reply| reply.records::<Value>())
-            .collect::<Result<Vec<Vec<Value>>>>()?;
-        let twins: Vec<Twin> = (target
-            .select(bind!(include_str!("twins_of_sequences.sql"), Json(chunk))))
-        .map_err(|error| needs(error, target, "UPDATE"))?;
-        if let Some(twin) = twins.iter().find(|twin| !twin.may_set) {
-            let cause =
-                format!("role {} may not set sequence {} on the target", target.user(), twin.name);
-            return Err(Error::stop(cause, grant(target, "UPDATE")));
+/// It remembers what it has copied, so a second time it sets only the sequences that have moved.
+#[derive(Default)]
+pub struct Copier(FxHashMap<String, Value>);
+
+impl Copier {
+    pub fn copy(&mut self, source: &mut Connection, target: &mut Connection) -> Result<Copied> {
+        let sequences: Vec<Sequence> = source.select(
+            "SELECT c.oid::regclass AS name, attrelid::regclass AS owner_table, attname AS owner_column, deptype AS kind \
+             FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid \
+             LEFT JOIN (pg_depend d JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid) \
+             ON classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = classid AND deptype IN ('a', 'i') \
+             WHERE relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') ORDER BY 1",
+        )?;
+        let mut moved = Vec::new();
+        for chunk in sequences.chunks(SEQUENCES_PER_QUERY) {
+            let reads = chunk
+                .iter()
+                .map(|sequence| format!("SELECT last_value, is_called FROM {}", sequence.name));
+            let replies = source
+                .run(&sql::join(reads, "; "))
+                .map_err(|error| needs(error, source, "SELECT"))?;
+            for (sequence, reply) in chunk.iter().zip(replies) {
+                let value = reply
+                    .records()?
+                    .pop()
+                    .filter(|value| self.0.get(&sequence.name) != Some(value));
+                moved.extend(value.map(|value| (sequence, value)));
+            }
         }
-        let sets =
-            twins.iter().filter_map(|twin| Some(twin.advance_to(values.get(twin.place)?.first()?)));
-        target.execute(&sql::join(sets, "; "))?;
-        let lacks_twin =
-            |(place, _): &(usize, &Sequence)| !twins.iter().any(|twin| twin.place == *place);
-        missing.extend(
-            chunk.iter().enumerate().filter(lacks_twin).map(|(_, sequence)| sequence.name.clone()),
-        );
+        let mut missing = Vec::new();
+        for chunk in moved.chunks(SEQUENCES_PER_QUERY) {
+            let twins = set(chunk, target)?;
+            for (place, (sequence, value)) in chunk.iter().enumerate() {
+                if twins.iter().any(|twin| twin.place == place) {
+                    self.0.insert(sequence.name.clone(), *value);
+                } else {
+                    missing.push(sequence.name.clone());
+                }
+            }
+        }
+        Ok(Copied { count: sequences.len() - missing.len(), missing })
     }
-    Ok(Copied { count: sequences.len() - missing.len(), missing })
+}
+
+fn set(values: &[(&Sequence, Value)], target: &mut Connection) -> Result<Vec<Twin>> {
+    let sequences: Vec<&Sequence> = values.iter().map(|(sequence, _)| *sequence).collect();
+    let twins: Vec<Twin> = (target
+        .select(bind!(include_str!("twins_of_sequences.sql"), Json(sequences))))
+    .map_err(|error| needs(error, target, "UPDATE"))?;
+    if let Some(twin) = twins.iter().find(|twin| !twin.may_set) {
+        let cause =
+            format!("role {} may not set sequence {} on the target", target.user(), twin.name);
+        return Err(Error::stop(cause, grant(target, "UPDATE")));
+    }
+    let sets = twins.iter().filter_map(|twin| Some(twin.advance_to(&values.get(twin.place)?.1)));
+    target.execute(&sql::join(sets, "; ")).map(|_| twins)
 }
 
 impl Twin {

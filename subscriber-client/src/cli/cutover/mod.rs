@@ -69,7 +69,7 @@ impl Completion {
     }
 
     fn copy_sequences(&mut self, source: &mut Connection) -> Result<usize> {
-        let copied = sequences::copy(source, &mut self.target)?;
+        let copied = sequences::Copier::default().copy(source, &mut self.target)?;
         self.behind.extend(
             copied.missing.iter().map(|name| format!("sequence {name}, which the target lacks")),
         );

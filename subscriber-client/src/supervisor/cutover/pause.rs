@@ -69,7 +69,7 @@ impl FencedCutover {
         self.check_same_tables()?;
         crash_point("cutover-drained");
         *step = "the sequences".into();
-        let sequences = sequences::copy(&mut self.source, &mut self.target)?;
+        let sequences = self.sequences.copy(&mut self.source, &mut self.target)?;
         *step = "the target to catch up".into();
         if self.drain()?.1 > Some(drained) {
             return Err(Error::stop(

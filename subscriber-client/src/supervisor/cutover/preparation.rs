@@ -15,7 +15,7 @@ use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName};
 use crate::model::table::{Contents, TableRecord, TableState};
 use crate::pg::{Connection, Endpoints, bind, own_backend};
-use crate::schema::execute;
+use crate::schema::{execute, sequences};
 use crate::source::fence::{Fence, Others, Writers};
 use crate::source::{self, PublishedTables, SourceInfo, SourceTable};
 use crate::store::cutover::{self, Phase};
@@ -45,6 +45,7 @@ pub struct FencedCutover {
     /// It holds the cutover's lock.
     pub(super) target: Connection,
     pub(super) fence: Fence,
+    pub(super) sequences: sequences::Copier,
     pub published: Arc<PublishedTables>,
     /// The tables on which a statement can change published rows.
     pub(super) reach: Vec<SourceOid>,
@@ -80,6 +81,7 @@ impl FencedCutover {
             source,
             target,
             fence,
+            sequences: sequences::Copier::default(),
             published,
             reach: Vec::new(),
             is_resumed,
@@ -189,6 +191,7 @@ impl FencedCutover {
         self.fence.install(&mut self.source)?;
         // A table that is busy now gets its trigger once its writers have been ended.
         self.fence.guard(&mut self.source, &self.reach)?;
+        self.sequences.copy(&mut self.source, &mut self.target)?;
         crash_point("cutover-prepared");
         self.catch_up(client)
     }

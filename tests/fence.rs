@@ -33,7 +33,7 @@ fn assert_undone(pair: &Pair) {
 
 #[test]
 fn no_acknowledged_write_is_lost_and_no_later_one_is_taken() {
-    let pair = Pair::new("");
+    let mut pair = Pair::new("");
     pair.source.sql(&format!(
         "{TABLE}; CREATE MATERIALIZED VIEW m AS SELECT count(*) FROM t; CREATE TABLE parted (n int) PARTITION BY LIST (n);
          CREATE TABLE leaf PARTITION OF parted DEFAULT; CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
@@ -84,7 +84,11 @@ fn no_acknowledged_write_is_lost_and_no_later_one_is_taken() {
     pair.pgmi("cutover --fence --reverse").failed(&["not kept for a way back"]);
     pair.pgmi("drop").succeeded().says(&["stays read-only"]);
     assert_fenced(&pair.source);
-    pair.catch_up();
+    // A copy of the schema leaves the fence behind.
+    pair.target = Db::create(&pair.target_server, "again", "");
+    pair.run("--copy-schema").succeeded();
+    pair.target.sql(INSERT);
+    assert_eq!(pair.target.rows("SELECT tgname FROM pg_trigger"), ["own"]);
     pair.pgmi("cutover --fence").failed(&["the fence of an earlier cutover"]);
     pair.pgmi("cutover --abort").succeeded().says(&["the fence is lifted"]);
     pair.source.sql(INSERT);
@@ -163,6 +167,21 @@ fn a_drain_that_does_not_end_or_a_signal_lifts_the_fence() {
     }
     pair.settle();
     pair.assert_equal();
+}
+
+#[test]
+fn a_long_transaction_or_a_target_that_stands_still_is_named_before_the_fence() {
+    let pairs = [(); 2].map(|()| Pair::streaming(TABLE));
+    let _clients = pairs.each_ref().map(|pair| pair.start("--no-copy"));
+    let mut open = pairs[0].source.open(&format!("BEGIN; {INSERT}"));
+    let _lock = pairs[1].target.open("BEGIN; LOCK t");
+    pairs[1].source.sql(INSERT);
+    let [first, second] =
+        pairs.each_ref().map(|pair| Process::spawn(&mut pair.command("cutover --fence")));
+    let process = format!("process {}", open.value("SELECT pg_backend_pid()"));
+    first.wait().failed(&["a snapshot has waited 30s", &process, "were not blocked"]);
+    second.wait().failed(&["has not moved for 30s", "were not blocked"]);
+    open.sql("COMMIT");
 }
 
 const PHASES: [&str; 7] =

@@ -114,8 +114,9 @@ fn a_truncate_after_the_point_is_no_difference_and_a_reader_gives_way() {
         )
     };
     let gate = pair.target.open("BEGIN; LOCK a");
-    let verify = Process::spawn(&mut pair.command("verify"));
+    let mut verify = Process::spawn(&mut pair.command("verify"));
     pair.target.wait_for(&is_waiting("a"));
+    verify.wait_for_log("compared 0 of 3 table(s)");
     pair.source.sql("TRUNCATE b, c; INSERT INTO b VALUES (3); INSERT INTO c VALUES (1)");
     pair.settle();
     drop(gate);

@@ -45,7 +45,9 @@ fn mixed(rows: u32, method: Compression) -> Vec<u8> {
 
 fn main() -> io::Result<()> {
     let root = PathBuf::from(std::env::args().nth(1).unwrap_or_default());
-    let counted = pgoutput::sample().into_iter().flat_map(|message| [vec![message.len() as u8], message].concat());
+    let counted = pgoutput::sample()
+        .into_iter()
+        .flat_map(|message| [vec![message.len() as u8], message].concat());
     std::fs::write(root.join("pgoutput/sample"), Vec::from_iter([0].into_iter().chain(counted)))?;
     let dir = root.join("decode");
     for (rows, method) in [(3, Compression::None), (40, Compression::Lz4), (100, Compression::Zstd)]

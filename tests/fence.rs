@@ -87,7 +87,7 @@ fn no_acknowledged_write_is_lost_and_no_later_one_is_taken() {
     // A copy of the schema leaves the fence behind.
     pair.target = Db::create(&pair.target_server, "again", "");
     pair.run("--copy-schema").succeeded();
-    pair.target.sql(INSERT);
+    pair.target.sql("INSERT INTO t VALUES (-1)");
     assert_eq!(pair.target.rows("SELECT tgname FROM pg_trigger"), ["own"]);
     pair.pgmi("cutover --fence").failed(&["the fence of an earlier cutover"]);
     pair.pgmi("cutover --abort").succeeded().says(&["the fence is lifted"]);

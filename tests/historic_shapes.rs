@@ -120,3 +120,17 @@ fn a_filtered_table_whose_types_change_behind_a_backlog_arrives_equal() {
         );
     }
 }
+
+/// PostgreSQL 18.6 fails to stream it, with either plugin.
+#[test]
+fn a_streamed_transaction_that_rolls_back_ddl_and_runs_more_arrives() {
+    let pair = Pair::streaming_with(SMALL_BLOCKS, "CREATE TABLE t (n int, v text)");
+    pair.target.sql("ALTER TABLE t ADD y int");
+    let rows = "INSERT INTO t (n) SELECT generate_series(1, 2000)";
+    pair.source.sql(&format!(
+        "BEGIN; {rows}; SAVEPOINT s; ALTER TABLE t ADD x int; {rows}; ROLLBACK TO s; {rows}; ALTER TABLE t ADD y int; {rows}; COMMIT"
+    ));
+    pair.catch_up();
+    assert_eq!(pair.target.count("t"), 6000);
+    pair.assert_equal();
+}

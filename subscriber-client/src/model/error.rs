@@ -62,6 +62,7 @@ impl SqlState {
     pub const LOCK_NOT_AVAILABLE: Self = Self(*b"55P03");
     pub const QUERY_CANCELED: Self = Self(*b"57014");
     pub const UNDEFINED_FILE: Self = Self(*b"58P01");
+    pub const INTERNAL_ERROR: Self = Self(*b"XX000");
 
     pub fn parse(code: &str) -> Option<Self> {
         let code: [u8; 5] = code.as_bytes().try_into().ok()?;

@@ -122,7 +122,7 @@ pub struct StreamOptions {
     /// Their changes keep their place among all others, which replica triggers and rules can see.
     pub ordered_relations: BTreeSet<TableName>,
     pub text_relations: BTreeSet<TableName>,
-    /// These two are for pgoutput.
+    /// For pgoutput.
     pub is_all_text: bool,
     pub whole_until: Option<Lsn>,
 }
@@ -136,6 +136,8 @@ pub enum StreamOption {
     AllText(String),
     /// Transactions are sent only at their commit, up to the one that ends here.
     WholeUntil(Lsn),
+    /// The same up to this position, since the source has failed to stream one, with this message.
+    WholeAfterFailure(Lsn, String),
     /// The stream has come to where its options no longer hold.
     PastLimit,
 }
@@ -146,7 +148,9 @@ impl StreamOptions {
             StreamOption::Ordered(table) => drop(self.ordered_relations.insert(table)),
             StreamOption::Text(table) => drop(self.text_relations.insert(table)),
             StreamOption::AllText(_) => self.is_all_text = true,
-            StreamOption::WholeUntil(lsn) => self.whole_until = Some(lsn),
+            StreamOption::WholeUntil(lsn) | StreamOption::WholeAfterFailure(lsn, _) => {
+                self.whole_until = Some(lsn)
+            }
             StreamOption::PastLimit => {}
         }
     }
@@ -166,6 +170,12 @@ impl fmt::Display for StreamOption {
                 f,
                 "the source cannot say which subtransactions of the commit before {lsn} rolled back, so that one is read with streaming off"
             ),
+            Self::WholeAfterFailure(lsn, message) => {
+                write!(
+                    f,
+                    "the source failed to decode ({message}), so it is read with streaming off up to {lsn}"
+                )
+            }
             Self::PastLimit => f.write_str("the stream's options change here"),
         }
     }

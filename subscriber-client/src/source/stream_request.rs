@@ -66,7 +66,7 @@ impl StreamRequest {
         }
     }
 
-    /// Where a stream of pgoutput has to end, for one with other options to begin.
+    /// Where the stream has to end, for one with other options to begin.
     pub(super) fn limit(&self) -> Option<Lsn> {
         self.whole_until().into_iter().chain(self.next_publication).min()
     }
@@ -74,9 +74,14 @@ impl StreamRequest {
     pub(super) fn pgoutput_command(&self) -> String {
         self.start_with(&format!(
             "proto_version '{PROTOCOL_VERSION}', streaming '{}', messages 'true', binary '{}'",
-            self.whole_until().is_none(),
+            self.is_streaming(),
             self.form() == Form::Binary
         ))
+    }
+
+    /// Whether transactions are sent before their commit.
+    pub fn is_streaming(&self) -> bool {
+        self.whole_until().is_none()
     }
 
     fn whole_until(&self) -> Option<Lsn> {
@@ -97,8 +102,9 @@ impl StreamRequest {
             ),
         };
         self.start_with(&format!(
-            "format_version '{version}', compression '{}', streaming 'on', {order}, text_relations {}{}",
+            "format_version '{version}', compression '{}', streaming '{}', {order}, text_relations {}{}",
             self.compression.name(),
+            if self.is_streaming() { "on" } else { "off" },
             names(&self.options.text_relations),
             // An older plugin refuses the option, even at its default.
             if self.read_ahead { "" } else { ", read_ahead 'off'" },

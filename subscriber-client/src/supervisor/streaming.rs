@@ -15,7 +15,7 @@ use super::table_list::TableList;
 use super::{Role, Supervisor, check_no_loop};
 use crate::apply::{ApplyOutcome, ApplyWorker, Captured, End, RelationMap, Setup};
 use crate::model::ddl::Stage;
-use crate::model::error::{Error, Result, SqlState};
+use crate::model::error::{Error, Result, ServerError, Side, SqlState};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{Plugin, StreamOption, Until};
 use crate::model::table::{TableRecord, TableState};
@@ -36,6 +36,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const MIGRATION_WAIT: Duration = Duration::from_secs(5);
 const MIGRATION_POLL: Duration = Duration::from_millis(200);
 const COMPARISONS_BEFORE_END: u32 = 3;
+/// How far past the end of the WAL streaming stays off after a failure, whose transaction may still be open.
+const UNSTREAMED_BYTES: u64 = 64 << 20;
 
 /// A session whose stream has started.
 pub(super) struct Streaming {
@@ -152,7 +154,7 @@ impl Supervisor {
             can_route,
             start_line,
         };
-        self.run_to_end(streaming)
+        self.run_to_end(streaming, &request)
     }
 
     /// Also returns the stream's format version.
@@ -189,10 +191,24 @@ impl Supervisor {
         }
     }
 
-    fn run_to_end(&mut self, mut streaming: Streaming) -> Result<SessionEnd> {
+    fn run_to_end(
+        &mut self,
+        mut streaming: Streaming,
+        request: &StreamRequest,
+    ) -> Result<SessionEnd> {
         let outcome =
             self.apply(&mut streaming).or_else(|error| match error.cause::<StreamOption>() {
                 Some(option) => Ok(SessionEnd::StreamOptionNeeded(option.clone())),
+                None if request.is_streaming()
+                    && let Some(message) = failure_to_decode(&error) =>
+                {
+                    let info =
+                        SourceInfo::read(&mut self.endpoints.source.connect()?, &request.slot)?;
+                    let lsn = Lsn(info.wal_end.0.saturating_add(UNSTREAMED_BYTES));
+                    Ok(SessionEnd::StreamOptionNeeded(StreamOption::WholeAfterFailure(
+                        lsn, message,
+                    )))
+                }
                 None => Err(self.explain(error, &streaming)),
             });
         self.progress.has_done_work |= streaming.worker.has_applied_changes();
@@ -459,6 +475,15 @@ impl Supervisor {
             self.endpoints.interrupt().sleep(MIGRATION_POLL)?;
         }
     }
+}
+
+/// PostgreSQL 18 can lose sight of a table while it streams a transaction that has rolled back DDL to a
+/// savepoint. It decodes the same transaction well at its commit.
+fn failure_to_decode(error: &Error) -> Option<String> {
+    let is_internal = |error: &&ServerError| {
+        error.side == Side::Source && error.sqlstate == SqlState::INTERNAL_ERROR
+    };
+    error.server().filter(is_internal).map(|error| error.message.clone())
 }
 
 impl Streaming {

@@ -4,7 +4,10 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-pub const TABLE: &str = "CREATE TABLE t (id serial PRIMARY KEY, v text)";
+/// Schema public has another owner and other grants on 14, which would refuse a cutover from there.
+pub const TABLE: &str =
+    "ALTER SCHEMA public OWNER TO postgres; GRANT ALL ON SCHEMA public TO PUBLIC;
+    CREATE TABLE t (id serial PRIMARY KEY, v text)";
 pub const INSERT: &str = "INSERT INTO t DEFAULT VALUES RETURNING id";
 /// As some drivers write it.
 pub const INSERT_ANYWAY: &str =

@@ -67,7 +67,7 @@ fn a_rollback_needs_no_plugin_and_no_superuser() {
     }
     pair.both(&format!(
         "CREATE ROLE mover LOGIN REPLICATION; ALTER DATABASE postgres OWNER TO mover; GRANT SET ON PARAMETER session_replication_role TO mover;
-         SET ROLE mover; {TABLE}; {LOG}"
+         {TABLE}; ALTER TABLE t OWNER TO mover; SET ROLE mover; {LOG}"
     ));
     pair.source.sql("INSERT INTO log VALUES (1); CREATE PUBLICATION pub FOR TABLE t, log WITH (publish_via_partition_root)");
     pair.source.use_role("mover");

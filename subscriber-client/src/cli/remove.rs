@@ -11,7 +11,6 @@ use crate::pg::{Connection, Server};
 use crate::schema::execute;
 use crate::source::fence::Fence;
 use crate::source::{Identity, ReplicationConnection, SourceInfo, capture, slot};
-use crate::store::cutover::Phase;
 use crate::store::deferred;
 use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, queue, schema};
 use crate::supervisor::cutover::reverse;
@@ -42,15 +41,8 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
         say(
             "the source was left alone; if it still exists, its slot keeps WAL until pgmi drop --source-only",
         );
-    } else if saved
-        .as_ref()
-        .is_some_and(|saved| matches!(saved.cutover, Some(Phase::Preparing | Phase::Fenced)))
-    {
-        return Err(Error::stop(
-            "a pgmi cutover --fence is running, or was killed",
-            "run it again, or undo it with pgmi cutover --abort",
-        ));
     } else {
+        saved.iter().try_for_each(Subscription::check_not_in_cutover)?;
         let source = server(Side::Source, &arguments.source)?;
         let followed = match saved.as_ref().map(|saved| &saved.origin) {
             Some(Origin::Follows(followed)) => Some(followed.system_id.as_str()),

@@ -4,6 +4,7 @@ use pgmi_wire::Lsn;
 
 use super::ReplicationConnection;
 use crate::model::error::Result;
+use crate::pg::Connection;
 
 pub struct Identity {
     pub system_id: String,
@@ -16,6 +17,11 @@ impl Identity {
     pub fn read(replication: &mut ReplicationConnection) -> Result<Self> {
         let reply = replication.connection.query("IDENTIFY_SYSTEM")?;
         Ok(Self { system_id: reply.get(0)?, timeline: reply.get(1)?, wal_end: reply.get(2)? })
+    }
+
+    /// The `system_id` of a server to which only an ordinary connection is open.
+    pub fn system_id_of(server: &mut Connection) -> Result<String> {
+        server.query("SELECT system_identifier FROM pg_control_system()")?.get(0)
     }
 
     /// Where the source left an earlier timeline, or `None` if it was never on it.

@@ -106,6 +106,21 @@ impl Subscription {
         }
     }
 
+    /// Whether `cutover --fence` has begun, and has neither finished nor been undone.
+    pub fn is_in_cutover(&self) -> bool {
+        matches!(self.cutover, Some(Phase::Preparing | Phase::Fenced))
+    }
+
+    pub fn check_not_in_cutover(&self) -> Result<()> {
+        if !self.is_in_cutover() {
+            return Ok(());
+        }
+        Err(Error::stop(
+            "a pgmi cutover --fence is running, or was killed",
+            "run it again, or undo it with pgmi cutover --abort",
+        ))
+    }
+
     /// Stores what a session starts from, and makes the transaction's commit durable.
     pub fn save(
         target: &mut Transaction,

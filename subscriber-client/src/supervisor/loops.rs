@@ -7,6 +7,7 @@ use crate::model::oid::SourceOid;
 use crate::model::sql;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, bind};
+use crate::source::Identity;
 use crate::store::cutover::Phase;
 use crate::store::{Origin, Subscription, SubscriptionLock, tables};
 
@@ -32,8 +33,7 @@ pub fn check_no_loop(
             && (other.target.is_some_and(|oid| on_source.contains(&oid.0))
                 || other.source.oids().any(|oid| on_target.contains(&oid.0)))
     };
-    let system_id: String =
-        target.query("SELECT system_identifier FROM pg_control_system()")?.get(0)?;
+    let system_id = Identity::system_id_of(target)?;
     for slot in &slots {
         let is_loop = match Subscription::load(source, slot) {
             Ok(Some(other)) if is_live(&other, &system_id) => {

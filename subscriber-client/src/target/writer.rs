@@ -101,12 +101,13 @@ impl Writer {
 
     /// Turns off foreign keys and ordinary triggers, which have already run on the source.
     pub fn act_as_replica(connection: &mut Connection) -> Result<()> {
+        let side = connection.side();
         let fix = match connection.major_version() {
             15.. => format!(
-                "on the target, run: GRANT SET ON PARAMETER session_replication_role TO {};",
+                "on the {side}, run: GRANT SET ON PARAMETER session_replication_role TO {};",
                 connection.user()
             ),
-            _ => "on PostgreSQL 14, only a superuser may set it; name one in --target".to_owned(),
+            _ => format!("on PostgreSQL 14, only a superuser may set it; name one in --{side}"),
         };
         connection
             .execute(SETTINGS)

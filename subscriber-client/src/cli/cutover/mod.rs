@@ -8,7 +8,7 @@ use indicatif::MultiProgress;
 use super::arguments::Cutover;
 use super::{leftovers, say};
 use crate::model::ddl::Stage;
-use crate::model::error::{Error, Result};
+use crate::model::error::Result;
 use crate::pg::{Connection, Endpoints};
 use crate::schema::{execute, materialized_views, sequences};
 use crate::source::PublishedTables;
@@ -31,10 +31,6 @@ pub fn cutover(
     match client.subscription.cutover {
         Some(Phase::Finished) => fenced::repeat(client, arguments),
         _ if arguments.fence => fenced::cutover(client, arguments),
-        Some(Phase::Preparing | Phase::Fenced) => Err(Error::stop(
-            "a pgmi cutover --fence is running, or was killed",
-            "run it again, or undo it with pgmi cutover --abort",
-        )),
         _ => plain::cutover(client, arguments),
     }
 }

@@ -11,6 +11,7 @@ use crate::supervisor::stand_in::Client;
 use crate::supervisor::verify::Request;
 
 pub fn cutover(client: &mut Client, arguments: &Cutover) -> Result<bool> {
+    client.subscription.check_not_in_cutover()?;
     let (mut source, slot) = (client.endpoints.source.connect()?, client.endpoints.slot.clone());
     let drained = client.drain(&mut source)?;
     say(format!("drained: the target has all that the source committed before {drained}"));

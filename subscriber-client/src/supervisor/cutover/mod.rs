@@ -100,7 +100,7 @@ pub fn abort(endpoints: &Endpoints) -> Result<Undone> {
         ));
     }
     let was_up = lift_with(std::slice::from_ref(&fence), &mut source, |_| Ok(()))?;
-    let has_begun = matches!(phase, Some(Phase::Preparing | Phase::Fenced));
+    let has_begun = saved.as_ref().is_some_and(Subscription::is_in_cutover);
     if has_begun {
         reverse::remove(endpoints, &mut source, &mut target)?;
     }

@@ -17,7 +17,7 @@ use crate::model::table::{Contents, TableRecord, TableState};
 use crate::pg::{Connection, Endpoints, bind, own_backend};
 use crate::schema::{execute, sequences};
 use crate::source::fence::{Fence, Others, Writers};
-use crate::source::{self, PublishedTables, SourceInfo, SourceTable};
+use crate::source::{self, Identity, PublishedTables, SourceInfo, SourceTable};
 use crate::store::cutover::{self, Phase};
 use crate::store::pause::{self, Pause};
 use crate::store::{Origin, Subscription, schema};
@@ -328,8 +328,7 @@ pub(super) fn may_hide_rows(now: &Fingerprint, before: &Fingerprint) -> bool {
 
 /// A fence on the wrong database would stop another application.
 fn check_is_followed(saved: &Subscription, source: &mut Connection) -> Result<()> {
-    let system_id: String =
-        source.query("SELECT system_identifier FROM pg_control_system()")?.get(0)?;
+    let system_id = Identity::system_id_of(source)?;
     let has_slot =
         SourceInfo::read(source, &saved.slot)?.slot.is_some_and(|slot| slot.is_in_this_database);
     match &saved.origin {

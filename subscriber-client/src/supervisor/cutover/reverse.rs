@@ -22,7 +22,7 @@ use crate::source::{
 use crate::store::cutover::{self, Phase};
 use crate::store::{FollowedSource, Subscription, schema};
 use crate::supervisor::{Rules, TableList};
-use crate::target::{Catalog, TABLES_PER_STATEMENT};
+use crate::target::{Catalog, TABLES_PER_STATEMENT, Writer};
 use crate::telemetry::failpoint::crash_point;
 
 const SUFFIX: &str = "_reverse";
@@ -110,19 +110,8 @@ pub(super) fn check(
         );
     }
     schema::check_may_write(source)?;
-    let as_replica = source.begin()?.execute("SET LOCAL session_replication_role = replica");
-    if let Err(error) = as_replica {
-        let fix = match source.major_version() {
-            15.. => format!(
-                "on the source, run: GRANT SET ON PARAMETER session_replication_role TO {};",
-                source.user()
-            ),
-            _ => "on PostgreSQL 14, only a superuser may set it; name one in --source".to_owned(),
-        };
-        return Err(error
-            .hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix)
-            .context("--reverse is not possible"));
-    }
+    Writer::act_as_replica(&mut endpoints.source.connect()?)
+        .map_err(|error| error.context("--reverse is not possible"))?;
     let oids: Vec<SourceOid> = published.tables.iter().map(|table| table.oid()).collect();
     let denied: Vec<String> = source.column(bind!(
         "SELECT id::regclass FROM unnest($1::oid[]) AS id WHERE row_security_active(id) OR NOT ( \

@@ -171,3 +171,17 @@ fn a_users_csv_runs_on_their_own_servers_and_nothing_is_left_there() {
         assert_eq!(objects, [3, 0, 0, 0]);
     }
 }
+
+#[test]
+fn a_citus_cluster_can_be_the_target() {
+    if Install::with_citus().unwrap().is_none() {
+        return skip("CITUS_PG_CONFIG names no server with Citus");
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let arguments =
+        "--citus --scenarios=catch-up,update --workloads=bench_copy --rows=2000 --no-bytes";
+    Process::spawn(&mut bench(arguments, dir.path())).wait().succeeded();
+    let peers: Vec<Value> =
+        results(dir.path()).iter().map(|result| result["peer"].clone()).collect();
+    assert_eq!(peers, ["floor", "pgmi", "pgmi"]);
+}

@@ -131,6 +131,22 @@ impl Generator {
         [source, target].map(|statements| statements.replace("TBL", &name))
     }
 
+    /// For the last table, which these statements have made on the target.
+    fn distribute(&mut self, statements: &str) -> String {
+        let name = &self.tables.last().unwrap().name;
+        let (can_be_sharded, is_partitioned) =
+            (!statements.contains("id + 1"), statements.contains("PARTITION"));
+        match self.random.random_range(0..8) {
+            0 => String::new(),
+            1 => format!("SELECT citus_add_local_table_to_metadata('{name}')"),
+            kind if !is_partitioned && (kind == 2 || !can_be_sharded) => {
+                format!("SELECT create_reference_table('{name}')")
+            }
+            3 => format!("SELECT create_distributed_table('{name}', NULL)"),
+            _ => format!("SELECT create_distributed_table('{name}', 'id')"),
+        }
+    }
+
     fn change(&mut self, table: &Table) -> String {
         let name = &table.name;
         let rows = *[1, 1, 3, 20, 150, 900].choose(&mut self.random).unwrap();
@@ -227,10 +243,8 @@ fn partitioned(statements: &str, count: u32) -> String {
 
 fn check_seed(pair: &mut Pair, seed: u64) {
     let database = format!("seed{seed}");
-    (pair.source, pair.target) = (
-        Db::create(&pair.source_server, &database, ""),
-        Db::create(&pair.target_server, &database, ""),
-    );
+    (pair.source, pair.target) =
+        (Db::create(&pair.source_server, &database, ""), pair.create_target(&database));
     pair.both("CREATE TYPE tone AS ENUM ('lo', 'hi')");
     let mut random = StdRng::seed_from_u64(seed);
     let (can_filter, via_root) = (pair.major() >= 15, random.random_bool(0.5));
@@ -242,6 +256,9 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         let [on_source, on_target] = generator.create();
         sessions[0].sql(&on_source);
         target.sql(&on_target);
+        if pair.is_citus() {
+            target.sql(&generator.distribute(&on_target));
+        }
     }
     let entries: Vec<String> = generator.tables.iter().map(Table::publication_entry).collect();
     pair.publish_as(&format!(
@@ -304,17 +321,24 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     pair.source.sql("DROP PUBLICATION pub");
     generator.tables.iter().for_each(|table| pair.source.sql(&table.remove_unpublished()));
     pair.assert_equal();
-    for server in [&pair.source_server, &pair.target_server] {
-        Db::on(server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
-    }
+    Db::on(&pair.source_server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
+    pair.drop_target(&database);
 }
 
-#[test]
-fn random_schemas_and_transactions_end_equal() {
-    let mut pair = Pair::with(SMALL_BLOCKS, "");
+fn check_seeds(mut pair: Pair) {
     let first = setting("PGMI_FIRST_SEED", 0);
     for seed in first..first + setting("PGMI_SEEDS", 8) {
         eprintln!("seed {seed}");
         check_seed(&mut pair, seed);
     }
+}
+
+#[test]
+fn random_schemas_and_transactions_end_equal() {
+    check_seeds(Pair::with(SMALL_BLOCKS, ""));
+}
+
+#[test]
+fn random_schemas_and_transactions_end_equal_on_citus() {
+    Pair::with_citus(SMALL_BLOCKS, "").into_iter().for_each(check_seeds);
 }

@@ -108,7 +108,7 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     let policy = [None, Some("stop"), Some("skip"), Some("overwrite")][seed as usize % 4];
     let keys = *[30, 120].choose(&mut random).unwrap();
     pair.source = Db::create(&pair.source_server, "seed", "");
-    let targets = ["sets", "rows"].map(|name| Db::create(&pair.target_server, name, ""));
+    let targets = [pair.create_target("sets"), Db::create(&pair.target_server, "rows", "")];
     let (mut schema, mut differences, mut rows, mut damage, mut triggers) = Default::default();
     let add = |text: &mut String, name: &str, statements: &str| {
         *text += &format!("{};", statements.replace("TBL", name))
@@ -155,6 +155,15 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     targets
         .iter()
         .for_each(|target| target.sql(&format!("{schema} {differences} {rows} {damage}")));
+    for (name, rest, ..) in TABLES.iter().filter(|_| pair.is_citus()) {
+        let is_sharded = !rest.contains("UNIQUE")
+            && !rest.contains("EXCLUDE")
+            && (name.contains("parts") || !seed.is_multiple_of(5));
+        targets[0].sql(&match is_sharded {
+            true => format!("SELECT create_distributed_table('{name}', 'id', shard_count => 2)"),
+            false => format!("SELECT create_reference_table('{name}')"),
+        });
+    }
     targets[1].sql(&format!("CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'; {triggers}"));
     pair.publish();
     pair.source.sql(&format!("SELECT pg_create_logical_replication_slot(name, '{}') FROM unnest(ARRAY['sets', 'rows']) AS name", pair.plugin()));
@@ -192,9 +201,13 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     let mut paths =
         vec!["found by UniqueKey with 1 other", "found by WholeRow", "by one scan", "by an index"];
     match policy {
+        None if pair.is_citus() => {}
         None => paths.extend(["after its rows", "retrying with a lookup"]),
         Some("stop") => paths.push("found no row"),
         Some(_) => paths.push("hit a conflict"),
+    }
+    if pair.is_citus() && seed.is_multiple_of(5) {
+        paths.retain(|&path| path != "by one scan");
     }
     let [as_sets, _] = outputs;
     let as_sets = as_sets.says(&paths);
@@ -207,16 +220,24 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     drop(session);
     pair.source.wait_for("(SELECT NOT bool_or(active) FROM pg_replication_slots)");
     Db::on(&pair.source_server, "postgres").sql("DROP DATABASE seed WITH (FORCE)");
-    Db::on(&pair.target_server, "postgres")
-        .each("DROP DATABASE sets WITH (FORCE)\nDROP DATABASE rows WITH (FORCE)");
+    Db::on(&pair.target_server, "postgres").sql("DROP DATABASE rows WITH (FORCE)");
+    pair.drop_target("sets");
 }
 
-#[test]
-fn sets_end_as_single_changes_do() {
-    let mut pair = Pair::new("");
+fn check_seeds(mut pair: Pair) {
     let first = setting("PGMI_FIRST_SEED", 0);
     for seed in first..first + setting("PGMI_SEEDS", 8) {
         eprintln!("seed {seed}");
         check_seed(&mut pair, seed);
     }
+}
+
+#[test]
+fn sets_end_as_single_changes_do() {
+    check_seeds(Pair::new(""));
+}
+
+#[test]
+fn sets_end_as_single_changes_do_on_citus() {
+    Pair::with_citus("", "").into_iter().for_each(check_seeds);
 }

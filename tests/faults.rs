@@ -44,13 +44,16 @@ impl Drop for EndsRound<'_> {
     }
 }
 
-/// Returns how often the balances were checked, and how many faults hit a copy.
-fn run_round(seed: u64, faults: u64) -> (u64, u64) {
-    let mut pair = Pair::with(
-        SMALL_BLOCKS,
-        "CREATE TABLE checking (id int PRIMARY KEY, balance int8); CREATE TABLE savings (LIKE checking INCLUDING ALL);
-         CREATE TABLE log (n int); CREATE TABLE bulk (n int, h text); CREATE TABLE moving (id int PRIMARY KEY, h text)",
-    );
+/// Returns how often the balances were checked or a shard was moved, and how many faults hit a copy.
+fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
+    let is_citus = pair.is_citus();
+    pair.both("CREATE TABLE checking (id int PRIMARY KEY, balance int8); CREATE TABLE savings (LIKE checking INCLUDING ALL);
+         CREATE TABLE log (n int); CREATE TABLE bulk (n int, h text); CREATE TABLE moving (id int PRIMARY KEY, h text)");
+    if is_citus {
+        pair.target.sql("SELECT create_distributed_table('checking', 'id'), create_reference_table('savings'),
+             create_distributed_table('log', 'n', colocate_with => 'none'), create_distributed_table('bulk', 'n'),
+             create_distributed_table('moving', 'id')");
+    }
     pair.source.sql(
         "INSERT INTO checking SELECT g, 100 FROM generate_series(0, 499) g; INSERT INTO savings TABLE checking;
          INSERT INTO bulk SELECT g, md5(g::text) FROM generate_series(1, 50000) g;
@@ -98,7 +101,15 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
             });
         });
         scope.spawn(|| {
-            keep_doing(&target, &is_over, 10, |session| {
+            keep_doing(&target, &is_over, if is_citus { 1500 } else { 10 }, |session| {
+                // Citus has no snapshot of all nodes, so there the shards are moved instead.
+                if is_citus {
+                    let (table, mode) = [("moving", "block_writes"), ("log", "force_logical")]
+                        [checks.load(Relaxed) as usize % 2];
+                    session.try_rows(&Pair::shard_move(table, mode))?;
+                    checks.fetch_add(1, Relaxed);
+                    return Ok(());
+                }
                 let total = session.try_rows(TOTAL)?.concat();
                 assert!(total == "NULL" || total == "100000", "the balances add up to {total}");
                 checks.fetch_add(u64::from(total != "NULL"), Relaxed);
@@ -119,6 +130,12 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
                 0 => {
                     let table = format!("added{fault}");
                     pair.both(&format!("CREATE TABLE {table} (LIKE moving INCLUDING ALL)"));
+                    let distribute = format!(
+                        "SELECT create_distributed_table('{table}', 'id', colocate_with => 'none')"
+                    );
+                    wait("the table to be distributed", || {
+                        !is_citus || target.session().try_rows(&distribute).is_ok()
+                    });
                     pair.source.sql(&format!(
                         "INSERT INTO {table} SELECT * FROM moving LIMIT 30000; ALTER PUBLICATION pub ADD TABLE {table}"
                     ));
@@ -135,7 +152,12 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
             let is_copied =
                 target.session().try_rows("SELECT bool_and(state = 'ready') FROM pgmi.table_state");
             during_copy += u64::from(!is_copied.is_ok_and(|rows| rows == ["t"]));
-            match random.random_range(0..8) {
+            match random.random_range(0..if is_citus { 12 } else { 8 }) {
+                worker @ 8.. => {
+                    let server = &mut pair.workers[worker % 2];
+                    server.crash().unwrap();
+                    server.resume().unwrap();
+                }
                 side @ (0 | 1) => links[side].cut(),
                 side @ (2 | 3) => {
                     let server =
@@ -173,15 +195,24 @@ fn run_round(seed: u64, faults: u64) -> (u64, u64) {
     (checks.into_inner(), during_copy)
 }
 
-#[test]
-fn no_fault_loses_or_doubles_a_row_or_shows_half_a_transfer() {
+fn run_rounds(new_pair: fn() -> Option<Pair>) {
     let (faults, first) = (setting("PGMI_FAULTS", FAULTS_PER_ROUND), setting("PGMI_FIRST_SEED", 0));
-    for round in 0..faults.div_ceil(FAULTS_PER_ROUND) {
-        let (checks, during_copy) = run_round(first + round, FAULTS_PER_ROUND);
+    for seed in first..first + faults.div_ceil(FAULTS_PER_ROUND) {
+        let Some(pair) = new_pair() else { return };
+        let (checks, during_copy) = run_round(pair, seed, FAULTS_PER_ROUND);
         eprintln!(
-            "seed {}: {FAULTS_PER_ROUND} faults, {during_copy} of them during a copy; {checks} balance checks",
-            first + round
+            "seed {seed}: {FAULTS_PER_ROUND} faults, {during_copy} of them during a copy; {checks} balance checks or shard moves"
         );
         assert!(checks > 0);
     }
+}
+
+#[test]
+fn no_fault_loses_or_doubles_a_row_or_shows_half_a_transfer() {
+    run_rounds(|| Some(Pair::with(SMALL_BLOCKS, "")));
+}
+
+#[test]
+fn no_crash_of_a_node_or_move_of_a_shard_loses_or_doubles_a_row_on_citus() {
+    run_rounds(|| Pair::with_citus(SMALL_BLOCKS, ""));
 }

@@ -65,6 +65,9 @@ pub struct Options {
     /// An earlier release, as make test-release builds it in target/releases/
     #[arg(long, value_name = "DIR", conflicts_with = "source")]
     pub release: Option<PathBuf>,
+    /// Make the target a Citus cluster with two workers, from CITUS_PG_CONFIG; a table is distributed by its first column
+    #[arg(long, conflicts_with = "source")]
+    pub citus: bool,
     /// Print only time, wire bytes and target WAL, side by side
     #[arg(long)]
     pub demo: bool,

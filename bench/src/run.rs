@@ -14,7 +14,7 @@ use crate::peer::{Start, Subscriber};
 use crate::report::{Figure, Sample};
 use crate::scenario::Case;
 use crate::servers::{Database, Servers};
-use crate::workload::{Dump, Workload};
+use crate::workload::{Dump, Workload, literal};
 
 pub const LONE_TRANSACTIONS: i32 = 200;
 
@@ -109,6 +109,9 @@ impl Run<'_> {
         }
         if let Some(traffic) = self.case.traffic {
             traffic.set_up(&mut database.connect()?, is_source)?;
+        }
+        if let Some(dump) = self.dump.filter(|_| self.case.options.citus && !is_source) {
+            database.execute(&format!("SELECT create_distributed_table(attrelid, attname::text) FROM pg_attribute WHERE attrelid = {}::regclass AND attnum = 1", literal(&dump.table)))?;
         }
         let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete | Scenario::Cutover)
             || (scenario == Scenario::FirstCopy && is_source);

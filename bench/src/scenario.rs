@@ -27,6 +27,13 @@ impl<'a> Case<'a> {
         for &scenario in &options.scenarios {
             let takes_part = |peer: &Peer| match peer {
                 _ if scenario == Recovery && servers.target.cluster.is_none() => false,
+                // Native replication cannot write to a distributed table.
+                _ if options.citus
+                    && (!matches!(scenario, CatchUp | FirstCopy | Update | Delete)
+                        || matches!(peer, Peer::Native | Peer::PlainNative)) =>
+                {
+                    false
+                }
                 _ if scenario == Cutover => {
                     matches!(peer, Peer::Pgmi | Peer::Pgoutput | Peer::Relay)
                 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use pgmi_harness::{Cluster, Install, Role, connect, target_dir, wait_until};
+use pgmi_harness::{Cluster, Install, Role, citus, connect, target_dir, wait_until};
 use postgres::config::Host;
 use postgres::{Client, Config, SimpleQueryMessage};
 
@@ -25,6 +25,8 @@ pub struct Server {
     config: Config,
     /// `None` for the user's own.
     pub cluster: Option<Cluster>,
+    /// If it is a Citus coordinator.
+    workers: Vec<Cluster>,
     /// pglogical's supervisor makes DROP DATABASE wait for good, so databases are only emptied.
     drops_databases: bool,
 }
@@ -45,6 +47,7 @@ impl Servers {
                 anyhow::Ok(Server {
                     config: conninfo.parse()?,
                     cluster: None,
+                    workers: Vec::new(),
                     drops_databases: true,
                 })
             };
@@ -55,17 +58,25 @@ impl Servers {
         let installs = [Install::for_source()?, Install::for_target()?];
         let has_pglogical = options.peers().contains(&Peer::Pglogical)
             && installs.iter().all(|install| install.has_extension("pglogical"));
-        let start = |install: &Install, role: Role| {
-            let settings = format!("{SETTINGS}{}", if has_pglogical { PGLOGICAL } else { "" });
-            let cluster = Cluster::start(install, role, &settings)?;
+        let settings = format!("{SETTINGS}{}", if has_pglogical { PGLOGICAL } else { "" });
+        let server = |(cluster, workers): (Cluster, Vec<Cluster>)| {
             anyhow::Ok(Server {
                 config: cluster.conninfo("postgres").parse()?,
                 cluster: Some(cluster),
+                workers,
                 drops_databases: !has_pglogical,
             })
         };
-        let (source, target) =
-            (start(&installs[0], Role::Source)?, start(&installs[1], Role::Target)?);
+        let source = server((Cluster::start(&installs[0], Role::Source, &settings)?, Vec::new()))?;
+        let target = server(match options.citus {
+            true => citus::start(
+                &Install::with_citus()?.context(
+                    "--citus needs CITUS_PG_CONFIG, the pg_config of a server that has Citus",
+                )?,
+                SETTINGS,
+            )?,
+            false => (Cluster::start(&installs[1], Role::Target, &settings)?, Vec::new()),
+        })?;
         Ok(Self { source, target, pgmi, release: options.release.clone(), has_pglogical })
     }
 
@@ -132,12 +143,20 @@ impl Server {
     pub fn create_database(&self) -> Result<Database> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let name = format!("pgmi_bench_{}_{}", std::process::id(), NEXT.fetch_add(1, Relaxed));
-        self.admin()?.batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0"))?;
+        let mut admins = vec![self.admin_conninfo()];
+        admins.extend(self.workers.iter().map(|worker| worker.conninfo("postgres")));
+        for admin in &admins {
+            connect(admin)?.batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0"))?;
+        }
+        if let Some(coordinator) = self.cluster.as_ref().filter(|_| !self.workers.is_empty()) {
+            citus::join(coordinator, &self.workers, &name)?;
+        }
         let conninfo = self.conninfo(&name, &self.address());
         Ok(Database {
             name,
             conninfo,
-            admin: self.admin_conninfo(),
+            admin: admins.remove(0),
+            workers: admins,
             is_local: self.cluster.is_some(),
             can_be_dropped: self.drops_databases,
         })
@@ -157,6 +176,8 @@ pub struct Database {
     pub name: String,
     pub conninfo: String,
     admin: String,
+    /// Of a Citus coordinator, as `admin`.
+    workers: Vec<String>,
     is_local: bool,
     can_be_dropped: bool,
 }
@@ -228,7 +249,8 @@ impl Database {
         wait_until("a database to be free", Duration::from_secs(60), || {
             admin.execute("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE database = $1", &[name])?;
             Ok(admin.batch_execute(&removal).is_ok())
-        })
+        })?;
+        self.workers.iter().try_for_each(|worker| Ok(connect(worker)?.batch_execute(&removal)?))
     }
 }
 

@@ -35,6 +35,15 @@ impl Install {
             .map_or_else(|_| Self::for_source(), |path| Self::from_pg_config(&path))
     }
 
+    /// The one that `CITUS_PG_CONFIG` names, which has that extension.
+    pub fn with_citus() -> Result<Option<Self>> {
+        std::env::var("CITUS_PG_CONFIG")
+            .ok()
+            .filter(|path| !path.is_empty())
+            .map(|path| Self::from_pg_config(&path))
+            .transpose()
+    }
+
     fn from_pg_config(pg_config: &str) -> Result<Self> {
         let output = Command::new(pg_config)
             .args(["--version", "--bindir", "--pkglibdir", "--sharedir"])

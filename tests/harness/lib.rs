@@ -1,6 +1,7 @@
 //! Throwaway PostgreSQL clusters, and a loopback link between them that can delay, cap, count and
 //! cut. The tests and the benchmark share it.
 
+pub mod citus;
 mod cluster;
 mod install;
 mod link;

@@ -1,6 +1,7 @@
 //! What the tests share: a source and a target, the client as a process, and comparisons that do
 //! not rely on pgmi.
 
+mod citus;
 mod database;
 mod pooler;
 mod process;
@@ -80,6 +81,8 @@ pub struct Pair {
     pub target: Db,
     pub source_server: Cluster,
     pub target_server: Cluster,
+    /// If the target is a Citus coordinator.
+    pub workers: Vec<Cluster>,
     pub via: Via,
 }
 
@@ -113,7 +116,8 @@ impl Pair {
     pub fn of(source_server: Cluster, target_server: Cluster, schema: &str) -> Self {
         let (source, target) =
             (Db::on(&source_server, "postgres"), Db::on(&target_server, "postgres"));
-        let pair = Self { source, target, source_server, target_server, via: *VIA };
+        let pair =
+            Self { source, target, source_server, target_server, workers: Vec::new(), via: *VIA };
         pair.both(schema);
         pair
     }
@@ -154,7 +158,7 @@ impl Pair {
 
     #[track_caller]
     pub fn assert_no_crash(&self) {
-        for server in [&self.source_server, &self.target_server] {
+        for server in self.target_nodes().chain([&self.source_server]) {
             let log = server.log();
             let crash = log
                 .lines()

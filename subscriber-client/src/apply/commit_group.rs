@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use super::RelationMap;
 use super::batcher::{Approach, ChangeBatcher};
 use super::early_apply::EarlyApply;
-use super::early_load::SHORT_LOCK_TIMEOUT;
 use super::position::Position;
 use super::transaction::Transaction;
 use crate::model::error::Result;
@@ -40,7 +39,7 @@ impl CommitGroup {
     ) -> Result<Self> {
         writer.queue("BEGIN")?;
         if early_apply.is_open() {
-            writer.queue(SHORT_LOCK_TIMEOUT)?;
+            writer.limit_lock_waits()?;
         }
         Ok(Self {
             transactions: Vec::new(),

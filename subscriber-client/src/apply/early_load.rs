@@ -26,8 +26,6 @@ use crate::store::TargetSession;
 use crate::target::{TargetTable, Writer};
 use crate::telemetry::Tally;
 
-/// No deadlock detector sees a wait between two of our connections, so every wait is cut short.
-pub const SHORT_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '250ms'";
 /// How often a loader checks whether anyone waits for its locks.
 const BLOCKING_POLL: Duration = Duration::from_secs(1);
 
@@ -232,7 +230,8 @@ fn load(
     (own, outer): (&Interrupt, &Interrupt),
 ) -> Result<Writer> {
     writer.connection()?.interrupt_by(own);
-    writer.execute(&format!("BEGIN; {SHORT_LOCK_TIMEOUT}"))?;
+    writer.queue("BEGIN")?;
+    writer.limit_lock_waits()?;
     let mut batcher = ChangeBatcher::new(approach.clone());
     let mut poll = Every::new(BLOCKING_POLL);
     loop {

@@ -89,6 +89,7 @@ impl PlannedWrite<'_> {
         };
         plan.free_values.iter().any(|free| free.is_proved_in_order)
             && !self.mapping.table.is_partitioned
+            && !self.mapping.table.is_of_citus()
             && plan.rounds.iter().all(is_one_statement)
     }
 

@@ -8,7 +8,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::captured;
 use crate::model::error::Result;
+use crate::model::name_map::NameMap;
 use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::options::SubscriptionOptions;
 use crate::model::options::{StreamOption, StreamOptions};
 use crate::model::sql::TableName;
 use crate::model::table::{TableRecord, TargetNames};
@@ -40,6 +42,7 @@ pub struct RelationMap {
     /// As the running stream has them.
     options: StreamOptions,
     no_copy: bool,
+    map: NameMap,
     records: FxHashMap<SourceOid, TableRecord>,
     /// The tables whose changes go to the queue.
     syncing: FxHashSet<SourceOid>,
@@ -59,7 +62,7 @@ impl RelationMap {
         catalog: Catalog,
         source: &Server,
         options: &StreamOptions,
-        no_copy: bool,
+        subscription: &SubscriptionOptions,
     ) -> Self {
         Self {
             captured: None,
@@ -67,7 +70,8 @@ impl RelationMap {
             catalog,
             source: source.clone(),
             options: options.clone(),
-            no_copy,
+            no_copy: subscription.no_copy,
+            map: subscription.map.clone(),
             records: FxHashMap::default(),
             syncing: FxHashSet::default(),
             names: TargetNames::default(),
@@ -258,7 +262,7 @@ impl RelationMap {
                 let mut present = relation.clone();
                 (present.schema, present.name) =
                     (record.name.schema.clone(), record.name.name.clone());
-                Err(mismatch::missing_table(&present, &self.source, &mut self.control))
+                Err(mismatch::missing_table(&present, &self.map, &self.source, &mut self.control))
             }
         }
     }
@@ -274,7 +278,8 @@ impl RelationMap {
         if captured::is_log(relation) || self.captured.is_some() && !self.no_copy {
             return Ok(None);
         }
-        let named = read_names(&mut self.control, [&name].into_iter(), &[])?.named(&name);
+        let wanted = self.map.apply(&name);
+        let named = read_names(&mut self.control, [&*wanted].into_iter(), &[])?.named(&wanted);
         let is_owner = |record: &&TableRecord| {
             record.is_published && record.target.is_some() && record.target == named
         };
@@ -282,7 +287,12 @@ impl RelationMap {
             // A later table has replaced it, and takes over its rows unless a copy has.
             Some(owner) => named.filter(|_| owner.oid() > oid && owner.state.applies_at(lsn)),
             None if self.no_copy && named.is_none() => {
-                return Err(mismatch::missing_table(relation, &self.source, &mut self.control));
+                return Err(mismatch::missing_table(
+                    relation,
+                    &self.map,
+                    &self.source,
+                    &mut self.control,
+                ));
             }
             None => named.filter(|_| self.no_copy),
         };

@@ -15,6 +15,7 @@ use super::transaction::{Step, Transaction};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::options::OnConflict;
 use crate::model::sql;
+use crate::model::sql::TableName;
 use crate::schema::mismatch;
 use crate::target::{Kind, RelationMapping, Writer};
 use crate::telemetry::Tally;
@@ -204,7 +205,7 @@ impl SerialApply<'_> {
         if rows <= 1 {
             return Ok(());
         }
-        let name = &mapping.table.name;
+        let name = TableName::of(&mapping.relation);
         Err(Error::stop(
             format!(
                 "{} matches {rows} rows on the target, and the source changed one; nothing of this transaction was applied",
@@ -237,7 +238,7 @@ impl SerialApply<'_> {
             ),
             format!(
                 "on the target, run: {widen}\n  then: {}\n  or pass over the transaction: pgmi skip --lsn {}",
-                mapping.table.name.resync_command(),
+                TableName::of(&mapping.relation).resync_command(),
                 self.lsn
             ),
         ))

@@ -8,6 +8,7 @@ use super::RelationMap;
 use super::relation_map::Obstacle;
 use super::spool::Spool;
 use crate::model::error::{Error, Result};
+use crate::model::sql::TableName;
 use crate::target::{IdentityColumns, RelationMapping, TargetTable};
 use crate::telemetry::Tally;
 
@@ -88,7 +89,7 @@ impl Transaction {
 
 /// Fails if the source did not log enough to apply these rows.
 pub fn check_complete(mapping: &RelationMapping, changes: &RowChanges) -> Result<()> {
-    let (name, only) = (&mapping.table.name, changes.only_operation());
+    let (name, only) = (TableName::of(&mapping.relation), changes.only_operation());
     let lacks_values = |wanted: Operation| {
         only.is_none_or(|only| only == wanted)
             && changes.rows().has_unchanged()

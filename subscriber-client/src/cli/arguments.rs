@@ -8,6 +8,8 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
+use crate::model::error;
+use crate::model::name_map::{MapEntry, NameMap};
 use crate::model::options::{OnConflict, Plugin, SchemaOptions, SubscriptionOptions, Until};
 
 const EXAMPLES: &str = "\
@@ -243,6 +245,9 @@ pub struct Scope {
     pub ddl: bool,
     #[command(flatten)]
     pub schema: SchemaOptions,
+    /// Give a schema, or a schema.table, another name on the target; repeat it for more [default: as in the last run]
+    #[arg(long, value_name = "FROM=TO")]
+    pub map: Vec<MapEntry>,
     /// Stream only; do not copy the rows that already exist
     #[arg(long)]
     pub no_copy: bool,
@@ -252,8 +257,9 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn options(&self) -> SubscriptionOptions {
-        SubscriptionOptions {
+    pub fn options(&self) -> error::Result<SubscriptionOptions> {
+        let options = SubscriptionOptions {
+            map: NameMap::new(&self.map)?,
             publications: self.publication.clone(),
             plugin: self.plugin,
             no_copy: self.no_copy,
@@ -261,7 +267,8 @@ impl Scope {
             ddl: self.ddl,
             schema: self.schema,
             ..SubscriptionOptions::default()
-        }
+        };
+        options.check_map().map(|()| options)
     }
 }
 

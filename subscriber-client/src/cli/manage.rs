@@ -47,7 +47,7 @@ pub fn resync(client: &mut Client, arguments: &[String], all: bool) -> Result<bo
         followed.retain(|name, _| wanted.contains(name));
     }
     let mut catalog = Catalog::new(source.major_version());
-    let named = catalog.find_named(target, followed.keys())?;
+    let named = catalog.find_named(target, followed.keys(), &client.subscription.options.map)?;
     catalog.load(target, followed.values().filter_map(|record| record.target))?;
     let target_of = |(name, record): (&TableName, &&TableRecord)| {
         record.target.and_then(|oid| catalog.get(oid)).or(named.get(name)).cloned()

@@ -18,7 +18,7 @@ pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> R
             on_conflict: arguments.on_conflict,
             copy_jobs: arguments.copy_jobs.into(),
             no_read_ahead: arguments.no_read_ahead,
-            ..arguments.scope.options()
+            ..arguments.scope.options()?
         },
         until: arguments.until,
         retry_for: arguments.retry_for.or(arguments.until.map(|_| DEFAULT_RETRY)),

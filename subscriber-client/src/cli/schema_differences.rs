@@ -3,6 +3,9 @@
 
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
+use crate::model::options::SubscriptionOptions;
+use crate::model::sql::TableName;
+use crate::schema::compare::Difference;
 use crate::schema::compare::{self, Subject};
 use crate::store::deferred;
 use crate::supervisor::stand_in::Client;
@@ -19,7 +22,8 @@ pub fn warn(client: &mut Client) -> Result<()> {
 
 /// Returns how many there are.
 pub fn warn_of_each(client: &mut Client) -> Result<usize> {
-    let (endpoints, options) = (&client.endpoints, client.subscription.options.schema);
+    let (endpoints, SubscriptionOptions { schema, map, .. }) =
+        (&client.endpoints, &client.subscription.options);
     let (mut source, mut target) = (endpoints.source.connect()?, endpoints.target.connect()?);
     target.silence_event_triggers()?;
     // What waits for the cutover is as it should be, and mending it now would do harm.
@@ -30,19 +34,22 @@ pub fn warn_of_each(client: &mut Client) -> Result<usize> {
         .filter(|row| row.is_of(Stage::Cutover))
         .map(|row| bare(&row.script.sql))
         .collect();
-    let mut count = 0;
-    for subject in [Subject::Database, Subject::Objects] {
-        for difference in compare::differences(subject, options, &mut source, &mut target)? {
-            let statements = bare(&difference.statements);
-            if !waiting.iter().any(|script| script.contains(&statements)) {
-                log::warn!(
-                    "{}\n  fix: on the target, run: {}",
-                    difference.what,
-                    difference.statements
-                );
-                count += 1;
-            }
+    let mut differences = Vec::new();
+    if map.is_empty() {
+        for subject in [Subject::Database, Subject::Objects] {
+            differences.extend(compare::differences(subject, *schema, &mut source, &mut target)?);
         }
+    } else {
+        let published = client.published(&mut source)?;
+        let tables: Vec<&TableName> = published.tables.iter().map(|table| &table.name).collect();
+        differences = compare::differences_of_mapped(&tables, map, &mut source, &mut target)?;
     }
-    Ok(count)
+    differences.retain(|difference| {
+        let statements = bare(&difference.statements);
+        !waiting.iter().any(|script| script.contains(&statements))
+    });
+    for Difference { what, statements, .. } in &differences {
+        log::warn!("{what}\n  fix: on the target, run: {statements}");
+    }
+    Ok(differences.len())
 }

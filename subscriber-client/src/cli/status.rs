@@ -7,9 +7,11 @@ use serde::Serialize;
 
 use super::say;
 use crate::model::error::{Error, Result};
+use crate::model::name_map::NameMap;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::progress::SyncProgress;
 use crate::model::sql;
+use crate::model::sql::TableName;
 use crate::model::table::{Contents, TableRecord, TableState, TargetNames, may_differ};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::SourceInfo;
@@ -49,6 +51,9 @@ struct Status {
 struct Table {
     schema: String,
     name: String,
+    /// Only if `--map` gives it another name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mapped_to: Option<TableName>,
     state: &'static str,
     copy_lsn: Option<Lsn>,
     note: Option<String>,
@@ -89,7 +94,7 @@ impl Syncs {
 }
 
 impl Table {
-    fn of(record: &TableRecord, names: &TargetNames, syncs: &Syncs) -> Self {
+    fn of(record: &TableRecord, (names, map): (&TargetNames, &NameMap), syncs: &Syncs) -> Self {
         let state = match record.state {
             _ if !record.is_published => "unpublished",
             TableState::New | TableState::Stale { .. } => "waiting",
@@ -97,11 +102,11 @@ impl Table {
             TableState::Copying { .. } => "copying",
             TableState::Streaming { .. } => "streaming",
         };
-        let name = &record.name;
+        let (name, mapped) = (&record.name, map.apply(&record.name));
         let mut notes = Vec::new();
         match record.target.filter(|_| record.is_published).map(|target| names.name_of(target)) {
             Some(None) => notes.push("its target table was dropped".to_owned()),
-            Some(Some(other)) if other != name => {
+            Some(Some(other)) if *other != *mapped => {
                 notes.push(format!("its rows go to the target's {other}"))
             }
             _ => {}
@@ -124,6 +129,7 @@ impl Table {
         Self {
             schema: name.schema.clone(),
             name: name.name.clone(),
+            mapped_to: Some(mapped.into_owned()).filter(|mapped| mapped != name),
             state,
             copy_lsn: record.state.copy_lsn(),
             note,
@@ -132,8 +138,8 @@ impl Table {
     }
 
     /// One for each name. A table that has left is not shown if another has its name.
-    fn all(target: &mut Connection, slot: &str, syncs: &Syncs) -> Result<Vec<Self>> {
-        let mut records = tables::load(target, slot)?;
+    fn all(target: &mut Connection, saved: &Subscription, syncs: &Syncs) -> Result<Vec<Self>> {
+        let mut records = tables::load(target, &saved.slot)?;
         records.dedup_by(|next, kept| {
             let is_same = next.name == kept.name;
             if is_same && next.is_published {
@@ -143,7 +149,10 @@ impl Table {
         });
         let targets: Vec<TargetOid> = records.iter().filter_map(|record| record.target).collect();
         let names = read_names(target, std::iter::empty(), &targets)?;
-        Ok(records.iter().map(|record| Self::of(record, &names, syncs)).collect())
+        Ok(records
+            .iter()
+            .map(|record| Self::of(record, (&names, &saved.options.map), syncs))
+            .collect())
     }
 }
 
@@ -155,7 +164,7 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
     let syncs = Syncs::read(&mut target, &endpoints.slot, running)?;
     let mut status = Status {
         running,
-        tables: Table::all(&mut target, &endpoints.slot, &syncs)?,
+        tables: Table::all(&mut target, &saved, &syncs)?,
         stream_lag_seconds: None,
         queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
         ddl_statements: saved.ddl_statements.filter(|_| saved.options.ddl),
@@ -278,10 +287,15 @@ impl Status {
         );
         self.source_error.iter().for_each(|error| line("source", error));
         say("tables");
-        for Table { schema, name, state, note, sync, .. } in &self.tables {
+        for Table { schema, name, mapped_to, state, note, sync, .. } in &self.tables {
             let notes = sync.iter().map(SyncProgress::to_string).chain(note.clone());
             let note = sql::join(notes.map(|note| format!(" ({note})")), "");
-            say(format!("  {state:<12}{}.{}{note}", sql::pretty(schema), sql::pretty(name)));
+            let mapped = mapped_to.as_ref().map(|name| format!(" as {name}")).unwrap_or_default();
+            say(format!(
+                "  {state:<12}{}.{}{mapped}{note}",
+                sql::pretty(schema),
+                sql::pretty(name)
+            ));
         }
     }
 }

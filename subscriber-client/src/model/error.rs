@@ -61,6 +61,7 @@ impl SqlState {
     pub const OBJECT_IN_USE: Self = Self(*b"55006");
     pub const LOCK_NOT_AVAILABLE: Self = Self(*b"55P03");
     pub const QUERY_CANCELED: Self = Self(*b"57014");
+    pub const IO_ERROR: Self = Self(*b"58030");
     pub const UNDEFINED_FILE: Self = Self(*b"58P01");
     pub const INTERNAL_ERROR: Self = Self(*b"XX000");
 

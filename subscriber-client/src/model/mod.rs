@@ -6,6 +6,7 @@ pub mod ddl;
 pub mod error;
 pub mod fingerprint;
 pub mod interrupt;
+pub mod name_map;
 pub mod oid;
 pub mod options;
 pub mod progress;

@@ -9,6 +9,8 @@ use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 use serde::{Deserialize, Serialize};
 
+use super::error::{Error, Result};
+use super::name_map::NameMap;
 use super::sql::TableName;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -78,6 +80,8 @@ pub struct SubscriptionOptions {
     pub copy_schema: bool,
     pub ddl: bool,
     pub schema: SchemaOptions,
+    #[serde(skip_serializing_if = "NameMap::is_empty")]
+    pub map: NameMap,
     /// Hash partitions on an enum go through their parent, since the labels have other OIDs on the
     /// target. It is decided once, because it changes which tables the subscription has.
     pub enum_hash_via_root: bool,
@@ -94,10 +98,36 @@ pub struct SubscriptionOptions {
 }
 
 impl SubscriptionOptions {
-    /// `saved` is what an earlier run stored.
-    pub fn decide_enum_hash(&mut self, saved: Option<&Self>) {
+    /// Takes over what outlasts a run. `saved` is what an earlier one stored.
+    pub fn inherit(&mut self, saved: Option<&Self>) -> Result<()> {
         let makes_tables = self.copy_schema && !self.no_copy;
         self.enum_hash_via_root = saved.map_or(makes_tables, |saved| saved.enum_hash_via_root);
+        if let Some(saved) = saved.filter(|_| self.map.is_empty()) {
+            self.map = saved.map.clone();
+        }
+        self.check_map()
+    }
+
+    /// Both flags run the source's own SQL, in which names can stand anywhere, even in strings.
+    pub fn check_map(&self) -> Result<()> {
+        let (flag, fix) = match self {
+            _ if self.map.is_empty() => return Ok(()),
+            Self { copy_schema: true, .. } => (
+                "--copy-schema",
+                "create the tables yourself: restore pg_dump --schema-only into a scratch database, rename them there, \
+                 and dump that into the target",
+            ),
+            Self { ddl: true, .. } => {
+                ("--ddl", "run each migration on the target yourself, under its names")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::stop(
+            format!(
+                "{flag} cannot be combined with --map, since its statements have the source's names"
+            ),
+            format!("leave out {flag}, and {fix}"),
+        ))
     }
 }
 

@@ -68,6 +68,14 @@ impl TableName {
         Self { schema: relation.schema.clone(), name: relation.name.clone() }
     }
 
+    /// An expression for the name of the relation with this OID, in the form that is deserialized.
+    pub fn as_json(oid: &str) -> String {
+        format!(
+            "(SELECT json_build_object('schema', nspname, 'name', named.relname) FROM pg_class named \
+             JOIN pg_namespace n ON n.oid = named.relnamespace WHERE named.oid = {oid})"
+        )
+    }
+
     pub fn quoted(&self) -> String {
         format!("{}.{}", ident(&self.schema), ident(&self.name))
     }

@@ -19,7 +19,7 @@ pub struct TableRecord {
     pub is_published: bool,
     /// `None` until the target has had a table for it. That table may since have been dropped.
     pub target: Option<TargetOid>,
-    /// The last name that both tables had. It tells on which side a rename happened.
+    /// Its last name that matched the target table's. It tells on which side a rename happened.
     pub common_name: TableName,
     pub state: TableState,
 }

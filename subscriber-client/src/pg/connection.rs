@@ -7,10 +7,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 use serde::de::DeserializeOwned;
 
+use super::citus;
 use super::raw::{Raw, RawResult, Status, field};
 use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
 use super::{Conninfo, Query, Reply, Server, Waker, bind};
+use crate::model::error::ErrorKind;
 use crate::model::error::{Error, Result, ServerError, Side, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::sql;
@@ -31,6 +33,8 @@ pub struct Connection {
     server: Server,
     backend_pid: i32,
     pub(super) needs_ascii: bool,
+    /// Whether the server has that library. The extension can then be created at any time.
+    pub loads_citus: bool,
     in_pipeline: bool,
     deadline: Option<Instant>,
 }
@@ -38,7 +42,15 @@ pub struct Connection {
 impl Connection {
     pub(super) fn new(raw: Raw, server: Server) -> Self {
         let backend_pid = raw.backend_pid();
-        Self { raw, server, backend_pid, needs_ascii: false, in_pipeline: false, deadline: None }
+        Self {
+            raw,
+            server,
+            backend_pid,
+            needs_ascii: false,
+            loads_citus: false,
+            in_pipeline: false,
+            deadline: None,
+        }
     }
 
     /// A proxy may have told libpq another one.
@@ -64,6 +76,10 @@ impl Connection {
 
     pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
         self.server.interrupt = interrupt.clone();
+    }
+
+    pub(super) fn interrupt(&self) -> &Interrupt {
+        &self.server.interrupt
     }
 
     pub fn side(&self) -> Side {
@@ -432,7 +448,7 @@ impl Connection {
             return self.lost();
         };
         let notes = [field::DETAIL, field::HINT, field::CONTEXT];
-        Error::from(ServerError {
+        let error = Error::from(ServerError {
             side: self.server.side,
             ends_session: result.field(field::SEVERITY).is_some_and(|level| level != "ERROR"),
             sqlstate,
@@ -441,6 +457,9 @@ impl Connection {
             column: result.field(field::COLUMN),
             message: result.field(field::MESSAGE).unwrap_or_default(),
             notes: notes.into_iter().filter_map(|code| result.field(code)).collect(),
-        })
+        });
+        let is_of_worker = self.loads_citus
+            && citus::means_lost_worker(sqlstate, result.field(field::FILE).as_deref());
+        if is_of_worker { error.into_kind(ErrorKind::Transient) } else { error }
     }
 }

@@ -1,5 +1,6 @@
 //! Connections to PostgreSQL, through libpq, so that pgmi connects wherever psql does.
 
+pub mod citus;
 mod connection;
 mod conninfo;
 mod endpoints;

@@ -319,6 +319,7 @@ pub mod field {
     pub const DETAIL: u8 = b'D';
     pub const HINT: u8 = b'H';
     pub const CONTEXT: u8 = b'W';
+    pub const FILE: u8 = b'F';
     pub const COLUMN: u8 = b'c';
     pub const CONSTRAINT: u8 = b'n';
 }
@@ -330,7 +331,7 @@ unsafe extern "C" fn log_warning(_: *mut c_void, notice: *const PGresult) {
         log::warn!("a server says: {}", read(field::MESSAGE).unwrap_or_default());
         // A plain warning must not hide one that has a code of its own.
         let code = read(field::SQLSTATE).and_then(|code| SqlState::parse(&code));
-        WARNING.set(code.filter(|code| !code.is_in_class("01")).or(WARNING.get()));
+        WARNING.set(code.filter(|code| !code.is_in_class("01")).or(WARNING.get()).or(code));
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crossbeam_channel::RecvTimeoutError;
 
+use super::citus;
 use super::raw::Raw;
 use super::refusal::{self, Cause, Refusal};
 use super::{Connection, Conninfo, Query, bind, settings};
@@ -105,7 +106,8 @@ impl Server {
         let mut connection = Connection::new(raw, self.clone());
         // The check interval ends a blocked backend whose client has died.
         let applied = connection.query(&format!(
-            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), set_config(name, value, false), \
+            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), (current_setting('citus.version', true) IS NOT NULL)::text, \
+             set_config(name, value, false), \
              pg_try_advisory_lock_shared({SESSION_LOCK}, 0) FROM (VALUES {} UNION ALL \
              SELECT 'client_connection_check_interval', '500' WHERE version() LIKE '%linux%' \
              ) AS s (name, value) WHERE {is_direct}",
@@ -115,7 +117,11 @@ impl Server {
             return Err(pooler_in_path(side));
         }
         connection.set_backend_pid(applied.get(0)?);
+        connection.loads_citus = applied.get(1)?;
         connection.set_encoding(encoding);
+        if connection.loads_citus {
+            connection.execute(citus::ONE_CONNECTION_PER_WORKER)?;
+        }
         Ok(connection)
     }
 

@@ -82,6 +82,16 @@ pub enum Scope {
     Session,
 }
 
+/// Those of `initial` that a Citus worker needs for its part of a transaction.
+pub fn for_workers<'a>() -> impl Iterator<Item = (&'a str, &'a str)> {
+    const NEEDED: [&str; 4] =
+        ["statement_timeout", "idle_in_transaction_session_timeout", "row_security", "jit"];
+    SESSION
+        .into_iter()
+        .filter(|(name, _)| NEEDED.contains(name))
+        .chain(ValueSetting::ALL.map(ValueSetting::fixed))
+}
+
 /// The names and values that a session starts with.
 pub(super) fn initial<'a>() -> impl Iterator<Item = (&'a str, &'a str)> {
     SESSION.into_iter().chain(ValueSetting::ALL.map(ValueSetting::fixed))
@@ -103,6 +113,12 @@ pub fn user_search_path(scope: Scope) -> String {
         &format!("pg_catalog.regexp_replace({own}, {catalog}, '\"\"', 'gi')"),
         scope,
     )
+}
+
+/// An expression that makes commits wait for the disk, and for standbys if the server's own would.
+pub fn durable_commits(scope: Scope) -> String {
+    let own = set_config("synchronous_commit", "NULL", Scope::Transaction);
+    set_config("synchronous_commit", &format!("coalesce(nullif({own}, 'off'), 'local')"), scope)
 }
 
 /// A condition that empties the `search_path` once a query has been planned. Planning can need the

@@ -85,7 +85,7 @@ impl Transaction<'_> {
 
     pub fn commit(mut self) -> Result<()> {
         self.is_open = false;
-        self.connection.execute("COMMIT").map(drop)
+        self.connection.commit_everywhere()
     }
 }
 

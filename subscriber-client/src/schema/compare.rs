@@ -7,10 +7,13 @@ use serde::Deserialize;
 
 use super::column::COLUMNS;
 use crate::model::error::Result;
+use crate::model::name_map::NameMap;
 use crate::model::options::SchemaOptions;
 use crate::model::sql;
+use crate::model::sql::TableName;
 use crate::pg::settings::INDEX_SCANS_ONLY;
 use crate::pg::{Connection, bind};
+use crate::pg::{Json, Query};
 
 /// Copied, each of these could shut every session out of the target, or make it read-only.
 const UNCOPIED_SETTINGS: [&str; 5] = [
@@ -107,13 +110,50 @@ fn facts(
         !options.no_owner,
         !options.no_acl
     );
+    read_facts(query, "", server)
+}
+
+/// Names print without their schema if that is on the `path`.
+fn read_facts(query: Query, path: &str, server: &mut Connection) -> Result<Vec<Fact>> {
     // Printing a definition waits for its table's lock.
-    let limit = "SELECT set_config('lock_timeout', '10s', true)";
+    let settings = bind!(
+        "SELECT set_config('lock_timeout', '10s', true), set_config('search_path', $1, true)",
+        path
+    );
     server
-        .run_all([INDEX_SCANS_ONLY.into(), limit.into(), query.rows_as_json()])?
+        .run_all([INDEX_SCANS_ONLY.into(), settings, query.rows_as_json()])?
         .pop()
         .unwrap_or_default()
         .json()
+}
+
+/// Under `--map`, the target may hold much else, and definitions name other schemas. So only these tables are
+/// compared, each server with their schemas on its path.
+pub fn differences_of_mapped(
+    tables: &[&TableName],
+    map: &NameMap,
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<Vec<Difference>> {
+    let path_under = |own: &NameMap| {
+        let mut schemas: Vec<String> = Vec::new();
+        let mapped = tables.iter().map(|table| own.apply(table).schema.clone());
+        for schema in mapped.chain(tables.iter().map(|table| table.schema.clone())) {
+            schemas.extend((!schemas.contains(&schema)).then_some(schema));
+        }
+        sql::list(schemas.iter().map(|schema| sql::pretty(schema)))
+    };
+    let read = |own: &NameMap, server: &mut Connection| {
+        let names = tables.iter().map(|table| serde_json::json!({ "own": own.apply(table).quoted(), "label": map.apply(table).to_string() }));
+        let query = format!(include_str!("facts_of_mapped_tables.sql"), columns = COLUMNS);
+        read_facts(bind!(query, Json(names.collect::<Vec<_>>())), &path_under(own), server)
+    };
+    let (wanted, present) = (read(&NameMap::default(), source)?, read(map, target)?);
+    let (mut found, path) = (compare(&wanted, &present, "", target)?, path_under(map));
+    found.iter_mut().for_each(|own| {
+        own.statements = format!("SET search_path = {path}; {}", sql::on_one_line(&own.statements))
+    });
+    Ok(found)
 }
 
 /// In an order in which their statements can be run.
@@ -127,6 +167,34 @@ pub fn differences(
     let (database, user): (String, String) = (reply.get(0)?, reply.get(1)?);
     let (wanted, present) =
         (facts(subject, options, &database, source)?, facts(subject, options, &database, target)?);
+    let mut differences = compare(&wanted, &present, &user, target)?;
+    let [on_source, on_target] =
+        [&wanted, &present].map(|facts| facts.iter().map(Fact::key).collect::<FxHashSet<String>>());
+    // A function or a type has this grant from its creation on.
+    for fact in wanted.iter().filter(|fact| {
+        fact.kind == "function" && !on_target.contains(&fact.key()) && !options.no_acl
+    }) {
+        if !on_source.contains(&format!("grants on {} to PUBLIC", fact.key())) {
+            let key = fact.key();
+            let own = differences.iter_mut().filter(|difference| difference.object == key);
+            own.for_each(|own| {
+                own.statements += &format!(" REVOKE ALL ON ROUTINE {} FROM PUBLIC;", fact.name)
+            });
+        }
+    }
+    differences
+        .iter_mut()
+        .for_each(|difference| difference.statements = sql::on_one_line(&difference.statements));
+    Ok(differences)
+}
+
+/// `user` is pgmi's role on the target.
+fn compare(
+    wanted: &[Fact],
+    present: &[Fact],
+    user: &str,
+    target: &mut Connection,
+) -> Result<Vec<Difference>> {
     let on_source: FxHashSet<String> = wanted.iter().map(Fact::key).collect();
     let on_target: FxHashMap<String, &Fact> =
         present.iter().map(|fact| (fact.key(), fact)).collect();
@@ -157,24 +225,9 @@ pub fn differences(
             Some(twin) => twin.definition == fact.definition || prints_alike(fact, twin, target)?,
         };
         if !is_alike {
-            differences.push(unlike(fact, twin.copied(), &user));
+            differences.push(unlike(fact, twin.copied(), user));
         }
     }
-    // A function or a type has this grant from its creation on.
-    for fact in wanted.iter().filter(|fact| {
-        fact.kind == "function" && !on_target.contains_key(&fact.key()) && !options.no_acl
-    }) {
-        if !on_source.contains(&format!("grants on {} to PUBLIC", fact.key())) {
-            let key = fact.key();
-            let own = differences.iter_mut().filter(|difference| difference.object == key);
-            own.for_each(|own| {
-                own.statements += &format!(" REVOKE ALL ON ROUTINE {} FROM PUBLIC;", fact.name)
-            });
-        }
-    }
-    differences
-        .iter_mut()
-        .for_each(|difference| difference.statements = sql::on_one_line(&difference.statements));
     Ok(differences)
 }
 

@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::explain::{NAME_NOT_FOUND, explain};
+use super::replay::lexer;
 use super::replay::run::validate_later;
 use crate::model::ddl::{SchemaObject, Script, Stage};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::ident;
+use crate::pg::Query;
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, Transaction, bind};
 use crate::store::deferred::{self, Deferred};
@@ -197,5 +199,11 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
 }
 
 pub(super) fn attempt(target: &mut Transaction, statements: &str) -> Result<Result<()>> {
-    target.attempt(|target| target.execute(statements).map(drop))
+    // Citus sends its workers the whole text that a statement came in.
+    match target.loads_citus.then(|| lexer::split(statements, true)).flatten() {
+        Some(each) => target.attempt(|target| {
+            target.run_all(each.iter().map(|one| Query::from(&one.text))).map(drop)
+        }),
+        None => target.attempt(|target| target.execute(statements).map(drop)),
+    }
 }

@@ -7,22 +7,24 @@ use std::collections::VecDeque;
 
 use super::explain::NAME_NOT_FOUND;
 use crate::model::error::{Error, Result, SqlState};
+use crate::model::name_map::NameMap;
+use crate::model::sql::TableName;
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, bind};
 
 /// Refreshes those that are populated on the source. Returns those that the target lacks.
 pub fn refresh_all(
+    map: &NameMap,
     source: &mut Connection,
     target: &mut Connection,
     on_refresh: impl Fn(&str),
 ) -> Result<Vec<String>> {
-    let views: Vec<String> = source.column(
-        "WITH RECURSIVE reads (view, relation) AS ( \
+    let views: Vec<TableName> = source.column(&format!( "WITH RECURSIVE reads (view, relation) AS ( \
             SELECT oid, oid FROM pg_class WHERE relkind = 'm' AND relispopulated \
             UNION SELECT view, refobjid FROM reads JOIN pg_rewrite r ON ev_class = relation \
             JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid AND refclassid = 'pg_class'::regclass) \
-         SELECT view::regclass FROM reads GROUP BY view ORDER BY count(*), view",
-    )?;
+         SELECT {} FROM reads GROUP BY view ORDER BY count(*), view::regclass::text", TableName::as_json("view")))?;
+    let views: Vec<String> = views.iter().map(|view| map.apply(view).to_string()).collect();
     let missing: Vec<String> = target.column(bind!(
         "SELECT view FROM unnest($1::text[]) AS view WHERE to_regclass(view) IS NULL",
         views
@@ -34,7 +36,8 @@ pub fn refresh_all(
     while let Some(view) = waiting.pop_front() {
         let is_too_early = match refresh(&view, target) {
             Ok(read) => {
-                put_back < waiting.len() && read.iter().any(|other| waiting.contains(other))
+                put_back < waiting.len()
+                    && read.iter().any(|other| waiting.contains(&other.to_string()))
             }
             Err(error)
                 if put_back < waiting.len() && error.sqlstate() == Some(SqlState::NOT_IN_STATE) =>
@@ -55,7 +58,7 @@ pub fn refresh_all(
 }
 
 /// Returns the materialized views that it has read.
-fn refresh(view: &str, target: &mut Connection) -> Result<Vec<String>> {
+fn refresh(view: &str, target: &mut Connection) -> Result<Vec<TableName>> {
     let mut target = target.begin()?;
     // The view's query may depend on the settings that its users have, and above all its owner.
     let of_owner: Vec<String> = target.column(bind!(
@@ -74,7 +77,7 @@ fn refresh(view: &str, target: &mut Connection) -> Result<Vec<String>> {
     ))?;
     target.fix_settings()?;
     let read = target.column(
-        "SELECT oid::regclass FROM pg_class WHERE relkind = 'm' AND oid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid())",
+        &format!("SELECT {} FROM pg_class c WHERE relkind = 'm' AND oid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid())", TableName::as_json("c.oid")),
     )?;
     target.commit().map(|()| read)
 }

@@ -4,6 +4,7 @@ use pgmi_wire::{Cell, Column, Identity, Relation};
 
 use super::column::{Addition, Definition};
 use crate::model::error::{Error, Result, SqlState};
+use crate::model::name_map::NameMap;
 use crate::model::sql::{self, TableName, literal, pretty};
 use crate::pg::{Connection, Server, bind};
 use crate::target::{RelationMapping, TargetColumn, TargetTable};
@@ -15,15 +16,26 @@ pub enum Rows {
     Streamed,
 }
 
-pub fn missing_table(relation: &Relation, source: &Server, target: &mut Connection) -> Error {
-    let fix = how_to_create(relation, source, target)
-        .unwrap_or_else(|_| "create it, or add --copy-schema".into());
-    Error::stop(format!("the target has no table {}", TableName::of(relation)), fix)
+pub fn missing_table(
+    relation: &Relation,
+    map: &NameMap,
+    source: &Server,
+    target: &mut Connection,
+) -> Error {
+    let other = if map.is_empty() { "add --copy-schema" } else { "correct --map" };
+    let fix = how_to_create(relation, (map, other), source, target)
+        .unwrap_or_else(|_| format!("create it, or {other}"));
+    Error::stop(format!("the target has no table {}", map.apply(&TableName::of(relation))), fix)
 }
 
-/// Fails if the target lacks one of the types.
-fn how_to_create(relation: &Relation, source: &Server, target: &mut Connection) -> Result<String> {
-    let name = TableName::of(relation);
+/// Fails if the target lacks one of the types. `other` is the fix for those who do not want to.
+fn how_to_create(
+    relation: &Relation,
+    (map, other): (&NameMap, &str),
+    source: &Server,
+    target: &mut Connection,
+) -> Result<String> {
+    let name = map.apply(&TableName::of(relation)).into_owned();
     let reply = target.query(bind!(
         "SELECT (to_regnamespace($1) IS NULL)::text, (to_regclass($2) IS NOT NULL)::text, $3::regtype[]",
         sql::ident(&name.schema),
@@ -39,11 +51,11 @@ fn how_to_create(relation: &Relation, source: &Server, target: &mut Connection) 
     } else {
         String::new()
     };
-    let create = create_table(relation, source);
-    Ok(format!("on the target, run: {schema}{create}\n  or add --copy-schema"))
+    let create = create_table(relation, map, source);
+    Ok(format!("on the target, run: {schema}{create}\n  or {other}"))
 }
 
-pub fn create_table(relation: &Relation, source: &Server) -> String {
+pub fn create_table(relation: &Relation, map: &NameMap, source: &Server) -> String {
     let columns = Definition::of(&Vec::from_iter(&relation.columns), relation.oid, source);
     let sequences = sql::join(columns.iter().filter_map(|column| column.sequence.as_ref()), "");
     let mut parts: Vec<String> = columns.into_iter().map(|column| column.definition).collect();
@@ -51,7 +63,11 @@ pub fn create_table(relation: &Relation, source: &Server) -> String {
     if relation.identity != Identity::Full && !key.is_empty() {
         parts.push(format!("PRIMARY KEY ({key})"));
     }
-    format!("{sequences}CREATE TABLE {} ({});", TableName::of(relation), sql::list(parts))
+    format!(
+        "{sequences}CREATE TABLE {} ({});",
+        map.apply(&TableName::of(relation)),
+        sql::list(parts)
+    )
 }
 
 pub fn missing_columns(

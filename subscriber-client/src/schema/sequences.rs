@@ -1,9 +1,11 @@
 //! Bringing the target's sequences up to the source's. None is ever moved back.
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::model::error::{Error, Result, SqlState};
+use crate::model::name_map::NameMap;
+use crate::model::sql::TableName;
 use crate::model::sql::{self, literal};
 use crate::pg::{Connection, Json, bind};
 
@@ -16,10 +18,10 @@ pub struct Copied {
     pub missing: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Sequence {
-    name: String,
-    owner_table: Option<String>,
+    name: TableName,
+    owner_table: Option<TableName>,
     owner_column: Option<String>,
     /// The kind of its dependency on that column, which tells a serial's from an identity's.
     kind: Option<String>,
@@ -43,23 +45,29 @@ struct Twin {
 }
 
 /// It remembers what it has copied, so a second time it sets only the sequences that have moved.
-#[derive(Default)]
-pub struct Copier(FxHashMap<String, Value>);
+pub struct Copier {
+    map: NameMap,
+    copied: FxHashMap<TableName, Value>,
+}
 
 impl Copier {
+    pub fn new(map: &NameMap) -> Self {
+        Self { map: map.clone(), copied: FxHashMap::default() }
+    }
+
     pub fn copy(&mut self, source: &mut Connection, target: &mut Connection) -> Result<Copied> {
         let sequences: Vec<Sequence> = source.select(
-            "SELECT c.oid::regclass AS name, attrelid::regclass AS owner_table, attname AS owner_column, deptype AS kind \
+            &format!("SELECT {} AS name, {} AS owner_table, attname AS owner_column, deptype AS kind \
              FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid \
              LEFT JOIN (pg_depend d JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid) \
              ON classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = classid AND deptype IN ('a', 'i') \
-             WHERE relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') ORDER BY 1",
+             WHERE relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') ORDER BY c.oid::regclass::text", TableName::as_json("c.oid"), TableName::as_json("attrelid")),
         )?;
         let mut moved = Vec::new();
         for chunk in sequences.chunks(SEQUENCES_PER_QUERY) {
-            let reads = chunk
-                .iter()
-                .map(|sequence| format!("SELECT last_value, is_called FROM {}", sequence.name));
+            let reads = chunk.iter().map(|sequence| {
+                format!("SELECT last_value, is_called FROM {}", sequence.name.quoted())
+            });
             let replies = source
                 .run(&sql::join(reads, "; "))
                 .map_err(|error| needs(error, source, "SELECT"))?;
@@ -67,18 +75,18 @@ impl Copier {
                 let value = reply
                     .records()?
                     .pop()
-                    .filter(|value| self.0.get(&sequence.name) != Some(value));
+                    .filter(|value| self.copied.get(&sequence.name) != Some(value));
                 moved.extend(value.map(|value| (sequence, value)));
             }
         }
         let mut missing = Vec::new();
         for chunk in moved.chunks(SEQUENCES_PER_QUERY) {
-            let twins = set(chunk, target)?;
+            let twins = set(chunk, &self.map, target)?;
             for (place, (sequence, value)) in chunk.iter().enumerate() {
                 if twins.iter().any(|twin| twin.place == place) {
-                    self.0.insert(sequence.name.clone(), *value);
+                    self.copied.insert(sequence.name.clone(), *value);
                 } else {
-                    missing.push(sequence.name.clone());
+                    missing.push(self.map.apply(&sequence.name).to_string());
                 }
             }
         }
@@ -86,8 +94,13 @@ impl Copier {
     }
 }
 
-fn set(values: &[(&Sequence, Value)], target: &mut Connection) -> Result<Vec<Twin>> {
-    let sequences: Vec<&Sequence> = values.iter().map(|(sequence, _)| *sequence).collect();
+fn set(values: &[(&Sequence, Value)], map: &NameMap, target: &mut Connection) -> Result<Vec<Twin>> {
+    let on_target = |name: &TableName| map.apply(name).quoted();
+    let wanted = |(Sequence { name, owner_table, owner_column, kind }, _): &(&Sequence, Value)| {
+        let (name, table) = (on_target(name), owner_table.as_ref().map(on_target));
+        serde_json::json!({ "name": name, "owner_table": table, "owner_column": owner_column, "kind": kind })
+    };
+    let sequences: Vec<serde_json::Value> = values.iter().map(wanted).collect();
     let twins: Vec<Twin> = (target
         .select(bind!(include_str!("twins_of_sequences.sql"), Json(sequences))))
     .map_err(|error| needs(error, target, "UPDATE"))?;

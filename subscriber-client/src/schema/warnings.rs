@@ -27,7 +27,7 @@ pub fn find(
 ) -> Result<Vec<Warning>> {
     let mut warnings = Vec::new();
     for &TablePair { source: table, target: copy } in pairs {
-        warnings.extend(unlogged(copy));
+        warnings.extend(unlogged(table, copy));
         warnings.extend(foreign_partitions(copy));
         warnings.extend(generated_columns(table, copy, source, target)?);
     }
@@ -47,8 +47,8 @@ pub fn find(
     Ok(warnings)
 }
 
-fn unlogged(table: &TargetTable) -> Option<Warning> {
-    let unlogged = table.members_of_kind(MemberKind::Ordinary).filter(|member| member.is_unlogged);
+fn unlogged(table: &SourceTable, copy: &TargetTable) -> Option<Warning> {
+    let unlogged = copy.members_of_kind(MemberKind::Ordinary).filter(|member| member.is_unlogged);
     let names: Vec<&str> = unlogged.map(|member| member.name.as_str()).collect();
     if names.is_empty() {
         return None;
@@ -64,20 +64,22 @@ fn unlogged(table: &TargetTable) -> Option<Warning> {
     })
 }
 
-/// Fails if a published table has foreign partitions, whose transactions cannot be prepared.
+/// Fails if a transaction that writes to one of the tables cannot be prepared.
 pub fn check_apply_jobs(jobs: usize, pairs: &[TablePair]) -> Result<()> {
-    let has_foreign =
-        |table: &&TargetTable| table.members_of_kind(MemberKind::Foreign).next().is_some();
-    match pairs.iter().map(|pair| pair.target).find(has_foreign) {
-        Some(table) if jobs > 1 => Err(Error::stop(
-            format!(
-                "--apply-jobs {jobs} cannot work: {} has foreign partitions, and a transaction that writes to one cannot be prepared",
-                table.name
-            ),
+    for table in pairs.iter().map(|pair| pair.target).filter(|_| jobs > 1) {
+        let why = match table.members_of_kind(MemberKind::Foreign).next() {
+            Some(_) => "has foreign partitions, and a transaction that writes to one",
+            None if table.is_of_citus() => {
+                "is a table of Citus, and a transaction that writes to one"
+            }
+            None => continue,
+        };
+        return Err(Error::stop(
+            format!("--apply-jobs {jobs} cannot work: {} {why} cannot be prepared", table.name),
             "leave out --apply-jobs",
-        )),
-        _ => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 fn foreign_partitions(table: &TargetTable) -> Option<Warning> {
@@ -142,7 +144,7 @@ fn generated_columns(
             ),
             fix: format!(
                 "on the target, run: {statements}\n  then, if the table has been copied: {}",
-                copy.name.resync_command()
+                table.name.resync_command()
             ),
         });
     }

@@ -34,8 +34,9 @@ pub fn new_name(slot: &str) -> String {
     format!("{}{:016x}{:016x}", prefix(slot), random(), random())
 }
 
-/// Whether all parts of the last commit are visible.
+/// Whether all parts of the last commit are visible. It waits for those on Citus workers.
 pub fn are_settled(target: &mut Connection, names: &[String]) -> Result<bool> {
+    target.settle_workers()?;
     target.holds(bind!("NOT EXISTS (SELECT FROM pg_prepared_xacts WHERE gid = ANY ($1))", names))
 }
 

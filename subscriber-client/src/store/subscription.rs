@@ -7,6 +7,7 @@ use super::cutover::{Finished, Phase};
 use super::schema;
 use crate::model::error::{Error, Result};
 use crate::model::options::SubscriptionOptions;
+use crate::pg::settings::{Scope, durable_commits};
 use crate::pg::{Connection, Json, Query, Transaction, bind};
 use crate::telemetry::Tally;
 
@@ -56,9 +57,8 @@ pub struct Subscription {
 /// Makes the transaction's commit wait for the disk, and for standbys if the server's would. The
 /// first statement is for connections that have the user's `search_path`.
 fn durably<'a>(statement: Query<'a>) -> [Query<'a>; 3] {
-    let wait = "SELECT set_config('synchronous_commit', \
-                coalesce(nullif(set_config('synchronous_commit', NULL, true), 'off'), 'local'), true)";
-    ["SELECT pg_catalog.set_config('search_path', '', true)".into(), wait.into(), statement]
+    let wait = bind!(format!("SELECT {}", durable_commits(Scope::Transaction)));
+    ["SELECT pg_catalog.set_config('search_path', '', true)".into(), wait, statement]
 }
 
 /// Returns the statement's row count.

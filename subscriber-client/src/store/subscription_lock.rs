@@ -131,6 +131,7 @@ impl SubscriptionLock {
         }
         session.join(&mut connection)?;
         connection.execute(LockKind::Session.unlock(slot))?;
+        connection.settle_workers()?;
         Ok((session, connection))
     }
 }

@@ -216,7 +216,8 @@ pub fn shared(
     let query = format!(
         "SELECT unnest($2::oid[])::int8 INTERSECT \
          SELECT coalesce(target, (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
-             WHERE relname = table_name::name AND nspname = schema_name::name))::oid::int8 \
+             WHERE relname = table_name::name AND nspname = schema_name::name \
+             AND slot NOT IN (SELECT slot FROM pgmi.subscription WHERE settings ? 'map')))::oid::int8 \
          FROM {} t WHERE slot <> $1",
         rows(target)?
     );

@@ -7,6 +7,7 @@ use super::Activity;
 use super::locks::LockKind;
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::{Interrupt, TICK};
+use crate::pg::settings::{Scope, durable_commits};
 use crate::pg::{Connection, Server, bind};
 
 #[derive(Clone)]
@@ -35,7 +36,7 @@ impl TargetSession {
             control.end_backends(bind!(LockKind::Sync.holders(), self.slot), Duration::ZERO)?;
             self.target.interrupt.sleep(TICK)?;
         }
-        Ok(())
+        control.settle_workers()
     }
 
     pub fn connect(&self) -> Result<Connection> {
@@ -46,8 +47,13 @@ impl TargetSession {
 
     /// Commits there do not wait for the disk. Nothing is acknowledged before a later one has.
     pub fn join(&self, connection: &mut Connection) -> Result<()> {
-        connection
-            .run_all(["SET synchronous_commit = off".into(), self.kind.lock_shared(&self.slot)])?;
+        // Citus has its workers commit next, so a commit that a crash undid would leave rows without their position.
+        let commits = if connection.loads_citus {
+            bind!(format!("SELECT {}", durable_commits(Scope::Session)))
+        } else {
+            "SET synchronous_commit = off".into()
+        };
+        connection.run_all([commits, self.kind.lock_shared(&self.slot)])?;
         connection.silence_event_triggers()?;
         self.check(connection)
     }

@@ -7,6 +7,7 @@ mod head_start;
 mod inspect;
 mod late_publications;
 mod loops;
+mod map_check;
 mod opening;
 mod plugin_choice;
 mod reconcile;
@@ -28,7 +29,8 @@ use pgmi_wire::Lsn;
 use rustc_hash::FxHashSet;
 
 pub use self::loops::check_no_loop;
-pub use self::reconcile::{Notice, Rules};
+pub use self::map_check::check_map;
+pub use self::reconcile::Notice;
 pub use self::resume::check_continuity;
 use self::retry::Decision;
 use self::session::{Descriptions, SessionEnd};

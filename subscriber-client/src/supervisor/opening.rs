@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use pgmi_wire::Lsn;
 
 use super::head_start::describe_targets;
-use super::reconcile::Rules;
+use super::map_check::check_map;
+
 use super::resume::{Continuity, check_continuity, lost_slot};
 use super::session::{Descriptions, Inspected, Session};
 use super::table_list::{TableList, records_to_start_over};
@@ -78,7 +79,7 @@ impl Supervisor {
         let records = saved.as_ref().map_or(&[][..], |saved| &saved.records);
         self.options
             .subscription
-            .decide_enum_hash(saved.as_ref().map(|saved| &saved.subscription.options));
+            .inherit(saved.as_ref().map(|saved| &saved.subscription.options))?;
         let SubscriptionOptions { no_copy, copy_schema, ddl, .. } = self.options.subscription;
         // Over a long link, connecting takes as many round trips as all that follows here.
         let expects_copy =
@@ -143,7 +144,10 @@ impl Supervisor {
             None => (Catalog::new(source_major), Inspected::default()),
         };
         if goes_straight_on {
-            describe_targets(&likely.unwrap_or_default(), records, &mut catalog, &mut control)?;
+            let map = &self.options.subscription.map;
+            let likely: Vec<TableName> =
+                likely.iter().flatten().map(|name| map.apply(name).into_owned()).collect();
+            describe_targets(&likely, records, &mut catalog, &mut control)?;
         }
         // An error in the publications comes only now, since a wrong source explains it better.
         let (mut source, published) = listing.join()?;
@@ -152,17 +156,24 @@ impl Supervisor {
             .as_ref()
             .filter(|saved| saved.starts_over())
             .map(|_| records_to_start_over(records, &published));
-        let rules = Rules { no_copy, copy_schema, ddl };
+        let options = &self.options.subscription;
+        check_map(
+            &options.map,
+            saved.as_ref().map(|saved| &saved.subscription),
+            records,
+            &published,
+            &mut control,
+        )?;
         // Under --ddl, the source's catalog says nothing of the place at which a slot's stream goes on.
         let goes_on =
             info.slot.is_some() && saved.is_none() || matches!(continuity, Continuity::Resume(_));
         let tables = if ddl && goes_on {
-            TableList::unlisted(records, published, rules, &mut control)?
+            TableList::unlisted(records, published, options, &mut control)?
         } else {
             TableList::read(
                 renumbered.as_deref().unwrap_or(records),
                 published,
-                rules,
+                options,
                 &mut catalog,
                 &mut control,
             )?
@@ -195,7 +206,7 @@ impl Supervisor {
             session.tables = TableList::unlisted(
                 &[],
                 session.tables.published.clone(),
-                rules,
+                &self.options.subscription,
                 &mut session.control,
             )?;
         }

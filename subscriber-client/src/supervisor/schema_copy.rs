@@ -26,7 +26,7 @@ impl Supervisor {
             let writer = Writer::connect_in_background(&session.target_session, &session.encoding);
             session.control = session.target_session.connect()?;
             session.catalog.forget_all();
-            session.reload_tables(&self.endpoints.source)?;
+            session.reload_tables(&self.endpoints.source, &self.options.subscription)?;
             session.check_copies(&self.endpoints.source)?;
             session.writer = writer.join()?;
         }
@@ -58,7 +58,7 @@ impl Supervisor {
                 let tables = TableList::read(
                     listed.records(),
                     published,
-                    listed.rules,
+                    &self.options.subscription,
                     catalog,
                     &mut session.control,
                 )?;

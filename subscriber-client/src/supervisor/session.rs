@@ -13,6 +13,7 @@ use crate::model::error::Result;
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::StreamOption;
+use crate::model::options::SubscriptionOptions;
 use crate::pg::{Connection, Server};
 use crate::source::{HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo};
 use crate::store::{TargetSession, tables};
@@ -61,7 +62,7 @@ pub(super) enum SessionEnd {
 
 impl Session {
     /// Takes in what a copy of the schema has done on the target.
-    pub fn reload_tables(&mut self, source: &Server) -> Result<()> {
+    pub fn reload_tables(&mut self, source: &Server, options: &SubscriptionOptions) -> Result<()> {
         if !self.tables.is_listed {
             return Ok(());
         }
@@ -70,7 +71,7 @@ impl Session {
         self.tables = TableList::read(
             &saved,
             self.tables.published.clone(),
-            self.tables.rules,
+            options,
             &mut self.catalog,
             control,
         )?;

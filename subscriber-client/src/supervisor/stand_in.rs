@@ -140,7 +140,7 @@ impl Client {
             let position = client.state()?.applied_lsn;
             Ok(position >= mark && covers(&client.tables()?, &published, position))
         })?;
-        Ok(mark)
+        self.target.settle_workers().map(|()| mark)
     }
 
     fn stand_in_if_needed(&mut self) -> Result<()> {

@@ -130,7 +130,7 @@ impl Supervisor {
             session.catalog,
             &self.endpoints.source,
             &self.stream_options,
-            self.options.subscription.no_copy,
+            &self.options.subscription,
         );
         relations.captured =
             session.log.map(|log| Captured { log, from: session.schema_lsn.unwrap_or_default() });
@@ -389,7 +389,7 @@ impl Supervisor {
         let tables = TableList::read(
             saved.records(),
             listing.tables.clone(),
-            saved.rules,
+            &self.options.subscription,
             catalog,
             control,
         )?;
@@ -421,7 +421,7 @@ impl Supervisor {
             tables = TableList::read(
                 saved,
                 tables.published,
-                tables.rules,
+                &self.options.subscription,
                 &mut relations.catalog,
                 &mut relations.control,
             )?;
@@ -460,7 +460,7 @@ impl Supervisor {
             let tables = TableList::read(
                 saved.records(),
                 published,
-                saved.rules,
+                &self.options.subscription,
                 &mut relations.catalog,
                 &mut relations.control,
             )?;

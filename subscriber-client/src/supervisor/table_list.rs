@@ -1,16 +1,20 @@
 //! The subscription's tables as both servers have them now: reads what `reconcile` needs, and saves
 //! what it decides.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use pgmi_wire::Lsn;
 
 use super::reconcile::{Published, Reconciled, Rules, match_by_name, reconcile};
 use crate::model::error::{Error, Result};
+use crate::model::name_map::NameMap;
 use crate::model::oid::TargetOid;
+use crate::model::options::SubscriptionOptions;
 use crate::model::sql::{self, TableName};
 use crate::model::table::{TableRecord, TableState, TargetNames};
 use crate::pg::{Connection, Server, Transaction};
+use crate::schema::renames::Rename;
 use crate::schema::warnings::{TablePair, Warning};
 use crate::schema::{mismatch, renames};
 use crate::source::{PublishedTables, SourceTable};
@@ -22,6 +26,7 @@ pub struct TableList {
     pub published: Arc<PublishedTables>,
     pub names: TargetNames,
     pub rules: Rules,
+    pub map: NameMap,
     pub reconciled: Reconciled,
     /// False under `--ddl` while the records are as of another place in the stream than `published`.
     pub is_listed: bool,
@@ -48,11 +53,12 @@ impl TableList {
     pub fn read(
         saved: &[TableRecord],
         published: Arc<PublishedTables>,
-        rules: Rules,
+        options: &SubscriptionOptions,
         catalog: &mut Catalog,
         target: &mut Connection,
     ) -> Result<Self> {
-        let listed = listed(&published);
+        let (listed, rules, map) = (listed(&published), Rules::of(options), &options.map);
+        map.check_distinct(listed.iter().map(|table| table.name))?;
         let mut wanted: Vec<&TableName> = listed.iter().map(|table| table.name).collect();
         wanted.extend(
             saved.iter().filter(|record| record.target.is_none()).map(|record| &record.name),
@@ -69,9 +75,10 @@ impl TableList {
             );
         }
         let recorded: Vec<TargetOid> = saved.iter().filter_map(|record| record.target).collect();
-        let mut names = read_names(target, wanted.into_iter(), &recorded)?;
+        let wanted: Vec<Cow<TableName>> = wanted.into_iter().map(|name| map.apply(name)).collect();
+        let mut names = read_names(target, wanted.iter().map(Cow::as_ref), &recorded)?;
         catalog.keep_if_named(&names);
-        let mut reconciled = reconcile(saved, &listed, &names, rules)?;
+        let mut reconciled = reconcile(saved, &listed, (&names, map), rules)?;
         if !reconciled.new_targets.is_empty() {
             catalog.load(target, reconciled.new_targets.iter().copied())?;
             let new_targets: Vec<Arc<TargetTable>> = reconciled
@@ -80,16 +87,16 @@ impl TableList {
                 .filter_map(|&oid| catalog.get(oid).cloned())
                 .collect();
             names.empty = find_empty(target, &new_targets)?;
-            reconciled = reconcile(saved, &listed, &names, rules)?;
+            reconciled = reconcile(saved, &listed, (&names, map), rules)?;
         }
-        Ok(Self { published, names, rules, reconciled, is_listed: true })
+        Ok(Self { published, names, rules, map: map.clone(), reconciled, is_listed: true })
     }
 
-    /// The records as they were saved.
+    /// The records as they were saved. It is for `--ddl`, under which no name is mapped.
     pub fn unlisted(
         saved: &[TableRecord],
         published: Arc<PublishedTables>,
-        rules: Rules,
+        options: &SubscriptionOptions,
         target: &mut Connection,
     ) -> Result<Self> {
         let mut records = saved.to_vec();
@@ -103,7 +110,8 @@ impl TableList {
             record.target = names.named(&record.name);
         }
         let reconciled = Reconciled { records, ..Reconciled::default() };
-        Ok(Self { published, names, rules, reconciled, is_listed: false })
+        let (rules, map) = (Rules::of(options), NameMap::default());
+        Ok(Self { published, names, rules, map, reconciled, is_listed: false })
     }
 
     pub fn records(&self) -> &[TableRecord] {
@@ -154,9 +162,10 @@ impl TableList {
         if renames.is_empty() {
             return None;
         }
-        let pairs = renames
-            .iter()
-            .map(|rename| format!("the source's {} is the target's {}", rename.to, rename.from));
+        let pairs = renames.iter().map(|Rename { from, to, .. }| match self.map.is_empty() {
+            true => format!("the source's {to} is the target's {from}"),
+            false => format!("the target's {from} should be {to}"),
+        });
         Some(Warning {
             what: format!("{}, after a rename on one side", sql::list(pairs)),
             fix: format!("on the target, run: {}", self.rename_statements()),
@@ -176,7 +185,7 @@ impl TableList {
         let mut statements = vec![self.rename_statements()];
         if !self.rules.copy_schema {
             statements.extend(blocked.iter().map(|table| {
-                mismatch::create_table(&table.relation(&self.published.types), source)
+                mismatch::create_table(&table.relation(&self.published.types), &self.map, source)
             }));
         }
         Err(Error::stop(
@@ -206,9 +215,12 @@ impl TableList {
         target: &mut Connection,
     ) -> Result<()> {
         match self.iter().find(|(_, record)| is_needed(record) && self.lacks_target(record)) {
-            Some((table, _)) => {
-                Err(mismatch::missing_table(&table.relation(&self.published.types), source, target))
-            }
+            Some((table, _)) => Err(mismatch::missing_table(
+                &table.relation(&self.published.types),
+                &self.map,
+                source,
+                target,
+            )),
             None => Ok(()),
         }
     }

@@ -196,9 +196,13 @@ impl Verification<'_> {
         published: &PublishedTables,
     ) -> Result<Vec<ComparedPair>> {
         let mut catalog = Catalog::new(point.source.major_version());
+        let map = &self.client.subscription.options.map;
         // The application will look for a table by its name, so that is the one to compare.
-        let named = catalog
-            .find_named(&mut point.target, published.tables.iter().map(|table| &table.name))?;
+        let named = catalog.find_named(
+            &mut point.target,
+            published.tables.iter().map(|table| &table.name),
+            map,
+        )?;
         let recorded: FxHashMap<SourceOid, TargetOid> = point
             .records
             .iter()
@@ -212,7 +216,9 @@ impl Verification<'_> {
         for table in &published.tables {
             let outcome =
                 match (own_of(table).and_then(|oid| catalog.get(oid)), named.get(&table.name)) {
-                    (Some(own), _) if own.name != table.name => Outcome::Renamed(own.name.clone()),
+                    (Some(own), _) if own.name != *map.apply(&table.name) => {
+                        Outcome::Renamed(own.name.clone())
+                    }
                     _ if !table.fingerprint.publishes_all_actions() => Outcome::NotComparable(
                         "its publications leave out some kinds of change".into(),
                     ),

@@ -43,8 +43,13 @@ struct Finisher<'a> {
 /// It fails only if its connections do. Any other error is the table's own.
 pub fn run(setup: &SyncSetup, source_major: i32, attempts: &Receiver<Arc<Attempt>>) -> Result<()> {
     let (control, catalog) = (setup.target_session.connect()?, Catalog::new(source_major));
-    let relations =
-        RelationMap::new(control, catalog, &setup.source, &StreamOptions::default(), false);
+    let relations = RelationMap::new(
+        control,
+        catalog,
+        &setup.source,
+        &StreamOptions::default(),
+        &setup.options.subscription,
+    );
     let mut finisher = Finisher { setup, relations, writer: None };
     loop {
         setup.interrupt().check()?;

@@ -99,6 +99,7 @@ impl Group {
         add_job: &mut dyn FnMut(),
     ) -> Result<()> {
         let mut control = self.setup.target_session.connect()?;
+        control.settle_workers()?;
         let oids: Vec<SourceOid> = self.attempts.iter().map(|attempt| attempt.oid()).collect();
         let mut saved = table_sync::load(&mut control, self.setup.slot(), &oids)?;
         let mut to_copy = Vec::new();

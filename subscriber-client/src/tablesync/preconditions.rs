@@ -36,6 +36,7 @@ pub fn mapping_for_copy(
     target: &Arc<TargetTable>,
     source: &Server,
 ) -> Result<RelationMapping> {
+    target.check_distribution()?;
     find_mapping(table, types, target).ok_or_else(|| {
         mismatch::missing_columns(&table.relation(types), target, source, Rows::Copied)
     })

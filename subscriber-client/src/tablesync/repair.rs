@@ -20,6 +20,7 @@ use crate::pg::settings::{self, Scope};
 use crate::source::Snapshot;
 use crate::store::queue::{self, Key};
 use crate::store::table_sync::{self, TableSync};
+use crate::target::is_exact;
 use crate::target::{ChangedKeys, Expect, Writer};
 use crate::telemetry::failpoint::crash_point;
 
@@ -101,6 +102,7 @@ impl Repair<'_> {
             target.type_name == table.columns[at].type_name
                 && target.type_info.is_portable
                 && !mapping.table.is_computed(&target.name)
+                && (!mapping.table.is_of_citus() || is_exact(target))
         };
         let key = table.unique_key(self.source)?.filter(|key| key.iter().all(is_alike));
         key.ok_or_else(|| Error::fatal(Obstacle::NoKey))
@@ -195,10 +197,8 @@ impl Repair<'_> {
             format!("{begin}; SELECT {user_path}; SELECT pg_catalog.count(*) FROM {rows}; COMMIT")
         });
         self.source.start(&sql::join(counts, "; "))?;
-        let on_target = format!(
-            "SET LOCAL enable_seqscan = on; SELECT pg_catalog.count(*) FROM {}",
-            job.mapping.table.own_rows()
-        );
+        writer.plan_scans(&job.mapping.table)?;
+        let on_target = format!("SELECT pg_catalog.count(*) FROM {}", job.mapping.table.own_rows());
         let on_target: u64 = writer.connection()?.query(&on_target)?.get(0)?;
         let replies = self.source.replies().map_err(Snapshot::explain)?;
         let counts = replies.chunks(5).filter_map(|replies| replies.get(3));

@@ -1,13 +1,16 @@
 //! Reading the target's catalog: its tables' names, their descriptions, and whether they are empty.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
+use super::distribution::Distribution;
 use super::equality::{self, DefaultEquality, Equality};
 use super::{TargetTable, description};
 use crate::model::error::{Error, Result, SqlState};
+use crate::model::name_map::NameMap;
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName};
 use crate::model::table::TargetNames;
@@ -76,20 +79,19 @@ impl Catalog {
         Ok(self.get(oid).cloned())
     }
 
-    /// The tables that have these names now.
+    /// The tables that these names of the source stand for now.
     pub fn find_named<'a>(
         &mut self,
         target: &mut Connection,
-        wanted: impl Iterator<Item = &'a TableName> + Clone,
-    ) -> Result<FxHashMap<TableName, Arc<TargetTable>>> {
-        let names = read_names(target, wanted.clone(), &[])?;
-        let oids: Vec<TargetOid> = wanted.filter_map(|name| names.named(name)).collect();
-        self.load(target, oids.iter().copied())?;
-        Ok(oids
-            .into_iter()
-            .filter_map(|oid| self.get(oid))
-            .map(|table| (table.name.clone(), table.clone()))
-            .collect())
+        wanted: impl Iterator<Item = &'a TableName>,
+        map: &NameMap,
+    ) -> Result<FxHashMap<&'a TableName, Arc<TargetTable>>> {
+        let wanted: Vec<(&TableName, Cow<TableName>)> =
+            wanted.map(|name| (name, map.apply(name))).collect();
+        let names = read_names(target, wanted.iter().map(|(_, mapped)| mapped.as_ref()), &[])?;
+        let found = wanted.iter().filter_map(|(name, mapped)| Some((*name, names.named(mapped)?)));
+        self.load(target, found.clone().map(|(_, oid)| oid))?;
+        Ok(found.filter_map(|(name, oid)| Some((name, self.get(oid)?.clone()))).collect())
     }
 
     /// Reads those of these tables that are not yet known.
@@ -130,9 +132,11 @@ impl Catalog {
             .flat_map(|index| index.keys.iter().flatten());
         let scalars = types.values().flat_map(|kind| kind.scalars.iter().copied());
         self.load_equalities(target, scalars.collect(), classes.map(|key| key.class).collect())?;
+        let mut distributions = Distribution::read(&oids, target)?;
         // Before 17, the binary form of an infinite interval reads as a finite one.
         let misreads_intervals = self.source_major >= 17 && target.major_version() < 17;
         for mut table in tables {
+            table.distribution = distributions.remove(&table.oid);
             for key in (table.unique_indexes.iter_mut().chain(&mut table.other_indexes))
                 .flat_map(|index| index.keys.iter_mut().flatten())
             {
@@ -219,7 +223,11 @@ pub fn find_empty(
     let mut empty = FxHashSet::default();
     for some in tables.chunks(TABLES_PER_STATEMENT) {
         let probes = some.iter().map(|table| {
-            format!("SELECT {} WHERE NOT EXISTS (SELECT FROM {})", table.oid, table.own_rows())
+            format!(
+                "SELECT {} WHERE NOT EXISTS (SELECT 1 FROM {} LIMIT 1)",
+                table.oid,
+                table.own_rows()
+            )
         });
         // Planning can inline the function of an index.
         let user_path = bind!(format!("SELECT {}", settings::user_search_path(Scope::Transaction)));

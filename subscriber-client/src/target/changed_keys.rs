@@ -31,10 +31,7 @@ impl<'a> ChangedKeys<'a> {
         let keys = Self { mapping, columns: key.iter().map(|&at| mapping.column(at)).collect() };
         let columns = keys.each(|at, column| format!("k{at} {}", column.stored_type()));
         writer.turn_to_with(mapping, &ValueSetting::ALL)?;
-        writer.execute(&format!(
-            "CREATE TEMPORARY TABLE {TABLE} ({columns}) ON COMMIT DROP; SET LOCAL enable_seqscan = on; \
-             SET LOCAL enable_hashjoin = on; SET LOCAL enable_mergejoin = on; SET LOCAL enable_nestloop = off"
-        ))?;
+        writer.execute(&format!("CREATE TEMPORARY TABLE {TABLE} ({columns}) ON COMMIT DROP"))?;
         Ok(keys)
     }
 
@@ -65,12 +62,21 @@ impl<'a> ChangedKeys<'a> {
 
     /// Deletes the rows that have one of the keys. Call `next_list` after it.
     pub fn delete_rows(&self, encoding: &str, writer: &mut Writer) -> Result<u64> {
-        let deleted = writer.execute(&format!(
-            "ANALYZE {TABLE}; DELETE FROM {} t WHERE ROW({})::text COLLATE \"C\" IN (SELECT ROW({})::text FROM {TABLE})",
-            self.mapping.table.own_rows(),
-            self.each(|_, column| format!("t.{}", ident(&column.name))),
-            self.each(|at, _| format!("k{at}")),
-        ))?;
+        let (table, sent) = (&self.mapping.table, self.each(|at, _| format!("k{at}")));
+        let stored = self.each(|_, column| format!("t.{}", ident(&column.name)));
+        // Citus refuses text forms in a write, so its keys must be of types whose equality is exact.
+        let has_key = match table.is_of_citus() {
+            true => format!(
+                "USING (SELECT DISTINCT {sent} FROM {TABLE}) AS changed WHERE ({stored}) = ({})",
+                self.each(|at, _| format!("changed.k{at}"))
+            ),
+            false => format!(
+                "WHERE ROW({stored})::text COLLATE \"C\" IN (SELECT ROW({sent})::text FROM {TABLE})"
+            ),
+        };
+        writer.plan_scans(table)?;
+        let deleted = writer
+            .execute(&format!("ANALYZE {TABLE}; DELETE FROM {} t {has_key}", table.own_rows()))?;
         let lists = self.each(|at, _| {
             format!(
                 "pg_catalog.encode(pg_catalog.convert_to(pg_catalog.array_agg(k{at})::text, {}), 'base64')",

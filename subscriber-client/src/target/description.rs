@@ -98,6 +98,7 @@ fn new_table(row: &MemberRow, mut columns: Vec<TargetColumn>) -> TargetTable {
         other_indexes: Vec::new(),
         has_triggers: false,
         has_rules: false,
+        distribution: None,
     }
 }
 

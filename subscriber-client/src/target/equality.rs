@@ -61,6 +61,10 @@ impl Equality {
         Self { collation, ..self.clone() }
     }
 
+    pub fn operator(&self) -> &str {
+        &self.operator
+    }
+
     /// Whether it is no coarser than the default equality of a column with a deterministic collation.
     pub fn is_exact(&self) -> bool {
         let is_usual = |name: &str| matches!(name, "\"default\"" | "\"C\"");

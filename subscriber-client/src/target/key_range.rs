@@ -23,6 +23,7 @@ fn integer_key(mapping: &RelationMapping, set: &RowSet) -> Option<usize> {
     let rules = mapping.rules.as_ref()?;
     let &[place] = rules.identifying.as_slice() else { return None };
     let fits = set.rows().len() >= MIN_ROWS
+        && !mapping.table.is_of_citus()
         && mapping.takes_arrays()
         && mapping.column(mapping.keys[place]).is_integer()
         && rules.ordered_by.is_none()
@@ -66,6 +67,7 @@ pub(super) fn sort_by_partition(mapping: &RelationMapping, rows: &mut [&[Cell]])
     let column = mapping.column(cell);
     let fits = (column.is_integer()
         || column.type_info.is_any_of(&["date", "timestamp", "timestamptz"]))
+        && !mapping.table.is_of_citus()
         && mapping.takes_arrays()
         && mapping.rules.as_ref()?.ordered_by.is_none()
         && rows.iter().all(|row| key(row).is_some());

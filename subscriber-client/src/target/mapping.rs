@@ -60,7 +60,9 @@ impl RelationMapping {
                     .as_ref()
                     .is_some_and(|keys| keys.iter().all(|key| is_sent(&key.column)))
         });
-        let mut fixed_settings = Vec::new();
+        // Citus passes values to its workers as text.
+        let mut fixed_settings =
+            if table.is_of_citus() { ValueSetting::ALL.to_vec() } else { Vec::new() };
         for (source, &at) in relation.columns.iter().zip(&targets) {
             fixed_settings.extend(settings_for(&relation, source, &table.columns[at]));
         }
@@ -108,6 +110,26 @@ impl RelationMapping {
         (0..self.width()).filter(|&at| cells[at] == Cell::Unchanged).collect()
     }
 
+    /// The place, among `keys`, of the column that picks a row's shard.
+    pub fn distribution_key(&self) -> Option<usize> {
+        let cell = self.cell_of(&self.table.distribution_column()?.name)?;
+        self.keys.iter().position(|&key| key == cell)
+    }
+
+    /// Whether an update of a Citus table may change a column that UPDATE cannot assign.
+    pub(super) fn may_need_new_row(&self, cells: &[Cell]) -> bool {
+        let is_same = |at: usize| {
+            let old = self
+                .keys
+                .iter()
+                .position(|&key| key == at)
+                .map(|place| cells[self.width() + place]);
+            cells[at] == Cell::Unchanged || Some(cells[at]) == old
+        };
+        self.table.is_of_citus()
+            && self.assigned().any(|at| self.table.is_fixed(self.column(at)) && !is_same(at))
+    }
+
     /// Whether the target's column may store another value than the one that was sent.
     pub fn may_round(&self, index: usize) -> bool {
         const LOSSLESS: [&str; 6] =
@@ -135,7 +157,12 @@ impl RelationMapping {
 
     /// Fewer rows than this do not repay a set, whose plan covers every partition.
     pub fn min_set_rows(&self) -> usize {
-        4 + self.table.family.len() / 4
+        // A set for a distributed table runs on every shard.
+        if self.table.distribution_column().is_some() {
+            16
+        } else {
+            4 + self.table.family.len() / 4
+        }
     }
 
     /// The places, among `keys`, of the columns that the table or a partition is partitioned by.

@@ -4,6 +4,7 @@ mod catalog;
 mod changed_keys;
 mod copy_format;
 mod description;
+mod distribution;
 mod equality;
 mod key_range;
 mod make_way;
@@ -17,17 +18,20 @@ mod set_lookups;
 mod set_rules;
 mod set_statements;
 mod set_writer;
+mod sharded_sets;
 mod statements;
 mod table;
 mod writer;
 
 pub use catalog::{Catalog, TABLES_PER_STATEMENT, find_empty, read_names};
 pub use changed_keys::ChangedKeys;
+pub use distribution::Distribution;
 pub use key_range::integer;
 pub use mapping::{RelationMapping, SchemaMismatch, spread};
 pub use not_valid::NotValid;
 pub use pipeline::{Expect, UnexpectedRows};
 pub use rebuildable_indexes::RebuildableIndex;
+pub use row_lookup::is_exact;
 pub use row_set::{Place, RowSet};
 #[cfg(test)]
 pub use set_rules::OtherUnique;

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use super::TargetTable;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::{ident, pretty};
+use crate::pg::Query;
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, bind};
 
@@ -23,8 +24,9 @@ pub struct NotValid {
     /// The owner, if this role may not act as it.
     other_owner: Option<String>,
     has_other_names: bool,
-    drop: String,
-    restore: String,
+    /// Each statement is sent on its own, as Citus needs it.
+    drop: Vec<String>,
+    restore: Vec<[Option<String>; 3]>,
 }
 
 impl NotValid {
@@ -89,11 +91,11 @@ impl NotValid {
     }
 
     pub fn drop(&self, target: &mut Connection) -> Result<()> {
-        target.execute(&self.drop).map(drop)
+        target.run_all(self.drop.iter().map(Query::from)).map(drop)
     }
 
     pub fn restore(&self, target: &mut Connection) -> Result<()> {
-        target.execute(&self.restore).map(drop)
+        target.run_all(self.restore.iter().flatten().flatten().map(Query::from)).map(drop)
     }
 
     /// Fails if the table holds rows that this role could not load again once it is emptied.
@@ -109,7 +111,7 @@ impl NotValid {
                 }
             };
             let found = target.execute(&format!(
-                "{}; SELECT FROM {} t WHERE {is_broken} LIMIT 1",
+                "{}; SELECT 1 FROM {} t WHERE {is_broken} LIMIT 1",
                 settings::user_settings(Scope::Transaction),
                 table.own_rows()
             ));

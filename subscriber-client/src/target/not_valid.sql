@@ -39,15 +39,15 @@ SELECT conname AS name, contypid <> 0 AS is_of_domain, min(not_null_column) AS n
         SELECT FROM pg_inherits WHERE inhparent = member.conrelid AND NOT EXISTS (
             SELECT FROM pg_constraint k WHERE k.conrelid = inhrelid AND k.conname = member.conname)
     )) AS has_other_names,
-    string_agg(format('ALTER %s DROP CONSTRAINT %I;', object, conname), ' ' ORDER BY depth)
+    json_agg(format('ALTER %s DROP CONSTRAINT %I;', object, conname) ORDER BY depth)
         FILTER (WHERE conislocal) AS drop,
-    string_agg(concat(
+    json_agg(json_build_array(
         CASE WHEN conislocal
             THEN format('ALTER %s ADD CONSTRAINT %I %s;', object, conname, pg_get_constraintdef(oid)) END,
         CASE WHEN convalidated THEN format('ALTER %s VALIDATE CONSTRAINT %I;', object, conname) END,
         (SELECT format('COMMENT ON CONSTRAINT %I ON %s IS %L;', conname, comment_on, description)
          FROM pg_description WHERE classoid = 'pg_constraint'::regclass AND objoid = member.oid)
-    ), ' ' ORDER BY depth) AS restore
+    ) ORDER BY depth) AS restore
 FROM member
 GROUP BY conname, contypid
 ORDER BY conname

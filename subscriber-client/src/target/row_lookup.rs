@@ -9,6 +9,7 @@
 use pgmi_wire::Identity;
 
 use super::RelationMapping;
+use super::TargetTable;
 use super::equality::Equality;
 use super::statements::Builder;
 use super::table::{Index, IndexKey, MemberKind, TargetColumn};
@@ -71,7 +72,9 @@ impl<'a> Builder<'a> {
     /// Whether the planner could take a worse index than the key's, or scan a whole one.
     pub(super) fn needs_ordered_search(&self) -> bool {
         let table = &self.mapping.table;
-        let Some(own) = self.mapping.lookup_index().filter(|_| !table.is_partitioned) else {
+        let Some(own) =
+            self.mapping.lookup_index().filter(|_| !table.is_partitioned && !table.is_of_citus())
+        else {
             return false;
         };
         let names = || own.keys.iter().flatten().map(|key| &key.column);
@@ -90,9 +93,11 @@ impl<'a> Builder<'a> {
         let search =
             if self.needs_plain_scans { Search::InOrder(&mut order) } else { Search::Plain };
         let found = self.find_row_with(Precision::AsSent, search);
+        let table = &self.mapping.table;
         format!(
-            "SELECT {what} FROM {} t WHERE {found} {order} LIMIT 1",
-            self.mapping.table.own_rows()
+            "SELECT {what} FROM {} t WHERE {found} {order} {}",
+            table.own_rows(),
+            first_only(table)
         )
     }
 
@@ -106,7 +111,7 @@ impl<'a> Builder<'a> {
         if is_full && index.is_none() {
             return self.find_whole_row(&keys, precision);
         }
-        let (mut conditions, mut unindexed) = (Vec::new(), Vec::new());
+        let (mut conditions, mut unindexed) = (Vec::from_iter(self.in_its_shard()), Vec::new());
         let indexed = index.and_then(|index| index.keys.as_deref()).unwrap_or_default();
         for (at, IndexKey { column, equality, .. }) in indexed.iter().enumerate() {
             let Some(&key) = keys.iter().find(|key| key.column.name == *column) else { continue };
@@ -137,9 +142,20 @@ impl<'a> Builder<'a> {
                     .extend(key.column.equality.as_ref().map(|e| self.equal(key, e, precision)));
             }
         }
-        conditions
-            .extend(self.identical(unindexed.into_iter().filter(|key| !is_exact(key.column))));
+        // Citus refuses that comparison in a write. A key that matches several rows is still an error.
+        if !mapping.table.is_of_citus() {
+            conditions
+                .extend(self.identical(unindexed.into_iter().filter(|key| !is_exact(key.column))));
+        }
         sql::join(conditions, " AND ")
+    }
+
+    /// A condition so plain that Citus sends the whole statement to one shard.
+    fn in_its_shard(&mut self) -> Option<String> {
+        let (place, column) =
+            (self.mapping.distribution_key()?, self.mapping.table.distribution_column()?);
+        let (name, sent) = (sql::ident(&column.name), self.value(self.mapping.width() + place));
+        Some(format!("t.{name} {} {sent}", column.equality.as_ref()?.operator()))
     }
 
     /// Several rows may be equal, and only one of them is taken.
@@ -159,12 +175,21 @@ impl<'a> Builder<'a> {
         if let Some(keys) = self.keys_of_partitions(&keys) {
             choices.push(self.equal_or_null(&keys, Precision::AsSent));
         }
-        let place = if table.is_partitioned { "t.tableoid, t.ctid" } else { "t.ctid" };
-        let rows = table.own_rows();
-        let selects = (choices.iter())
-            .map(|condition| format!("(SELECT {place} FROM {rows} t WHERE {condition} LIMIT 1)"));
+        let place = match (table.is_partitioned, table.is_of_citus()) {
+            (false, _) => "t.ctid".to_owned(),
+            (true, false) => "t.tableoid, t.ctid".to_owned(),
+            // Citus garbles the comparison of a row with a subquery in a write.
+            (true, true) => table.place(),
+        };
+        let (rows, shard) = (
+            table.own_rows(),
+            self.in_its_shard().map(|shard| shard + " AND ").unwrap_or_default(),
+        );
+        let selects = (choices.iter()).map(|condition| {
+            format!("(SELECT {place} FROM {rows} t WHERE {shard}{condition} LIMIT 1)")
+        });
         format!(
-            "({place}) = (SELECT * FROM ({}) AS found LIMIT 1)",
+            "{shard}({place}) = (SELECT * FROM ({}) AS found LIMIT 1)",
             sql::join(selects, " UNION ALL ")
         )
     }
@@ -266,7 +291,13 @@ pub(super) fn is_rounded_by_input(mapping: &RelationMapping, index: usize) -> bo
     wider_type(mapping, index).is_some()
 }
 
-pub(super) fn is_exact(column: &TargetColumn) -> bool {
+/// The end of a lateral subquery that finds one row at most. It keeps the planner from making that a join, and
+/// Citus refuses it.
+pub(super) fn first_only(table: &TargetTable) -> &'static str {
+    if table.is_of_citus() { "" } else { "LIMIT 1" }
+}
+
+pub fn is_exact(column: &TargetColumn) -> bool {
     column.is_deterministic && column.type_info.is_any_of(&EXACT_TYPES)
 }
 

@@ -6,6 +6,7 @@ use super::RelationMapping;
 use super::copy_format::ArrayBuilder;
 use super::statements::{Parameter, Statement};
 use crate::model::sql;
+use crate::pg::ToSql;
 
 /// Where a version of a row is: its table's OID, its `ctid` and its `xmin`, with spaces between. The
 /// last one tells it from another row that has since taken its place.
@@ -14,7 +15,15 @@ pub struct Place(pub String);
 
 impl Place {
     /// The expression for the place of the row `t`.
-    pub(super) const OF_ROW: &str = "pg_catalog.concat(t.tableoid, ' ', t.ctid, ' ', t.xmin)";
+    pub const OF_ROW: &str = "pg_catalog.concat(t.tableoid, ' ', t.ctid, ' ', t.xmin)";
+
+    /// A condition for the rows whose `expression` is one of these places.
+    pub fn is_any<'a>(expression: &str, places: impl Iterator<Item = &'a str> + Clone) -> String {
+        let tids = places.clone().filter_map(|place| place.split(' ').nth(1));
+        let [tids, places] =
+            [tids.collect::<Vec<_>>(), places.collect()].map(|all| sql::nullable(all.to_sql()));
+        format!("t.ctid = ANY ({tids}::tid[]) AND {expression} = ANY ({places}::text[])")
+    }
 }
 
 /// Each row has the cells that `RelationMapping::spread` lays out, and then a note in text form.

@@ -6,8 +6,8 @@ use rustc_hash::FxHashSet;
 
 use super::RelationMapping;
 use super::make_way::UniqueExpression;
-use super::row_lookup::Precision;
-use super::row_set::{Place, SetStatement};
+use super::row_lookup::{Precision, first_only};
+use super::row_set::SetStatement;
 use super::statements::Builder;
 use super::table::IndexKey;
 use crate::model::sql::{self, ident};
@@ -29,7 +29,7 @@ fn entries(from: &str) -> String {
 /// Finds the rows that have the old keys, by the key's unique index.
 pub(super) fn find_keys(mapping: &RelationMapping) -> SetStatement {
     let mut builder = Builder::for_set(mapping, &[]);
-    let search = builder.search_by_key(Place::OF_ROW);
+    let search = builder.search_by_key(&mapping.table.place());
     builder.finish_set(entries(&format!("s, LATERAL ({search}) AS found (place)")), true)
 }
 
@@ -52,7 +52,8 @@ pub(super) fn find_holders(
     let (mut conditions, mut order) = (vec![format!("({predicate})")], String::new());
     for (at, key) in keys.iter().enumerate() {
         let (value, base_type) = (format!("entry.k{at}"), key.base_type(&mapping.table));
-        let is_ordered = at + 1 == keys.len() && !mapping.table.is_partitioned;
+        let is_ordered =
+            at + 1 == keys.len() && !mapping.table.is_partitioned && !mapping.table.is_of_citus();
         match key
             .equality
             .search_in_order(&key.expression, &value, base_type)
@@ -70,10 +71,11 @@ pub(super) fn find_holders(
     }
     let from = format!(
         "s, LATERAL (SELECT {values} FROM (SELECT {columns}) AS new_row WHERE {predicate} OFFSET 0) AS entry, \
-         LATERAL (SELECT {} FROM {} t WHERE {} {order} LIMIT 1) AS found (place)",
-        Place::OF_ROW,
+         LATERAL (SELECT {} FROM {} t WHERE {} {order} {}) AS found (place)",
+        mapping.table.place(),
         mapping.table.own_rows(),
-        sql::join(conditions, " AND ")
+        sql::join(conditions, " AND "),
+        first_only(&mapping.table)
     );
     builder.finish_set(entries(&from), true)
 }
@@ -159,7 +161,7 @@ pub(super) fn find_identical(
     let columns = format!(
         "ROW({})::text COLLATE \"C\" AS image, {} AS place",
         sql::list(identifying.iter().map(|&place| stored(place))),
-        Place::OF_ROW
+        mapping.table.place()
     );
     let note = builder.text(mapping.note_cell());
     let found = match candidates {
@@ -180,8 +182,9 @@ pub(super) fn find_identical(
             conditions.extend(pruning.filter_map(|&place| builder.prune_by(place)));
             format!(
                 "(SELECT * FROM s WHERE pg_catalog.split_part({note}, ' ', 2) = 't' OFFSET 0) AS s, \
-                 LATERAL (SELECT {columns} FROM {table} t WHERE {} OFFSET 0) AS found",
-                sql::join(conditions, " AND ")
+                 LATERAL (SELECT {columns} FROM {table} t WHERE {} {}) AS found",
+                sql::join(conditions, " AND "),
+                if mapping.table.is_of_citus() { "" } else { "OFFSET 0" }
             )
         }
         Candidates::Scanned(filter) => {

@@ -2,6 +2,7 @@
 
 use pgmi_wire::Identity;
 
+use super::Distribution;
 use super::RelationMapping;
 use super::row_lookup::{is_exact, is_rounded_by_input};
 use super::table::{Index, MemberKind};
@@ -83,8 +84,9 @@ impl SetRules {
                 .all(|column| column.is_generated || mapping.cell_of(&column.name).is_some()),
         };
         let is_rounded = |cell: usize| is_rounded_by_input(mapping, cell);
+        let has_places = table.distribution.as_ref().is_none_or(Distribution::has_one_copy);
         if rules.needs_places()
-            && (rules.identifying.is_empty() || rules.key_cells().any(is_rounded))
+            && (!has_places || rules.identifying.is_empty() || rules.key_cells().any(is_rounded))
         {
             return None;
         }

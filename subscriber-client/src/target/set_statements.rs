@@ -62,14 +62,28 @@ impl SetWrite {
 
 impl Builder<'_> {
     fn update_set(&mut self, target: &Target, changes_key: bool) -> String {
-        let (mapping, table) = (self.mapping, self.mapping.table.own_rows());
-        let (from, found) = self.join(target);
-        let mut conditions = vec![found];
+        let (table, (from, found)) = (self.mapping.table.own_rows(), self.join(target));
+        let (assignments, conditions) = self.assignments(changes_key);
+        let conditions = sql::join([found].into_iter().chain(conditions), " AND ");
+        if assignments.is_empty() {
+            return format!("SELECT FROM {table} t, {from} WHERE {conditions}");
+        }
+        format!("UPDATE {table} t SET {} FROM {from} WHERE {conditions}", sql::list(assignments))
+    }
+
+    /// What an update assigns, and the conditions that stand in for what it cannot.
+    pub(super) fn assignments(&mut self, changes_key: bool) -> (Vec<String>, Vec<String>) {
+        let (mapping, mut conditions) = (self.mapping, Vec::new());
         let mut assignments = Vec::new();
         for at in mapping.assigned().filter(|&at| self.row[at] != Cell::Unchanged) {
             let is_same_key = !changes_key
                 && mapping.rules.iter().any(|rules| {
-                    rules.key_cells().any(|key| key == at) && rules.has_exact_keys(mapping)
+                    rules.key_cells().any(|key| key == at)
+                        && (rules.has_exact_keys(mapping)
+                            || mapping
+                                .table
+                                .distribution_column()
+                                .is_some_and(|own| own.name == mapping.column(at).name))
                 });
             if is_same_key {
                 continue;
@@ -83,11 +97,7 @@ impl Builder<'_> {
                 assignments.push(format!("{name} = {value}"));
             }
         }
-        let conditions = sql::join(conditions, " AND ");
-        if assignments.is_empty() {
-            return format!("SELECT FROM {table} t, {from} WHERE {conditions}");
-        }
-        format!("UPDATE {table} t SET {} FROM {from} WHERE {conditions}", sql::list(assignments))
+        (assignments, conditions)
     }
 
     /// A further condition, by which the planner prunes partitions. With its OR only a bitmap scan

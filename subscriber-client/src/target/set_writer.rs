@@ -12,13 +12,14 @@ use super::row_set::{Place, RowSet, SetStatement};
 use super::set_lookups::{self, Candidates, Holders};
 use super::set_rules::{OtherUnique, SetRules};
 use super::set_statements::{SetWrite, Target};
+use super::sharded_sets::Merge;
 use super::statements::{Kind, values};
 use super::{RelationMapping, Writer};
 use crate::model::error::{Error, Result};
 use crate::pg::settings::ValueSetting;
 
 /// The protocol's limit.
-const MAX_PARAMETERS: usize = 65_535;
+pub(super) const MAX_PARAMETERS: usize = 65_535;
 /// A list of VALUES with this many rows is prepared once, and takes a set piece by piece.
 const VALUES_ROWS: usize = 256;
 /// Before a set of this size, the writer waits for what it has sent, to learn of a failure early.
@@ -50,8 +51,9 @@ pub enum SetKind {
 
 /// What the target has to answer.
 #[derive(Clone, Copy, PartialEq)]
-enum Answer {
+pub(super) enum Answer {
     EveryRow,
+    OneRow,
     Nothing,
     Places,
 }
@@ -80,6 +82,9 @@ impl Writer {
         if by == FoundBy::Key && rows.rows().len() < mapping.min_set_rows() {
             return self.write_each(mapping, Kind::Delete, rows);
         }
+        if by == FoundBy::Place && mapping.table.is_of_citus() {
+            return self.delete_from_shards(mapping, rows);
+        }
         self.write_set(mapping, SetWrite::Delete(target(mapping, by, rows)), rows)
     }
 
@@ -91,6 +96,9 @@ impl Writer {
         changes_key: bool,
         rows: &RowSet,
     ) -> Result<()> {
+        if mapping.table.is_of_citus() && (by == FoundBy::Place || changes_key) {
+            return self.replace_in_shards(mapping, by, rows);
+        }
         let is_replaced =
             changes_key && mapping.keys.iter().any(|&at| mapping.column(at).is_always_identity);
         if by == FoundBy::Key && (rows.rows().len() < mapping.min_set_rows() || is_replaced) {
@@ -224,7 +232,12 @@ impl Writer {
         Ok((SetKind::FindHolders(unique.index, holders), statement))
     }
 
-    fn write_each(&mut self, mapping: &RelationMapping, kind: Kind, rows: &RowSet) -> Result<()> {
+    pub(super) fn write_each(
+        &mut self,
+        mapping: &RelationMapping,
+        kind: Kind,
+        rows: &RowSet,
+    ) -> Result<()> {
         rows.rows().try_for_each(|row| self.queue_row(mapping, kind, row, Expect::Rows(1)))
     }
 
@@ -245,6 +258,9 @@ impl Writer {
         let Some(&first) = rows.first() else { return Ok(()) };
         if rows.len() >= LARGE_SET_ROWS {
             self.finish()?;
+        }
+        if let Some(merge) = Merge::of(mapping, &write, &rows) {
+            return self.merge_into_shards(mapping, &merge, &rows);
         }
         let is_hashed = matches!(target, Some(Target::KeyInRange(_)));
         let pieces = mapping.table.family.len() / PARTITIONS_PER_PIECE;
@@ -294,7 +310,7 @@ impl Writer {
     }
 
     /// With no `kind`, the statement is not kept. Returns how many rows each statement took.
-    fn send_set(
+    pub(super) fn send_set(
         &mut self,
         mapping: &RelationMapping,
         kind: Option<SetKind>,
@@ -311,7 +327,7 @@ impl Writer {
         )?;
         let (takes_arrays, parameters) =
             (statement.takes_arrays(mapping), &statement.body.parameters);
-        let piece_rows = if takes_arrays || compares_text {
+        let piece_rows = if takes_arrays || compares_text || answer == Answer::OneRow {
             rows.len()
         } else {
             VALUES_ROWS
@@ -341,6 +357,7 @@ impl Writer {
             };
             let expect = match answer {
                 Answer::EveryRow => Expect::Rows(piece.len() as u64),
+                Answer::OneRow => Expect::Rows(1),
                 Answer::Nothing => Expect::Rows(0),
                 Answer::Places => Expect::Kept,
             };

@@ -16,6 +16,8 @@ pub enum Kind {
     /// Changes no row if a unique index is in the way.
     InsertIfNew,
     Update,
+    /// An update as a delete and an insert, which Citus needs to move a row to another shard.
+    Replace,
     Delete,
     /// Returns the row's key as text.
     ShowKey,
@@ -61,6 +63,7 @@ impl Statement {
             Kind::Insert => builder.insert(),
             Kind::InsertIfNew => builder.insert() + " ON CONFLICT DO NOTHING",
             Kind::Update => builder.update(),
+            Kind::Replace => builder.replace(),
             Kind::Delete => {
                 format!("DELETE FROM {table} t WHERE {}", builder.find_row(Precision::AsSent))
             }
@@ -76,6 +79,15 @@ impl Statement {
                 format!("SELECT FROM {table} t WHERE {}", builder.find_row(Precision::AsStored))
             }
             Kind::Recheck => builder.recheck(),
+            // Citus would run the query below on a worker, whose types have other OIDs. The writer has locked the table.
+            Kind::Guard if mapping.table.is_of_citus() => format!(
+                "SELECT pg_catalog.array_to_string(ARRAY[{}]::oid[], ' ')",
+                sql::list(mapping.assigned().map(|at| format!(
+                    "pg_catalog.pg_typeof((NULL::{}).{})",
+                    mapping.table.name.quoted(),
+                    builder.name(at)
+                )))
+            ),
             Kind::Guard => {
                 let types = mapping
                     .assigned()
@@ -153,6 +165,18 @@ impl<'a> Builder<'a> {
         self.value(cell).replace("s.c", "$")
     }
 
+    /// The types of the parameters so far, with no length or precision. `None` if one has no array type.
+    pub fn type_names(&self) -> Option<Vec<&'a str>> {
+        let name = |parameter: &Parameter| match (
+            parameter.value_type,
+            &self.mapping.column_of_cell(parameter.cell).type_info.base,
+        ) {
+            (TEXT_OID, _) => Some("text"),
+            (_, base) => (base.array_oid != 0).then_some(base.name.as_str()),
+        };
+        self.parameters.iter().map(name).collect()
+    }
+
     fn parameter(&mut self, wanted: Parameter) -> String {
         let place = self.parameters.iter().position(|&used| used == wanted).unwrap_or_else(|| {
             self.parameters.push(wanted);
@@ -175,7 +199,7 @@ impl<'a> Builder<'a> {
     fn recheck(&mut self) -> String {
         let mapping = self.mapping;
         let columns =
-            mapping.table.columns.iter().filter(|c| !c.is_generated && !c.is_always_identity);
+            mapping.table.columns.iter().filter(|c| !c.is_generated && !mapping.table.is_fixed(c));
         let assignments = columns
             .map(|column| format!("{0} = t.{0}::text::{1}", ident(&column.name), column.type_name));
         let found = self.find_row(Precision::AsSent);
@@ -193,36 +217,50 @@ impl<'a> Builder<'a> {
         let (fixed, free): (Vec<usize>, Vec<usize>) = mapping
             .assigned()
             .filter(is_sent)
-            .partition(|&at| mapping.column(at).is_always_identity);
+            .partition(|&at| mapping.table.is_fixed(mapping.column(at)));
         let assignments =
             sql::list(free.iter().map(|&at| format!("{} = {}", self.name(at), self.value(at))));
-        let same = sql::join(
-            fixed.iter().map(|&at| format!("t.{} = {}", self.name(at), self.value(at))),
-            " AND ",
-        );
         let update = |condition: &str, returning: &str| match assignments.as_str() {
             "" => format!("SELECT FROM {table} t WHERE {condition}"),
             _ => format!("UPDATE {table} t SET {assignments} WHERE {condition} {returning}"),
         };
-        if fixed.is_empty() {
+        // Under Citus, the writer has chosen `Kind::Replace` if one of them may have changed.
+        if fixed.is_empty() || mapping.table.is_of_citus() {
             return update(&found, "");
         }
         // SQL cannot assign to such an identity column, so a row whose value changed is replaced.
-        let kept = update(&format!("{found} AND {same}"), "RETURNING 1");
-        let stored: Vec<_> =
-            mapping.table.columns.iter().filter(|column| !column.is_generated).collect();
-        let values = sql::list(stored.iter().map(|column| {
-            let sent =
-                fixed.iter().chain(&free).find(|&&at| mapping.column(at).name == column.name);
-            sent.map_or_else(|| ident(&column.name), |&at| self.value(at))
-        }));
+        let same = sql::join(
+            fixed.iter().map(|&at| format!("t.{} = {}", self.name(at), self.value(at))),
+            " AND ",
+        );
         format!(
-            "WITH kept AS ({kept}), \
-             gone AS (DELETE FROM {table} t WHERE {found} AND NOT ({same}) RETURNING *), \
-             added AS (INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT {values} FROM gone RETURNING 1) \
-             SELECT FROM kept UNION ALL SELECT FROM added",
-            mapping.table.name.quoted(),
-            sql::list(stored.iter().map(|column| ident(&column.name))),
+            "WITH kept AS ({}), gone AS (DELETE FROM {table} t WHERE {found} AND NOT ({same}) RETURNING *), \
+             added AS ({} RETURNING 1) SELECT FROM kept UNION ALL SELECT FROM added",
+            update(&format!("{found} AND {same}"), "RETURNING 1"),
+            self.insert_again(),
+        )
+    }
+
+    fn replace(&mut self) -> String {
+        let (table, found) = (self.mapping.table.own_rows(), self.find_row(Precision::AsSent));
+        format!(
+            "WITH gone AS (DELETE FROM {table} t WHERE {found} RETURNING *) {}",
+            self.insert_again()
+        )
+    }
+
+    /// Inserts the rows of `gone` with the values that were sent.
+    fn insert_again(&mut self) -> String {
+        let mapping = self.mapping;
+        let stored = || mapping.table.columns.iter().filter(|column| !column.is_generated);
+        let values = sql::list(stored().map(|column| {
+            let sent = mapping.cell_of(&column.name).filter(|&at| self.row[at] != Cell::Unchanged);
+            sent.map_or_else(|| ident(&column.name), |at| self.value(at))
+        }));
+        let names = sql::list(stored().map(|column| ident(&column.name)));
+        format!(
+            "INSERT INTO {} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM gone",
+            mapping.table.name.quoted()
         )
     }
 }

@@ -2,10 +2,15 @@
 
 use serde::Deserialize;
 
+use super::distribution::Distribution;
 use super::equality::Equality;
+use super::row_set::Place;
 use crate::model::error::Error;
+use crate::model::error::Result;
 use crate::model::oid::TargetOid;
 use crate::model::sql::TableName;
+use crate::model::sql::ident;
+use crate::model::sql::literal;
 use crate::pg::types::Type;
 
 #[derive(Debug, Deserialize)]
@@ -123,6 +128,8 @@ pub struct TargetTable {
     /// Triggers that fire for replicated rows, here or in a partition.
     pub has_triggers: bool,
     pub has_rules: bool,
+    /// `None` unless Citus manages it.
+    pub distribution: Option<Distribution>,
 }
 
 impl TargetTable {
@@ -138,6 +145,60 @@ impl TargetTable {
 
     pub fn own_rows(&self) -> String {
         self.name.own_rows(self.is_partitioned)
+    }
+
+    pub fn is_of_citus(&self) -> bool {
+        self.distribution.is_some()
+    }
+
+    pub fn check_distribution(&self) -> Result<()> {
+        if self.distribution != Some(Distribution::Unsupported) {
+            return Ok(());
+        }
+        Err(Error::stop(
+            format!(
+                "the target's {} is distributed by range or append, or has several copies of each shard",
+                self.name
+            ),
+            format!(
+                "on the target, run undistribute_table({}), and distribute it by hash, with citus.shard_replication_factor = 1",
+                literal(&self.name)
+            ),
+        ))
+    }
+
+    pub fn distribution_column(&self) -> Option<&TargetColumn> {
+        let Some(Distribution::ByColumn(name)) = &self.distribution else { return None };
+        self.column(name)
+    }
+
+    /// The expression for the `Place` of the row `t`. Shards on two workers can have the same OID, so the hash
+    /// that picks the shard is added. Citus allows only immutable functions in the condition of a write.
+    pub fn place(&self) -> String {
+        if !self.is_of_citus() {
+            return Place::OF_ROW.to_owned();
+        }
+        let shard = self.distribution_column().map(|column| {
+            format!(
+                " || ' '::text || pg_catalog.hash_array(ARRAY[t.{}])::text",
+                ident(&column.name)
+            )
+        });
+        format!(
+            "(t.tableoid::text || ' '::text || t.ctid::text || ' '::text || t.xmin::text{})",
+            shard.unwrap_or_default()
+        )
+    }
+
+    /// A condition for the rows at these places, which needs no scan.
+    pub fn is_at<'a>(&self, places: impl Iterator<Item = &'a str> + Clone) -> String {
+        Place::is_any(&self.place(), places)
+    }
+
+    /// Whether UPDATE refuses to assign the column.
+    pub fn is_fixed(&self, column: &TargetColumn) -> bool {
+        column.is_always_identity
+            || self.distribution_column().is_some_and(|own| own.number == column.number)
     }
 
     /// The name for an ALTER TABLE that changes a column.

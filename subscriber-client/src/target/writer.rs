@@ -3,8 +3,9 @@
 use std::sync::{Arc, LazyLock};
 
 use pgmi_wire::{Cell, Operation, Rows};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Distribution;
 use super::copy_format::copy_data;
 use super::make_way::UniqueExpressions;
 use super::pipeline::{Expect, Key, Pipeline, Prepared};
@@ -18,6 +19,7 @@ use crate::model::oid::TargetOid;
 use crate::model::sql::{self, ident};
 use crate::pg::settings::{self, Scope, ValueSetting};
 use crate::pg::{Connection, Query, Reply, ToSql, Transaction};
+use crate::pg::{bind, citus};
 use crate::store::{Advance, TargetSession};
 
 /// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
@@ -29,8 +31,14 @@ const MIN_COPIED_OVER_SET: usize = 200;
 const MAX_INSERT_SET_BYTES: usize = 1 << 20;
 
 /// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
-const SETTINGS: &str = "SET session_replication_role = replica; SET enable_seqscan = off; \
-                        SET enable_mergejoin = off; SET enable_hashjoin = off";
+const SETTINGS: [(&str, &str); 4] = [
+    ("session_replication_role", "replica"),
+    ("enable_seqscan", "off"),
+    ("enable_mergejoin", "off"),
+    ("enable_hashjoin", "off"),
+];
+/// No deadlock detector sees a wait between two of pgmi's connections.
+const SHORT_LOCK_TIMEOUT: &str = "250ms";
 
 /// Its session has the target's own settings, for the checks, defaults and triggers that it runs. So
 /// all SQL on it must be safe under any `search_path`; see `settings::user_search_path`.
@@ -43,8 +51,19 @@ pub struct Writer {
     fixed: FixedSettings,
     /// The tables that the open transaction has written to, with the digests of their names.
     written: FxHashMap<TargetOid, i64>,
+    /// `None` unless the server loads Citus.
+    workers: Option<Workers>,
     /// By mapping, for the open transaction, whose locks keep them true.
     unique_expressions: FxHashMap<u64, Arc<UniqueExpressions>>,
+}
+
+/// What the open transaction has done about the workers of Citus.
+#[derive(Default)]
+struct Workers {
+    are_set_up: bool,
+    has_short_lock_timeout: bool,
+    /// The tables that it has written to as ordinary ones.
+    others: FxHashSet<TargetOid>,
 }
 
 /// How tables were emptied.
@@ -82,12 +101,15 @@ impl Writer {
                 differing.push(setting);
             }
         }
+        let workers = connection.loads_citus.then(Workers::default);
+
         let pipeline = Pipeline::new(connection, target_session.activity.clone());
         Ok(Self {
             pipeline,
             differing,
             fixed: FixedSettings::NeverAny,
             written: FxHashMap::default(),
+            workers,
             unique_expressions: FxHashMap::default(),
         })
     }
@@ -110,7 +132,10 @@ impl Writer {
             _ => format!("on PostgreSQL 14, only a superuser may set it; name one in --{side}"),
         };
         connection
-            .execute(SETTINGS)
+            .execute(&sql::join(
+                SETTINGS.map(|(name, value)| format!("SET {name} = {value}")),
+                "; ",
+            ))
             .map(drop)
             .map_err(|e| e.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix))
     }
@@ -129,7 +154,32 @@ impl Writer {
         self.queue_fixed(statement, &[], Expect::Anything)
     }
 
-    /// Queues a statement on pgmi's own tables, which must be ASCII.
+    /// Has the rest of the transaction scan and hash this table, and not look its rows up.
+    pub fn plan_scans(&mut self, table: &TargetTable) -> Result<()> {
+        const SCANS: [(&str, &str); 4] = [
+            ("enable_seqscan", "on"),
+            ("enable_hashjoin", "on"),
+            ("enable_mergejoin", "on"),
+            ("enable_nestloop", "off"),
+        ];
+        self.note_written(table)?;
+        let queries = match table.is_of_citus() {
+            true => citus::set_everywhere(SCANS),
+            false => SCANS.map(|(name, value)| bind!(format!("SET LOCAL {name} = {value}"))).into(),
+        };
+        queries.into_iter().try_for_each(|query| self.queue_query(query, Expect::Anything))
+    }
+
+    /// Cuts the open transaction's waits for locks short. Call it before any write.
+    pub fn limit_lock_waits(&mut self) -> Result<()> {
+        self.workers.iter_mut().for_each(|workers| workers.has_short_lock_timeout = true);
+        self.queue_query(
+            bind!(format!("SET LOCAL lock_timeout = '{SHORT_LOCK_TIMEOUT}'")),
+            Expect::Anything,
+        )
+    }
+
+    /// Queues a statement whose parameters must be ASCII.
     pub fn queue_query(&mut self, query: Query, expect: Expect) -> Result<()> {
         let prepared = self.pipeline.prepare_once((query.text.into(), Vec::new()))?;
         self.pipeline.send(&prepared.name, &as_bytes(&query.parameters), false, expect)
@@ -152,7 +202,7 @@ impl Writer {
     pub fn commit_copy(&mut self) -> Result<()> {
         self.fix_settings(&[])?;
         self.finish_writing()?;
-        self.execute("COMMIT").map(drop)
+        self.end_with_commit()
     }
 
     /// Stores the position and commits.
@@ -165,7 +215,12 @@ impl Writer {
             return Err(Advance::conflict());
         }
         crate::telemetry::failpoint::crash_point("before-commit");
-        self.execute("COMMIT").map(drop)
+        self.end_with_commit()
+    }
+
+    fn end_with_commit(&mut self) -> Result<()> {
+        self.workers.iter_mut().for_each(|workers| *workers = Workers::default());
+        self.connection()?.commit_everywhere()
     }
 
     /// Inside a transaction, lends the connection out for DDL and for reading the catalog.
@@ -186,6 +241,7 @@ impl Writer {
     pub fn roll_back(&mut self) -> Result<()> {
         self.undo("ROLLBACK")?;
         self.written.clear();
+        self.workers.iter_mut().for_each(|workers| *workers = Workers::default());
         // The error may have come from a statement that no longer matches its table.
         self.pipeline.forget_prepared()
     }
@@ -290,20 +346,35 @@ impl Writer {
         tables: &[Arc<TargetTable>],
         identity: IdentityColumns,
     ) -> Result<Emptied> {
-        let restart = if identity == IdentityColumns::Restart { "RESTART IDENTITY" } else { "" };
-        let truncate =
-            format!("TRUNCATE {} {restart}", sql::list(tables.iter().map(|t| t.own_rows())));
-        self.written.extend(tables.iter().map(|table| (table.oid, table.name_digest)));
+        tables.iter().try_for_each(|table| self.note_written(table))?;
         self.fix_settings(&[])?;
         self.finish()?;
-        match self.attempt(|writer| writer.execute(&truncate))? {
-            Err(error) if error.sqlstate() == Some(SqlState::FEATURE_NOT_SUPPORTED) => {
-                let deletes =
-                    tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
-                self.execute(&sql::join(deletes, "; ")).map(|_| Emptied::Deleted)
+        let restart = if identity == IdentityColumns::Restart { "RESTART IDENTITY" } else { "" };
+        let named = |is_of_citus: bool| {
+            let some = tables.iter().filter(|table| table.is_of_citus() == is_of_citus);
+            Some(sql::list(some.map(|table| table.own_rows()))).filter(|names| !names.is_empty())
+        };
+        let truncate = |writer: &mut Self| {
+            let of_citus = named(true).into_iter().flat_map(|names| {
+                [
+                    citus::FIRE_TRIGGERS.to_owned(),
+                    format!("TRUNCATE {names} {restart}"),
+                    citus::SILENCE_TRIGGERS.to_owned(),
+                ]
+            });
+            let mut statements =
+                of_citus.chain(named(false).map(|names| format!("TRUNCATE {names} {restart}")));
+            statements.try_for_each(|statement| writer.execute(&statement).map(drop))
+        };
+        // The shard of a local table is on the coordinator, where its own triggers would fire too.
+        if tables.iter().all(|table| table.distribution != Some(Distribution::Local)) {
+            match self.attempt(truncate)? {
+                Err(error) if error.sqlstate() == Some(SqlState::FEATURE_NOT_SUPPORTED) => {}
+                outcome => return outcome.map(|()| Emptied::Truncated),
             }
-            outcome => outcome.map(|_| Emptied::Truncated),
         }
+        let deletes = tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
+        self.execute(&sql::join(deletes, "; ")).map(|_| Emptied::Deleted)
     }
 
     /// Waits for all that was sent, and returns the last reply.
@@ -312,7 +383,7 @@ impl Writer {
     }
 
     /// Comes before every statement on the mapping's table.
-    fn turn_to(&mut self, mapping: &RelationMapping) -> Result<()> {
+    pub(super) fn turn_to(&mut self, mapping: &RelationMapping) -> Result<()> {
         self.turn_to_with(mapping, &mapping.fixed_settings)
     }
 
@@ -321,8 +392,38 @@ impl Writer {
         mapping: &RelationMapping,
         fixed: &[ValueSetting],
     ) -> Result<()> {
-        self.written.insert(mapping.table.oid, mapping.table.name_digest);
+        self.note_written(&mapping.table)?;
         self.fix_settings(fixed)
+    }
+
+    fn note_written(&mut self, table: &TargetTable) -> Result<()> {
+        self.written.insert(table.oid, table.name_digest);
+        let Some(workers) = &mut self.workers else { return Ok(()) };
+        if !table.is_of_citus() {
+            workers.others.insert(table.oid);
+            return Ok(());
+        }
+        table.check_distribution()?;
+        if std::mem::replace(&mut workers.are_set_up, true) {
+            return Ok(());
+        }
+
+        let lock_timeout = if workers.has_short_lock_timeout { SHORT_LOCK_TIMEOUT } else { "0" };
+        for query in citus::set_everywhere(
+            SETTINGS
+                .into_iter()
+                .chain(settings::for_workers())
+                .chain([("lock_timeout", lock_timeout)]),
+        ) {
+            self.queue_query(query, Expect::Anything)?;
+        }
+        if !self.differing.is_empty() {
+            self.fixed = FixedSettings::Unknown;
+        }
+        // Citus commits a write to one shard in one phase, and so apart from the position. After a COPY it uses two.
+        let copy = format!("COPY {} FROM STDIN", table.name.quoted());
+        self.execute(&copy)?;
+        self.connection()?.end_copy(false).map(drop)
     }
 
     /// A statement finds its table by name, and another table may have taken that name. The one that
@@ -335,6 +436,14 @@ impl Writer {
                 TargetTable::NAME_DIGEST
             )
         });
+        // A table that has been distributed since it was described has this trigger.
+        const IS_DISTRIBUTED: &str = "SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = ANY ($1::oid[]) AND tgisinternal \
+            AND pg_catalog.starts_with(tgname::text, 'truncate_trigger_')";
+        let others: Vec<TargetOid> =
+            self.workers.iter_mut().flat_map(|workers| workers.others.drain()).collect();
+        if !others.is_empty() {
+            self.queue_fixed(IS_DISTRIBUTED, &[others.to_sql()], Expect::Rows(0))?;
+        }
         self.unique_expressions.clear();
         if self.written.is_empty() {
             return Ok(());
@@ -349,6 +458,7 @@ impl Writer {
 
     fn undo(&mut self, rollback: &str) -> Result<()> {
         self.pipeline.abandon()?;
+        self.workers.iter_mut().for_each(|workers| workers.are_set_up = false);
         self.unique_expressions.clear();
         if self.fixed != FixedSettings::NeverAny {
             self.fixed = FixedSettings::Unknown;
@@ -399,6 +509,12 @@ impl Writer {
     /// Binary COPY would load garbage into a column whose type was changed since it was looked up.
     /// The statement's lock keeps the types as they are until the transaction ends.
     fn guard_types(&mut self, mapping: &RelationMapping) -> Result<()> {
+        if mapping.table.is_of_citus() {
+            self.queue_query(
+                bind!(format!("SELECT FROM {} WHERE false", mapping.table.own_rows())),
+                Expect::Anything,
+            )?;
+        }
         let types: String = self.run(mapping, Kind::Guard, &[])?.get(0)?;
         if types == sql::join(mapping.assigned().map(|index| mapping.column(index).type_oid), " ") {
             return Ok(());
@@ -415,8 +531,16 @@ impl Writer {
         expect: Expect,
     ) -> Result<()> {
         self.turn_to(mapping)?;
-        let unchanged =
-            if kind == Kind::Update { mapping.unchanged_cells(cells) } else { Vec::new() };
+        let kind = if kind == Kind::Update && mapping.may_need_new_row(cells) {
+            Kind::Replace
+        } else {
+            kind
+        };
+        let unchanged = if matches!(kind, Kind::Update | Kind::Replace) {
+            mapping.unchanged_cells(cells)
+        } else {
+            Vec::new()
+        };
         let prepared = self.pipeline.prepare(Key::Row(mapping.id, kind, unchanged), || {
             let statement = Statement::new(mapping, kind, cells);
             ((statement.sql.clone(), statement.types()), statement.parameters)

@@ -1,5 +1,6 @@
 //! `pgmi check`: all that can go wrong, found beforehand. It changes nothing on either server.
 
+mod citus;
 mod ddl;
 mod plugin;
 mod schema;
@@ -52,17 +53,16 @@ impl Report {
 }
 
 pub fn check(endpoints: &Endpoints, scope: &Scope) -> Result<bool> {
-    let report = &mut Report::default();
+    let (report, mut options) = (&mut Report::default(), scope.options()?);
     // The target's checks report why it cannot be read.
     let saved = endpoints
         .target
         .connect()
         .and_then(|mut target| Subscription::load(&mut target, &endpoints.slot));
-    let mut options = scope.options();
-    options.decide_enum_hash(saved.ok().flatten().map(|saved| saved.options).as_ref());
+    options.inherit(saved.ok().flatten().map(|saved| saved.options).as_ref())?;
     let mut source = source::check(endpoints, &options, report);
     endpoints.interrupt().check()?;
-    let outcome = target::check(endpoints, scope, source.as_mut(), report);
+    let outcome = target::check(endpoints, (scope, &options), source.as_mut(), report);
     report.require(outcome);
     endpoints.interrupt().check()?;
     say(match report.failures {

@@ -8,6 +8,7 @@ use crate::cli::arguments::Scope;
 use crate::model::error::{Error, Result};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::Plugin;
+use crate::model::options::SubscriptionOptions;
 use crate::model::sql::{self, pretty};
 use crate::model::table::TableState;
 use crate::pg::{Connection, Endpoints, Server, bind};
@@ -16,14 +17,14 @@ use crate::schema::{locale, mismatch};
 use crate::source::{HASHES_ENUM, Identity};
 use crate::store::{Origin, Subscription, prepared, schema, tables};
 use crate::supervisor::{
-    Notice, Rules, TableList, check_continuity, check_no_loop, records_to_start_over,
+    Notice, TableList, check_continuity, check_map, check_no_loop, records_to_start_over,
 };
 use crate::tablesync::{check_empty, mapping_for_copy};
 use crate::target::{Catalog, MemberKind, RelationMapping, Writer};
 
 pub(super) fn check(
     endpoints: &Endpoints,
-    scope: &Scope,
+    (scope, options): (&Scope, &SubscriptionOptions),
     source: Option<&mut Source>,
     report: &mut Report,
 ) -> Result<()> {
@@ -42,6 +43,9 @@ pub(super) fn check(
         report.require(schema::check_may_write(&mut target));
     }
     report.require(prepared::check_room(&mut target, scope.apply_jobs.into()));
+    if target.has_citus()? {
+        super::citus::check_cluster(&mut target, report)?;
+    }
     let Some(source) = source else { return Ok(()) };
     report.require(source.info.check_is_not(&mut target));
 
@@ -50,12 +54,13 @@ pub(super) fn check(
     }
 
     let mut records = Vec::new();
-    if let Some(saved) = Subscription::load(&mut target, &endpoints.slot)? {
+    let saved = Subscription::load(&mut target, &endpoints.slot)?;
+    if let Some(saved) = &saved {
         saved.check_may_run()?;
         records = tables::load(&mut target, &endpoints.slot)?;
         if let Some(replication) = &mut source.replication {
             let identity = Identity::read(replication)?;
-            let resumes = check_continuity(&saved, &records, &identity, &source.info, replication);
+            let resumes = check_continuity(saved, &records, &identity, &source.info, replication);
             report.check("the source can continue where the target stopped", resumes);
         }
         if let Origin::StartsOver = saved.origin {
@@ -71,9 +76,9 @@ pub(super) fn check(
         report.warn(&used.what, &used.fix);
     }
     let mut catalog = Catalog::new(source.connection.major_version());
-    let rules = Rules { no_copy: scope.no_copy, copy_schema: scope.copy_schema, ddl: scope.ddl };
+    check_map(&options.map, saved.as_ref(), &records, &source.published, &mut target)?;
     let tables =
-        TableList::read(&records, source.published.clone(), rules, &mut catalog, &mut target)?;
+        TableList::read(&records, source.published.clone(), options, &mut catalog, &mut target)?;
     catalog.load(&mut target, tables.iter().filter_map(|(_, record)| record.target))?;
     let failures = report.failures;
     report.require(check_no_loop(tables.records(), &mut source.connection, &mut target));
@@ -85,9 +90,12 @@ pub(super) fn check(
             None if scope.copy_schema || tables.reconciled.blocked.contains(&table.oid()) => {
                 continue;
             }
-            None => {
-                Err(mismatch::missing_table(&table.relation(types), &endpoints.source, &mut target))
-            }
+            None => Err(mismatch::missing_table(
+                &table.relation(types),
+                &options.map,
+                &endpoints.source,
+                &mut target,
+            )),
         };
         let Some(mapping) = report.require(mapping) else { continue };
         if report.require(check_privileges(&mut target, &mapping)).is_some()
@@ -96,6 +104,7 @@ pub(super) fn check(
             report.require(check_empty(&mut target, std::slice::from_ref(&mapping.table)));
         }
         warn_of_differences(&mapping, scope, report);
+        super::citus::check_table(&mapping, &mut source.connection, report)?;
         if source.plugin == Plugin::Pgoutput {
             super::plugin::warn_of_other_type(&mapping, report);
         }

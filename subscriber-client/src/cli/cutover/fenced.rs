@@ -37,7 +37,7 @@ fn prepare(client: &mut Client, cutover: &mut FencedCutover, arguments: &Cutover
     }
     let mut source = client.endpoints.source.connect()?;
     client.drain(&mut source)?;
-    let mut completion = Completion::begin(&client.endpoints)?;
+    let mut completion = Completion::begin(client)?;
     if !completion.has_keys {
         return Err(Error::fatal(Completion::LACKS_KEY));
     }

@@ -9,6 +9,7 @@ use super::arguments::Cutover;
 use super::{leftovers, say};
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
+use crate::model::name_map::NameMap;
 use crate::pg::{Connection, Endpoints};
 use crate::schema::{execute, materialized_views, sequences};
 use crate::source::PublishedTables;
@@ -49,6 +50,7 @@ fn abort(endpoints: &Endpoints) -> Result<bool> {
 /// What both kinds of cutover do on the target once it has caught up.
 struct Completion {
     target: Connection,
+    map: NameMap,
     has_keys: bool,
     behind: Vec<String>,
 }
@@ -57,15 +59,16 @@ impl Completion {
     const LACKS_KEY: &str = "a foreign key could not be created; correct the rows, or delete its row in pgmi.deferred_ddl";
 
     /// Call it after a drain, to get the settings that the schema copy has given the database.
-    fn begin(endpoints: &Endpoints) -> Result<Self> {
+    fn begin(client: &Client) -> Result<Self> {
+        let (endpoints, map) = (&client.endpoints, client.subscription.options.map.clone());
         let mut target = endpoints.target.connect()?;
         target.silence_event_triggers()?;
         let has_keys = execute::run(&mut target, &endpoints.slot, Stage::CaughtUp)?;
-        Ok(Self { target, has_keys, behind: Vec::new() })
+        Ok(Self { target, map, has_keys, behind: Vec::new() })
     }
 
     fn copy_sequences(&mut self, source: &mut Connection) -> Result<usize> {
-        let copied = sequences::Copier::default().copy(source, &mut self.target)?;
+        let copied = sequences::Copier::new(&self.map).copy(source, &mut self.target)?;
         self.behind.extend(
             copied.missing.iter().map(|name| format!("sequence {name}, which the target lacks")),
         );
@@ -74,7 +77,8 @@ impl Completion {
 
     fn refresh_views(&mut self, source: &mut Connection) -> Result<()> {
         let on_refresh = |view: &str| say(format!("refreshed materialized view {view}"));
-        let missing = materialized_views::refresh_all(source, &mut self.target, on_refresh)?;
+        let missing =
+            materialized_views::refresh_all(&self.map, source, &mut self.target, on_refresh)?;
         self.behind.extend(
             missing.iter().map(|view| format!("materialized view {view}, which the target lacks")),
         );

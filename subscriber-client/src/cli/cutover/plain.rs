@@ -15,7 +15,7 @@ pub fn cutover(client: &mut Client, arguments: &Cutover) -> Result<bool> {
     let (mut source, slot) = (client.endpoints.source.connect()?, client.endpoints.slot.clone());
     let drained = client.drain(&mut source)?;
     say(format!("drained: the target has all that the source committed before {drained}"));
-    let mut completion = Completion::begin(&client.endpoints)?;
+    let mut completion = Completion::begin(client)?;
     say(format!("copied {} sequence(s)", completion.copy_sequences(&mut source)?));
     completion.refresh_views(&mut source)?;
     let request = Request { tables: None, repairs: false, jobs: arguments.jobs.into() };

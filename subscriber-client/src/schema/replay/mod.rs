@@ -6,7 +6,7 @@
 
 mod adapt;
 mod command;
-mod lexer;
+pub(super) mod lexer;
 mod names;
 pub mod outcome;
 pub mod run;

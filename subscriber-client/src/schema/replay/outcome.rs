@@ -9,6 +9,7 @@ use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName, ident, pretty};
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, Transaction, bind};
+use crate::pg::{Query, citus};
 
 #[derive(Deserialize)]
 struct Found {
@@ -74,7 +75,24 @@ pub fn empty(tables: &[TargetOid], target: &mut Transaction) -> Result<()> {
     let names: Vec<String> =
         if tables.is_empty() { Vec::new() } else { target.column(bind!(query, tables))? };
     for name in names {
-        if target.attempt(|target| target.execute(&format!("TRUNCATE {name}")))?.is_err() {
+        let truncate = |target: &mut Transaction| {
+            let statement = format!("TRUNCATE {name}");
+            if target.has_citus()?
+                && target.holds(bind!(
+                    "$1::regclass IN (SELECT logicalrelid FROM pg_dist_partition)",
+                    name.trim_start_matches("ONLY ")
+                ))?
+            {
+                return target
+                    .run_all(
+                        [citus::FIRE_TRIGGERS, &statement, citus::SILENCE_TRIGGERS]
+                            .map(Query::from),
+                    )
+                    .map(drop);
+            }
+            target.execute(&statement).map(drop)
+        };
+        if target.attempt(truncate)?.is_err() {
             target.execute(&format!("DELETE FROM {name}"))?;
         }
     }

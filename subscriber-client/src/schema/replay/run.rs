@@ -5,6 +5,7 @@ use crate::model::ddl::{SchemaObject, Script, Stage};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::options::SchemaOptions;
 use crate::model::sql::{self, ident, literal, pretty};
+use crate::pg::citus;
 use crate::pg::{Json, Transaction, bind};
 use crate::store::deferred;
 
@@ -57,8 +58,11 @@ impl Runner<'_> {
         let run = |target: &mut Transaction| {
             let suspended = triggers::give_true_states(self.command, self.slot, target)?;
             let hidden = names::hide(self.command, target)?;
-            target.run_all([
-                // Without the source's tablespace, an object goes to the database's default.
+            let may_drop_shards = target.loads_citus && self.command.has_words("drop");
+            if may_drop_shards {
+                target.execute(citus::FIRE_TRIGGERS)?;
+            }
+            target.run_all([ // Without the source's tablespace, an object goes to the database's default.
                 bind!(
                     "SELECT set_config(key, value, true) FROM json_each_text($1) WHERE key <> 'default_tablespace' \
                      OR value IN (SELECT spcname FROM pg_tablespace UNION SELECT '')",
@@ -69,6 +73,9 @@ impl Runner<'_> {
                 sql.into(),
                 "SET LOCAL role = none".into(),
             ])?;
+            if may_drop_shards {
+                target.execute(citus::SILENCE_TRIGGERS)?;
+            }
             target.fix_settings()?;
             names::restore(&hidden, target)?;
             suspended.map_or(Ok(()), |own| triggers::suspend_again(&own, self.slot, target))

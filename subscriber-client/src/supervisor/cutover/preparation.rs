@@ -81,7 +81,7 @@ impl FencedCutover {
             source,
             target,
             fence,
-            sequences: sequences::Copier::default(),
+            sequences: sequences::Copier::new(&saved.options.map),
             published,
             reach: Vec::new(),
             is_resumed,

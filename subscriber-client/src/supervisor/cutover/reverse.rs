@@ -11,6 +11,7 @@ use serde::Deserialize;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::fingerprint::RowFilter;
 use crate::model::interrupt::Task;
+use crate::model::name_map::NameMap;
 use crate::model::oid::SourceOid;
 use crate::model::options::{Plugin, SubscriptionOptions};
 use crate::model::sql::{self, ident, literal};
@@ -21,7 +22,7 @@ use crate::source::{
 };
 use crate::store::cutover::{self, Phase};
 use crate::store::{FollowedSource, Subscription, schema};
-use crate::supervisor::{Rules, TableList};
+use crate::supervisor::TableList;
 use crate::target::{Catalog, TABLES_PER_STATEMENT, Writer};
 use crate::telemetry::failpoint::crash_point;
 
@@ -78,6 +79,9 @@ pub(super) fn check(
     if name.len() > MAX_NAME {
         return refuse(format!("{name} is too long for a slot's name"), "leave out --reverse");
     }
+    if target.has_citus()? && target.holds(bind!("EXISTS (SELECT FROM pgmi.table_state JOIN pg_dist_partition ON logicalrelid = target WHERE slot = $1)", endpoints.slot))? {
+return refuse("the target's tables are in shards, whose changes the coordinator cannot publish".into(), "leave out --reverse");
+}
     let info = SourceInfo::read(target, &name)?;
     if info.wal_level != "logical" {
         let fix = "on the target, run ALTER SYSTEM SET wal_level = logical; and restart it";
@@ -129,32 +133,40 @@ pub(super) fn check(
     Ok(())
 }
 
+fn names_under(map: &NameMap, published: &PublishedTables) -> Vec<String> {
+    published.tables.iter().map(|table| map.apply(&table.name).quoted()).collect()
+}
+
 /// Once a table is published, UPDATE and DELETE on it fail unless it has a replica identity.
 fn check_identities(
     published: &PublishedTables,
+    map: &NameMap,
     source: &mut Connection,
     target: &mut Connection,
 ) -> Result<()> {
     #[derive(Deserialize)]
     struct Table {
-        root: String,
+        /// The place of the published table that it belongs to.
+        root: u32,
         name: String,
         has_identity: bool,
     }
-    let names: Vec<String> = published.tables.iter().map(|table| table.name.quoted()).collect();
-    let query = bind!(
-        "SELECT root, c.oid::regclass AS name, relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid \
+    let query = |map: &NameMap| {
+        bind!(
+            "SELECT root, c.oid::regclass AS name, relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid \
              AND indimmediate AND indisvalid AND (indisreplident OR indisprimary AND relreplident = 'd')) AS has_identity \
-         FROM unnest($1::text[]) AS root, LATERAL (SELECT to_regclass(root) UNION SELECT relid FROM pg_partition_tree(to_regclass(root))) AS m (id), \
+         FROM unnest($1::text[]) WITH ORDINALITY AS t (wanted, root), \
+         LATERAL (SELECT to_regclass(wanted) UNION SELECT relid FROM pg_partition_tree(to_regclass(wanted))) AS m (id), \
          LATERAL (SELECT * FROM pg_class WHERE oid = id AND relkind = 'r' OFFSET 0) AS c",
-        names
-    );
+            names_under(map, published)
+        )
+    };
     let (on_source, on_target): (Vec<Table>, Vec<Table>) =
-        (source.select(query.clone())?, target.select(query)?);
+        (source.select(query(&NameMap::default()))?, target.select(query(map))?);
     let is_changed =
-        |root: &String| on_source.iter().any(|table| table.root == *root && table.has_identity);
+        |root: u32| on_source.iter().any(|table| table.root == root && table.has_identity);
     let lacking: Vec<&Table> =
-        on_target.iter().filter(|table| !table.has_identity && is_changed(&table.root)).collect();
+        on_target.iter().filter(|table| !table.has_identity && is_changed(table.root)).collect();
     let Some(first) = lacking.first() else { return Ok(()) };
     let fixes =
         lacking.iter().map(|table| format!("ALTER TABLE {} REPLICA IDENTITY FULL;", table.name));
@@ -174,12 +186,14 @@ pub(super) fn prepare(
     max_wait: Duration,
 ) -> Result<()> {
     let name = name(&endpoints.slot);
-    check_identities(forward, source, target)?;
-    create_publication(&name, forward, target)?;
+    let map = &forward_options.map;
+    check_identities(forward, map, source, target)?;
+    create_publication(&name, forward, map, target)?;
     let options = SubscriptionOptions {
         publications: vec![name.clone()],
         no_copy: true,
         schema: forward_options.schema,
+        map: map.inverse(forward.tables.iter().map(|table| &table.name)),
         copy_jobs: forward_options.copy_jobs,
         plugin: forward_options.plugin.filter(|&plugin| plugin == Plugin::Pgoutput),
         ..SubscriptionOptions::default()
@@ -192,11 +206,8 @@ pub(super) fn prepare(
     {
         return Err(error.context("--reverse is not possible, with the target as its source"));
     }
-    let (rules, mut catalog) = (
-        Rules { no_copy: true, copy_schema: false, ddl: false },
-        Catalog::new(target.major_version()),
-    );
-    let tables = TableList::read(&[], published, rules, &mut catalog, source)?;
+    let mut catalog = Catalog::new(target.major_version());
+    let tables = TableList::read(&[], published, &options, &mut catalog, source)?;
     catalog.load(source, tables.records().iter().filter_map(|record| record.target))?;
     for pair in tables.pairs(&catalog) {
         if let Some(column) =
@@ -229,9 +240,10 @@ pub(super) fn prepare(
 fn create_publication(
     name: &str,
     forward: &PublishedTables,
+    map: &NameMap,
     target: &mut Connection,
 ) -> Result<()> {
-    let names: Vec<String> = forward.tables.iter().map(|table| table.name.quoted()).collect();
+    let names = names_under(map, forward);
     let has_all = forward.tables.iter().all(|table| table.fingerprint.is_published_with_all())
         && target.holds(bind!(
             "current_setting('is_superuser')::bool AND NOT EXISTS (SELECT FROM pg_class c WHERE relkind = 'r' AND oid >= 16384 \

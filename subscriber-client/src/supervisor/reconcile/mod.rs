@@ -13,7 +13,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::targets::{Binding, Targets};
 use crate::model::error::Result;
 use crate::model::fingerprint::Fingerprint;
+use crate::model::name_map::NameMap;
 use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::options::SubscriptionOptions;
 use crate::model::sql::TableName;
 use crate::model::table::{Contents, Suspicion, TableRecord, TableState, TargetNames};
 use crate::schema::renames::Rename;
@@ -33,6 +35,10 @@ pub struct Rules {
 }
 
 impl Rules {
+    pub fn of(options: &SubscriptionOptions) -> Self {
+        Self { no_copy: options.no_copy, copy_schema: options.copy_schema, ddl: options.ddl }
+    }
+
     fn first_state(self) -> TableState {
         if self.no_copy {
             TableState::Streaming { copy_lsn: None, contents: Contents::InStep }
@@ -76,7 +82,7 @@ pub struct Reconciled {
 pub fn reconcile(
     saved: &[TableRecord],
     published: &[Published],
-    names: &TargetNames,
+    (names, map): (&TargetNames, &NameMap),
     rules: Rules,
 ) -> Result<Reconciled> {
     let by_oid: FxHashMap<SourceOid, &TableRecord> =
@@ -90,7 +96,7 @@ pub fn reconcile(
     let roots: FxHashMap<SourceOid, &TableRecord> = (saved.iter().filter(|_| rules.ddl))
         .flat_map(|root| root.source.partitions.iter().map(move |partition| (partition.oid, root)))
         .collect();
-    let mut targets = Targets::new(&by_oid, published, names);
+    let mut targets = Targets::new(&by_oid, published, names, map);
     left.iter_mut().for_each(|record| targets.find_for_unpublished(record));
     let predecessors = latest_by_target(&left);
 
@@ -130,7 +136,7 @@ pub fn reconcile(
             out.blocked.push(record.oid());
         }
         if let Some(old) = old {
-            out.compare_names(old, &mut record, names, rules);
+            out.compare_names(old, &mut record, (names, map), rules);
         }
         out.records.push(record);
     }
@@ -181,8 +187,9 @@ impl Reconciled {
             format!("; the earlier one, now {former}, gets no more rows")
         });
         let next = if needs_copy { "it is copied" } else { "its changes go there" };
+        let named = names.name_of(target).unwrap_or(name);
         self.notices.push(Notice::Warning(format!(
-            "the target has another table named {name}, so {next}{former}"
+            "the target has another table named {named}, so {next}{former}"
         )));
         if !needs_copy {
             record.state = gaps::next_state(old, record, rules, &mut self.notices)?;
@@ -201,14 +208,15 @@ impl Reconciled {
         &mut self,
         old: &TableRecord,
         record: &mut TableRecord,
-        names: &TargetNames,
+        (names, map): (&TargetNames, &NameMap),
         rules: Rules,
     ) {
+        let wanted = map.apply(&record.name);
         if let Some(table) = record.target
-            && let Some(from) = names.name_of(table).filter(|name| **name != record.name)
+            && let Some(from) = names.name_of(table).filter(|name| **name != *wanted)
         {
+            self.renames.push(Rename { table, from: from.clone(), to: wanted.into_owned() });
             record.common_name = old.common_name.clone();
-            self.renames.push(Rename { table, from: from.clone(), to: record.name.clone() });
         }
         if !rules.copy_schema || rules.ddl {
             return;

@@ -6,7 +6,9 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Published;
+use crate::model::name_map::NameMap;
 use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::sql::TableName;
 use crate::model::table::{TableRecord, TableState, TargetNames};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -33,6 +35,7 @@ impl Binding {
 
 pub(super) struct Targets<'a> {
     names: &'a TargetNames,
+    map: &'a NameMap,
     /// No two published tables get the same target.
     taken: FxHashSet<TargetOid>,
     settled: FxHashMap<SourceOid, Binding>,
@@ -44,9 +47,10 @@ impl<'a> Targets<'a> {
         saved: &FxHashMap<SourceOid, &TableRecord>,
         published: &[Published],
         names: &'a TargetNames,
+        map: &'a NameMap,
     ) -> Self {
         let mut targets =
-            Self { names, taken: FxHashSet::default(), settled: FxHashMap::default() };
+            Self { names, map, taken: FxHashSet::default(), settled: FxHashMap::default() };
         let mut known: Vec<(Published, &TableRecord)> = published
             .iter()
             .filter_map(|&table| Some((table, *saved.get(&table.source.oid)?)))
@@ -62,7 +66,7 @@ impl<'a> Targets<'a> {
         for (table, old) in
             known.iter().filter(|(_, old)| old.target.is_none() && old.state != TableState::New)
         {
-            let binding = match (names.named(table.name), names.named(&old.name)) {
+            let binding = match (targets.named(table.name), targets.named(&old.name)) {
                 (Some(present), Some(former)) if present != former => Binding::Guessed(present),
                 (Some(target), _) | (None, Some(target)) => Binding::Same(target),
                 (None, None) => continue,
@@ -70,6 +74,11 @@ impl<'a> Targets<'a> {
             targets.claim(old.oid(), binding);
         }
         targets
+    }
+
+    /// The target's table for a name on the source.
+    fn named(&self, name: &TableName) -> Option<TargetOid> {
+        self.names.named(&self.map.apply(name))
     }
 
     fn claim(&mut self, table: SourceOid, binding: Binding) {
@@ -83,7 +92,7 @@ impl<'a> Targets<'a> {
         if record.target.is_some() || record.state == TableState::New {
             return;
         }
-        match self.names.named(&record.name) {
+        match self.named(&record.name) {
             Some(target) if self.taken.contains(&target) => record.state = TableState::New,
             target => record.target = target,
         }
@@ -95,7 +104,7 @@ impl<'a> Targets<'a> {
         if let Some(settled) = settled.filter(|_| was_renamed_on_source) {
             return settled;
         }
-        match self.names.named(table.name) {
+        match self.named(table.name) {
             Some(named) if self.taken.insert(named) => {
                 if old.is_some_and(|old| old.target.is_some()) {
                     Binding::Other(named)

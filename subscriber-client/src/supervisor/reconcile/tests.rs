@@ -87,7 +87,7 @@ fn run(saved: &[TableRecord], source: &str, on_target: &str, rules: Rules) -> Re
         pairs(source).into_iter().map(|(name, oid)| (name, fingerprint(oid))).collect();
     let published: Vec<_> =
         tables.iter().map(|(name, source)| Published { name, source }).collect();
-    reconcile(saved, &published, &target(on_target), rules).unwrap()
+    reconcile(saved, &published, (&target(on_target), &NameMap::default()), rules).unwrap()
 }
 
 /// Each record as "source OID>target OID state", in brackets if it has left. Then what is to rename.
@@ -284,7 +284,7 @@ fn each_kind_of_gap_ends_in_a_copy_a_comparison_a_warning_or_a_stop() {
             let out = reconcile(
                 std::slice::from_ref(&old),
                 &[Published { name: &old.name, source: &source }],
-                &target("a=11"),
+                (&target("a=11"), &NameMap::default()),
                 rules,
             );
             out.map_or("stop", |out| word(&out.records[0].state))
@@ -305,9 +305,13 @@ fn a_schema_copy_is_asked_for_a_new_partition_and_not_for_a_renamed_one() {
     ] {
         let source = Fingerprint { partitions, ..old.source.clone() };
         let published = [Published { name: &old.name, source: &source }];
-        let out =
-            reconcile(std::slice::from_ref(&old), &published, &target(on_target), COPY_SCHEMA)
-                .unwrap();
+        let out = reconcile(
+            std::slice::from_ref(&old),
+            &published,
+            (&target(on_target), &NameMap::default()),
+            COPY_SCHEMA,
+        )
+        .unwrap();
         assert_eq!(
             (out.lacks_partition, out.renames.len()),
             (lacks_partition, renames),
@@ -383,7 +387,9 @@ fn a_table_that_ddl_created_is_copied_only_if_the_stream_may_lack_its_rows() {
         let mut source = fingerprint(1);
         source.memberships[0].row = membership.into();
         let published = [Published { name: &old.name, source: &source }];
-        let out = reconcile(&[old.clone()], &published, &target("a=11"), rules).unwrap();
+        let out =
+            reconcile(&[old.clone()], &published, (&target("a=11"), &NameMap::default()), rules)
+                .unwrap();
         assert_eq!(summary(&out), format!("1>11 {expected}"), "{history:?} {membership}");
     }
 }

@@ -81,7 +81,8 @@ pub fn compare_all(
     let sizes = sizes(&mut point.source, plan.pairs)?;
     let batches = batches(&sizes);
     let mut connections = Vec::new();
-    for _ in 1..plan.jobs.min(batches.len()) {
+    let jobs = if point.has_workers { 1 } else { plan.jobs.min(batches.len()) };
+    for _ in 1..jobs {
         connections.push(point.join(endpoints)?);
     }
     connections.push([point.source, point.target]);

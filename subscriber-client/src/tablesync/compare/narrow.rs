@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::digest::{self, Digest, Servers};
-use super::pair::{self, ComparedPair, PLACE, Rows};
+use super::pair::{self, ComparedPair, Rows};
 use crate::model::error::{Error, Result};
 use crate::model::sql::{self, literal};
 use crate::pg::Connection;
@@ -160,10 +160,10 @@ pub fn find(
         ranges = ranges.split(bits, digests);
     }
     let listed = servers.on_both(|server, side| {
-        let (rows, key_hash) = (side(pair), side(pair).key_hash(&key));
+        let (rows, key_hash, place) = (side(pair), side(pair).key_hash(&key), &side(pair).place);
         let query = format!(
             "SELECT {key_hash} AS key_hash, {} AS row_hash, pg_catalog.count(*) AS copies, \
-             pg_catalog.to_json((pg_catalog.array_agg({PLACE}))[:{MAX_DUPLICATES}]) AS places FROM {} AND {} GROUP BY 1, 2",
+             pg_catalog.to_json((pg_catalog.array_agg({place}))[:{MAX_DUPLICATES}]) AS places FROM {} AND {} GROUP BY 1, 2",
             rows.row_hash(),
             rows.from(),
             ranges.condition(&key_hash)
@@ -281,16 +281,17 @@ impl WrongRows {
             (on_target, &mut *servers.target, &pair.target),
         ] {
             let sizes = pair.table.columns.iter().map(|column| {
-                format!("pg_catalog.octet_length({})", sql::printed(&pair::column(&column.name)))
+                format!(
+                    "coalesce(pg_catalog.octet_length({}), 0)::int8",
+                    sql::printed(&pair::column(&column.name))
+                )
             });
-            let bytes = format!(
-                "(SELECT coalesce(pg_catalog.sum(size), 0) FROM pg_catalog.unnest(ARRAY[{}]::int4[]) AS size)",
-                sql::list(sizes)
-            );
+            let bytes = sql::join(sizes.chain(["0::int8".to_owned()]), " + ");
             for wrong in wrong.chunks_mut(KEYS_PER_QUERY) {
-                let places = pair::is_at(wrong.iter().map(|row| row.place.as_str()));
+                let places = rows.is_at(wrong.iter().map(|row| row.place.as_str()));
                 let query = format!(
-                    "SELECT {PLACE} AS place, {key} AS key, {bytes} AS bytes FROM {} AND {places}",
+                    "SELECT {} AS place, {key} AS key, {bytes} AS bytes FROM {} AND {places}",
+                    rows.place,
                     rows.from()
                 );
                 let keys: Vec<Key> = rows.read(server, &query)?.records()?;

@@ -11,6 +11,7 @@ use crate::pg::settings::{self, Scope};
 use crate::pg::types::{Type, Types};
 use crate::pg::{Connection, Reply};
 use crate::source::{RowFilters, SourceTable};
+use crate::target::Place;
 use crate::target::TargetTable;
 
 const FIRST_USER_OID: u32 = 10_000;
@@ -19,8 +20,6 @@ pub(super) const SAVEPOINT: &str = "SAVEPOINT comparison";
 pub(super) const ROLL_BACK: &str = "ROLLBACK TO comparison";
 /// How many statements `Rows::reading` has.
 pub(super) const READING: usize = 5;
-/// Names one version of one row.
-pub(super) const PLACE: &str = "pg_catalog.concat(t.tableoid, ' ', t.ctid, ' ', t.xmin)";
 
 /// A published table and its target table.
 pub struct ComparedPair {
@@ -38,6 +37,9 @@ pub(super) struct Rows {
     oid: u32,
     is_partitioned: bool,
     condition: String,
+    /// The expression that names one version of one row.
+    pub place: String,
+    is_of_citus: bool,
     /// An expression for each published column.
     values: Vec<String>,
     /// For each such column, a type that takes any key which the other server may have.
@@ -69,6 +71,8 @@ impl ComparedPair {
             oid,
             is_partitioned,
             condition: format!("{filter} AND {names}"),
+            place: Place::OF_ROW.to_owned(),
+            is_of_citus: false,
             values: Vec::new(),
             key_types: Vec::new(),
             converts,
@@ -76,6 +80,11 @@ impl ComparedPair {
         let mut source =
             rows(&table.name, table.oid().0, table.is_partitioned, &filters.condition(table)?);
         let mut target = rows(&copy.name, copy.oid.0, copy.is_partitioned, "true");
+        (target.place, target.is_of_citus) = (copy.place(), copy.is_of_citus());
+        if target.is_of_citus {
+            // The workers already have the empty path, and Citus refuses that condition.
+            target.condition = "true".to_owned();
+        }
         for sent in &table.columns {
             let Some(twin) = copy.column(&sent.name) else {
                 return Ok(Err(format!("the target has no column {}", sql::pretty(&sent.name))));
@@ -150,6 +159,11 @@ impl Rows {
         format!("{} AS t WHERE {}", self.name.own_rows(self.is_partitioned), self.condition)
     }
 
+    /// A condition for the rows at these places, which needs no scan.
+    pub fn is_at<'a>(&self, places: impl Iterator<Item = &'a str> + Clone) -> String {
+        Place::is_any(&self.place, places)
+    }
+
     pub fn row_hash(&self) -> String {
         hash(&format!("ROW({})::text", sql::list(&self.values)), self.converts)
     }
@@ -174,8 +188,16 @@ impl Rows {
                 "(SELECT relfilenode FROM pg_class WHERE oid = {oid}) = pg_relation_filenode({oid})"
             ),
         };
+        // A shard that has moved since is read in its new place, where the snapshot does not know it.
+        let has_same_shards = match self.is_of_citus {
+            true => format!(
+                "NOT EXISTS (SELECT FROM pg_dist_shard JOIN pg_dist_placement p USING (shardid) WHERE logicalrelid = {oid} \
+                 AND age(p.xmax) <= age(pg_snapshot_xmin(pg_current_snapshot())::xid))"
+            ),
+            false => "true".to_owned(),
+        };
         format!(
-            "SELECT WHERE to_regclass({})::oid = {oid} AND {has_same_files}",
+            "SELECT WHERE to_regclass({})::oid = {oid} AND {has_same_files} AND {has_same_shards}",
             literal(self.name.quoted())
         )
     }
@@ -225,10 +247,4 @@ pub(super) fn recover(error: Error, server: &mut Connection) -> Result<Error> {
         return Err(error);
     }
     server.execute(ROLL_BACK).map(|_| error)
-}
-
-/// A condition for the rows at these `PLACE`s, which needs no scan.
-pub(super) fn is_at<'a>(places: impl Iterator<Item = &'a str> + Clone) -> String {
-    let tids = sql::text_array(places.clone().filter_map(|place| place.split(' ').nth(1)));
-    format!("t.ctid = ANY ({tids}::tid[]) AND {PLACE} = ANY ({})", sql::text_array(places))
 }

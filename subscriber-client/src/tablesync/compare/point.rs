@@ -1,5 +1,7 @@
 //! Both servers, each in a transaction that sees the same source transactions.
 
+use std::collections::BTreeSet;
+
 use pgmi_wire::Lsn;
 
 use super::pair::SAVEPOINT;
@@ -7,6 +9,7 @@ use super::pause::{PausedStream, Waiter};
 use crate::model::error::Result;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Endpoints};
+use crate::pg::{citus, settings};
 use crate::source::Snapshot;
 use crate::store::tables;
 
@@ -16,6 +19,8 @@ pub struct ConsistentPoint {
     pub target: Connection,
     /// As they were at the point.
     pub records: Vec<TableRecord>,
+    /// Whether the target is a Citus cluster, whose snapshots no other connection can share.
+    pub has_workers: bool,
     /// The source's and the target's.
     exported: [Snapshot; 2],
 }
@@ -31,7 +36,11 @@ impl ConsistentPoint {
             Ok(Snapshot { name: name.map_err(Snapshot::explain)?.get(0)?, lsn })
         };
         let of_target = export(&mut target, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
-        if !paused.is_at(&mut target)? {
+        let has_workers = begin_on_workers(&mut target)?;
+        // A worker's snapshot is later than this transaction's, so the position is read anew.
+        if !paused.is_at(&mut target)?
+            || has_workers && !paused.is_at(&mut endpoints.target.connect()?)?
+        {
             return Ok(None);
         }
         waiter.before_release();
@@ -40,7 +49,14 @@ impl ConsistentPoint {
         source.execute(SAVEPOINT)?;
         target.execute(SAVEPOINT)?;
         let records = tables::load(&mut target, &endpoints.slot)?;
-        Ok(Some(Self { lsn, source, target, records, exported: [of_source, of_target] }))
+        Ok(Some(Self {
+            lsn,
+            source,
+            target,
+            records,
+            has_workers,
+            exported: [of_source, of_target],
+        }))
     }
 
     /// Further connections to the source and the target, at the same point.
@@ -52,4 +68,21 @@ impl ConsistentPoint {
         }
         Ok(servers)
     }
+}
+
+/// Citus has no snapshot of a whole cluster. So this reads on each worker, whose transaction then keeps its own.
+fn begin_on_workers(target: &mut Connection) -> Result<bool> {
+    if !target.has_citus()? {
+        return Ok(false);
+    }
+
+    target.run_all(citus::set_everywhere(settings::for_workers().chain([("search_path", "")])))?;
+    let tables: Vec<String> = target.column(
+"SELECT DISTINCT ON (repmodel = 't', groupid) logicalrelid::text FROM pg_dist_partition JOIN pg_dist_shard USING (logicalrelid) \
+         JOIN pg_dist_placement USING (shardid) WHERE logicalrelid IN (SELECT target FROM pgmi.table_state) \
+         AND has_table_privilege(logicalrelid, 'SELECT') ORDER BY repmodel = 't', groupid, logicalrelid")?;
+    for table in BTreeSet::from_iter(tables) {
+        target.execute(&format!("SELECT 1 FROM {table} WHERE ctid = '(0,0)'"))?;
+    }
+    Ok(true)
 }

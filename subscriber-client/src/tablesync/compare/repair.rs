@@ -6,13 +6,15 @@
 use std::time::{Duration, Instant};
 
 use super::narrow::{Kind, WrongRow, WrongRows};
-use super::pair::{self, ComparedPair, PLACE, Rows, SAVEPOINT};
+use super::pair::{self, ComparedPair, Rows, SAVEPOINT};
 use super::pause::{MAX_SILENCE, PausedStream, Waiter};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::sql::{self, ident, literal};
+use crate::pg::citus;
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, CopyRead, Endpoints, Transaction};
 use crate::store::tables;
+use crate::target::Distribution;
 use crate::target::TargetColumn;
 
 const ROWS_PER_BATCH: usize = 1000;
@@ -93,6 +95,11 @@ impl Session<'_> {
             let Pause { stream, source, target, .. } = self.pause.insert(pause);
             let written = batch.read(source).and_then(|rows| {
                 let mut target = target.begin()?;
+                if batch.pair.copy.is_of_citus() {
+                    target.run_all(citus::set_everywhere(
+                        settings::for_workers().chain([("session_replication_role", "replica")]),
+                    ))?;
+                }
                 batch.stage(&rows, &source.database_encoding(), &mut target)?;
                 batch.lock(stream, &self.endpoints.slot, &mut target)?;
                 batch.replace(&mut target)?;
@@ -134,7 +141,7 @@ impl Batch<'_> {
             let rows = self.rows.iter().filter(|row| is_here(row.kind));
             return format!(
                 "{} AND {is_identical}",
-                pair::is_at(rows.map(|row| row.place.as_str()))
+                side.is_at(rows.map(|row| row.place.as_str()))
             );
         }
         // The key's own equality lets the server use its index.
@@ -223,12 +230,9 @@ impl Batch<'_> {
         let (side, (sent, own)) = (&self.pair.target, self.columns());
         let user_path = format!("SELECT {}", settings::user_search_path(Scope::Transaction));
         let found = target.query(&format!(
-            "{user_path}; SELECT coalesce(pg_catalog.json_agg({PLACE}), '[]') FROM {} AND {}",
-            side.from(),
-            self.condition(side, |kind| kind == Kind::Extra)
-        ))?;
-        let places: Vec<String> = found.json()?;
-        let is_found = pair::is_at(places.iter().map(String::as_str));
+            "{user_path}; SELECT coalesce(pg_catalog.json_agg(v), '[]') FROM (SELECT pg_catalog.json_build_array({}, {}) FROM {} AND {}) AS found (v)", side.place, side.row_hash(), side.from(), self.condition(side, |kind| kind == Kind::Extra) ))?;
+        let found: Vec<(String, i64)> = found.json()?;
+        let is_found = side.is_at(found.iter().map(|(place, _)| place.as_str()));
         let staged = |count: usize| sql::list((0..count).map(|at| format!("c{at}")));
         let insert = |columns: &[&TargetColumn], condition: &str| {
             let names = sql::list(columns.iter().map(|column| ident(&column.name)));
@@ -254,12 +258,31 @@ impl Batch<'_> {
                 side.from()
             ));
         }
-        statements.push(settings::user_settings(Scope::Transaction));
-        statements.push(format!("DELETE FROM {} AS t WHERE {is_found}", self.pair.copy.own_rows()));
+        // Citus passes values to its workers as text.
+        if !self.pair.copy.is_of_citus() {
+            statements.push(settings::user_settings(Scope::Transaction));
+        }
+        let is_wrong =
+            match self.pair.copy.distribution.as_ref().is_none_or(Distribution::has_one_copy) {
+                true => is_found,
+                false => has_hash_among(side, &sql::list(found.iter().map(|(_, hash)| hash))),
+            };
+        statements.push(format!("DELETE FROM {} AS t WHERE {is_wrong}", self.pair.copy.own_rows()));
         if !own.is_empty() {
             statements.push(insert(&[sent.as_slice(), &own].concat(), "had_row"));
         }
         statements.push(insert(&sent, "NOT had_row"));
         target.execute(&statements.join("; ")).map(drop)
     }
+}
+
+/// For a reference table, whose rows are in other places on each node: as many rows with each hash as are listed.
+fn has_hash_among(side: &Rows, hashes: &str) -> String {
+    format!(
+        "t.ctid IN (SELECT place FROM (SELECT t.ctid AS place, {hash} AS hash, pg_catalog.row_number() OVER (PARTITION BY {hash}) AS n \
+         FROM {} AND {hash} = ANY ('{{{hashes}}}'::int8[])) AS found \
+         WHERE n <= pg_catalog.cardinality(pg_catalog.array_positions('{{{hashes}}}'::int8[], hash)))",
+        side.from(),
+        hash = side.row_hash()
+    )
 }

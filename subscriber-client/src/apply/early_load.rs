@@ -232,6 +232,7 @@ fn load(
     writer.connection()?.interrupt_by(own);
     writer.queue("BEGIN")?;
     writer.limit_lock_waits()?;
+    writer.load_shards_in_parallel()?;
     let mut batcher = ChangeBatcher::new(approach.clone());
     let mut poll = Every::new(BLOCKING_POLL);
     loop {

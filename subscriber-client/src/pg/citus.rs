@@ -14,9 +14,13 @@ const COMMIT_TIME: Duration = Duration::from_millis(100);
 const MAX_POLL: Duration = Duration::from_secs(1);
 
 /// One connection to each worker. With several, Citus refuses a write to a reference table after one to a
-/// table that refers to it, and a transaction has no single snapshot of a worker.
-pub(super) const ONE_CONNECTION_PER_WORKER: &str =
-    "SELECT pg_catalog.set_config('citus.multi_shard_modify_mode', 'sequential', false)";
+/// table that refers to it, and a transaction has no single snapshot of a worker. A COPY then takes the shards
+/// in turn, and the workers load side by side only if it turns often.
+pub(super) const ONE_CONNECTION_PER_WORKER: &str = "SELECT pg_catalog.set_config('citus.multi_shard_modify_mode', 'sequential', false), \
+     pg_catalog.set_config('citus.copy_switchover_threshold', '262144', false)";
+
+pub const CONNECTION_PER_SHARD: &str =
+    "SELECT pg_catalog.set_config('citus.multi_shard_modify_mode', 'parallel', true)";
 
 /// Citus reaches the shards for TRUNCATE and DROP by triggers, which a replica's session does not fire.
 pub const FIRE_TRIGGERS: &str =

@@ -170,6 +170,12 @@ impl Writer {
         queries.into_iter().try_for_each(|query| self.queue_query(query, Expect::Anything))
     }
 
+    /// Lets the open transaction's COPY use a connection for each shard. That repays only a bulk load, and Citus may
+    /// then refuse a write to a reference table.
+    pub fn load_shards_in_parallel(&mut self) -> Result<()> {
+        if self.workers.is_some() { self.queue(citus::CONNECTION_PER_SHARD) } else { Ok(()) }
+    }
+
     /// Cuts the open transaction's waits for locks short. Call it before any write.
     pub fn limit_lock_waits(&mut self) -> Result<()> {
         self.workers.iter_mut().for_each(|workers| workers.has_short_lock_timeout = true);

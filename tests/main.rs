@@ -62,3 +62,4 @@ mod topologies;
 mod values;
 mod verify;
 mod warnings;
+mod whole_migration;

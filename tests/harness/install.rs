@@ -44,7 +44,7 @@ impl Install {
             .transpose()
     }
 
-    fn from_pg_config(pg_config: &str) -> Result<Self> {
+    pub fn from_pg_config(pg_config: &str) -> Result<Self> {
         let output = Command::new(pg_config)
             .args(["--version", "--bindir", "--pkglibdir", "--sharedir"])
             .output();

@@ -71,8 +71,12 @@ pub fn skip(why: &str) {
 pub fn start_cluster(role: Role, settings: &str) -> Cluster {
     let install = if role == Role::Target { Install::for_target() } else { Install::for_source() };
     let role = if role == Role::Source && *VIA != Via::Plugin { Role::Managed } else { role };
+    start_cluster_of(&install.unwrap(), role, settings)
+}
+
+pub fn start_cluster_of(install: &Install, role: Role, settings: &str) -> Cluster {
     let settings = format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\n{settings}");
-    Cluster::start(&install.unwrap(), role, &settings).unwrap()
+    Cluster::start(install, role, &settings).unwrap()
 }
 
 /// A source and a target. The publication is `pub` and the slot is `s`.

@@ -18,10 +18,10 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(10);
 pub struct MismatchedTables(Arc<Mutex<FxHashMap<TargetOid, Instant>>>);
 
 impl MismatchedTables {
-    /// Whether looking rows up first may avoid the error.
+    /// Whether looking rows up first may avoid the error. Citus reports any error of a COPY as an internal one.
     pub fn may_explain(error: &Error) -> bool {
         error.is_caused_by::<UnexpectedRows>()
-            || error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION)
+            || error.is_any_of(&[SqlState::UNIQUE_VIOLATION, SqlState::INTERNAL_ERROR])
     }
 
     pub fn add(&self, table: TargetOid) {

@@ -32,7 +32,8 @@ pub fn run(setup: &SyncSetup, deliveries: Receiver<Delivery>) -> Result<()> {
             Err(error) if writer.roll_back().is_err() => return Err(error),
             // The reader says what becomes of a chunk that it has given up.
             Err(error) if error.is_interrupted() => {}
-            Err(error) => job.fail(error),
+            // The error of a COPY does not tell a bad row from a Citus worker that is shutting down.
+            Err(error) => job.fail(writer.connection()?.settle_workers().err().unwrap_or(error)),
         }
     }
     Ok(())

@@ -241,10 +241,11 @@ impl<'a> Builder<'a> {
         )
     }
 
+    /// Without RETURNING, Citus would insert by a COPY, whose errors lose their SQLSTATE.
     fn replace(&mut self) -> String {
         let (table, found) = (self.mapping.table.own_rows(), self.find_row(Precision::AsSent));
         format!(
-            "WITH gone AS (DELETE FROM {table} t WHERE {found} RETURNING *) {}",
+            "WITH gone AS (DELETE FROM {table} t WHERE {found} RETURNING *) {} RETURNING 1",
             self.insert_again()
         )
     }

@@ -13,5 +13,4 @@ if [[ -z ${2:-} && ! (-w $libraries && -w $extensions) ]]; then
 fi
 # install replaces the file, so a running server keeps the library that it has mapped.
 "${as_root[@]}" install -D -m 755 "$(plugin_of "$1")" "$libraries/pgmi_output.so"
-"${as_root[@]}" install -D -m 644 pgmi_output.control "$extensions/pgmi_output.control"
-"${as_root[@]}" install -D -m 644 sql/pgmi_output.sql "$extensions/pgmi_output--${version}.sql"
+"${as_root[@]}" install -D -m 644 -t "$extensions" pgmi_output.control sql/*.sql

@@ -22,4 +22,5 @@ mod types;
 mod values;
 
 pgrx::pg_module_magic!();
-pgrx::extension_sql_file!("../sql/pgmi_output.sql");
+// `cargo pgrx install` writes the script of the current version from this file.
+pgrx::extension_sql_file!("../sql/pgmi_output--0.1.0.sql", name = "pgmi_export");

@@ -326,11 +326,7 @@ fn check_seed(pair: &mut Pair, seed: u64) {
 }
 
 fn check_seeds(mut pair: Pair) {
-    let first = setting("PGMI_FIRST_SEED", 0);
-    for seed in first..first + setting("PGMI_SEEDS", 8) {
-        eprintln!("seed {seed}");
-        check_seed(&mut pair, seed);
-    }
+    seeds(8).for_each(|seed| check_seed(&mut pair, seed));
 }
 
 #[test]

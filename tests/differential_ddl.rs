@@ -178,10 +178,6 @@ fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
 #[test]
 fn random_ddl_on_the_source_alone_ends_in_equal_rows_and_dumps() {
     let mut pair = Pair::with(SMALL_BLOCKS, "");
-    let (first, mut statements) = (setting("PGMI_FIRST_SEED", 0), 0);
-    for seed in first..first + setting("PGMI_SEEDS", 6) {
-        eprintln!("seed {seed}");
-        statements += check_seed(&mut pair, seed);
-    }
+    let statements = seeds(6).fold(0, |sum, seed| sum + check_seed(&mut pair, seed));
     eprintln!("{statements} statements were replayed");
 }

@@ -146,6 +146,25 @@ fn the_extension_compresses_the_copy_and_its_absence_is_said() {
 }
 
 #[test]
+fn the_extension_copies_before_and_after_its_update_which_stays_on_the_source() {
+    if !needs_plugin() {
+        return;
+    }
+    const VERSION: &str =
+        "SELECT coalesce(max(extversion), 'none') FROM pg_extension WHERE extname = 'pgmi_output'";
+    let pair = Pair::new("CREATE TABLE t (n int)");
+    pair.source.sql("CREATE EXTENSION pgmi_output VERSION '0.1.0'; INSERT INTO t SELECT generate_series(1, 1000)");
+    pair.publish();
+    assert!(!pair.run("--ddl").succeeded().mentions("plain binary COPY"));
+    pair.source.sql("ALTER EXTENSION pgmi_output UPDATE");
+    pair.run("").succeeded();
+    assert!(!pair.pgmi("resync t").succeeded().mentions("plain binary COPY"));
+    pair.assert_equal();
+    assert_eq!(pair.source.value(VERSION), env!("CARGO_PKG_VERSION"));
+    assert_eq!(pair.target.value(VERSION), "none");
+}
+
+#[test]
 fn a_table_with_rows_of_its_own_is_refused_before_anything_is_made() {
     let pair = Pair::new("CREATE TABLE empty (n int); CREATE TABLE used (n int)");
     pair.target.sql("INSERT INTO used VALUES (1)");

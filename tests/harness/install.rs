@@ -111,9 +111,9 @@ impl Install {
 }
 
 fn add_extension(dir: &Path) -> Result<()> {
-    let script = concat!("pgmi_output--", env!("CARGO_PKG_VERSION"), ".sql");
     for (name, text) in [
-        (script, include_str!("../../sql/pgmi_output.sql")),
+        ("pgmi_output--0.1.0.sql", include_str!("../../sql/pgmi_output--0.1.0.sql")),
+        ("pgmi_output--0.1.0--0.2.0.sql", include_str!("../../sql/pgmi_output--0.1.0--0.2.0.sql")),
         ("pgmi_output.control", include_str!("../../pgmi_output.control")),
     ] {
         let path = dir.join(name);

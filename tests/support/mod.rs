@@ -340,6 +340,12 @@ pub fn batches(stream: &[u8]) -> Vec<Batch> {
     messages(stream).into_iter().filter_map(batch).collect()
 }
 
+/// The seeds of a differential test. Each is printed as its turn comes, so that a failure shows it.
+pub fn seeds(default: u64) -> impl Iterator<Item = u64> {
+    let first = setting("PGMI_FIRST_SEED", 0);
+    (first..first + setting("PGMI_SEEDS", default)).inspect(|seed| eprintln!("seed {seed}"))
+}
+
 /// A number from the environment, for the long runs of the seeded tests.
 pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())

@@ -25,7 +25,7 @@ use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
 use crate::model::options::{OnConflict, RunOptions, StreamOption};
 use crate::model::table::{TableRecord, TargetNames};
-use crate::source::{ChangeStream, Event, PublicationMonitor};
+use crate::source::{ChangeStream, Event, PublicationMonitor, has_backlog};
 use crate::store::TargetSession;
 use crate::target::Writer;
 use crate::telemetry::failpoint::crash_point;
@@ -34,9 +34,6 @@ use crate::telemetry::{Metrics, Tally};
 /// How long `run` goes on before it yields: between groups, and at the latest.
 const TIME_SLICE: Duration = Duration::from_millis(200);
 const MAX_TIME_SLICE: Duration = Duration::from_secs(1);
-/// A commit that the source sends this long after it happened has a backlog behind it. The group then
-/// waits a moment for more.
-const BACKLOG_MICROS: i64 = 100_000;
 /// How often an idle worker looks whether a table's copy has ended.
 const SYNC_WAIT: Duration = Duration::from_millis(4);
 
@@ -377,8 +374,7 @@ impl ApplyWorker {
                 Some(StreamEvent::Abort { xid, subxid }) => self.early_apply.on_abort(xid, subxid),
                 Some(StreamEvent::Commit(transaction)) => {
                     self.position.advance_received(transaction.commit.lsn);
-                    self.has_backlog =
-                        self.sent_at.saturating_sub(transaction.commit.time) > BACKLOG_MICROS;
+                    self.has_backlog = has_backlog(self.sent_at, transaction.commit.time);
                     self.next = Some(transaction);
                 }
                 None => return Ok(()),

@@ -24,6 +24,7 @@ pub use change_stream::{ChangeStream, Event, Feed, Feedback, Outlet};
 pub use description::SourceTable;
 pub use identity::Identity;
 pub use info::{SourceInfo, mark, mark_queries, marked};
+pub use pacing::has_backlog;
 pub use partition_keys::keys_unique_per_partition;
 pub use pgoutput::Route;
 pub use publication_monitor::{Listing, PublicationMonitor};

@@ -101,6 +101,12 @@ impl Pacing {
     }
 }
 
+/// A commit that the source sends this long after it happened has a backlog behind it, so waiting a moment for more pays.
+pub fn has_backlog(sent_at: i64, committed_at: i64) -> bool {
+    const MICROSECONDS: i64 = 100_000;
+    sent_at.saturating_sub(committed_at) > MICROSECONDS
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,8 +15,6 @@ use crate::pg::{Connection, Query, Server, bind, take_warning};
 
 /// As in the plugin.
 const SEND_BYTES: usize = 32 << 10;
-/// A commit that the source sends this long after it happened has a backlog behind it.
-const BACKLOG_MICROS: i64 = 100_000;
 
 /// Where the frames go.
 #[derive(Clone, Copy, PartialEq)]
@@ -98,7 +96,7 @@ impl Pgoutput {
 
     /// Whether the source is sending old commits, or a transaction that is still open. `sent_at` is its clock.
     pub fn has_backlog(&self, sent_at: i64) -> bool {
-        sent_at.saturating_sub(self.transcoder.commit_time()) > BACKLOG_MICROS
+        super::has_backlog(sent_at, self.transcoder.commit_time())
     }
 
     pub fn has_queued_commit(&self) -> bool {

@@ -6,7 +6,7 @@ use crate::model::error::Result;
 use crate::model::oid::SourceOid;
 use crate::pg::{Connection, SESSION_LOCK, bind};
 
-const THIS_DATABASE: &str = "(SELECT oid FROM pg_database WHERE datname = current_database())";
+const DATABASE_OID: &str = "(SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// The database's sessions at one moment, but for pgmi's own and walsenders.
 pub struct Others(pub Vec<Other>);
@@ -25,7 +25,7 @@ impl Others {
             "SELECT pid, usesysid::regrole AS role, current_setting('is_superuser')::bool OR NOT rolsuper \
                  AND (pg_has_role(usesysid, 'USAGE') OR pg_has_role('pg_signal_backend', 'USAGE')) AS may_end \
              FROM pg_stat_activity JOIN pg_roles r ON r.oid = usesysid \
-             WHERE datid = {THIS_DATABASE} AND coalesce(backend_type = 'client backend', true) AND pid NOT IN ( \
+             WHERE datid = {DATABASE_OID} AND coalesce(backend_type = 'client backend', true) AND pid NOT IN ( \
                  SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = {SESSION_LOCK} AND pid IS NOT NULL \
                  UNION ALL SELECT pid FROM pg_stat_replication) ORDER BY pid"
         );
@@ -36,7 +36,7 @@ impl Others {
     pub fn starting(server: &mut Connection) -> Result<Vec<i32>> {
         server.column(&format!(
             "SELECT pid FROM pg_locks WHERE locktype = 'object' AND classid = 'pg_database'::regclass \
-             AND objid = {THIS_DATABASE} AND mode = 'RowExclusiveLock' AND pid IS NOT NULL"
+             AND objid = {DATABASE_OID} AND mode = 'RowExclusiveLock' AND pid IS NOT NULL"
         ))
     }
 
@@ -85,7 +85,7 @@ impl Writers {
             "WITH locks AS MATERIALIZED (TABLE pg_locks) \
              SELECT id, pid, (SELECT quote_literal(gid) FROM pg_prepared_xacts JOIN locks ON transactionid = transaction \
                  WHERE virtualtransaction = id AND granted LIMIT 1) AS gid \
-             FROM (SELECT DISTINCT virtualtransaction AS id, pid FROM locks WHERE database = {THIS_DATABASE} \
+             FROM (SELECT DISTINCT virtualtransaction AS id, pid FROM locks WHERE database = {DATABASE_OID} \
                  AND relation IN (SELECT unnest($1::oid[])) AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')) AS writers"
         );
         server.select(bind!(query, tables)).map(Self)

@@ -6,18 +6,19 @@
 mod pause;
 mod preparation;
 pub mod reverse;
+mod undo;
 
 use std::time::{Duration, Instant};
 
 pub use self::preparation::{FencedCutover, Options};
+pub use self::undo::{Undone, abort};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::TICK;
 use crate::model::sql;
 use crate::pg::{Connection, Endpoints, Transaction};
 use crate::source::fence::{Fence, Others};
 use crate::source::{ReplicationConnection, SourceInfo, slot};
-use crate::store::Subscription;
-use crate::store::cutover::{self, Phase};
+use crate::store::cutover;
 
 /// How long the connection of a command that was killed, or the walsender of a client that is ending, gets to go.
 const RELEASE: Duration = Duration::from_secs(3);
@@ -68,51 +69,6 @@ fn lift_with(
         );
     }
     Ok(true)
-}
-
-#[derive(PartialEq)]
-pub enum Undone {
-    Nothing,
-    Preparations,
-    Fence,
-}
-
-/// Undoes a cutover that has not finished. With no subscription on the target, it lifts the fence that one has left.
-pub fn abort(endpoints: &Endpoints) -> Result<Undone> {
-    let (slot, fence) = (&endpoints.slot, Fence::of(&endpoints.slot));
-    let mut target = lock(endpoints).map_err(|error| {
-        error.context("only the target knows whether the cutover has finished").with_hint(format!(
-            "if the application has not moved to the target, then on the source, run: {}",
-            fence.statements_to_lift()
-        ))
-    })?;
-    let (saved, mut source) =
-        (Subscription::load(&mut target, slot)?, connect_to_source(endpoints)?);
-    let phase = saved.as_ref().and_then(|saved| saved.cutover);
-    if phase == Some(Phase::Finished) || saved.is_none() && reverse::is_live(slot, &mut source)? {
-        return Err(Error::stop(
-            "the cutover has finished, so the target may hold writes that the source lacks",
-            format!(
-                "after --reverse, roll back with pgmi cutover --fence --slot {} and the servers swapped;\n  \
-                 or, to give those writes up, run pgmi drop for each slot, and then pgmi cutover --abort again",
-                reverse::name(slot)
-            ),
-        ));
-    }
-    let was_up = lift_with(std::slice::from_ref(&fence), &mut source, |_| Ok(()))?;
-    let has_begun = saved.as_ref().is_some_and(Subscription::is_in_cutover);
-    if has_begun {
-        reverse::remove(endpoints, &mut source, &mut target)?;
-    }
-    fence.remove(&mut source)?;
-    if has_begun {
-        cutover::set(&mut target, slot, None)?;
-    }
-    Ok(match (was_up, has_begun) {
-        (true, _) => Undone::Fence,
-        (false, true) => Undone::Preparations,
-        (false, false) => Undone::Nothing,
-    })
 }
 
 /// After a cutover has finished: frees the source's WAL, and removes the fences that were lifted on the target.

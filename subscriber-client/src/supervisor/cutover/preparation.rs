@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use humantime::format_duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Undone, abort, connect_to_source, lift_with, lock, reverse};
+use super::{connect_to_source, lock, reverse};
 use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result};
 use crate::model::fingerprint::{Fingerprint, Partition};
-use crate::model::interrupt::{Interrupt, TICK};
+use crate::model::interrupt::TICK;
 use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName};
 use crate::model::table::{Contents, TableRecord, TableState};
-use crate::pg::{Connection, Endpoints, bind, own_backend};
+use crate::pg::{Connection, Endpoints, bind};
 use crate::schema::{execute, sequences};
 use crate::source::fence::{Fence, Others, Writers};
 use crate::source::{self, Identity, PublishedTables, SourceInfo, SourceTable};
@@ -277,37 +277,6 @@ impl FencedCutover {
             ),
             "choose a quieter time, or raise --max-pause",
         ))
-    }
-
-    /// After an error or a signal. The fence is lifted first, and without the target if that is safe.
-    pub fn undo(self) -> Result<Undone> {
-        let endpoints = self.endpoints.interrupted_by(&Interrupt::default());
-        let (pid, may_have_finished) = (self.source.backend_pid(), self.may_have_finished);
-        let target_pid = self.target.backend_pid();
-        let fence = self.fence;
-        drop((self.source, self.target));
-        let mut was_up = false;
-        if !may_have_finished {
-            let mut source = connect_to_source(&endpoints)?;
-            // A statement that raises the fence may still be on its way.
-            source.end_backends(own_backend(pid), Duration::from_secs(5))?;
-            was_up = lift_with(&[fence], &mut source, |_| Ok(()))?;
-        }
-        let undone = endpoints.target.connect().and_then(|mut target| {
-            target.end_backends(own_backend(target_pid), Duration::from_secs(5))?;
-            abort(&endpoints)
-        });
-        match undone {
-            Ok(_) if was_up => Ok(Undone::Fence),
-            Err(error) if !may_have_finished => {
-                log::warn!(
-                    "{}",
-                    Error::stop(format!("could not clean up: {error}"), "run pgmi cutover --abort")
-                );
-                Ok(if was_up { Undone::Fence } else { Undone::Nothing })
-            }
-            undone => undone,
-        }
     }
 }
 

@@ -1,34 +1,27 @@
-//! One connection that writes rows: by COPY, by pipelined statements, or by sets.
+//! One connection that writes rows, with its transaction and its settings.
+
+mod emptying;
+mod inserts;
+mod workers;
 
 use std::sync::{Arc, LazyLock};
 
-use pgmi_wire::{Cell, Operation, Rows};
-use rustc_hash::{FxHashMap, FxHashSet};
+use pgmi_wire::Cell;
+use rustc_hash::FxHashMap;
 
-use super::Distribution;
-use super::copy_format::copy_data;
+pub use self::emptying::{Emptied, IdentityColumns};
+use self::workers::Workers;
 use super::make_way::UniqueExpressions;
 use super::pipeline::{Expect, Key, Pipeline, Prepared};
-use super::row_set::RowSet;
 use super::statements::{Kind, Statement, values};
 use super::{RelationMapping, TargetTable};
-use crate::model::captured;
 use crate::model::error::{Result, SqlState};
 use crate::model::interrupt::Task;
 use crate::model::oid::TargetOid;
-use crate::model::sql::{self, ident};
+use crate::model::{captured, sql};
 use crate::pg::settings::{self, Scope, ValueSetting};
-use crate::pg::{Connection, Query, Reply, ToSql, Transaction};
-use crate::pg::{bind, citus};
+use crate::pg::{Connection, Query, Reply, ToSql, Transaction, bind, citus};
 use crate::store::{Advance, TargetSession};
-
-/// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
-const COPY_BYTES: usize = 64 << 20;
-/// Fewer rows than this go as statements, which need no round trips of their own.
-const MIN_COPIED: usize = 12;
-/// Fewer than this go as one statement, if their columns can be arrays.
-const MIN_COPIED_OVER_SET: usize = 200;
-const MAX_INSERT_SET_BYTES: usize = 1 << 20;
 
 /// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
 const SETTINGS: [(&str, &str); 4] = [
@@ -55,29 +48,6 @@ pub struct Writer {
     workers: Option<Workers>,
     /// By mapping, for the open transaction, whose locks keep them true.
     unique_expressions: FxHashMap<u64, Arc<UniqueExpressions>>,
-}
-
-/// What the open transaction has done about the workers of Citus.
-#[derive(Default)]
-struct Workers {
-    are_set_up: bool,
-    has_short_lock_timeout: bool,
-    /// The tables that it has written to as ordinary ones.
-    others: FxHashSet<TargetOid>,
-}
-
-/// How tables were emptied.
-#[derive(PartialEq)]
-pub enum Emptied {
-    Truncated,
-    Deleted,
-}
-
-/// What TRUNCATE does with the sequences of a table's columns.
-#[derive(Clone, Copy, PartialEq)]
-pub enum IdentityColumns {
-    Continue,
-    Restart,
 }
 
 /// Which settings have pgmi's value on the connection now.
@@ -168,12 +138,6 @@ impl Writer {
             false => SCANS.map(|(name, value)| bind!(format!("SET LOCAL {name} = {value}"))).into(),
         };
         queries.into_iter().try_for_each(|query| self.queue_query(query, Expect::Anything))
-    }
-
-    /// Lets the open transaction's COPY use a connection for each shard. That repays only a bulk load, and Citus may
-    /// then refuse a write to a reference table.
-    pub fn load_shards_in_parallel(&mut self) -> Result<()> {
-        if self.workers.is_some() { self.queue(citus::CONNECTION_PER_SHARD) } else { Ok(()) }
     }
 
     /// Cuts the open transaction's waits for locks short. Call it before any write.
@@ -275,35 +239,6 @@ impl Writer {
         self.undo("ROLLBACK TO trial; RELEASE trial").map(|()| outcome)
     }
 
-    pub fn insert(&mut self, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
-        let continues_copy =
-            self.pipeline.open_copy().is_some_and(|copy| copy.mapping == mapping.id);
-        let (bytes, has_columns) = (rows.copy_tuples().len(), mapping.assigned().next().is_some());
-        let suits_set = (2..MIN_COPIED_OVER_SET).contains(&rows.len())
-            && bytes <= MAX_INSERT_SET_BYTES
-            && !continues_copy
-            && mapping.rules.is_some()
-            && mapping.takes_arrays();
-        // COPY, like PostgreSQL's own apply, leaves rules out.
-        let suits_copy = rows.len() >= MIN_COPIED
-            || bytes > COPY_BYTES
-            || continues_copy
-            || mapping.table.has_rules;
-        if has_columns && suits_copy && !suits_set {
-            return self.copy(mapping, rows);
-        }
-        let (mut cells, mut set) = (Vec::new(), RowSet::new(mapping));
-        for row in rows.iter() {
-            mapping.spread(Operation::Insert, row, &mut cells);
-            if has_columns && suits_set {
-                set.push(cells.iter().copied(), "");
-            } else {
-                self.queue_row(mapping, Kind::Insert, &cells, Expect::Anything)?;
-            }
-        }
-        self.insert_set(mapping, &set)
-    }
-
     /// Waits for all that was sent, and returns the replies that were to be kept.
     pub fn take_kept(&mut self) -> Result<Vec<Reply>> {
         self.pipeline.take_kept()
@@ -346,43 +281,6 @@ impl Writer {
         alter(object, self.connection()?)
     }
 
-    /// Empties tables, inside a transaction. TRUNCATE refuses a table that another one refers to.
-    pub fn empty(
-        &mut self,
-        tables: &[Arc<TargetTable>],
-        identity: IdentityColumns,
-    ) -> Result<Emptied> {
-        tables.iter().try_for_each(|table| self.note_written(table))?;
-        self.fix_settings(&[])?;
-        self.finish()?;
-        let restart = if identity == IdentityColumns::Restart { "RESTART IDENTITY" } else { "" };
-        let named = |is_of_citus: bool| {
-            let some = tables.iter().filter(|table| table.is_of_citus() == is_of_citus);
-            Some(sql::list(some.map(|table| table.own_rows()))).filter(|names| !names.is_empty())
-        };
-        let truncate = |writer: &mut Self| {
-            let of_citus = named(true).into_iter().flat_map(|names| {
-                [
-                    citus::FIRE_TRIGGERS.to_owned(),
-                    format!("TRUNCATE {names} {restart}"),
-                    citus::SILENCE_TRIGGERS.to_owned(),
-                ]
-            });
-            let mut statements =
-                of_citus.chain(named(false).map(|names| format!("TRUNCATE {names} {restart}")));
-            statements.try_for_each(|statement| writer.execute(&statement).map(drop))
-        };
-        // The shard of a local table is on the coordinator, where its own triggers would fire too.
-        if tables.iter().all(|table| table.distribution != Some(Distribution::Local)) {
-            match self.attempt(truncate)? {
-                Err(error) if error.sqlstate() == Some(SqlState::FEATURE_NOT_SUPPORTED) => {}
-                outcome => return outcome.map(|()| Emptied::Truncated),
-            }
-        }
-        let deletes = tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
-        self.execute(&sql::join(deletes, "; ")).map(|_| Emptied::Deleted)
-    }
-
     /// Waits for all that was sent, and returns the last reply.
     pub fn finish(&mut self) -> Result<Reply> {
         self.pipeline.finish()
@@ -404,32 +302,7 @@ impl Writer {
 
     fn note_written(&mut self, table: &TargetTable) -> Result<()> {
         self.written.insert(table.oid, table.name_digest);
-        let Some(workers) = &mut self.workers else { return Ok(()) };
-        if !table.is_of_citus() {
-            workers.others.insert(table.oid);
-            return Ok(());
-        }
-        table.check_distribution()?;
-        if std::mem::replace(&mut workers.are_set_up, true) {
-            return Ok(());
-        }
-
-        let lock_timeout = if workers.has_short_lock_timeout { SHORT_LOCK_TIMEOUT } else { "0" };
-        for query in citus::set_everywhere(
-            SETTINGS
-                .into_iter()
-                .chain(settings::for_workers())
-                .chain([("lock_timeout", lock_timeout)]),
-        ) {
-            self.queue_query(query, Expect::Anything)?;
-        }
-        if !self.differing.is_empty() {
-            self.fixed = FixedSettings::Unknown;
-        }
-        // Citus commits a write to one shard in one phase, and so apart from the position. After a COPY it uses two.
-        let copy = format!("COPY {} FROM STDIN", table.name.quoted());
-        self.execute(&copy)?;
-        self.connection()?.end_copy(false).map(drop)
+        self.prepare_workers(table)
     }
 
     /// A statement finds its table by name, and another table may have taken that name. The one that
@@ -442,14 +315,7 @@ impl Writer {
                 TargetTable::NAME_DIGEST
             )
         });
-        // A table that has been distributed since it was described has this trigger.
-        const IS_DISTRIBUTED: &str = "SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = ANY ($1::oid[]) AND tgisinternal \
-            AND pg_catalog.starts_with(tgname::text, 'truncate_trigger_')";
-        let others: Vec<TargetOid> =
-            self.workers.iter_mut().flat_map(|workers| workers.others.drain()).collect();
-        if !others.is_empty() {
-            self.queue_fixed(IS_DISTRIBUTED, &[others.to_sql()], Expect::Rows(0))?;
-        }
+        self.queue_distribution_check()?;
         self.unique_expressions.clear();
         if self.written.is_empty() {
             return Ok(());
@@ -487,45 +353,6 @@ impl Writer {
         let statement = settings::value_settings(&wanted, Scope::Session);
         self.fixed = FixedSettings::These(wanted);
         self.execute(&statement).map(drop)
-    }
-
-    fn copy(&mut self, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
-        let open = self.pipeline.open_copy();
-        if open.is_none_or(|copy| copy.mapping != mapping.id || copy.bytes > COPY_BYTES) {
-            self.start_copy(mapping)?;
-        }
-        self.pipeline.write_copy(&copy_data(mapping, rows))
-    }
-
-    fn start_copy(&mut self, mapping: &RelationMapping) -> Result<()> {
-        self.turn_to(mapping)?;
-        let is_binary = !mapping.relation.text;
-        if is_binary {
-            self.guard_types(mapping)?;
-        }
-        let statement = format!(
-            "COPY {} ({}) FROM STDIN (FORMAT {})",
-            mapping.table.name.quoted(),
-            sql::list(mapping.assigned().map(|index| ident(&mapping.column(index).name))),
-            if is_binary { "binary" } else { "text" }
-        );
-        self.pipeline.start_copy(&statement, mapping.id, is_binary)
-    }
-
-    /// Binary COPY would load garbage into a column whose type was changed since it was looked up.
-    /// The statement's lock keeps the types as they are until the transaction ends.
-    fn guard_types(&mut self, mapping: &RelationMapping) -> Result<()> {
-        if mapping.table.is_of_citus() {
-            self.queue_query(
-                bind!(format!("SELECT FROM {} WHERE false", mapping.table.own_rows())),
-                Expect::Anything,
-            )?;
-        }
-        let types: String = self.run(mapping, Kind::Guard, &[])?.get(0)?;
-        if types == sql::join(mapping.assigned().map(|index| mapping.column(index).type_oid), " ") {
-            return Ok(());
-        }
-        Err(mapping.table.changed())
     }
 
     /// Queues a statement on one row.

@@ -1,0 +1,1 @@
+-- The function is the same in 0.2.0. A new installation runs the script of 0.1.0, and then this one.

@@ -59,4 +59,4 @@ package: build
 	scripts/package.sh "$(PG_CONFIG)"
 
 test-package: package
-	scripts/test-package.sh "$(PG_CONFIG)"
+	scripts/test-package.sh "$(PG_CONFIG)" $(RELEASE_COMMIT)

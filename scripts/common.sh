@@ -25,3 +25,12 @@ cargo_plugin() {
     cargo "$command" --locked --release -p pgmi_output \
     --no-default-features --features "pg$(major_of "$pg_config")" "$@"
 }
+
+# Prints the build directory of an earlier commit, which has that commit's tree in source/.
+unpack_release() {
+  local dir=$target_dir/releases/$1
+  if [[ ! -d $dir/source ]]; then
+    mkdir -p "$dir/unpacking" && git archive "$1" | tar -x -C "$dir/unpacking" && mv "$dir/unpacking" "$dir/source" || return
+  fi
+  echo "$dir"
+}

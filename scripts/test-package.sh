@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: test-package.sh PG_CONFIG
+# Usage: test-package.sh PG_CONFIG RELEASE_COMMIT
 # Outside the checkout, replicates a table with pgmi from the .deb files, from the tarballs, and
-# from `cargo install --git`. The packages are unpacked into a temporary root, beside a copy of
-# Debian's server, so nothing is installed on this system.
+# from `cargo install --git`. Then upgrades the last release's packages under writes. The packages
+# are unpacked into a temporary root, beside a copy of Debian's server, so nothing is installed on
+# this system.
 set -euo pipefail
 source scripts/common.sh
 
@@ -10,6 +11,8 @@ pg_config=$1
 checkout=$PWD
 major=$(major_of "$1")
 bin=$("$1" --bindir)
+release=$(unpack_release "$2")
+CARGO_TARGET_DIR=$release make -C "$release/source" package PG_CONFIG="$1" >/dev/null
 work=$(mktemp -d)
 chmod 755 "$work"
 cd "$work"
@@ -19,11 +22,14 @@ as_owner=()
 stop_server() {
   [[ ! -f $work/run/data/postmaster.pid ]] || "${as_owner[@]}" "$bin/pg_ctl" stop -s -m immediate -D "$work/run/data"
 }
-trap 'stop_server; rm -rf "$work"' EXIT
+trap 'jobs -p | xargs --no-run-if-empty kill; stop_server; rm -rf "$work"' EXIT
 
-# Usage: replicate ROOT CLIENT
-replicate() {
-  local root=$1 client=$2 dir
+export PGHOST=$work/run PGPORT=5432 PGUSER=postgres PGMI_SOURCE=dbname=postgres PGMI_TARGET=dbname=copy
+sql() { "$bin/psql" -XAtq -v ON_ERROR_STOP=1 -d "$1" -c "$2"; }
+
+# Usage: start_server ROOT
+start_server() {
+  local root=$1 dir
   for dir in "$bin" "$("$pg_config" --pkglibdir)" "$("$pg_config" --sharedir)"; do
     mkdir -p "$root$dir"
     tar --create --exclude 'pgmi_output*' --exclude bitcode --dereference -C "$dir" . | tar --extract -C "$root$dir"
@@ -35,10 +41,13 @@ replicate() {
     echo "output_plugin_libraries = pgmi_output" >>run/data/postgresql.conf
   fi
   "${as_owner[@]}" "$bin/pg_ctl" start -s -p "$root$bin/postgres" -l run/log -D "$work/run/data"
-
-  export PGHOST=$work/run PGPORT=5432 PGUSER=postgres PGMI_SOURCE=dbname=postgres PGMI_TARGET=dbname=copy
-  sql() { "$bin/psql" -XAtq -v ON_ERROR_STOP=1 -d "$1" -c "$2"; }
   sql postgres 'CREATE DATABASE copy'
+}
+
+# Usage: replicate ROOT CLIENT
+replicate() {
+  local client=$2
+  start_server "$1"
   sql postgres 'CREATE EXTENSION pgmi_output; CREATE TABLE t AS SELECT generate_series(1, 1000) AS n;
     CREATE PUBLICATION everything FOR ALL TABLES'
   "$client" run --publication everything --copy-schema --until now
@@ -48,8 +57,53 @@ replicate() {
   stop_server
 }
 
+# Usage: unpack_deb PACKAGE ROOT
+unpack_deb() {
+  dpkg-deb --extract "$target_dir/package/$1_${version}_$(dpkg --print-architecture).deb" "$2"
+}
+
+# The steps of docs/install.md, while pgbench writes.
+upgrade() {
+  local client=$work/old/usr/bin/pgmi package load running before
+  local run=("$client" run --publication everything --copy-schema)
+  # A new copy would write this row again.
+  local untouched='SELECT tableoid, xmin, ctid FROM untouched'
+  for package in "postgresql-$major-pgmi" pgmi; do
+    dpkg-deb --extract "$release/package/${package}_"*.deb old
+  done
+  start_server "$work/old"
+  "$bin/pgbench" --initialize --quiet postgres 2>/dev/null
+  sql postgres 'CREATE EXTENSION pgmi_output; CREATE TABLE untouched AS SELECT 1 AS n; CREATE PUBLICATION everything FOR ALL TABLES'
+  "${run[@]}" --until now
+  before=$(sql copy "$untouched")
+  "$bin/pgbench" --no-vacuum --client 2 --time 10 postgres >/dev/null &
+  load=$!
+  "${run[@]}" &
+  running=$!
+  sleep 3
+
+  kill "$running"
+  wait "$running"
+  unpack_deb pgmi old
+  unpack_deb "postgresql-$major-pgmi" old
+  sql postgres 'ALTER EXTENSION pgmi_output UPDATE'
+  "${run[@]}" 2>upgraded.log &
+  running=$!
+
+  wait "$load"
+  "$client" verify
+  kill "$running"
+  wait "$running"
+  cat upgraded.log
+  [[ $("$client" --version) == "pgmi $version" ]]
+  [[ $(sql postgres "SELECT extversion FROM pg_extension WHERE extname = 'pgmi_output'") == "$version" ]]
+  [[ $(sql copy "$untouched") == "$before" ]]
+  if grep -qi 'copied\|copying' upgraded.log; then return 1; fi
+  stop_server
+}
+
 for package in "postgresql-$major-pgmi" pgmi; do
-  dpkg-deb --extract "$target_dir/package/${package}_${version}_$(dpkg --print-architecture).deb" deb
+  unpack_deb "$package" deb
   mkdir -p tar && tar --extract --file "$target_dir/package/$package-$version-$(uname -m).tar.gz" -C tar
 done
 diff --recursive deb tar
@@ -62,3 +116,6 @@ echo "ok: the packages replicate a table"
 CARGO_TARGET_DIR=$target_dir/from-git cargo install --quiet --locked --git "file://$checkout" --root "$work/cargo" pgmi
 replicate "$work/tar" "$work/cargo/bin/pgmi"
 echo "ok: the client from git replicates a table"
+
+upgrade
+echo "ok: the last release's packages are upgraded under writes"

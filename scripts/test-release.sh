@@ -5,12 +5,8 @@ set -euo pipefail
 source scripts/common.sh
 : "${PG_CONFIG:?}"
 
-export PGMI_RELEASE=$target_dir/releases/$1
-if [[ ! -d $PGMI_RELEASE/source ]]; then
-  mkdir -p "$PGMI_RELEASE/unpacking"
-  git archive "$1" | tar -x -C "$PGMI_RELEASE/unpacking"
-  mv "$PGMI_RELEASE/unpacking" "$PGMI_RELEASE/source"
-fi
+PGMI_RELEASE=$(unpack_release "$1")
+export PGMI_RELEASE
 (
   cd "$PGMI_RELEASE/source"
   export CARGO_TARGET_DIR=$PGMI_RELEASE

@@ -32,6 +32,7 @@ mod keys;
 mod limits;
 mod liveness;
 mod managed;
+mod manual;
 mod map;
 mod memory;
 mod missed_rows;

@@ -1,7 +1,7 @@
 //! `pgmi_output`: a logical decoding output plugin that sends changes in compressed columns.
 //!
 //! A change enters at `callbacks`. `session` finds its table in `cache`, reads its values through
-//! `values`, and adds them to `buffers`, which encodes them with `pgmi-wire`.
+//! `values`, and adds them to the buffers of `pgmi-wire`, which encode them.
 
 mod cache;
 mod callbacks;

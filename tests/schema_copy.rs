@@ -163,3 +163,22 @@ fn a_pg_dump_that_loses_its_connection_is_run_again() {
     client.wait().succeeded();
     assert_eq!(pair.target.count("busy"), 0);
 }
+
+/// A server that keeps no versions gets them by hand, so that its own pg_dump writes them.
+#[test]
+fn the_column_versions_that_an_earlier_minor_pg_dump_writes_are_left_out() {
+    let pair = Pair::new("");
+    pair.source.sql(
+        "CREATE TABLE t (a int PRIMARY KEY, b int); ALTER TABLE t ALTER b SET (n_distinct = 5); INSERT INTO t VALUES (1, 2);
+         CREATE MATERIALIZED VIEW v AS SELECT a FROM t;
+         UPDATE pg_attribute SET attoptions = attoptions || '{pg_attver=7}'
+         WHERE attrelid IN ('t'::regclass, 'v'::regclass) AND attnum > 0 AND concat(attoptions) !~ 'pg_attver'",
+    );
+    pair.publish();
+    pair.pgmi("check --publication pub --copy-schema").succeeded();
+    pair.run("--copy-schema").succeeded();
+    pair.pgmi("cutover").succeeded().says(&["the schemas are equal"]);
+    let options = "SELECT attname, option FROM pg_attribute, unnest(attoptions) AS option
+        WHERE attrelid = 't'::regclass AND option !~ 'pg_attver'";
+    assert_eq!(pair.target.rows(options), ["b|n_distinct=5"]);
+}

@@ -23,6 +23,7 @@ fn dump(database: &Db, tools: &Cluster) -> Vec<String> {
         !["--", "\\restrict", "\\unrestrict"].iter().any(|start| line.starts_with(start))
             && !line.is_empty()
             && !line.contains("pgmi_output")
+            && !line.contains(" SET (pg_attver=")
     };
     script.lines().filter(is_kept).map(str::to_owned).collect()
 }

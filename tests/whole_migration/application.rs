@@ -10,7 +10,7 @@ pub const SCHEMA: &str = "CREATE TYPE kind AS ENUM ('debit', 'credit');
     CREATE TABLE events (id bigserial, day int, PRIMARY KEY (day, id)) PARTITION BY LIST (day); CREATE TABLE events_0 PARTITION OF events FOR VALUES IN (0);
     CREATE TABLE bulk (id bigserial PRIMARY KEY, hash text); CREATE TABLE documents (id int PRIMARY KEY, title text, body text);
     ALTER TABLE documents ALTER body SET STORAGE EXTERNAL;
-    CREATE MATERIALIZED VIEW totals AS SELECT sum(balance) FROM accounts;
+    CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM accounts;
     INSERT INTO accounts SELECT g, 'owner ' || g, 100 FROM generate_series(0, 499) g;
     INSERT INTO bulk (hash) SELECT md5(g::text) FROM generate_series(1, 60000) g;
     INSERT INTO documents SELECT g, g, repeat(md5(g::text), 100) FROM generate_series(1, 200) g";

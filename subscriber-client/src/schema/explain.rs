@@ -54,9 +54,7 @@ pub fn explain(error: Error, script: &Script, target: &mut Connection) -> Result
         },
         None => {
             let advice = "correct the cause, or create the object on the target by hand";
-            let mut shown: String = statement.chars().take(MAX_SHOWN_CHARACTERS).collect();
-            shown.extend((shown.len() < statement.len()).then_some(" ..."));
-            Fix::Advice(format!("{advice}, and run again. The statement is: {shown}"))
+            Fix::Advice(format!("{advice}, and run again. {}", quote_statement(&statement)))
         }
     };
     let verb = if object.address.is_some() { "create" } else { "copy" };
@@ -81,8 +79,7 @@ fn fix_for(
     let advice = |text: &str| Some(Fix::Advice(text.to_owned()));
     // Several kinds of missing object share a SQLSTATE, so the words choose the advice.
     let message = error.server().map_or("", |error| &error.message);
-    let missing_role =
-        message.strip_prefix("role \"").and_then(|rest| rest.strip_suffix("\" does not exist"));
+
     Ok(match error.sqlstate() {
         Some(SqlState::INSUFFICIENT_PRIVILEGE) if object.is("EXTENSION") => {
             let schema = statement
@@ -97,7 +94,7 @@ fn fix_for(
             Some(run(format!("ALTER ROLE {} BYPASSRLS;", target.user())))
         }
         Some(SqlState::INSUFFICIENT_PRIVILEGE) => grants_for(object, target)?.map(run),
-        _ if let Some(role) = missing_role => Some(run(format!("CREATE ROLE {};", pretty(role)))),
+        _ if let Some(statement) = create_missing_role(error) => Some(run(statement)),
         Some(SqlState::FEATURE_NOT_SUPPORTED | SqlState::UNDEFINED_FILE)
             if object.is("EXTENSION") =>
         {
@@ -113,6 +110,20 @@ fn fix_for(
         ),
         _ => None,
     })
+}
+
+/// The statement that creates the role which the error says is missing.
+pub fn create_missing_role(error: &Error) -> Option<String> {
+    let role =
+        error.server()?.message.strip_prefix("role \"")?.strip_suffix("\" does not exist")?;
+    Some(format!("CREATE ROLE {};", pretty(role)))
+}
+
+/// A sentence for a hint, with the start of a statement that has failed.
+pub fn quote_statement(statement: &str) -> String {
+    let shown: String = statement.chars().take(MAX_SHOWN_CHARACTERS).collect();
+    let more = if shown.len() < statement.len() { " ..." } else { "" };
+    format!("The statement is: {}{more}", sql::on_one_line(&shown))
 }
 
 pub const NAME_NOT_FOUND: [SqlState; 3] =

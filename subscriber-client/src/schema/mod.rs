@@ -7,6 +7,7 @@
 mod archive;
 mod catalog;
 mod column;
+mod column_versions;
 pub mod compare;
 mod copy;
 mod dump;

@@ -6,9 +6,10 @@ use rustc_hash::FxHashMap;
 
 use super::archive::Entry;
 use super::catalog::{Object, PG_CLASS, PG_CONSTRAINT, ReadingCheck};
+use super::column_versions;
 use crate::model::ddl::{Address, SchemaObject, Script, Stage};
 use crate::model::options::SchemaOptions;
-use crate::model::sql::{self, ident, literal};
+use crate::model::sql::{ident, literal};
 use crate::source::{PLUGIN, capture, fence};
 
 /// These have a role's name in the dump, and no ALTER ... OWNER.
@@ -83,7 +84,7 @@ fn as_sql(statements: &[u8], has_standard_strings: bool) -> String {
         Ok(text) if !needs_setting => return text.trim_end().to_owned(),
         Ok(text) => literal(text),
         Err(_) => {
-            let hex = sql::join(statements.iter().map(|byte| format!("{byte:02x}")), "");
+            let hex = faster_hex::hex_string(statements);
             format!("pg_catalog.convert_from('\\x{hex}', 'SQL_ASCII')")
         }
     };
@@ -134,7 +135,9 @@ impl StepMaker<'_> {
                 .address
                 .and_then(|address| checks.get(&address))
                 .map_or(&[][..], Vec::as_slice);
-            let create = as_sql(&entry.create, has_standard_strings);
+            let stripped = column_versions::remove(&entry.create, has_standard_strings);
+            let create = stripped.as_ref().map_or(&entry.create[..], String::as_bytes);
+            let create = as_sql(create, has_standard_strings);
             let mut step = self.step(entry, self.placed(entry, create, &mut unusable));
             step.sql.extend(code.and_then(|code| Some(format!("\n{}", code.suspend.as_ref()?))));
             if is_grant {

@@ -7,9 +7,8 @@ use crate::model::options::SchemaOptions;
 use crate::model::sql::{self, ident, literal, pretty};
 use crate::pg::citus;
 use crate::pg::{Json, Transaction, bind};
+use crate::schema::explain::{create_missing_role, quote_statement};
 use crate::store::deferred;
-
-const MAX_SHOWN_CHARACTERS: usize = 400;
 
 pub struct Runner<'a> {
     pub slot: &'a str,
@@ -92,26 +91,16 @@ impl Runner<'_> {
             Some(SqlState::INSUFFICIENT_PRIVILEGE) if is_about_role => error.with_hint(format!(
                 "on the target, run: GRANT {role} TO {user};\n  or add --no-owner"
             )),
-            _ => match error
-                .server()
-                .and_then(|error| {
-                    error.message.strip_prefix("role \"")?.strip_suffix("\" does not exist")
-                })
-                .map(pretty)
-            {
-                Some(missing) => {
-                    error.with_hint(format!("on the target, run: CREATE ROLE {missing};"))
-                }
-                None => error.with_hint("correct the cause on the target, and run again"),
-            },
+            _ if let Some(statement) = create_missing_role(&error) => {
+                error.with_hint(format!("on the target, run: {statement}"))
+            }
+            _ => error.with_hint("correct the cause on the target, and run again"),
         };
         // Their options may hold a password.
         if ["USER MAPPING", "SERVER"].iter().any(|kind| self.command.tag.ends_with(kind)) {
             return error;
         }
-        let mut shown: String = sql.chars().take(MAX_SHOWN_CHARACTERS).collect();
-        shown.extend((shown.len() < sql.len()).then_some(" ..."));
-        error.extend_hint(format!("The statement is: {}", sql::on_one_line(&shown)))
+        error.extend_hint(quote_statement(sql))
     }
 }
 

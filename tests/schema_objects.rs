@@ -30,7 +30,15 @@ fn dump(database: &Db, tools: &Cluster) -> Vec<String> {
 
 #[track_caller]
 pub fn assert_same_dumps(pair: &Pair) {
-    let [source, target] = [&pair.source, &pair.target].map(|db| dump(db, &pair.target_server));
+    let [source, mut target] = [&pair.source, &pair.target].map(|db| dump(db, &pair.target_server));
+    // NOT NULL has a name only from 18 on, and a partition that is created there takes its parent's.
+    for line in target.iter_mut().filter(|_| pair.major() < 18) {
+        if let (Some(start), Some(end)) =
+            (line.find("CONSTRAINT "), line.find("_not_null NOT NULL"))
+        {
+            line.replace_range(start..end + "_not_null ".len(), "");
+        }
+    }
     let only_in = |a: &[String], b: &[String]| -> Vec<String> {
         a.iter().filter(|line| !b.contains(line)).cloned().collect()
     };

@@ -4,6 +4,7 @@ use pgmi_wire::internal::{Buffers, Destination};
 use pgrx::pg_sys::{self, Oid};
 use rustc_hash::FxHashMap;
 
+use crate::catalog;
 use crate::invalidation::Dependencies;
 use crate::memory::Context;
 use crate::options::Options;
@@ -45,25 +46,27 @@ impl TableCache {
         Self { options, publications, entries, next_sweep: FIRST_SWEEP, parent_memory }
     }
 
-    /// `None` if the table is not published.
+    /// `None` if the table is not published. It calls `before_risk` ahead of all that can fail on what
+    /// the user has defined, which includes the use of the table's filter.
     #[inline]
-    pub fn get(&mut self, oid: Oid, buffers: &mut Buffers) -> Option<&(Table, Destination)> {
+    pub fn get(
+        &mut self,
+        oid: Oid,
+        buffers: &mut Buffers,
+        mut before_risk: impl FnMut(&mut Buffers),
+    ) -> Option<&(Table, Destination)> {
         if !self.entries.get(&oid).is_some_and(Entry::is_current) {
-            self.load(oid, buffers);
+            self.load(oid, buffers, &mut before_risk);
         }
-        self.entries.get(&oid)?.published.as_ref()
-    }
-
-    /// Whether a change to the table needs neither a load nor a row filter. Those two can fail on
-    /// what the user has defined.
-    pub fn is_ready_and_unfiltered(&self, oid: Oid) -> bool {
-        self.entries.get(&oid).is_some_and(|entry| {
-            entry.is_current() && entry.published.iter().all(|(table, _)| table.filter.is_none())
-        })
+        let published = self.entries.get(&oid)?.published.as_ref()?;
+        if published.0.filter.is_some() {
+            before_risk(buffers);
+        }
+        Some(published)
     }
 
     #[cold]
-    fn load(&mut self, oid: Oid, buffers: &mut Buffers) {
+    fn load(&mut self, oid: Oid, buffers: &mut Buffers, before_risk: &mut dyn FnMut(&mut Buffers)) {
         if self.entries.len() >= self.next_sweep {
             for (_, entry) in self.entries.extract_if(|_, entry| !entry.is_current()) {
                 // SAFETY: the entry, which alone points into this context, goes with it.
@@ -81,13 +84,13 @@ impl TableCache {
         // SAFETY: the table that pointed into this context was just dropped.
         unsafe { entry.memory.reset() };
         let mut dependencies = Dependencies::new();
-        let table = Table::load(
-            oid,
-            &self.options,
-            &mut self.publications,
-            &mut dependencies,
-            &entry.memory,
-        );
+        let published = self.publications.of_table(oid, &mut dependencies);
+        let table = published.and_then(|published| {
+            if published.may_fail() || catalog::converts_names() {
+                before_risk(buffers);
+            }
+            Table::load(oid, &published, &self.options, &mut dependencies, &entry.memory)
+        });
         entry.published = table.map(|table| {
             let destination = buffers.destination(&table.relation, table.keeps_order);
             (table, destination)

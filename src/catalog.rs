@@ -88,15 +88,21 @@ impl OpenRelation {
         unsafe { pg_sys::is_publishable_relation(self.0) }
     }
 
-    /// The attribute numbers of the replica identity index.
+    /// The attribute numbers of the replica identity index. Its catalog row costs much less than opening it.
     pub fn identity_key(&self) -> Vec<i16> {
-        // SAFETY: the relation is open, and a null set is the empty one.
+        // SAFETY: the relation is open.
+        let index = unsafe { pg_sys::RelationGetReplicaIndex(self.0) };
+        if index == Oid::INVALID {
+            return Vec::new();
+        }
+        let cache = pg_sys::SysCacheIdentifier::INDEXRELID as c_int;
+        let Some(row) = CacheRow::find(cache, index, Oid::INVALID) else {
+            pgrx::error!("pgmi_output could not find the index with OID {}", index.to_u32())
+        };
+        // SAFETY: this cache holds rows of pg_index. `indkey` is stored plain, and has the key's columns first.
         unsafe {
-            let set = pg_sys::RelationGetIdentityKeyBitmap(self.0);
-            let next = |after: c_int| Some(pg_sys::bms_next_member(set, after)).filter(|&m| m >= 0);
-            std::iter::successors(next(-1), |&member| next(member))
-                .map(|member| (member + pg_sys::FirstLowInvalidHeapAttributeNumber) as i16)
-                .collect()
+            let form = row.form::<pg_sys::FormData_pg_index>();
+            form.indkey.values.as_slice(form.indnkeyatts as usize).to_vec()
         }
     }
 }
@@ -160,13 +166,20 @@ pub fn encoding_name() -> String {
     String::from_utf8_lossy(unsafe { bytes_of(pg_sys::GetDatabaseEncodingName()) }).into_owned()
 }
 
+/// Whether `to_utf8` may have to convert.
+pub fn converts_names() -> bool {
+    // SAFETY: this reads a variable of the server.
+    let encoding = unsafe { pg_sys::GetDatabaseEncoding() };
+    encoding != pg_sys::pg_enc::PG_SQL_ASCII as c_int
+        && encoding != pg_sys::pg_enc::PG_UTF8 as c_int
+}
+
 /// Converts a name from the database's encoding.
 pub fn to_utf8(name: &[u8]) -> String {
     // SAFETY: the server reads `name.len()` bytes, and returns them or a new C string.
     let converted = unsafe {
-        let is_unlabelled = pg_sys::GetDatabaseEncoding() == pg_sys::pg_enc::PG_SQL_ASCII as c_int;
         let (source, utf8) = (name.as_ptr().cast(), pg_sys::pg_enc::PG_UTF8 as c_int);
-        if name.is_ascii() || is_unlabelled {
+        if name.is_ascii() || !converts_names() {
             name
         } else {
             let converted = pg_sys::pg_server_to_any(source, name.len() as c_int, utf8);

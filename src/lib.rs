@@ -12,6 +12,7 @@ mod filter;
 mod invalidation;
 mod memory;
 mod options;
+mod output;
 mod publication;
 mod read_ahead;
 mod session;

@@ -5,8 +5,9 @@ use std::ffi::{CString, c_int};
 use pgmi_wire::Operation;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
-use crate::catalog::{self, CacheRow};
+use crate::catalog::{self, CacheRow, OpenRelation};
 use crate::compat;
+use crate::invalidation::Dependencies;
 use crate::options::printable;
 
 #[derive(Clone, Copy, Default)]
@@ -54,6 +55,17 @@ pub struct Published {
     pub terms: Vec<Terms>,
 }
 
+impl Published {
+    /// Whether the terms can raise an error: by a filter, or by disagreeing on the columns.
+    pub fn may_fail(&self) -> bool {
+        let differ = |pair: &[Terms]| {
+            pair[0].column_list != pair[1].column_list
+                || pair[0].stored_generated != pair[1].stored_generated
+        };
+        self.terms.iter().any(|terms| terms.filter.is_some()) || self.terms.windows(2).any(differ)
+    }
+}
+
 pub struct Publications {
     names: Vec<CString>,
     warned: Vec<bool>,
@@ -65,8 +77,23 @@ impl Publications {
         Self { warned: vec![false; names.len()], names, enum_hash_via_root }
     }
 
+    /// `None` if the table is not published.
+    pub fn of_table(&mut self, oid: Oid, dependencies: &mut Dependencies) -> Option<Published> {
+        dependencies.add_relation(oid);
+        let table = OpenRelation::open(oid);
+        if !table.is_publishable() {
+            return None;
+        }
+        let mut lineage = vec![oid];
+        if table.class().relispartition {
+            lineage.extend(catalog::partition_ancestors(oid));
+            lineage.iter().for_each(|&ancestor| dependencies.add_relation(ancestor));
+        }
+        self.resolve(&lineage, table.class().relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE)
+    }
+
     /// `lineage` is the table, then its ancestors from the nearest up.
-    pub fn resolve(&mut self, lineage: &[Oid], is_partitioned: bool) -> Option<Published> {
+    fn resolve(&mut self, lineage: &[Oid], is_partitioned: bool) -> Option<Published> {
         let mut senders = Vec::new();
         let is_on = self.enum_hash_via_root;
         let routes = |&table: &Oid| is_on && hashes_enum(table);

@@ -8,9 +8,10 @@ use rustc_hash::FxHashSet;
 use crate::cache::TableCache;
 use crate::memory::Context;
 use crate::options::{Options, printable};
+use crate::output::Output;
 use crate::system_caches::SystemCaches;
 use crate::tuple::TupleBuffer;
-use crate::{catalog, compat, values};
+use crate::{catalog, values};
 
 /// Queued messages go out once they fill this much, and at the end of a transaction, a block
 /// or a run.
@@ -18,9 +19,9 @@ const SEND_BYTES: usize = 32 << 10;
 /// The walsender reads replies and sends keepalives only when it is told of progress.
 const CHANGES_PER_PROGRESS: u32 = 128;
 
-/// Its methods are called only from the decoding callbacks of `context`.
+/// Its methods are called only from the decoding callbacks of its context.
 pub struct Session {
-    context: *mut pg_sys::LogicalDecodingContext,
+    output: Output,
     system_caches: SystemCaches,
     tables: TableCache,
     buffers: Buffers,
@@ -36,9 +37,6 @@ pub struct Session {
     streamed: FxHashSet<u32>,
     /// Set during a run of WAL records, whose commits are sent together.
     holds_commits: bool,
-    /// The commits that are queued and not sent, and the end of the last one.
-    held_commits: usize,
-    held_lsn: u64,
 }
 
 impl Session {
@@ -48,12 +46,16 @@ impl Session {
         let encoding = catalog::encoding_name();
         let buffers = Buffers::new(Encoder::new(options.version, options.compression, &encoding));
         // SAFETY: the context's memory lives as long as the context.
-        let (tables, scratch) = unsafe {
+        let (output, tables, scratch) = unsafe {
             let memory = (*context).context;
-            (TableCache::new(options, memory), Context::new(memory, c"pgmi row"))
+            (
+                Output::new(context),
+                TableCache::new(options, memory),
+                Context::new(memory, c"pgmi row"),
+            )
         };
         Self {
-            context,
+            output,
             system_caches: SystemCaches::new(),
             tables,
             buffers,
@@ -65,8 +67,6 @@ impl Session {
             has_output: false,
             streamed: FxHashSet::default(),
             holds_commits: false,
-            held_commits: 0,
-            held_lsn: 0,
         }
     }
 
@@ -90,14 +90,7 @@ impl Session {
     /// It must come before the walsender moves its position past the run.
     pub fn end_run(&mut self) {
         self.holds_commits = false;
-        if self.held_commits > 0 {
-            // SAFETY: the context is live. The server sets these before each callback that writes.
-            unsafe {
-                (*self.context).accept_writes = true;
-                (*self.context).write_location = self.held_lsn;
-            }
-            self.send();
-        }
+        self.output.send_held_after_run(&mut self.buffers.encoder);
     }
 
     /// The stream has no message for the start of a transaction.
@@ -117,13 +110,7 @@ impl Session {
     ) {
         self.changes = self.changes.wrapping_add(1);
         if self.changes.is_multiple_of(CHANGES_PER_PROGRESS) {
-            self.report_progress(false);
-        }
-        // SAFETY: the relation is open.
-        let oid = unsafe { (*relation).rd_id };
-        // An error in this transaction must not keep the earlier ones from the reader.
-        if self.held_commits > 0 && !self.tables.is_ready_and_unfiltered(oid) {
-            self.send();
+            self.output.report_progress(false);
         }
         let in_scratch = self.scratch.enter();
         // SAFETY: by the caller's promise.
@@ -146,7 +133,8 @@ impl Session {
     ) {
         // SAFETY: the relation is open.
         let oid = unsafe { (*relation).rd_id };
-        let Some((table, destination)) = self.tables.get(oid, &mut self.buffers) else {
+        let send_held = |buffers: &mut Buffers| self.output.send_held(&mut buffers.encoder);
+        let Some((table, destination)) = self.tables.get(oid, &mut self.buffers, send_held) else {
             return;
         };
         if !table.actions.includes(operation) {
@@ -189,13 +177,11 @@ impl Session {
     }
 
     pub fn truncate(&mut self, tables: &[Oid], restart_identity: bool, xid: u32) {
-        if self.held_commits > 0 {
-            self.send();
-        }
+        self.output.send_held(&mut self.buffers.encoder);
         let in_scratch = self.scratch.enter();
         let mut relation_ids = Vec::new();
         for &oid in tables {
-            let Some((table, destination)) = self.tables.get(oid, &mut self.buffers) else {
+            let Some((table, destination)) = self.tables.get(oid, &mut self.buffers, |_| ()) else {
                 continue;
             };
             if !table.actions.truncate {
@@ -232,12 +218,11 @@ impl Session {
             Some(xid) => self.streamed.remove(&xid),
             None => std::mem::take(&mut self.has_output),
         };
-        // For a skipped transaction the server may report its position, which is past those held.
-        self.report_progress(!has_output && self.held_commits == 0);
+        self.output.report_progress(!has_output);
         if has_output {
             self.buffers.flush();
             self.buffers.encoder.commit(commit);
-            (self.held_commits, self.held_lsn) = (self.held_commits + 1, commit.end_lsn.0);
+            self.output.hold(commit.end_lsn.0);
             if !self.holds_commits || self.buffers.encoder.queued_bytes() >= SEND_BYTES {
                 self.send();
             }
@@ -271,27 +256,8 @@ impl Session {
         }
     }
 
-    fn report_progress(&self, skipped_transaction: bool) {
-        // SAFETY: every callback that reaches this may write.
-        unsafe { compat::update_progress(self.context, skipped_transaction) }
-    }
-
     fn send(&mut self) {
-        let context = self.context;
-        if std::mem::take(&mut self.held_commits) > 1 {
-            self.buffers.encoder.group();
-        }
-        // Only the last frame carries an LSN, so no reader acknowledges a part of a message.
-        // SAFETY: every callback that reaches this may write, and a frame is far below 2 GB.
-        self.buffers.encoder.drain_frames(|frame, is_last| unsafe {
-            pg_sys::OutputPluginPrepareWrite(context, is_last);
-            pg_sys::appendBinaryStringInfo(
-                (*context).out,
-                frame.as_ptr().cast(),
-                frame.len() as i32,
-            );
-            pg_sys::OutputPluginWrite(context, is_last);
-        });
+        self.output.send(&mut self.buffers.encoder);
     }
 }
 

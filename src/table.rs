@@ -10,7 +10,7 @@ use crate::filter::RowFilter;
 use crate::invalidation::Dependencies;
 use crate::memory::Context;
 use crate::options::{Options, printable};
-use crate::publication::{Actions, Publications, Terms};
+use crate::publication::{Actions, Published, Terms};
 use crate::values::{ColumnReader, Columns, Origin};
 
 pub struct Table {
@@ -26,26 +26,15 @@ pub struct Table {
 }
 
 impl Table {
-    /// `None` if the table is not published. What must outlive the call goes into `memory`.
+    /// `None` for a table of pgmi's own state. What must outlive the call goes into `memory`.
     pub fn load(
         oid: Oid,
+        published: &Published,
         options: &Options,
-        publications: &mut Publications,
         dependencies: &mut Dependencies,
         memory: &Context,
     ) -> Option<Self> {
-        dependencies.add_relation(oid);
         let changed = OpenRelation::open(oid);
-        if !changed.is_publishable() {
-            return None;
-        }
-        let mut lineage = vec![oid];
-        if changed.class().relispartition {
-            lineage.extend(catalog::partition_ancestors(oid));
-            lineage.iter().for_each(|&ancestor| dependencies.add_relation(ancestor));
-        }
-        let is_partitioned = changed.class().relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE;
-        let published = publications.resolve(&lineage, is_partitioned)?;
         let named = OpenRelation::open(published.as_relation);
         let schema = catalog::schema_name(named.class().relnamespace);
         let name = name_bytes(&named.class().relname).to_vec();

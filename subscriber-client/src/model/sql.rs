@@ -1,8 +1,10 @@
 //! Putting names and values into SQL as data. Every session has `standard_conforming_strings` on.
 
 use std::fmt::{self, Write};
+use std::sync::LazyLock;
 
 pub use pgmi_wire::internal::quote_name as ident;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 pub fn literal(text: impl fmt::Display) -> String {
@@ -14,7 +16,11 @@ pub fn nullable(text: Option<impl fmt::Display>) -> String {
 }
 
 pub fn join(items: impl IntoIterator<Item = impl fmt::Display>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+    let mut joined = String::new();
+    for (at, item) in items.into_iter().enumerate() {
+        let _ = write!(joined, "{}{item}", if at == 0 { "" } else { separator });
+    }
+    joined
 }
 
 pub fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
@@ -44,9 +50,10 @@ const RESERVED: &str = "all analyse analyze and any array as asc asymmetric auth
 
 /// A name for people to read and paste: quoted only where SQL needs it.
 pub fn pretty(name: &str) -> String {
+    static WORDS: LazyLock<FxHashSet<&str>> = LazyLock::new(|| RESERVED.split(' ').collect());
     let is_bare = name.starts_with(|c: char| c.is_ascii_lowercase() || c == '_')
         && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_')
-        && !RESERVED.split(' ').any(|word| word == name);
+        && !WORDS.contains(name);
     if is_bare { name.to_owned() } else { ident(name) }
 }
 

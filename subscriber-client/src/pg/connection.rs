@@ -385,11 +385,11 @@ impl Connection {
                 Status::PGRES_FATAL_ERROR | Status::PGRES_BAD_RESPONSE => {
                     failure = failure.or_else(|| Some(self.failure(&result, replies.len())));
                 }
-                _ => replies.push(Reply {
-                    rows: result.affected_rows(),
-                    columns: result.columns(),
-                    values: result.values(),
-                }),
+                _ => replies.push(Reply::new(
+                    result.affected_rows(),
+                    result.columns(),
+                    result.values(),
+                )),
             }
         }
         failure.map_or(Ok(replies), Err)

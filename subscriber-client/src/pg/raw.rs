@@ -1,5 +1,6 @@
 //! The libpq calls that pgmi uses, made safe. Once connected, none of them blocks.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
@@ -366,15 +367,17 @@ impl RawResult {
     }
 
     /// Row after row, as text.
-    pub fn values(&self) -> Vec<Option<String>> {
+    pub fn values(&self) -> impl Iterator<Item = Option<Cow<'_, str>>> {
         let result = self.0.as_ptr();
-        // SAFETY: the result is live, and the rows and columns are in range.
+        // SAFETY: the result is live for as long as the iterator, the rows and columns are in range,
+        // and each value is a C string.
         unsafe {
-            let value = |row, at| {
-                owned(PQgetvalue(result, row, at)).filter(|_| PQgetisnull(result, row, at) == 0)
+            let value = move |row, at| {
+                (PQgetisnull(result, row, at) == 0)
+                    .then(|| CStr::from_ptr(PQgetvalue(result, row, at)).to_string_lossy())
             };
-            let row = |row| (0..PQnfields(result)).map(move |at| value(row, at));
-            (0..PQntuples(result)).flat_map(row).collect()
+            let row = move |row| (0..PQnfields(result)).map(move |at| value(row, at));
+            (0..PQntuples(result)).flat_map(row)
         }
     }
 }

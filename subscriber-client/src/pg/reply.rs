@@ -1,5 +1,6 @@
 //! What one statement returned, and reading its rows into types.
 
+use std::ops::Range;
 use std::str::FromStr;
 
 use serde::de::value::MapDeserializer;
@@ -10,36 +11,54 @@ use crate::model::error::{Error, Result};
 #[derive(Default)]
 pub struct Reply {
     pub rows: u64,
-    pub(super) columns: Vec<String>,
-    /// Row after row, in text form.
-    pub(super) values: Vec<Option<String>>,
+    columns: Vec<String>,
+    /// All values in text form, row after row. A catalog query can have very many short ones.
+    text: String,
+    /// Where each is in `text`, with `None` for NULL.
+    values: Vec<Option<Range<usize>>>,
 }
 
 impl Reply {
+    pub(super) fn new(
+        rows: u64,
+        columns: Vec<String>,
+        values: impl Iterator<Item = Option<impl AsRef<str>>>,
+    ) -> Self {
+        let mut text = String::new();
+        let mut append = |value: &str| {
+            text.push_str(value);
+            text.len() - value.len()..text.len()
+        };
+        let values = values.map(|value| value.map(|value| append(value.as_ref()))).collect();
+        Self { rows, columns, text, values }
+    }
+
+    fn each_row(&self) -> impl Iterator<Item = impl Iterator<Item = Option<&str>>> {
+        let rows = self.values.chunks(self.columns.len().max(1));
+        rows.map(|row| row.iter().map(|place| self.text.get(place.clone()?)))
+    }
+
     /// A value of the first row. NULL reads as the empty string.
     pub fn get<T: FromStr>(&self, column: usize) -> Result<T> {
-        let first = self.values.get(..self.columns.len()).unwrap_or_default();
-        let parsed = first.get(column).and_then(|text| text.as_deref().unwrap_or("").parse().ok());
+        let first: Vec<Option<&str>> = self.each_row().take(1).flatten().collect();
+        let parsed = first.get(column).and_then(|text| text.unwrap_or("").parse().ok());
         parsed.ok_or_else(|| Error::unexpected(format!("{first:?}")))
     }
 
     /// The rows of a query that returns them as one JSON value.
     pub fn json<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
-        let text = self.values.first().and_then(Option::as_deref);
+        let text = self.each_row().flatten().next().flatten();
         serde_json::from_str(text.unwrap_or("")).map_err(Error::unexpected)
     }
 
     /// Each row as a struct with its columns' names. A list or a struct in it comes from a JSON column.
     /// For many rows this costs the server much less than `json`.
     pub fn records<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
-        let record = |row: &[Option<String>]| {
-            let fields = row.iter().map(|value| Field(value.as_deref()));
-            T::deserialize(MapDeserializer::new(
-                self.columns.iter().map(String::as_str).zip(fields),
-            ))
-        };
-        let rows = self.values.chunks(self.columns.len().max(1));
-        rows.map(record).collect::<Parsed<_>>().map_err(Error::unexpected)
+        let records = self.each_row().map(|row| {
+            let fields = self.columns.iter().map(String::as_str).zip(row.map(Field));
+            T::deserialize(MapDeserializer::new(fields))
+        });
+        records.collect::<Parsed<_>>().map_err(Error::unexpected)
     }
 }
 
@@ -114,11 +133,8 @@ mod tests {
             [Some("null"), Some("-3"), Some("t"), Some("[1, 2]"), Some("{")],
             [Some("\"7"), Some("0"), Some("f"), None, None],
         ];
-        let reply = Reply {
-            rows: 2,
-            columns: ["name", "number", "is_set", "list", "unread"].map(String::from).into(),
-            values: values.as_flattened().iter().map(|value| value.map(String::from)).collect(),
-        };
+        let columns = ["name", "number", "is_set", "list", "unread"].map(String::from).into();
+        let reply = Reply::new(2, columns, values.into_iter().flatten());
         let expected = [
             Row { name: "null".into(), number: -3, is_set: true, list: Some(vec![1, 2]) },
             Row { name: "\"7".into(), number: 0, is_set: false, list: None },

@@ -2,8 +2,8 @@ INSERT INTO pgmi.table_state AS old
     (slot, schema_name, table_name, state, copy_lsn, source, note, is_published, target, common_name, to_compare, source_oid)
 SELECT $1, name->>'schema', name->>'name', state, copy_lsn, source, note, is_published, target, common_name, to_compare,
     (source->>'oid')::oid
-FROM json_to_recordset($2) AS t (
-    name json, state text, copy_lsn pg_lsn, source jsonb, note text, is_published boolean, target oid,
+FROM jsonb_to_recordset($2) AS t (
+    name jsonb, state text, copy_lsn pg_lsn, source jsonb, note text, is_published boolean, target oid,
     common_name jsonb, to_compare text)
 ON CONFLICT (slot, source_oid) DO UPDATE SET
     state = CASE old.state WHEN 'stale' THEN 'stale' ELSE excluded.state END,

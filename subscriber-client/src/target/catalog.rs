@@ -15,7 +15,8 @@ use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName};
 use crate::model::table::TargetNames;
 use crate::pg::settings::{self, INDEX_SCANS_ONLY, Scope};
-use crate::pg::{Connection, Json, bind, types};
+use crate::pg::types::{self, Type};
+use crate::pg::{Connection, bind};
 
 /// A statement names no more tables than this, since it locks each.
 pub const TABLES_PER_STATEMENT: usize = 100;
@@ -135,6 +136,11 @@ impl Catalog {
         let mut distributions = Distribution::read(&oids, target)?;
         // Before 17, the binary form of an infinite interval reads as a finite one.
         let misreads_intervals = self.source_major >= 17 && target.major_version() < 17;
+        let share = |(oid, mut kind): (u32, Type)| {
+            kind.is_portable &= !(misreads_intervals && kind.contains_any_of(&["interval"]));
+            (oid, Arc::new(kind))
+        };
+        let types: FxHashMap<u32, Arc<Type>> = types.into_iter().map(share).collect();
         for mut table in tables {
             table.distribution = distributions.remove(&table.oid);
             for key in (table.unique_indexes.iter_mut().chain(&mut table.other_indexes))
@@ -148,9 +154,6 @@ impl Catalog {
             for column in &mut table.columns {
                 column.type_info = types.get(&column.type_oid).cloned().unwrap_or_default();
                 column.equality = Equality::default_of(&column.type_info, &self.default_equalities);
-                if misreads_intervals && column.type_info.contains_any_of(&["interval"]) {
-                    column.type_info.is_portable = false;
-                }
             }
             self.tables.insert(table.oid, Arc::new(table));
         }
@@ -202,7 +205,9 @@ pub fn read_names<'a>(
         schema: String,
         name: String,
     }
-    let query = bind!(include_str!("names.sql"), Json(names.collect::<Vec<_>>()), oids);
+    let (schemas, names): (Vec<&str>, Vec<&str>) =
+        names.map(|table| (table.schema.as_str(), table.name.as_str())).unzip();
+    let query = bind!(include_str!("names.sql"), schemas, names, oids);
     let rows: Vec<Row> =
         target.run_all([INDEX_SCANS_ONLY.into(), query])?.pop().unwrap_or_default().records()?;
     Ok(rows

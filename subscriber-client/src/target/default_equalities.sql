@@ -1,17 +1,16 @@
 -- A type with no class of its own takes that of a type which it is binary-coercible to, as varchar
--- takes text's.
-SELECT DISTINCT ON (type_oid) type_oid::int8,
-    format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) AS operator,
-    format_type(opcintype, -1) AS operand
-FROM pg_opclass
-JOIN pg_am m ON m.oid = opcmethod
-JOIN pg_type t ON t.oid = opcintype
-JOIN pg_amop ON amopfamily = opcfamily AND amoplefttype = opcintype AND amoprighttype = opcintype
-JOIN pg_operator o ON o.oid = amopopr,
-LATERAL (
-    SELECT opcintype
-    UNION ALL
-    SELECT castsource FROM pg_cast WHERE casttarget = opcintype AND castmethod = 'b' AND castcontext = 'i'
-) AS served (type_oid)
-WHERE type_oid = ANY ($1::oid[]) AND opcdefault AND typtype <> 'p' AND (amname, amopstrategy) IN (('btree', 3), ('hash', 1))
-ORDER BY type_oid, amname, type_oid <> opcintype, NOT typispreferred
+-- takes text's. A B-tree class (method 403) comes before a hash class (405).
+SELECT id::int8 AS type_oid, found.* FROM unnest($1::oid[]) AS id, LATERAL (
+    SELECT format_type(opcintype, -1) AS operand, (
+        SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator WHERE oid = amopopr
+    ) AS operator
+    FROM pg_opclass,
+        LATERAL (SELECT typtype, typispreferred FROM pg_type WHERE oid = opcintype OFFSET 0) AS t,
+        LATERAL (
+            SELECT amopopr FROM pg_amop
+            WHERE amopfamily = opcfamily AND amoplefttype = opcintype AND amoprighttype = opcintype
+                AND amopstrategy = CASE opcmethod WHEN 403 THEN 3 ELSE 1 END OFFSET 0) AS equality
+    WHERE opcdefault AND opcmethod IN (403, 405) AND typtype <> 'p' AND opcintype = ANY (
+        id || ARRAY (SELECT casttarget FROM pg_cast WHERE castsource = id AND castmethod = 'b' AND castcontext = 'i'))
+    ORDER BY opcmethod, opcintype <> id, NOT typispreferred LIMIT 1
+) AS found

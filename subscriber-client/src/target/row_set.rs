@@ -49,11 +49,20 @@ impl<'a> RowSet<'a> {
     }
 }
 
-/// The SQL of a statement that reads its rows from `s`, with the columns `c1`, `c2` and so on, and the
-/// row's number `n` if it `is_numbered`.
+/// Where the SQL of a statement for a set reads its rows.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RowsFrom {
+    /// `s`, with the columns `c1`, `c2` and so on.
+    S,
+    /// The same, with the row's number `n`.
+    NumberedS,
+    /// The parameters themselves, which is cheaper to plan.
+    Arrays,
+}
+
 pub(super) struct SetStatement {
     pub body: Statement,
-    pub is_numbered: bool,
+    pub rows_from: RowsFrom,
     /// Its plan is right only with sorts and bitmap scans turned off.
     pub needs_plain_scans: bool,
 }
@@ -67,11 +76,15 @@ impl SetStatement {
     /// The whole statement and its parameters' types, with an array for each column.
     pub fn with_arrays(&self) -> (String, Vec<u32>) {
         let parameters = &self.body.parameters;
+        let types = parameters.iter().map(|parameter| parameter.array_type).collect();
+        if self.rows_from == RowsFrom::Arrays {
+            return (self.body.sql.clone(), types);
+        }
         // In a select list, unlike in FROM, unnest leaves composite values whole.
         let columns = (1..=parameters.len()).map(|at| format!("pg_catalog.unnest(${at}) AS c{at}"));
         let number = "pg_catalog.generate_series(0, pg_catalog.cardinality($1) - 1) AS n";
-        let columns = sql::list(columns.chain(self.is_numbered.then(|| number.to_owned())));
-        let types = parameters.iter().map(|parameter| parameter.array_type).collect();
+        let number = (self.rows_from == RowsFrom::NumberedS).then(|| number.to_owned());
+        let columns = sql::list(columns.chain(number));
         (format!("WITH s AS (SELECT {columns}) {}", self.body.sql), types)
     }
 

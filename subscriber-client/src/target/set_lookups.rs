@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::RelationMapping;
 use super::make_way::UniqueExpression;
 use super::row_lookup::{Precision, first_only};
-use super::row_set::SetStatement;
+use super::row_set::{RowsFrom, SetStatement};
 use super::statements::Builder;
 use super::table::IndexKey;
 use crate::model::sql::{self, ident};
@@ -30,7 +30,10 @@ fn entries(from: &str) -> String {
 pub(super) fn find_keys(mapping: &RelationMapping) -> SetStatement {
     let mut builder = Builder::for_set(mapping, &[]);
     let search = builder.search_by_key(&mapping.table.place());
-    builder.finish_set(entries(&format!("s, LATERAL ({search}) AS found (place)")), true)
+    builder.finish_set(
+        entries(&format!("s, LATERAL ({search}) AS found (place)")),
+        RowsFrom::NumberedS,
+    )
 }
 
 /// Finds the rows that a unique index has in the way of the new values.
@@ -77,7 +80,7 @@ pub(super) fn find_holders(
         sql::join(conditions, " AND "),
         first_only(&mapping.table)
     );
-    builder.finish_set(entries(&from), true)
+    builder.finish_set(entries(&from), RowsFrom::NumberedS)
 }
 
 /// How the rows that may be identical to those of a set are read.
@@ -205,5 +208,5 @@ pub(super) fn find_identical(
                 UNION ALL SELECT image, NULL, NULL, place FROM {found}) AS both_sides \
           GROUP BY image HAVING pg_catalog.count(n) > 0) AS matched"
     );
-    builder.finish_set(entries(&from), true)
+    builder.finish_set(entries(&from), RowsFrom::NumberedS)
 }

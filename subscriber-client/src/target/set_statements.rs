@@ -8,7 +8,7 @@ use pgmi_wire::Cell;
 
 use super::RelationMapping;
 use super::row_lookup::Precision;
-use super::row_set::SetStatement;
+use super::row_set::{RowsFrom, SetStatement};
 use super::statements::Builder;
 use crate::model::sql;
 
@@ -24,8 +24,12 @@ pub enum Target {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum SetWrite {
+    /// Only for a mapping that takes arrays.
     Insert,
-    Update { target: Target, changes_key: bool },
+    Update {
+        target: Target,
+        changes_key: bool,
+    },
     Delete(Target),
 }
 
@@ -44,11 +48,13 @@ impl SetWrite {
         let sql = match self {
             Self::Insert => {
                 let names = sql::list(mapping.assigned().map(|index| builder.name(index)));
-                let values = sql::list(mapping.assigned().map(|index| builder.value(index)));
-                let table = mapping.table.name.quoted();
-                format!(
-                    "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM s"
-                )
+                let unnest = |index: usize| format!("pg_catalog.unnest({})", builder.array(index));
+                let (table, values) =
+                    (mapping.table.name.quoted(), sql::list(mapping.assigned().map(unnest)));
+                let sql = format!(
+                    "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values}"
+                );
+                return builder.finish_set(sql, RowsFrom::Arrays);
             }
             Self::Delete(target) => {
                 let (from, found) = builder.join(target);
@@ -56,7 +62,7 @@ impl SetWrite {
             }
             Self::Update { target, changes_key } => builder.update_set(target, *changes_key),
         };
-        builder.finish_set(sql + &span, false)
+        builder.finish_set(sql + &span, RowsFrom::S)
     }
 }
 

@@ -4,7 +4,7 @@ use pgmi_wire::{Cell, Rows};
 
 use super::pipeline::{Expect, UnexpectedRows};
 use super::row_lookup::{Precision, is_exact};
-use super::row_set::{RowSet, SetStatement};
+use super::row_set::{RowSet, RowsFrom, SetStatement};
 use super::set_statements::{SetWrite, Target};
 use super::set_writer::{Answer, MAX_PARAMETERS};
 use super::statements::{Builder, Kind};
@@ -72,7 +72,7 @@ impl Merge {
              GET DIAGNOSTICS count = ROW_COUNT; PERFORM pg_catalog.set_config('pgmi.set', count::text, true); END"
         );
         Some(Self {
-            store: builder.finish_set(store, false),
+            store: builder.finish_set(store, RowsFrom::S),
             merge: format!("DO {}", literal(block)),
         })
     }

@@ -4,7 +4,7 @@ use pgmi_wire::Cell;
 
 use super::RelationMapping;
 use super::row_lookup::Precision;
-use super::row_set::SetStatement;
+use super::row_set::{RowsFrom, SetStatement};
 use crate::model::sql::{self, ident};
 
 const TEXT_OID: u32 = 25;
@@ -127,10 +127,10 @@ impl<'a> Builder<'a> {
         Self { is_set: true, ..Self::for_row(mapping, row) }
     }
 
-    pub fn finish_set(self, sql: String, is_numbered: bool) -> SetStatement {
+    pub fn finish_set(self, sql: String, rows_from: RowsFrom) -> SetStatement {
         SetStatement {
             needs_plain_scans: self.needs_plain_scans,
-            is_numbered,
+            rows_from,
             body: self.finish(sql),
         }
     }

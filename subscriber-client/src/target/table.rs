@@ -1,5 +1,7 @@
 //! The description of a table on the target.
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 
 use super::distribution::Distribution;
@@ -29,7 +31,7 @@ pub struct TargetColumn {
     pub is_deterministic: bool,
     pub collation: Option<String>,
     #[serde(skip)]
-    pub type_info: Type,
+    pub type_info: Arc<Type>,
     /// `None` for a type that has no equality.
     #[serde(skip)]
     pub equality: Option<Equality>,

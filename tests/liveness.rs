@@ -98,6 +98,17 @@ fn a_half_open_link_to_the_target_times_out_and_reconnects() {
 }
 
 #[test]
+fn a_silent_target_is_probed_over_the_socket_that_a_list_of_hosts_led_to() {
+    let mut pair = Pair::streaming_with("unix_socket_directories = '/tmp'", TABLE);
+    pair.target.for_pgmi += " host=/tmp,localhost hostaddr=,127.0.0.1";
+    let mut client = pair.start("--no-copy");
+    let mut lock = pair.target.open("BEGIN; LOCK t");
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    let holder = lock.value("SELECT pg_backend_pid()");
+    client.wait_for_log(&format!("for the transaction of process {holder} to end"));
+}
+
+#[test]
 fn a_half_open_link_during_start_up_times_out_and_reconnects() {
     let mut pair = Pair::new(TABLE);
     pair.publish();

@@ -128,8 +128,10 @@ impl Server {
     pub(super) fn open_raw(&self, overrides: &[(&str, &str)]) -> Result<Raw> {
         let timeout =
             std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "15"));
+        // libpq ignores an empty value, so it would not override an earlier one.
+        let stands = |keyword: &str| overrides.iter().all(|&(other, _)| other != keyword);
         let options: Vec<(CString, CString)> = (DEFAULTS.into_iter().chain(timeout))
-            .chain(self.conninfo.pairs())
+            .chain(self.conninfo.pairs().filter(|(keyword, _)| stands(keyword)))
             .chain([("client_encoding", "SQL_ASCII"), ("replication", "false")])
             .chain(overrides.iter().copied())
             .filter_map(|(keyword, value)| CString::new(keyword).ok().zip(CString::new(value).ok()))

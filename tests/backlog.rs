@@ -77,3 +77,56 @@ fn it_arrives_equal_without_read_ahead() {
     pair.run("--no-copy --no-read-ahead").succeeded();
     pair.assert_equal();
 }
+
+/// One small transaction on each of these tables, and then enough WAL to put them all inside a run.
+fn write_to_each(pair: &Pair, tables: impl Iterator<Item = String>) {
+    let inserts = tables.map(|table| format!("INSERT INTO {table} VALUES (0, 0); COMMIT;"));
+    pair.source.sql(&format!("DO $$ BEGIN {} END $$", inserts.collect::<String>()));
+    pair.source.sql("SELECT pg_logical_emit_message(true, 'filler', repeat('x', 1000000))");
+}
+
+#[test]
+fn small_transactions_on_many_tables_are_compressed_together() {
+    if !needs_plugin() {
+        return;
+    }
+    let names = || (0..200).map(|n| format!("t{n}"));
+    let schema = names().map(|name| format!("CREATE TABLE {name} (n int PRIMARY KEY, v int);"));
+    let pair = Pair::streaming(&schema.collect::<String>());
+    if !pair.needs(15) {
+        return;
+    }
+    // The first messages go out with the stream's header, and that is never compressed.
+    write_to_each(&pair, names().take(1));
+    write_to_each(&pair, names().skip(1));
+    let alone = pair.peek(", 'format_version', '2'").len() as f64;
+    let client = pair.start("--no-copy");
+    pair.settle();
+    pair.assert_equal();
+    // The SQL functions send each transaction by itself.
+    let together = client.metric("wire_bytes_total");
+    assert!(together < alone / 2.0, "{together} bytes against {alone}");
+}
+
+#[test]
+fn an_error_in_a_run_does_not_keep_the_commits_before_it_from_the_target() {
+    if !needs_plugin() {
+        return;
+    }
+    for (terms, other_terms, complaint) in [
+        ("WHERE (1 / n > 0)", "WHERE (1 / n > 0)", "division by zero"),
+        ("(n)", "(n, v)", "different column lists"),
+    ] {
+        let pair = Pair::new("CREATE TABLE good (n int, v int); CREATE TABLE bad (n int, v int)");
+        if !pair.needs(15) {
+            return;
+        }
+        pair.source.sql(&format!("CREATE PUBLICATION other FOR TABLE bad {other_terms}"));
+        pair.publish_as(&format!("FOR TABLE good, bad {terms}"));
+        pair.create_slot();
+        write_to_each(&pair, ["good", "good", "good", "bad"].map(String::from).into_iter());
+        pair.source.sql("ALTER PUBLICATION other DROP TABLE bad");
+        pair.pgmi("run --no-copy --until now --publication pub,other").failed(&[complaint]);
+        assert_eq!(pair.target.count("good"), 3, "{complaint}");
+    }
+}

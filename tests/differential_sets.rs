@@ -10,7 +10,8 @@ const COLUMNS: &str = "(id int NOT NULL, u int, v numeric, big text, list int[])
 
 /// A name, what follows the columns, what the target then does differently, and whether rows that only
 /// the target has may be in a change's way.
-const TABLES: [(&str, &str, &str, bool); 11] = [
+const TABLES: [(&str, &str, &str, bool); 12] = [
+    ("few", "; ALTER TABLE TBL ADD PRIMARY KEY (id), DROP list", "", true),
     ("plain", "; ALTER TABLE TBL ADD PRIMARY KEY (id), DROP list", "", true),
     ("two", "; ALTER TABLE TBL ADD PRIMARY KEY (id), ADD UNIQUE (u), DROP list", "", true),
     (
@@ -170,7 +171,12 @@ fn check_seed(pair: &mut Pair, seed: u64) {
 
     let mut session =
         pair.source.open(&format!("SELECT setseed({})", random.random_range(0.0..1.0)));
-    for (name, ..) in TABLES {
+    // These few changes make one statement on a target of version 18.
+    session.sql(&format!(
+        "UPDATE few SET big = 'short' WHERE id <= 3 + (SELECT random() * 10); DELETE FROM few WHERE random() < 0.1 AND id > 3;
+         INSERT INTO few (id, u) SELECT {keys} * 3 / 4 + g, g FROM generate_series(1, 3 + (random() * 10)::int) g"
+    ));
+    for (name, ..) in TABLES.iter().filter(|(name, ..)| *name != "few") {
         let per_commit = *[1, 7, 1000].choose(&mut random).unwrap();
         session.sql(&format!("CALL traffic('{name}', 150, {per_commit}, {keys})"));
     }
@@ -205,6 +211,9 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         None => paths.extend(["after its rows", "retrying with a lookup"]),
         Some("stop") => paths.push("found no row"),
         Some(_) => paths.push("hit a conflict"),
+    }
+    if !pair.is_citus() && pair.target_server.install.major >= 18 {
+        paths.push("by ON CONFLICT");
     }
     if pair.is_citus() && seed.is_multiple_of(5) {
         paths.retain(|&path| path != "by one scan");

@@ -60,6 +60,7 @@ mod sync;
 mod table_changes;
 mod targets;
 mod topologies;
+mod upserts;
 mod values;
 mod verify;
 mod warnings;

@@ -19,9 +19,14 @@ pub struct MismatchedTables(Arc<Mutex<FxHashMap<TargetOid, Instant>>>);
 
 impl MismatchedTables {
     /// Whether looking rows up first may avoid the error. Citus reports any error of a COPY as an internal one.
+    /// An update by ON CONFLICT fails a check if the row is missing together with its partition.
     pub fn may_explain(error: &Error) -> bool {
         error.is_caused_by::<UnexpectedRows>()
-            || error.is_any_of(&[SqlState::UNIQUE_VIOLATION, SqlState::INTERNAL_ERROR])
+            || error.is_any_of(&[
+                SqlState::UNIQUE_VIOLATION,
+                SqlState::CHECK_VIOLATION,
+                SqlState::INTERNAL_ERROR,
+            ])
     }
 
     pub fn add(&self, table: TargetOid) {

@@ -163,6 +163,9 @@ impl PlannedWrite<'_> {
             }
             self.writer.delete_set(self.mapping, FoundBy::Key, &by_key)?;
             self.writer.delete_set(self.mapping, FoundBy::Place, &by_place)?;
+            if self.upsert(changes, round)? {
+                continue;
+            }
             let placed = round
                 .updates
                 .iter()
@@ -203,6 +206,22 @@ impl PlannedWrite<'_> {
             update.changes_key || changes.rules.needs_places(),
             self.mapping.unchanged_cells(changes.cells(update.change)),
         )
+    }
+
+    /// Writes the round's updates and inserts as one statement, if they suit one.
+    fn upsert(&mut self, changes: &Changes, round: &Round) -> Result<bool> {
+        let Round { updates, inserts, .. } = round;
+        let suits = !inserts.is_empty()
+            && self.writer.suits_upsert(self.mapping, updates.len(), inserts.len())
+            && updates.iter().all(|update| self.columns_of(changes, update) == (false, Vec::new()));
+        if !suits {
+            return Ok(false);
+        }
+        let mut set = RowSet::new(self.mapping);
+        for change in updates.iter().map(|update| update.change).chain(inserts.iter().copied()) {
+            set.push(row(changes, Some(change), None), "");
+        }
+        self.writer.upsert_set(self.mapping, &set, updates.len()).map(|()| true)
     }
 
     /// A statement assigns the same columns in all its rows.

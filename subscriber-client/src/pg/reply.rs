@@ -45,6 +45,11 @@ impl Reply {
         parsed.ok_or_else(|| Error::unexpected(format!("{first:?}")))
     }
 
+    /// The values of a query whose one column is boolean.
+    pub fn flags(&self) -> impl Iterator<Item = bool> {
+        self.each_row().flatten().map(|value| value == Some("t"))
+    }
+
     /// The rows of a query that returns them as one JSON value.
     pub fn json<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         let text = self.each_row().flatten().next().flatten();

@@ -130,6 +130,17 @@ impl RelationMapping {
             && self.assigned().any(|at| self.table.is_fixed(self.column(at)) && !is_same(at))
     }
 
+    /// Whether an update that keeps its key has no need to assign this cell.
+    pub(super) fn is_kept_with_key(&self, cell: usize) -> bool {
+        let picks_shard = || {
+            self.table.distribution_column().is_some_and(|own| own.name == self.column(cell).name)
+        };
+        self.rules.iter().any(|rules| {
+            rules.key_cells().any(|key| key == cell)
+                && (rules.has_exact_keys(self) || picks_shard())
+        })
+    }
+
     /// Whether the target's column may store another value than the one that was sent.
     pub fn may_round(&self, index: usize) -> bool {
         const LOSSLESS: [&str; 6] =

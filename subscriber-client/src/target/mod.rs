@@ -21,6 +21,7 @@ mod set_writer;
 mod sharded_sets;
 mod statements;
 mod table;
+mod upsert;
 mod writer;
 
 pub use catalog::{Catalog, TABLES_PER_STATEMENT, find_empty, read_names};

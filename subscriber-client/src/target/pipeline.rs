@@ -2,6 +2,7 @@
 //! read as late as they can be, so that the target works while the next rows are prepared.
 
 use std::ffi::{CStr, CString};
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -40,6 +41,11 @@ pub enum Expect {
     Anything,
     /// Any other count is `UnexpectedRows`.
     Rows(u64),
+    /// Anything but this many rows of `true` and then this many of `false` is `UnexpectedRows`.
+    Flags {
+        set: usize,
+        clear: usize,
+    },
     /// It is kept for `take_kept`.
     Kept,
 }
@@ -100,6 +106,10 @@ impl Pipeline {
         }
     }
 
+    pub fn major_version(&self) -> i32 {
+        self.connection.major_version()
+    }
+
     /// The connection, once all that was queued has run.
     pub fn connection(&mut self) -> Result<&mut Connection> {
         self.finish().map(|_| &mut self.connection)
@@ -115,6 +125,11 @@ impl Pipeline {
         for (reply, expect) in replies.into_iter().zip(expected) {
             match expect {
                 Expect::Rows(rows) if rows != reply.rows => {
+                    return Err(Error::fatal(UnexpectedRows));
+                }
+                Expect::Flags { set, clear }
+                    if !reply.flags().eq(repeat_n(true, set).chain(repeat_n(false, clear))) =>
+                {
                     return Err(Error::fatal(UnexpectedRows));
                 }
                 Expect::Kept => self.kept.push(reply),

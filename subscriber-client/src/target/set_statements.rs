@@ -47,13 +47,7 @@ impl SetWrite {
         let table = mapping.table.own_rows();
         let sql = match self {
             Self::Insert => {
-                let names = sql::list(mapping.assigned().map(|index| builder.name(index)));
-                let unnest = |index: usize| format!("pg_catalog.unnest({})", builder.array(index));
-                let (table, values) =
-                    (mapping.table.name.quoted(), sql::list(mapping.assigned().map(unnest)));
-                let sql = format!(
-                    "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values}"
-                );
+                let sql = builder.insert_arrays();
                 return builder.finish_set(sql, RowsFrom::Arrays);
             }
             Self::Delete(target) => {
@@ -67,6 +61,16 @@ impl SetWrite {
 }
 
 impl Builder<'_> {
+    /// Without the alias, a table named `old` or `excluded` would clash with those of ON CONFLICT.
+    pub(super) fn insert_arrays(&mut self) -> String {
+        let mapping = self.mapping;
+        let names = sql::list(mapping.assigned().map(|index| self.name(index)));
+        let unnest = |index: usize| format!("pg_catalog.unnest({})", self.array(index));
+        let (table, values) =
+            (mapping.table.name.quoted(), sql::list(mapping.assigned().map(unnest)));
+        format!("INSERT INTO {table} AS t ({names}) OVERRIDING SYSTEM VALUE SELECT {values}")
+    }
+
     fn update_set(&mut self, target: &Target, changes_key: bool) -> String {
         let (table, (from, found)) = (self.mapping.table.own_rows(), self.join(target));
         let (assignments, conditions) = self.assignments(changes_key);
@@ -82,16 +86,7 @@ impl Builder<'_> {
         let (mapping, mut conditions) = (self.mapping, Vec::new());
         let mut assignments = Vec::new();
         for at in mapping.assigned().filter(|&at| self.row[at] != Cell::Unchanged) {
-            let is_same_key = !changes_key
-                && mapping.rules.iter().any(|rules| {
-                    rules.key_cells().any(|key| key == at)
-                        && (rules.has_exact_keys(mapping)
-                            || mapping
-                                .table
-                                .distribution_column()
-                                .is_some_and(|own| own.name == mapping.column(at).name))
-                });
-            if is_same_key {
+            if !changes_key && mapping.is_kept_with_key(at) {
                 continue;
             }
             let (name, value) = (self.name(at), self.value(at));

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use pgmi_wire::Cell;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::key_range;
 use super::make_way::UniqueExpression;
 use super::pipeline::{Expect, Key};
 use super::row_set::{Place, RowSet, SetStatement};
@@ -14,7 +13,7 @@ use super::set_rules::{OtherUnique, SetRules};
 use super::set_statements::{SetWrite, Target};
 use super::sharded_sets::Merge;
 use super::statements::{Kind, values};
-use super::{RelationMapping, Writer};
+use super::{RelationMapping, Writer, key_range};
 use crate::model::error::{Error, Result};
 use crate::pg::settings::ValueSetting;
 
@@ -45,6 +44,7 @@ const BEGIN_MATCHING: &str = "SELECT pg_catalog.set_config('work_mem', '32MB', t
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum SetKind {
     Write(SetWrite),
+    Upsert,
     FindKeys,
     FindHolders(usize, Holders),
 }
@@ -56,6 +56,8 @@ pub(super) enum Answer {
     OneRow,
     Nothing,
     Places,
+    /// For each row, whether it had an old version. This many at the start must have.
+    OldVersions(usize),
 }
 
 /// How the rows of a set of updates or deletes are found.
@@ -101,10 +103,17 @@ impl Writer {
         }
         let is_replaced =
             changes_key && mapping.keys.iter().any(|&at| mapping.column(at).is_always_identity);
-        if by == FoundBy::Key && (rows.rows().len() < mapping.min_set_rows() || is_replaced) {
-            return self.write_each(mapping, Kind::Update, rows);
+        let (target, count) = (target(mapping, by, rows), rows.rows().len());
+        if target == Target::Key
+            && !changes_key
+            && self.suits_upsert(mapping, count, 0)
+            && rows.rows().take(1).all(|row| mapping.unchanged_cells(row).is_empty())
+        {
+            return self.upsert_set(mapping, rows, count);
         }
-        let target = target(mapping, by, rows);
+        if by == FoundBy::Key && (count < mapping.min_set_rows() || is_replaced) {
+            return self.update_each(mapping, changes_key, rows);
+        }
         self.write_set(mapping, SetWrite::Update { target, changes_key }, rows)
     }
 
@@ -241,6 +250,27 @@ impl Writer {
         rows.rows().try_for_each(|row| self.queue_row(mapping, kind, row, Expect::Rows(1)))
     }
 
+    /// A statement is cheaper to plan without the key among its assignments.
+    fn update_each(
+        &mut self,
+        mapping: &RelationMapping,
+        changes_key: bool,
+        rows: &RowSet,
+    ) -> Result<()> {
+        let is_kept = |&cell: &usize| !changes_key && mapping.is_kept_with_key(cell);
+        let kept: Vec<usize> = mapping.keys.iter().copied().filter(is_kept).collect();
+        rows.rows().try_for_each(|row| {
+            let mut row = row.to_vec();
+            kept.iter().for_each(|&cell| row[cell] = Cell::Unchanged);
+            self.queue_row(mapping, Kind::Update, &row, Expect::Rows(1))
+        })
+    }
+
+    /// Comes before a set of this many rows is sent.
+    pub(super) fn wait_before(&mut self, rows: usize) -> Result<()> {
+        if rows >= LARGE_SET_ROWS { self.finish().map(drop) } else { Ok(()) }
+    }
+
     fn write_set(
         &mut self,
         mapping: &RelationMapping,
@@ -256,9 +286,7 @@ impl Writer {
             _ => set.rows().collect(),
         };
         let Some(&first) = rows.first() else { return Ok(()) };
-        if rows.len() >= LARGE_SET_ROWS {
-            self.finish()?;
-        }
+        self.wait_before(rows.len())?;
         if let Some(merge) = Merge::of(mapping, &write, &rows) {
             return self.merge_into_shards(mapping, &merge, &rows);
         }
@@ -360,6 +388,9 @@ impl Writer {
                 Answer::OneRow => Expect::Rows(1),
                 Answer::Nothing => Expect::Rows(0),
                 Answer::Places => Expect::Kept,
+                Answer::OldVersions(count) => {
+                    Expect::Flags { set: count, clear: piece.len() - count }
+                }
             };
             let arrays =
                 if takes_arrays { statement.arrays(piece.iter().copied()) } else { Vec::new() };

@@ -104,6 +104,10 @@ impl RelationMap {
         self.mappings.clear();
     }
 
+    pub fn take_mappings(&mut self) -> Vec<Arc<RelationMapping>> {
+        self.mappings.drain().map(|(_, mapping)| mapping).collect()
+    }
+
     /// As `forget`, for one table.
     pub fn forget_target_of(&mut self, table: SourceOid) {
         let target = self.records.get(&table).and_then(|record| record.target);

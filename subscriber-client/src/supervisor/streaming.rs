@@ -217,7 +217,13 @@ impl Supervisor {
             Err(error) if error.is_interrupted() => streaming.worker.acknowledge_applied(),
             Err(error) if error.is_fatal() => warn_of_suspects(&streaming.tables),
             Err(_) => {}
-            Ok(SessionEnd::Finished) => warn_of_suspects(&streaming.tables),
+            Ok(SessionEnd::Finished) => {
+                warn_of_suspects(&streaming.tables);
+                // The exit need not wait until the descriptions of thousands of tables are freed.
+                let mappings = streaming.worker.relations.take_mappings();
+                let described = (mappings, streaming.worker.relations.catalog, streaming.tables);
+                std::thread::spawn(move || drop(described));
+            }
             Ok(SessionEnd::StreamOptionNeeded(_)) => {
                 let (published, catalog) =
                     (streaming.monitor.tables(), streaming.worker.relations.catalog);

@@ -70,11 +70,13 @@ fn is_like_update(mapping: &RelationMapping) -> bool {
 fn statement(mapping: &RelationMapping) -> SetStatement {
     let mut builder = Builder::for_set(mapping, &[]);
     let insert = builder.insert_arrays();
-    let key = sql::list(key_cells(mapping).map(|cell| builder.name(cell)));
+    let keys: Vec<String> = key_cells(mapping).map(|cell| builder.name(cell)).collect();
     let assign = |cell: usize| format!("{0} = excluded.{0}", builder.name(cell));
-    let assignments = sql::list(other_cells(mapping).map(assign));
     let sql = format!(
-        "{insert} ON CONFLICT ({key}) DO UPDATE SET {assignments} RETURNING old.ctid IS NOT NULL"
+        "{insert} ON CONFLICT ({}) DO UPDATE SET {} RETURNING {}",
+        sql::list(&keys),
+        sql::list(other_cells(mapping).map(assign)),
+        sql::join(keys.iter().map(|key| format!("old.{key} IS NOT NULL")), " AND ")
     );
     builder.finish_set(sql, RowsFrom::Arrays)
 }

@@ -241,7 +241,21 @@ fn partitioned(statements: &str, count: u32) -> String {
     statements
 }
 
-fn check_seed(pair: &mut Pair, seed: u64) {
+/// Shows that pgoutput fails on the same WAL with no pgmi at all, and then follows the stop's fix.
+fn start_over(pair: &Pair, stop: Output) -> Output {
+    let stop = stop.failed(&["rolled back to a savepoint", "resync --all"]);
+    pair.source.wait_for("(SELECT NOT bool_or(active) FROM pg_replication_slots)");
+    let mut witness = pair
+        .source
+        .open("SELECT pg_copy_logical_replication_slot('s', 'witness', true, 'pgoutput')");
+    let peek = "SELECT FROM pg_logical_slot_peek_binary_changes('witness', NULL, NULL, 'proto_version', '1', 'publication_names', 'pub')";
+    assert_eq!(witness.try_rows(peek).unwrap_err().code(), Some(&SqlState::INTERNAL_ERROR));
+    pair.source.sql(&stop.fixes("source"));
+    pair.pgmi("resync --all").succeeded()
+}
+
+/// Returns whether the source could decode its WAL.
+fn check_seed(pair: &mut Pair, seed: u64) -> bool {
     let database = format!("seed{seed}");
     (pair.source, pair.target) =
         (Db::create(&pair.source_server, &database, ""), pair.create_target(&database));
@@ -313,8 +327,10 @@ fn check_seed(pair: &mut Pair, seed: u64) {
             pair.settle();
             client.stop()
         }
-        None => pair.run(&flags).succeeded(),
+        None => pair.run(&flags),
     };
+    let was_decoded = !output.mentions("PostgreSQL cannot decode");
+    let output = if was_decoded { output.succeeded() } else { start_over(pair, output) };
     assert!(!output.mentions("no row"), "{output:?}");
     pair.assert_no_crash();
     pair.pgmi("drop").succeeded();
@@ -323,15 +339,25 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     pair.assert_equal();
     Db::on(&pair.source_server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
     pair.drop_target(&database);
+    was_decoded
 }
 
 fn check_seeds(mut pair: Pair) {
-    seeds(8).for_each(|seed| check_seed(&mut pair, seed));
+    for seed in seeds(8) {
+        check_seed(&mut pair, seed);
+    }
 }
 
 #[test]
 fn random_schemas_and_transactions_end_equal() {
     check_seeds(Pair::with(SMALL_BLOCKS, ""));
+}
+
+#[test]
+fn wal_that_the_source_cannot_decode_is_a_stop_whose_fix_works() {
+    if check_seed(&mut Pair::with(SMALL_BLOCKS, ""), 147) {
+        skip("this server decodes the WAL on which 18.6 fails");
+    }
 }
 
 #[test]

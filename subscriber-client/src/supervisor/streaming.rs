@@ -18,6 +18,7 @@ use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, ServerError, Side, SqlState};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{Plugin, StreamOption, Until};
+use crate::model::sql::literal;
 use crate::model::table::{TableRecord, TableState};
 use crate::relay::RelayedStream;
 use crate::schema::warnings::Warning;
@@ -239,6 +240,16 @@ impl Supervisor {
             && streaming.monitor.slot_loss.check().is_err()
         {
             return lost_slot(&self.endpoints.slot);
+        }
+        // These messages are never translated. Before 16 they say filenode.
+        let names_file =
+            |message: String| message.contains("filenumber") || message.contains("filenode");
+        if failure_to_decode(&error).is_some_and(names_file) {
+            let slot = literal(&self.endpoints.slot);
+            return error
+                .context("PostgreSQL cannot decode this WAL, which can follow DDL that was rolled back to a savepoint")
+                .with_hint(format!("on the source, run: SELECT pg_drop_replication_slot({slot});"))
+                .extend_hint("then run pgmi resync --all, since only a new slot and a new copy can help");
         }
         if error.sqlstate() == Some(SqlState::DISK_FULL) && streaming.tables.awaits_copy() {
             return error.extend_hint(
@@ -484,7 +495,7 @@ impl Supervisor {
 }
 
 /// PostgreSQL 18 can lose sight of a table while it streams a transaction that has rolled back DDL to a
-/// savepoint. It decodes the same transaction well at its commit.
+/// savepoint. Most often it decodes the same transaction well at its commit.
 fn failure_to_decode(error: &Error) -> Option<String> {
     let is_internal = |error: &&ServerError| {
         error.side == Side::Source && error.sqlstate == SqlState::INTERNAL_ERROR

@@ -155,6 +155,22 @@ fn a_name_keeps_its_meaning_when_an_earlier_commit_shadows_it() {
 }
 
 #[test]
+fn set_unlogged_on_a_partitioned_table_is_left_out_where_the_target_refuses_it() {
+    let pair = Pair::new("");
+    if pair.major() >= 18 {
+        return skip("from 18 on, the source refuses the statement too");
+    }
+    pair.source.sql("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE t_1 PARTITION OF t DEFAULT");
+    pair.publish_as(ALL);
+    pair.run(FLAGS).succeeded();
+    pair.source
+        .each("ALTER TABLE t SET UNLOGGED\nINSERT INTO t VALUES (1)\nALTER TABLE t SET LOGGED");
+    let output = pair.run(FLAGS).succeeded();
+    assert_eq!(output.mentions("left out"), pair.target_server.install.major >= 18, "{output:?}");
+    assert_eq!(pair.target.count("t"), 1);
+}
+
+#[test]
 fn a_new_table_is_attached_to_a_root_that_has_not_been_copied_yet() {
     let pair = Pair::new("");
     pair.source.sql(

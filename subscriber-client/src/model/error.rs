@@ -63,6 +63,7 @@ impl SqlState {
     pub const QUERY_CANCELED: Self = Self(*b"57014");
     pub const IO_ERROR: Self = Self(*b"58030");
     pub const UNDEFINED_FILE: Self = Self(*b"58P01");
+    pub const WRONG_OBJECT_TYPE: Self = Self(*b"42809");
     pub const INTERNAL_ERROR: Self = Self(*b"XX000");
 
     pub fn parse(code: &str) -> Option<Self> {

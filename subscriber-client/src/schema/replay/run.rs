@@ -32,6 +32,14 @@ impl Runner<'_> {
             log::warn!("a {tag} was left out: {error}");
             return Ok(Ok(()));
         }
+        // On a partitioned table this has no effect before 18, and is an error from then on.
+        let only_sets_persistence = tag == "ALTER TABLE"
+            && ["set logged", "set unlogged"].iter().any(|words| self.command.has_words(words))
+            && !self.command.has_words(",");
+        if only_sets_persistence && error.sqlstate() == Some(SqlState::WRONG_OBJECT_TYPE) {
+            log::warn!("an {tag} was left out: {error}");
+            return Ok(Ok(()));
+        }
         if let Some(typed) = statement.as_ref().filter(|typed| typed.text != sql)
             && tag.ends_with(" EXTENSION")
             && error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE)

@@ -30,13 +30,26 @@ fn dump(database: &Db, tools: &Cluster) -> Vec<String> {
 
 #[track_caller]
 pub fn assert_same_dumps(pair: &Pair) {
-    let [source, mut target] = [&pair.source, &pair.target].map(|db| dump(db, &pair.target_server));
+    let [mut source, mut target] =
+        [&pair.source, &pair.target].map(|db| dump(db, &pair.target_server));
     // NOT NULL has a name only from 18 on, and a partition that is created there takes its parent's.
     for line in target.iter_mut().filter(|_| pair.major() < 18) {
-        if let (Some(start), Some(end)) =
-            (line.find("CONSTRAINT "), line.find("_not_null NOT NULL"))
+        if let (Some(start), Some(end)) = (line.find(" CONSTRAINT "), line.find(" NOT NULL"))
+            && line.get(start..end).is_some_and(|name| name.contains("_not_null"))
         {
-            line.replace_range(start..end + "_not_null ".len(), "");
+            line.replace_range(start..end, "");
+        }
+    }
+    if pair.major() != pair.target_server.install.major {
+        for lines in [&mut source, &mut target] {
+            // That is how 14 makes a database, and it is not copied.
+            lines.retain(|line| line != "ALTER SCHEMA public OWNER TO postgres;");
+            // From 16 on, a view of one table prints its columns without the table's name.
+            for line in lines.iter_mut().filter(|line| line.starts_with(" SELECT ")) {
+                if let Some((_, column)) = line.split_once('.') {
+                    *line = format!(" SELECT {column}");
+                }
+            }
         }
     }
     let only_in = |a: &[String], b: &[String]| -> Vec<String> {

@@ -15,6 +15,12 @@ const RETRY: Duration = Duration::from_millis(1);
 /// Runs `cutover` under a writer that never stops, and that moves to the target once it is told to. Returns the
 /// time from the source's last acknowledgement to the target's first.
 pub fn time_pause(mut cutover: Command, source: &Database, target: &Database) -> Result<Duration> {
+    // The cutover compares the schemas, and a new database's schema public differs between 14 and 15.
+    for database in [source, target] {
+        database.execute(
+            "ALTER SCHEMA public OWNER TO pg_database_owner; GRANT ALL ON SCHEMA public TO PUBLIC",
+        )?;
+    }
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let writer = scope.spawn(|| write(source, target, &is_over));

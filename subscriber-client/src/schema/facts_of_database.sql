@@ -11,7 +11,8 @@ WITH db AS (
 SELECT 'owner' AS kind, 'of ' || label AS name, NULL AS parent, owner::regrole::text AS definition, NULL AS shape,
     format('ALTER %s OWNER TO %s;', subject, owner::regrole) AS create, NULL AS drop, '' AS undo, NULL AS redo,
     -- Whoever made the server owns its first databases, which says nothing of the application.
-    label = 'the database' AND owner = 10 AS is_default
+    -- Before 15, that role also owns every database's schema public.
+    owner = 10 AND (label = 'the database' OR current_setting('server_version_num')::int < 150000) AS is_default
 FROM securable WHERE $2
 UNION ALL
 SELECT 'setting', concat(key, ' for role ' || role), NULL, value, NULL,

@@ -151,11 +151,12 @@ impl Pair {
     }
 
     pub fn has_icu(&self) -> bool {
+        // From 16 on, the ICU collation "unicode" is in the catalog even of a server without ICU.
         let has_icu = [&self.source, &self.target]
             .iter()
-            .all(|db| db.count("pg_collation WHERE collprovider = 'i'") > 0);
+            .all(|db| db.count("pg_collation WHERE collname = 'und-x-icu'") > 0);
         if !has_icu {
-            skip("its part on nondeterministic collations needs servers with ICU");
+            skip("its part on ICU collations needs servers with ICU");
         }
         has_icu
     }

@@ -281,6 +281,29 @@ fn ddl_reaches_the_shards_and_one_that_citus_refuses_is_a_stop() {
 }
 
 #[test]
+fn emptying_a_local_table_fires_none_of_its_ordinary_triggers() {
+    let tables = "CREATE TABLE t (id int PRIMARY KEY)";
+    let Some(pair) = Pair::with_citus("", tables) else { return };
+    pair.target.each(
+        "SELECT citus_add_local_table_to_metadata('t'); CREATE TABLE fired (operation text)
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO public.fired VALUES (TG_OP); RETURN NULL; END $$
+         CREATE TRIGGER note AFTER TRUNCATE OR DELETE ON t EXECUTE FUNCTION note()",
+    );
+    pair.publish();
+    let mut client = pair.start("--ddl");
+    for change in ["TRUNCATE t", "ALTER TABLE t ADD r float8 DEFAULT random()"] {
+        pair.source.each(&format!("INSERT INTO t VALUES (1)\n{change}\nINSERT INTO t VALUES (-1)"));
+        if change.starts_with("ALTER") {
+            client.wait_for_log("so it is copied again");
+        }
+        pair.settle_or_exit(&mut client);
+        pair.assert_equal();
+        assert_eq!(pair.target.count("fired"), 0, "{change}");
+        pair.source.sql("DELETE FROM t");
+    }
+}
+
+#[test]
 fn check_names_what_cannot_work() {
     let Some(mut pair) = Pair::with_citus(
         "",

@@ -24,10 +24,7 @@ pub enum Distribution {
 
 impl Distribution {
     /// Those of these tables that Citus manages.
-    pub(super) fn read(
-        oids: &[TargetOid],
-        target: &mut Connection,
-    ) -> Result<FxHashMap<TargetOid, Self>> {
+    pub fn read(oids: &[TargetOid], target: &mut Connection) -> Result<FxHashMap<TargetOid, Self>> {
         if !target.has_citus()? {
             return Ok(FxHashMap::default());
         }

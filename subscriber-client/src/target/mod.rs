@@ -40,4 +40,4 @@ pub use set_rules::{FindBy, SetRules};
 pub use set_writer::FoundBy;
 pub use statements::Kind;
 pub use table::{MemberKind, TargetColumn, TargetTable};
-pub use writer::{Emptied, IdentityColumns, Writer};
+pub use writer::{Emptied, IdentityColumns, Writer, truncate_statements};

@@ -8,8 +8,8 @@ use crate::model::error::{Error, Result};
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName, ident, pretty};
 use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, Transaction, bind};
-use crate::pg::{Query, citus};
+use crate::pg::{Connection, Query, Transaction, bind};
+use crate::target::{Distribution, IdentityColumns, truncate_statements};
 
 #[derive(Deserialize)]
 struct Found {
@@ -71,30 +71,23 @@ pub fn column_names(table: TargetOid, target: &mut Connection) -> Result<Vec<Str
 
 /// TRUNCATE refuses a table that another one refers to.
 pub fn empty(tables: &[TargetOid], target: &mut Transaction) -> Result<()> {
-    let query = "SELECT concat(CASE relkind WHEN 'r' THEN 'ONLY ' END, oid::regclass) FROM pg_class WHERE oid = ANY ($1)";
-    let names: Vec<String> =
-        if tables.is_empty() { Vec::new() } else { target.column(bind!(query, tables))? };
-    for name in names {
-        let truncate = |target: &mut Transaction| {
-            let statement = format!("TRUNCATE {name}");
-            if target.has_citus()?
-                && target.holds(bind!(
-                    "$1::regclass IN (SELECT logicalrelid FROM pg_dist_partition)",
-                    name.trim_start_matches("ONLY ")
-                ))?
-            {
-                return target
-                    .run_all(
-                        [citus::FIRE_TRIGGERS, &statement, citus::SILENCE_TRIGGERS]
-                            .map(Query::from),
-                    )
-                    .map(drop);
-            }
-            target.execute(&statement).map(drop)
-        };
-        if target.attempt(truncate)?.is_err() {
-            target.execute(&format!("DELETE FROM {name}"))?;
+    if tables.is_empty() {
+        return Ok(());
+    }
+    let distributions = Distribution::read(tables, target)?;
+    let names: Vec<(TargetOid, String)> = target.column(bind!(
+        "SELECT json_build_array(oid::int8, concat(CASE relkind WHEN 'r' THEN 'ONLY ' END, oid::regclass)) \
+         FROM pg_class WHERE oid = ANY ($1)",
+        tables
+    ))?;
+    for (oid, name) in names {
+        let table = (name.clone(), distributions.get(&oid));
+        if let Some(statements) = truncate_statements(&[table], IdentityColumns::Continue)
+            && target.attempt(|target| target.run_all(statements.iter().map(Query::from)))?.is_ok()
+        {
+            continue;
         }
+        target.execute(&format!("DELETE FROM {name}"))?;
     }
     Ok(())
 }

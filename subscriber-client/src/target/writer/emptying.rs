@@ -22,6 +22,27 @@ pub enum IdentityColumns {
     Restart,
 }
 
+/// The statements that truncate these tables, each named as in SQL, or `None` if they need DELETE.
+pub fn truncate_statements(
+    tables: &[(String, Option<&Distribution>)],
+    identity: IdentityColumns,
+) -> Option<Vec<String>> {
+    // The shard of a local table is on the coordinator, where its own triggers would fire too.
+    if tables.iter().any(|(_, distribution)| *distribution == Some(&Distribution::Local)) {
+        return None;
+    }
+    let restart = if identity == IdentityColumns::Restart { "RESTART IDENTITY" } else { "" };
+    let truncate = |is_of_citus: bool| {
+        let some = tables.iter().filter(|(_, distribution)| distribution.is_some() == is_of_citus);
+        let names = sql::list(some.map(|(name, _)| name));
+        (!names.is_empty()).then(|| format!("TRUNCATE {names} {restart}"))
+    };
+    let of_citus = truncate(true).into_iter().flat_map(|statement| {
+        [citus::FIRE_TRIGGERS.to_owned(), statement, citus::SILENCE_TRIGGERS.to_owned()]
+    });
+    Some(of_citus.chain(truncate(false)).collect())
+}
+
 impl Writer {
     /// Empties tables, inside a transaction. TRUNCATE refuses a table that another one refers to.
     pub fn empty(
@@ -32,25 +53,12 @@ impl Writer {
         tables.iter().try_for_each(|table| self.note_written(table))?;
         self.fix_settings(&[])?;
         self.finish()?;
-        let restart = if identity == IdentityColumns::Restart { "RESTART IDENTITY" } else { "" };
-        let named = |is_of_citus: bool| {
-            let some = tables.iter().filter(|table| table.is_of_citus() == is_of_citus);
-            Some(sql::list(some.map(|table| table.own_rows()))).filter(|names| !names.is_empty())
-        };
-        let truncate = |writer: &mut Self| {
-            let of_citus = named(true).into_iter().flat_map(|names| {
-                [
-                    citus::FIRE_TRIGGERS.to_owned(),
-                    format!("TRUNCATE {names} {restart}"),
-                    citus::SILENCE_TRIGGERS.to_owned(),
-                ]
-            });
-            let mut statements =
-                of_citus.chain(named(false).map(|names| format!("TRUNCATE {names} {restart}")));
-            statements.try_for_each(|statement| writer.execute(&statement).map(drop))
-        };
-        // The shard of a local table is on the coordinator, where its own triggers would fire too.
-        if tables.iter().all(|table| table.distribution != Some(Distribution::Local)) {
+        let named: Vec<(String, Option<&Distribution>)> =
+            tables.iter().map(|table| (table.own_rows(), table.distribution.as_ref())).collect();
+        if let Some(statements) = truncate_statements(&named, identity) {
+            let truncate = |writer: &mut Self| {
+                statements.iter().try_for_each(|statement| writer.execute(statement).map(drop))
+            };
             match self.attempt(truncate)? {
                 Err(error) if error.sqlstate() == Some(SqlState::FEATURE_NOT_SUPPORTED) => {}
                 outcome => return outcome.map(|()| Emptied::Truncated),

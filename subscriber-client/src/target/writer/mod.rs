@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use pgmi_wire::Cell;
 use rustc_hash::FxHashMap;
 
-pub use self::emptying::{Emptied, IdentityColumns};
+pub use self::emptying::{Emptied, IdentityColumns, truncate_statements};
 use self::workers::Workers;
 use super::make_way::UniqueExpressions;
 use super::pipeline::{Expect, Key, Pipeline, Prepared};

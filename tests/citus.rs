@@ -304,6 +304,27 @@ fn emptying_a_local_table_fires_none_of_its_ordinary_triggers() {
 }
 
 #[test]
+fn a_conflict_in_an_expression_index_of_a_reference_table_is_skipped_on_every_node() {
+    let tables = "CREATE TABLE first (id int); CREATE TABLE t (id int PRIMARY KEY, u int);
+        INSERT INTO t SELECT g, g FROM generate_series(1, 20) g";
+    let Some(pair) = Pair::with_citus("", tables) else { return };
+    pair.target.each("CREATE UNIQUE INDEX ON t (abs(u))\nSELECT create_reference_table('t'), create_reference_table('first')");
+    pair.publish();
+    pair.create_slot();
+    // The insert opens the workers' transactions. Then the values that rows have only in passing make
+    // pgmi read the index's expression, before the set fails.
+    pair.source.sql(
+        "INSERT INTO first VALUES (1); UPDATE t SET u = u + 100 WHERE id > 10; UPDATE t SET u = 100 - u WHERE id > 10;
+         UPDATE t SET u = 30 WHERE id = 3; UPDATE t SET u = -30 WHERE id = 1",
+    );
+    pair.run("--no-copy --on-conflict skip").succeeded().says(&["key (id)=(1) hit a conflict"]);
+    let query = "SELECT string_agg(u::text, ' ' ORDER BY id) FROM t WHERE id IN (1, 2, 3, 20)";
+    for node in pair.target_nodes() {
+        assert_eq!(Db::on(node, "postgres").value(query), "1 2 30 -20");
+    }
+}
+
+#[test]
 fn check_names_what_cannot_work() {
     let Some(mut pair) = Pair::with_citus(
         "",

@@ -182,16 +182,22 @@ impl Connection {
         let mut query = query.into().rows_as_json();
         let user_path = settings::user_search_path(Scope::Transaction);
         query.text.to_mut().push_str(&format!(" WHERE (SELECT {user_path}) IS NOT NULL"));
+        // A savepoint could restore the settings too. But Citus does not roll a failed worker back to
+        // the caller's savepoint once there has been another inside it.
+        let changed = ValueSetting::ALL.map(|setting| setting.fixed().0);
+        let (save, restore) = settings::save_and_restore(
+            "pgmi.saved_for_deparse",
+            changed.into_iter().chain(["search_path", "client_encoding"]),
+        );
         let replies = self.run_all([
-            "SAVEPOINT deparse".into(),
+            bind!(save),
             "SET LOCAL search_path = ''".into(),
             bind!("SELECT set_config('client_encoding', $1, true)", encoding),
             bind!(settings::value_settings(&ValueSetting::ALL, Scope::Transaction)),
             query,
-            "ROLLBACK TO deparse".into(),
-            "RELEASE deparse".into(),
+            bind!(restore),
         ])?;
-        let [.., rows, _rollback, _release] = replies.as_slice() else {
+        let [.., rows, _restored] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
         };
         rows.json()

@@ -51,7 +51,7 @@ impl ValueSetting {
     ];
 
     /// The setting's name, and pgmi's value for it.
-    fn fixed(self) -> (&'static str, &'static str) {
+    pub(super) fn fixed(self) -> (&'static str, &'static str) {
         match self {
             Self::DateStyle => ("DateStyle", "ISO, YMD"),
             Self::IntervalStyle => ("IntervalStyle", "postgres"),
@@ -139,6 +139,25 @@ pub fn value_settings(fixed: &[ValueSetting], scope: Scope) -> String {
 /// As `value_settings`, with all of them and the `search_path` as the user's code expects them.
 pub fn user_settings(scope: Scope) -> String {
     format!("{}, {}", value_settings(&[], scope), user_search_path(scope))
+}
+
+/// Two statements of one transaction: the first saves these settings in the custom setting `store`, and the
+/// second restores them. The server keeps the values, which may be in another encoding.
+pub(super) fn save_and_restore<'a>(
+    store: &str,
+    names: impl IntoIterator<Item = &'a str>,
+) -> (String, String) {
+    let values =
+        "pg_catalog.json_object_agg(name, pg_catalog.current_setting(name))::pg_catalog.text";
+    let save = set_config(store, values, Scope::Transaction);
+    (
+        format!("SELECT {save} FROM pg_catalog.unnest({}) AS name", sql::text_array(names)),
+        format!(
+            "SELECT pg_catalog.set_config(key, value, true) \
+             FROM pg_catalog.json_each_text(pg_catalog.current_setting({})::pg_catalog.json)",
+            literal(store)
+        ),
+    )
 }
 
 /// For the rest of a transaction that reads the catalogs of many tables. Their statistics are often

@@ -37,19 +37,15 @@ impl Connection {
             .chain(PLANNER)
             .chain(["client_encoding"])
             .chain(others.iter().copied());
-        // The server keeps the values, which may be in another encoding.
-        self.execute(&format!(
-            "SELECT pg_catalog.set_config('pgmi.saved', pg_catalog.json_object_agg(name, pg_catalog.current_setting(name))::pg_catalog.text, true) \
-             FROM pg_catalog.unnest({}) AS name",
-            sql::text_array(names)
-        ))?;
+        let (save, restore) = settings::save_and_restore("pgmi.saved", names);
+        self.execute(&save)?;
         let needs_ascii = std::mem::take(&mut self.needs_ascii);
         let mut inside = Transaction { connection: self, is_open: false };
         let outcome = inside.fix_settings().and_then(|()| work(&mut inside));
         drop(inside);
         self.needs_ascii = needs_ascii;
         let value = outcome?;
-        self.execute("SELECT set_config(key, value, true) FROM json_each_text(current_setting('pgmi.saved')::json)").map(|_| value)
+        self.execute(&restore).map(|_| value)
     }
 
     fn begin_with(&mut self, statement: &str) -> Result<Transaction<'_>> {

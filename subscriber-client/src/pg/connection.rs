@@ -102,6 +102,11 @@ impl Connection {
         self.raw.parameter(c"server_encoding")
     }
 
+    /// The encoding in which pgmi reads this database's text. SQL_ASCII cannot be converted.
+    pub fn default_client_encoding(&self) -> &'static str {
+        if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" }
+    }
+
     pub fn conninfo_for_another_host(&self) -> Conninfo {
         self.server.conninfo.for_another_host(&self.raw)
     }
@@ -177,7 +182,7 @@ impl Connection {
         &mut self,
         query: impl Into<Query<'a>>,
     ) -> Result<Vec<T>> {
-        let encoding = if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
+        let encoding = self.default_client_encoding();
         // The query is parsed under the empty path, and the condition runs before its first row.
         let mut query = query.into().rows_as_json();
         let user_path = settings::user_search_path(Scope::Transaction);

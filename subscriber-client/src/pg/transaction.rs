@@ -57,7 +57,7 @@ impl Connection {
 impl Transaction<'_> {
     /// Gives the rest of the transaction the settings that a session starts with.
     pub fn fix_settings(&mut self) -> Result<()> {
-        let encoding = if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
+        let encoding = self.default_client_encoding();
         let all = settings::initial()
             .chain(PLANNER.map(|name| (name, "on")))
             .chain([("client_encoding", encoding)]);

@@ -77,8 +77,7 @@ pub fn dump(
     snapshot: Option<&Snapshot>,
 ) -> Result<Vec<Entry>> {
     let (program, mut attempts) = (find_pg_dump(catalog.major_version())?, 0);
-    // SQL_ASCII cannot be converted.
-    let encoding = if catalog.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
+    let encoding = catalog.default_client_encoding();
     let (conninfo, password) = source.conninfo.for_child();
     let mut command = Command::new(&program);
     command

@@ -90,12 +90,6 @@ impl Server {
                 "the {side} runs PostgreSQL {major}; pgmi needs 14 or later"
             )));
         }
-        let is_unlabelled = raw.parameter(c"server_encoding") == "SQL_ASCII";
-        let encoding = encoding.unwrap_or(if is_unlabelled { "SQL_ASCII" } else { "UTF8" });
-        let settings = settings::initial()
-            .chain((major >= 17).then_some(("transaction_timeout", "0")))
-            .chain([("client_encoding", encoding)])
-            .map(|(name, value)| format!("({}, {})", sql::literal(name), sql::literal(value)));
         // A pooler reports a process id of its own, and then nothing is set that could leak to its other
         // clients. So does the proxy in front of every Neon server, which pools only under such a host name.
         let is_direct = format!(
@@ -104,6 +98,11 @@ impl Server {
             !raw.host().contains("-pooler")
         );
         let mut connection = Connection::new(raw, self.clone());
+        let encoding = encoding.unwrap_or(connection.default_client_encoding());
+        let settings = settings::initial()
+            .chain((major >= 17).then_some(("transaction_timeout", "0")))
+            .chain([("client_encoding", encoding)])
+            .map(|(name, value)| format!("({}, {})", sql::literal(name), sql::literal(value)));
         // The check interval ends a blocked backend whose client has died.
         let applied = connection.query(&format!(
             "SET LOCAL search_path = ''; SELECT pg_backend_pid(), (current_setting('citus.version', true) IS NOT NULL)::text, \

@@ -32,6 +32,7 @@ const SETTINGS: [(&str, &str); 4] = [
 ];
 /// No deadlock detector sees a wait between two of pgmi's connections.
 const SHORT_LOCK_TIMEOUT: &str = "250ms";
+const UNDO_ATTEMPT: &str = "ROLLBACK TO attempt; RELEASE attempt";
 
 /// Its session has the target's own settings, for the checks, defaults and triggers that it runs. So
 /// all SQL on it must be safe under any `search_path`; see `settings::user_search_path`.
@@ -218,15 +219,9 @@ impl Writer {
 
     /// Runs `work` so that a fatal error inside it undoes only its own changes, and is the inner error.
     pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
-        self.queue("SAVEPOINT attempt")?;
-        match work(self).and_then(|value| self.finish().map(|_| value)) {
-            Ok(value) => self.queue("RELEASE attempt").map(|()| Ok(value)),
-            Err(error) if error.is_fatal() && error.sqlstate() != Some(SqlState::DISK_FULL) => {
-                self.undo("ROLLBACK TO attempt; RELEASE attempt")?;
-                Ok(Err(error))
-            }
-            Err(error) => Err(error),
-        }
+        let outcome = self.try_after_savepoint(work)?;
+        if outcome.is_ok() { self.queue("RELEASE attempt") } else { self.undo(UNDO_ATTEMPT) }?;
+        Ok(outcome)
     }
 
     /// As `attempt`, but the changes are undone even if it succeeds.
@@ -234,9 +229,21 @@ impl Writer {
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<Result<T>> {
-        self.execute("SAVEPOINT trial")?;
-        let outcome = self.attempt(work)?;
-        self.undo("ROLLBACK TO trial; RELEASE trial").map(|()| outcome)
+        let outcome = self.try_after_savepoint(work)?;
+        self.undo(UNDO_ATTEMPT).map(|()| outcome)
+    }
+
+    fn try_after_savepoint<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Result<T>> {
+        self.queue("SAVEPOINT attempt")?;
+        match work(self).and_then(|value| self.finish().map(|_| value)) {
+            Err(error) if !error.is_fatal() || error.sqlstate() == Some(SqlState::DISK_FULL) => {
+                Err(error)
+            }
+            outcome => Ok(outcome),
+        }
     }
 
     /// Waits for all that was sent, and returns the replies that were to be kept.

@@ -75,6 +75,40 @@ fn a_rollback_needs_no_plugin_and_no_superuser() {
     check_rollback(&pair);
 }
 
+/// `on_new` sets the new server up in a way that the cutover to it accepts.
+fn check_rollback_after(on_old: &str, on_new: &str, flags: &str) {
+    let [old, new] = [Role::Source, Role::Target].map(|role| start_cluster(role, ""));
+    let mut pair = Pair::of(old, new, "");
+    pair.source.sql(&format!("{TABLE}; {LOG}; INSERT INTO log VALUES (1); {on_old}"));
+    pair.publish_as("FOR ALL TABLES");
+    pair.target.sql("CREATE ROLE mover LOGIN SUPERUSER");
+    pair.target.use_role("mover");
+    pair.run(&format!("--copy-schema {flags}")).succeeded();
+    pair.target.sql(on_new);
+    check_rollback(&pair);
+}
+
+#[test]
+fn a_rollback_accepts_the_new_database_s_owner_and_the_grants_to_pgmi_s_role() {
+    check_rollback_after("", "ALTER DATABASE postgres OWNER TO mover; GRANT ALL ON t TO mover", "");
+}
+
+#[test]
+fn owners_and_grants_that_were_not_copied_stop_neither_a_cutover_nor_its_rollback() {
+    check_rollback_after("GRANT SELECT ON t TO pg_monitor", "", "--no-owner --no-acl");
+}
+
+#[test]
+fn a_rollback_is_refused_over_an_owner_that_changed_after_the_cutover() {
+    let pair = Pair::streaming(TABLE);
+    pair.catch_up();
+    pair.pgmi("cutover --fence --reverse").succeeded();
+    pair.target.sql("ALTER TABLE t OWNER TO pg_monitor");
+    pair.swapped("s_reverse", "cutover --fence")
+        .wait()
+        .failed(&["ALTER TABLE public.t OWNER TO pg_monitor", "the schemas differ"]);
+}
+
 #[test]
 fn what_would_break_the_way_back_is_refused_before_the_fence() {
     let pair = Pair::streaming(TABLE);

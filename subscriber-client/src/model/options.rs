@@ -69,6 +69,9 @@ pub struct SchemaOptions {
     /// Do not copy grants or default privileges, as pg_restore's flag does
     #[arg(long, visible_alias = "no-privileges")]
     pub no_acl: bool,
+    /// The target is the server that a cutover has left.
+    #[arg(skip)]
+    pub is_way_back: bool,
 }
 
 /// The target stores these, so that another command can stand in for the last `run`.
@@ -104,6 +107,13 @@ impl SubscriptionOptions {
         self.enum_hash_via_root = saved.map_or(makes_tables, |saved| saved.enum_hash_via_root);
         if let Some(saved) = saved.filter(|_| self.map.is_empty()) {
             self.map = saved.map.clone();
+        }
+        let earlier = saved.map(|saved| saved.schema).unwrap_or_default();
+        self.schema.is_way_back = earlier.is_way_back;
+        // A run that creates no object does not change what the existing ones were made without.
+        if !self.copy_schema && !self.ddl {
+            self.schema.no_owner |= earlier.no_owner;
+            self.schema.no_acl |= earlier.no_acl;
         }
         self.check_map()
     }
@@ -212,3 +222,21 @@ impl fmt::Display for StreamOption {
 }
 
 impl std::error::Error for StreamOption {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_schema_was_made_without_holds_until_a_run_creates_objects() {
+        let schema = SchemaOptions { no_owner: true, no_acl: true, is_way_back: true };
+        let saved = SubscriptionOptions { schema, ..Default::default() };
+        for (copy_schema, ddl, holds) in
+            [(false, false, true), (true, false, false), (false, true, false)]
+        {
+            let mut options = SubscriptionOptions { copy_schema, ddl, ..Default::default() };
+            options.inherit(Some(&saved)).unwrap();
+            assert_eq!(options.schema, SchemaOptions { no_owner: holds, no_acl: holds, ..schema });
+        }
+    }
+}

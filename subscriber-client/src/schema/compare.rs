@@ -149,7 +149,7 @@ pub fn differences_of_mapped(
         read_facts(bind!(query, Json(names.collect::<Vec<_>>())), &path_under(own), server)
     };
     let (wanted, present) = (read(&NameMap::default(), source)?, read(map, target)?);
-    let (mut found, path) = (compare(&wanted, &present, "", target)?, path_under(map));
+    let (mut found, path) = (compare(&wanted, &present, "", false, target)?, path_under(map));
     found.iter_mut().for_each(|own| {
         own.statements = format!("SET search_path = {path}; {}", sql::on_one_line(&own.statements))
     });
@@ -167,7 +167,7 @@ pub fn differences(
     let (database, user): (String, String) = (reply.get(0)?, reply.get(1)?);
     let (wanted, present) =
         (facts(subject, options, &database, source)?, facts(subject, options, &database, target)?);
-    let mut differences = compare(&wanted, &present, &user, target)?;
+    let mut differences = compare(&wanted, &present, &user, options.is_way_back, target)?;
     let [on_source, on_target] =
         [&wanted, &present].map(|facts| facts.iter().map(Fact::key).collect::<FxHashSet<String>>());
     // A function or a type has this grant from its creation on.
@@ -193,6 +193,7 @@ fn compare(
     wanted: &[Fact],
     present: &[Fact],
     user: &str,
+    is_way_back: bool,
     target: &mut Connection,
 ) -> Result<Vec<Difference>> {
     let on_source: FxHashSet<String> = wanted.iter().map(Fact::key).collect();
@@ -214,6 +215,9 @@ fn compare(
         let comes_with_parent = matches!(fact.kind.as_str(), "column" | "NOT NULL" | "DEFAULT")
             || fact.is_grant_to_all() && fact.name.starts_with("on function ");
         let is_alike = match twin {
+            // These two are what the cutover in the other direction has accepted.
+            _ if is_way_back && fact.is_default => true,
+            Some(twin) if is_way_back && twin.is_default && twin.kind == "owner" => true,
             None => {
                 fact.parent.as_ref().is_some_and(is_new)
                     && (comes_with_parent || fact.kind == "owner" && fact.definition == user)

@@ -276,7 +276,7 @@ mod tests {
             ("ALTER PUBLICATION", "ALTER PUBLICATION p ADD TABLE t", None),
         ] {
             let sql = command(tag, text)
-                .sql(SchemaOptions { no_owner: true, no_acl: true }, None)
+                .sql(SchemaOptions { no_owner: true, no_acl: true, is_way_back: false }, None)
                 .unwrap();
             assert_eq!(sql.as_deref(), expected);
         }

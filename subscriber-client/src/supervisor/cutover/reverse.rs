@@ -13,7 +13,7 @@ use crate::model::fingerprint::RowFilter;
 use crate::model::interrupt::Task;
 use crate::model::name_map::NameMap;
 use crate::model::oid::SourceOid;
-use crate::model::options::{Plugin, SubscriptionOptions};
+use crate::model::options::{Plugin, SchemaOptions, SubscriptionOptions};
 use crate::model::sql::{self, ident, literal};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::slot::{self, Creation};
@@ -192,7 +192,10 @@ pub(super) fn prepare(
     let options = SubscriptionOptions {
         publications: vec![name.clone()],
         no_copy: true,
-        schema: forward_options.schema,
+        schema: SchemaOptions {
+            is_way_back: !forward_options.schema.is_way_back,
+            ..forward_options.schema
+        },
         map: map.inverse(forward.tables.iter().map(|table| &table.name)),
         copy_jobs: forward_options.copy_jobs,
         plugin: forward_options.plugin.filter(|&plugin| plugin == Plugin::Pgoutput),

@@ -14,8 +14,12 @@ fn catch_up(pair: &Pair, flags: &str) -> Output {
     assert!(!output.mentions("one transaction at a time"), "{output:?}");
     pair.target
         .wait_for("NOT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = 'pgmi')");
-    pair.target
-        .wait_for("(SELECT n_tup_upd > 0 FROM pg_stat_user_tables WHERE relname = 'subscription')");
+    // On 14 a collector takes the counts in their order, so they are all there once a later reset shows.
+    let now = pair.target.value("SELECT now()");
+    pair.target.sql("SELECT pg_stat_reset_single_table_counters('pgmi.subscription'::regclass)");
+    pair.target.wait_for(&format!(
+        "(SELECT stats_reset > '{now}' FROM pg_stat_database WHERE datname = current_database())"
+    ));
     output
 }
 

@@ -220,7 +220,7 @@ fn a_target_that_was_made_by_hand_gets_the_ddl_of_its_own_tables_and_is_never_em
     pair.run("--no-copy --ddl").succeeded().says(&["a table that is not published"]);
     pair.source.assert_same(&pair.target, &["public.users".into()]);
     pair.source.sql("ALTER TABLE users ADD r float8 DEFAULT random()");
-    pair.run("--no-copy --ddl").succeeded().says(&["pgmi resync public.users"]);
+    pair.run("--no-copy --ddl").failed(&["pgmi resync public.users"]);
     assert_eq!(pair.target.count("users"), 2001);
     pair.pgmi("resync users").succeeded();
     pair.source.assert_same(&pair.target, &["public.users".into()]);
@@ -264,9 +264,10 @@ fn a_kill_inside_or_after_a_transaction_with_ddl_neither_loses_nor_repeats_it() 
     pair.source.sql(USERS);
     pair.publish_as(ALL);
     pair.run(FLAGS).succeeded();
-    for (n, point) in ["after-replay-ddl", "after-commit", "after-mark-copying", "after-copy-chunk"]
-        .into_iter()
-        .enumerate()
+    for (n, point) in
+        ["after-replay-ddl", "after-commit", "after-mark-copying", "before-commit-in-place"]
+            .into_iter()
+            .enumerate()
     {
         pair.source.sql(&format!(
             "ALTER TABLE users ADD r{n} float8 DEFAULT random(); CREATE TABLE t{n} AS TABLE users"

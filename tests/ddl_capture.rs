@@ -5,7 +5,7 @@ use crate::support::*;
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY)";
 const INSTALLED: &str = "(SELECT FROM pg_event_trigger UNION ALL SELECT FROM pg_namespace WHERE nspname = 'pgmi_ddl' \
-                         UNION ALL SELECT FROM pg_publication WHERE pubname <> 'pub') AS parts";
+                         UNION ALL SELECT FROM pg_publication WHERE pubname LIKE 'pgmi_ddl%') AS parts";
 
 fn following(setup: &str) -> Pair {
     let pair = Pair::new(setup);
@@ -176,4 +176,43 @@ fn a_role_that_the_target_lacks_is_a_stop_with_its_fix() {
     pair.run(FLAGS).succeeded();
     pair.source.sql("ALTER EVENT TRIGGER \"!pgmi_ddl_drop\" DISABLE");
     pair.run(FLAGS).failed(&["DDL may have been missed"]);
+}
+
+#[test]
+fn a_capture_of_version_1_goes_on_and_is_upgraded_by_a_role_that_may() {
+    for (role, version) in [("postgres", "upgraded"), ("mover", "kept")] {
+        let mut pair =
+            Pair::new("CREATE ROLE mover LOGIN REPLICATION; GRANT pg_read_all_data TO mover");
+        pair.source.sql(TABLE);
+        pair.publish_as("FOR ALL TABLES");
+        pair.source.sql(include_str!("golden/capture-v1.sql"));
+        pair.source.use_role(role);
+        pair.run(FLAGS).succeeded();
+        pair.source.each(
+            "ALTER TABLE t ADD n int DEFAULT 7\nINSERT INTO t VALUES (1); CREATE VIEW v AS TABLE t",
+        );
+        pair.run("").succeeded();
+        pair.assert_equal();
+
+        // Only version 2 records that the source dropped the view too.
+        if version == "kept" {
+            pair.source.sql("DROP TABLE t CASCADE");
+            pair.run("").failed(&["public.v"]);
+            pair.target.sql("DROP VIEW v");
+            pair.source.sql(&pair.pgmi("capture-sql").succeeded().stdout);
+            pair.source.sql(&format!("{TABLE}; CREATE VIEW v AS TABLE t"));
+        }
+        pair.source.sql("DROP TABLE t CASCADE");
+        pair.run("").succeeded();
+        assert_eq!(pair.target.count("pg_class WHERE relname IN ('t', 'v')"), 0);
+    }
+}
+
+#[test]
+fn a_revoke_is_left_out_only_if_all_that_it_names_is_missing() {
+    let pair = following("CREATE ROLE reader");
+    pair.source.sql("GRANT SELECT ON t TO reader; CREATE TEMP TABLE scratch (); GRANT SELECT, INSERT ON scratch TO reader");
+    pair.run("").succeeded();
+    pair.source.sql("CREATE TEMP TABLE scratch (); REVOKE ALL ON scratch, t FROM reader");
+    pair.run("").failed(&["REVOKE ALL ON scratch, t"]);
 }

@@ -1,10 +1,13 @@
 //! Random schemas and random transactions, streamed in small blocks, must end equal, with no crash
-//! of a server.
+//! of a server. A target may be distant, and have columns, rows and triggers of its own.
 //! `PGMI_SEEDS` sets how many seeds run, and `PGMI_FIRST_SEED` where they start.
+
+use std::time::Duration;
 
 use postgres::error::SqlState;
 use rand::prelude::*;
 
+use crate::differential_target::{FIRST_RESIDENT, OwnData};
 use crate::support::*;
 
 /// A type, and its value for the integer `k`.
@@ -151,7 +154,7 @@ impl Generator {
         let name = &table.name;
         let rows = *[1, 1, 3, 20, 150, 900].choose(&mut self.random).unwrap();
         let picked = format!(
-            "id IN (SELECT id FROM {name} ORDER BY hashint4(id + {}) LIMIT {rows})",
+            "id IN (SELECT id FROM {name} WHERE id < {FIRST_RESIDENT} ORDER BY hashint4(id + {}) LIMIT {rows})",
             self.random.random_range(0..3)
         );
         let values: Vec<String> = table
@@ -284,7 +287,14 @@ fn check_seed(pair: &mut Pair, seed: u64) -> bool {
         ["zstd", "lz4", "none"][seed as usize % 3],
         1 + seed % 4 / 3
     );
-    pair.run(&flags).succeeded();
+    // These draws have a generator of their own, so that they do not change a seed's traffic.
+    let mut random = StdRng::seed_from_u64(!seed);
+    let names = generator.tables.iter().map(|table| table.name.as_str());
+    let own = OwnData::draw(pair, names, &mut random, || drop(pair.run(&flags).succeeded()));
+    let _link = (!pair.is_citus() && random.random_bool(0.25)).then(|| {
+        let round_trip = Duration::from_millis(random.random_range(5..40));
+        Pair::delayed_link(&pair.target_server, &mut pair.target, round_trip)
+    });
     let live = seed.is_multiple_of(2).then(|| pair.start(&flags));
     // For each session, its tables' columns at BEGIN and at each savepoint.
     let mut saved: [Vec<Vec<Table>>; 2] = Default::default();
@@ -335,6 +345,9 @@ fn check_seed(pair: &mut Pair, seed: u64) -> bool {
     pair.assert_no_crash();
     pair.pgmi("drop").succeeded();
     pair.source.sql("DROP PUBLICATION pub");
+    if was_decoded {
+        own.check_and_remove(pair);
+    }
     generator.tables.iter().for_each(|table| pair.source.sql(&table.remove_unpublished()));
     pair.assert_equal();
     Db::on(&pair.source_server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));

@@ -89,6 +89,22 @@ fn draw(templates: &[&str], random: &mut StdRng) -> String {
     words.map(fill).collect()
 }
 
+/// Old rows that wait for a new copy may fail a later statement. That is the only stop allowed, and its fix must work.
+fn follow_stops(pair: &Pair, mut output: Output) -> Output {
+    while let Some((_, rest)) = output.stderr.rsplit_once("empty them with: pgmi ") {
+        eprintln!("stopped: {rest}");
+        output = pair.pgmi(rest.lines().next().unwrap());
+    }
+    output.succeeded()
+}
+
+/// Kills the client, unless it has stopped.
+fn kill(pair: &Pair, mut client: Process) {
+    if !client.is_running() {
+        follow_stops(pair, client.wait().exited(1));
+    }
+}
+
 /// Returns how many statements the target ran.
 fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
     let database = format!("seed{seed}");
@@ -126,8 +142,7 @@ fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
                 .unwrap()
                 .to_string(),
             20..23 if is_live => {
-                assert!(client.as_mut().unwrap().is_running());
-                drop(client.take());
+                kill(pair, client.take().unwrap());
                 client = Some(pair.spawn(&flags));
                 continue;
             }
@@ -157,9 +172,8 @@ fn check_seed(pair: &mut Pair, seed: u64) -> u64 {
     }
     sessions.iter_mut().for_each(|session| session.sql("COMMIT"));
     drop(sessions);
-    if let Some(mut client) = client {
-        assert!(client.is_running());
-    }
+    client.into_iter().for_each(|client| kill(pair, client));
+    follow_stops(pair, pair.run(&flags));
     let output = pair.run(&flags).succeeded();
     pair.assert_no_crash();
     pair.assert_equal();

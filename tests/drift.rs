@@ -37,7 +37,7 @@ fn a_widened_column_is_named_once_a_value_does_not_fit() {
     check_drift(
         "CREATE TABLE t (v varchar(2))",
         "ALTER TABLE t ALTER v TYPE varchar(9); INSERT INTO t VALUES ('longer')",
-        &["22001"],
+        &["would change the value \"longer\""],
     );
 }
 
@@ -90,6 +90,6 @@ fn a_column_added_with_a_volatile_default_gets_the_sources_values() {
     pair.run("").succeeded();
     pair.source.each("ALTER TABLE t ADD r float8 DEFAULT random()\nINSERT INTO t VALUES (2)");
     pair.target.sql(&pair.run("").failed(&["no column r"]).fixes("target"));
-    pair.run("").succeeded().says(&["public.t was rewritten", "copied again"]);
+    pair.run("").succeeded().says(&["public.t had a column added", "copied again"]);
     pair.assert_equal();
 }

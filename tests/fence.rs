@@ -118,7 +118,7 @@ fn a_table_whose_rows_the_stream_has_missed_is_compared_even_without_verify() {
     pair.source.sql(INSERT);
     pair.catch_up();
     pair.source.sql("ALTER TABLE t ALTER v TYPE text USING 'computed'");
-    pair.pgmi("cutover --fence --no-verify").failed(&["different  (id)=(1)"]);
+    pair.pgmi("cutover --fence --no-verify").failed(&["their values differ", "were not blocked"]);
 }
 
 #[test]

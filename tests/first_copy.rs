@@ -244,7 +244,7 @@ fn a_table_that_left_and_came_back_is_copied_again_or_stops_the_run() {
              ALTER PUBLICATION pub ADD TABLE t\nINSERT INTO t VALUES (3)",
         );
         if !flags.is_empty() {
-            pair.run(flags).failed(&["left the publication and came back", "pgmi resync public.t"]);
+            pair.run(flags).failed(&["out of the publications", "pgmi resync public.t"]);
             pair.pgmi("resync t").succeeded();
         }
         pair.run(flags).succeeded();
@@ -260,7 +260,9 @@ fn the_last_rows_of_a_replaced_table_reach_a_target_that_keeps_history() {
     pair.source.each(
         "INSERT INTO t VALUES (1)\nDROP TABLE t; CREATE TABLE t (n int)\nINSERT INTO t VALUES (2)",
     );
-    pair.run("").succeeded().says(&["was replaced"]);
+    pair.run("").failed(&["was replaced", "pgmi skip --table public.t"]);
+    pair.pgmi("skip --table t").succeeded();
+    pair.run("").succeeded();
     assert_eq!(pair.target.rows("TABLE t"), ["1", "2"]);
 }
 

@@ -65,7 +65,8 @@ fn anchor(heading: &str) -> String {
 #[test]
 fn every_link_leads_to_a_page_and_a_heading() {
     let docs = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages: Vec<PathBuf> = docs.chain([root().join("README.md")]).collect();
+    let pages: Vec<PathBuf> =
+        docs.chain(["README.md", "CHANGELOG.md"].map(|name| root().join(name))).collect();
     for page in pages.iter().filter(|page| page.extension().is_some_and(|end| end == "md")) {
         let text = fs::read_to_string(page).unwrap();
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());

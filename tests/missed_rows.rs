@@ -1,4 +1,4 @@
-//! The stream omits some changes. Each such gap ends in a new copy, a stop, or a note in `status`.
+//! The stream omits some changes. Each such gap ends in a new copy or a stop.
 
 use crate::support::*;
 
@@ -75,12 +75,13 @@ fn a_gap_made_while_the_client_runs_is_copied() {
 }
 
 #[test]
-fn a_table_that_may_not_be_emptied_keeps_its_rows_and_its_note_until_a_resync() {
+fn a_table_that_is_only_streamed_keeps_its_rows_and_is_a_stop_until_a_resync() {
     for (schema, publication, gap) in GAPS {
         let pair = filled(schema, publication, "--no-copy");
         pair.source.sql(gap);
-        pair.run("--no-copy").says(&["pgmi resync public.t"]);
-        pair.run("--no-copy");
+        for _ in 0..2 {
+            pair.run("--no-copy").failed(&["pgmi resync public.t"]);
+        }
         assert_eq!(pair.target.value("SELECT sum(n) FROM t"), "55");
         pair.pgmi("status").succeeded().says(&["pgmi resync public.t"]);
         pair.pgmi("resync --all").succeeded();
@@ -92,11 +93,18 @@ fn a_table_that_may_not_be_emptied_keeps_its_rows_and_its_note_until_a_resync() 
 
 #[test]
 fn a_rewrite_that_changes_no_row_sends_none_again_and_keeps_the_stream() {
-    for schema in [PLAIN, KEYLESS] {
+    for (schema, rewrite, words) in [
+        (PLAIN, "VACUUM FULL t", "public.t was only vacuumed"),
+        (
+            KEYLESS,
+            "ALTER TABLE t ALTER n TYPE int USING n + 0",
+            "public.t is equal on both servers",
+        ),
+    ] {
         let pair = filled(schema, "FOR ALL TABLES", "");
         let mut client = pair.start("");
-        pair.source.each("VACUUM FULL t\nINSERT INTO t VALUES (99, 99)");
-        client.wait_for_log("public.t is equal on both servers");
+        pair.source.each(&format!("{rewrite}\nINSERT INTO t VALUES (99, 99)"));
+        client.wait_for_log(words);
         assert_no_note(&pair);
         let output = client.stop().says(&["copied 0 rows"]);
         assert!(
@@ -144,16 +152,126 @@ fn until_an_lsn_applies_nothing_later_and_says_what_is_not_compared() {
     let lsn = pair.source.value("SELECT pg_current_wal_lsn()");
     pair.source.sql("INSERT INTO t VALUES (99, 99)");
     pair.pgmi(&format!("run --publication pub --until {lsn}"))
-        .succeeded()
-        .says(&["warning: public.t is not yet compared"]);
+        .failed(&["public.t", "not yet compared"]);
     assert_eq!(pair.target.count("t"), 10);
 }
 
 #[test]
-fn a_role_that_may_not_read_the_table_gets_a_warning() {
+fn a_role_that_may_not_read_a_table_that_needs_a_comparison_is_stopped() {
     let mut pair = filled(PLAIN, "FOR ALL TABLES", "");
     pair.source.sql(&format!("CREATE ROLE mover LOGIN REPLICATION; {USING}"));
     pair.source.use_role("mover");
-    pair.run("").succeeded().says(&["cannot compare public.t", "42501", "pgmi resync public.t"]);
+    pair.run("").failed(&["public.t", "42501"]);
     assert_eq!(pair.target.count("t"), 10);
+}
+
+#[test]
+fn a_change_to_a_publication_hides_no_gap_even_if_it_is_undone() {
+    let pair = Pair::new("");
+    let in_schema = if pair.major() >= 15 { "FOR TABLES IN SCHEMA public" } else { LEAVES };
+    for (publication, steps) in [
+        (LEAVES, "ALTER PUBLICATION pub SET (publish = 'insert')\nDELETE FROM t WHERE id < 6
+                  ALTER PUBLICATION pub SET (publish = 'insert, update, delete, truncate')"),
+        (in_schema, "CREATE SCHEMA staging; ALTER TABLE t SET SCHEMA staging\nINSERT INTO staging.t VALUES (50, 50)
+                     ALTER TABLE staging.t SET SCHEMA public"),
+        (LEAVES, "ALTER PUBLICATION pub RENAME TO other\nUPDATE t SET n = 0\nALTER PUBLICATION other RENAME TO pub"),
+    ] {
+        let pair = filled(PLAIN, publication, "");
+        pair.source.each(&format!("{steps}\n{LATER}"));
+        let output = pair.run("");
+        // pgoutput itself fails at a change for which its publication did not exist.
+        if output.mentions("resync --all") && pair.via != Via::Plugin {
+            pair.pgmi("resync --all").succeeded();
+        } else {
+            output.succeeded();
+        }
+        pair.assert_equal();
+    }
+}
+
+#[test]
+fn a_publication_that_is_renamed_for_good_loses_no_row() {
+    if !needs_plugin() {
+        return;
+    }
+    let pair = filled(PLAIN, LEAVES, "");
+    pair.source.each("INSERT INTO t VALUES (50, 50)\nALTER PUBLICATION pub RENAME TO shop\nINSERT INTO t VALUES (51, 51)");
+    pair.pgmi("run --publication shop --until now").succeeded();
+    pair.assert_equal();
+}
+
+#[test]
+fn values_that_a_column_or_a_type_gets_with_no_rewrite_arrive() {
+    let stamp = "ALTER TABLE t ADD seen timestamptz DEFAULT now()";
+    let swap = "ALTER TYPE tone RENAME VALUE 'lo' TO 'x'; ALTER TYPE tone RENAME VALUE 'hi' TO 'lo'; ALTER TYPE tone RENAME VALUE 'x' TO 'hi'";
+    for (on_source, on_target) in [
+        ("ALTER TABLE t DROP n; ALTER TABLE t ADD n int", ""),
+        ("ALTER TABLE t DROP n, ADD n int DEFAULT random() * 1e6", ""),
+        (stamp, stamp),
+        (swap, ""),
+    ] {
+        for flags in ["", "--ddl"] {
+            let pair = filled(
+                "CREATE TYPE tone AS ENUM ('lo', 'hi'); CREATE TABLE t (id int PRIMARY KEY, n int, tones tone[] DEFAULT '{lo}')",
+                LEAVES,
+                flags,
+            );
+            if flags.is_empty() {
+                pair.target.sql(on_target);
+            }
+            pair.source.each(&format!("{on_source}\nINSERT INTO t (id) VALUES (99)"));
+            pair.run(flags).succeeded();
+            pair.assert_equal();
+        }
+    }
+}
+
+#[test]
+fn a_parents_new_column_leaves_the_values_of_a_child_that_already_had_it() {
+    let pair = filled(
+        &format!("{PLAIN}; CREATE TABLE child (seen timestamptz) INHERITS (t)"),
+        "FOR ALL TABLES",
+        "--ddl",
+    );
+    pair.source.each("INSERT INTO child VALUES (50, 50, '2001-01-01')\nALTER TABLE t ADD seen timestamptz DEFAULT now()");
+    pair.run("").succeeded();
+    pair.assert_equal();
+}
+
+#[test]
+fn a_detach_that_was_left_unfinished_is_a_stop_with_its_fix() {
+    let pair = filled(PARTITIONED, "FOR ALL TABLES WITH (publish_via_partition_root)", "");
+    let reader = pair.source.open("BEGIN; SELECT FROM t");
+    let detach = "ALTER TABLE mid DETACH PARTITION t0";
+    pair.source.open("SET statement_timeout = '1s'").error(&format!("{detach} CONCURRENTLY"));
+    drop(reader);
+    pair.source.sql("INSERT INTO t0 VALUES (50, 50)");
+    pair.source.sql(&pair.run("").failed(&["FINALIZE"]).fixes("source"));
+    pair.target.sql(&pair.run("").exited(1).fixes("target"));
+    pair.target.sql(&pair.run("").failed(&["already holds rows"]).fixes("target"));
+    pair.run("").succeeded();
+    pair.assert_equal();
+    assert_eq!(pair.target.count("t0"), 11);
+}
+
+#[test]
+fn ddl_on_a_type_at_any_depth_during_a_copy_leaves_the_right_values() {
+    let pair = Pair::new(&format!(
+        "{GATE}; CREATE TYPE tone AS ENUM ('lo', 'hi'); CREATE DOMAIN mood AS tone; CREATE TYPE day AS (moods mood[]);
+         CREATE TABLE t (id int PRIMARY KEY, days day[])"
+    ));
+    pair.source
+        .sql("INSERT INTO t SELECT g, ARRAY[ROW('{lo}')::day] FROM generate_series(1, 100) g");
+    pair.target.sql("ALTER TABLE t ADD CHECK (gate())");
+    pair.publish();
+    let gate = pair.target.close_gate();
+    let mut client = pair.spawn("--ddl");
+    pair.target.wait_at_gate();
+    pair.source.each(
+        "UPDATE t SET id = -id WHERE id < 10
+         ALTER TYPE tone RENAME VALUE 'lo' TO 'x'; ALTER TYPE tone RENAME VALUE 'hi' TO 'lo'; ALTER TYPE tone RENAME VALUE 'x' TO 'hi'",
+    );
+    drop(gate);
+    pair.settle_or_exit(&mut client);
+    pair.assert_equal();
 }

@@ -119,7 +119,7 @@ fn only_the_published_actions_are_sent() {
         pair.target.rows("SELECT * FROM a UNION ALL SELECT * FROM b"),
         ["1|a", "2|b", "2|c"]
     );
-    pair.pgmi("verify").succeeded().says(&["not comparable  public.a"]);
+    pair.pgmi("verify").failed(&["NOT COMPARABLE  public.a"]);
 }
 
 const PARTITIONED: &str = "CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);

@@ -135,8 +135,8 @@ fn a_filled_table_that_takes_the_name_on_the_target_is_compared_and_never_emptie
         pair.target.sql(&format!("{ROTATE}; INSERT INTO a {rows}"));
         pair.source.sql(WRITE);
         pair.run("")
-            .succeeded()
-            .says(&["the earlier one, now public.old, gets no more rows", "copied 0 rows"]);
+            .exited(i32::from(!is_equal))
+            .says(&["the earlier one, now public.old, gets no more rows"]);
         assert_eq!((pair.target.count("a"), pair.target.count("old")), (2, 1));
         assert_eq!(pair.pgmi("status").succeeded().mentions("pgmi resync public.a"), !is_equal);
     }
@@ -181,7 +181,8 @@ fn a_dump_of_the_target_keeps_each_table_s_identity() {
         .sql(&dump.lines().filter(|line| !line.starts_with('\\')).collect::<Vec<_>>().join("\n"));
     pair.target = restored;
     pair.source.sql(WRITE);
-    pair.run("").succeeded().says(&["copied 0 rows"]);
+    pair.run("").failed(&["--adopt-slot"]);
+    pair.run("--adopt-slot").succeeded().says(&["copied 0 rows"]);
     pair.target.sql(SWAP);
     pair.assert_equal();
 }

@@ -89,7 +89,7 @@ fn rows_that_the_stream_keeps_changing_are_repaired() {
         "INSERT INTO hot SELECT g, 0 FROM generate_series(1, 20) g; INSERT INTO log (n) SELECT generate_series(1, 9000)",
     );
     let client = pair.start("");
-    pair.target.sql("DELETE FROM hot WHERE id % 2 = 0; DELETE FROM log WHERE id % 20 = 0");
+    pair.target.sql("UPDATE hot SET id = -id WHERE id % 2 = 0; DELETE FROM log WHERE id % 20 = 0");
     let writer = Writer::start(
         &pair.source,
         "UPDATE hot SET n = n + 1; DELETE FROM log WHERE id = (SELECT min(id) FROM log); INSERT INTO log (n) VALUES (0) RETURNING id",
@@ -115,5 +115,47 @@ fn what_cannot_be_repaired_says_why_and_is_left_as_it_was() {
     ]);
     assert_eq!(pair.target.count("t WHERE n = 0"), 2);
     pair.run("--slot other --no-copy").succeeded();
-    pair.pgmi("verify --repair").failed(&["another subscription fills it too"]);
+    pair.pgmi("verify --repair").failed(&["another subscription also fills it"]);
+}
+
+#[test]
+fn a_repair_writes_rows_as_a_copy_does() {
+    for (schema, damage) in [
+        ("ALTER TABLE t ADD CHECK (place > 1) NOT VALID", "DELETE FROM t WHERE id = 1"),
+        ("", "UPDATE t SET place = -place; UPDATE t SET place = 1 + id % 1500"),
+    ] {
+        let pair = copied(
+            "CREATE TABLE t (id int PRIMARY KEY, place int UNIQUE)",
+            "INSERT INTO t SELECT g, g FROM generate_series(1, 1500) g",
+        );
+        pair.both(schema);
+        pair.target.sql(&format!("ALTER TABLE t ADD own text DEFAULT 'kept'; ALTER TABLE t ALTER own DROP DEFAULT; {damage}"));
+        let own_values = pair.target.count("t");
+        pair.pgmi("verify --repair").succeeded().says(&["1 repaired"]);
+        pair.assert_equal();
+        assert_eq!(pair.target.count("t WHERE own = 'kept'"), own_values);
+        let constraints = "SELECT conname, convalidated FROM pg_constraint WHERE conrelid = 't'::regclass ORDER BY 1";
+        assert_eq!(pair.target.rows(constraints), pair.source.rows(constraints));
+    }
+}
+
+#[test]
+fn an_update_that_finds_no_row_brings_it_back_unless_the_table_is_only_streamed() {
+    let large = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 500) g)";
+    for (flags, value, rows) in [("", "'small'", 2), ("", large, 2), ("--no-copy", "'small'", 1)] {
+        let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY, n int, v text)");
+        pair.publish();
+        pair.run(flags).succeeded();
+        pair.source.sql(&format!("INSERT INTO t VALUES (1, 0, {value}), (2, 0, '')"));
+        pair.run(flags).succeeded();
+        pair.target.sql("DELETE FROM t WHERE id = 1");
+        pair.source.sql("UPDATE t SET n = 99");
+        pair.run(flags).succeeded();
+        assert_eq!(pair.target.count("t WHERE n = 99"), rows);
+        if flags.is_empty() {
+            pair.assert_equal();
+        } else {
+            assert_eq!(pair.target.value("SELECT missing_rows FROM pgmi.subscription"), "1");
+        }
+    }
 }

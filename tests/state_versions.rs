@@ -5,6 +5,7 @@ use crate::support::*;
 
 const VERSION_1: &str = include_str!("golden/state-v1.sql");
 const VERSION_2: &str = include_str!("golden/state-v2.sql");
+const VERSION_3: &str = include_str!("golden/state-v3.sql");
 
 fn stopped_in_mid_copy(state: &str) -> Pair {
     let pair =
@@ -29,7 +30,7 @@ fn stopped_in_mid_copy(state: &str) -> Pair {
 
 #[test]
 fn a_state_of_each_version_resumes_where_it_stopped() {
-    for state in [VERSION_1, VERSION_2] {
+    for state in [VERSION_1, VERSION_2, VERSION_3] {
         let pair = stopped_in_mid_copy(state);
         pair.pgmi("status").succeeded().says(&[
             "streaming   public.t",
@@ -40,7 +41,7 @@ fn a_state_of_each_version_resumes_where_it_stopped() {
         pair.pgmi("cutover").succeeded().says(&["copying 1 table(s)"]);
         pair.assert_equal();
         assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'half_id'"), 1);
-        assert_eq!(pair.target.rows("TABLE pgmi.version"), ["2"]);
+        assert_eq!(pair.target.rows("TABLE pgmi.version"), ["3"]);
     }
 }
 
@@ -88,10 +89,10 @@ fn a_role_that_may_not_migrate_the_state_is_told_how_it_can() {
 fn a_newer_state_is_refused_by_name() {
     let pair = Pair::streaming("CREATE TABLE t (n int)");
     pair.catch_up();
-    pair.target.sql("UPDATE pgmi.version SET version = 3");
+    pair.target.sql("UPDATE pgmi.version SET version = 4");
     for command in ["run --publication pub", "check --publication pub", "status", "verify", "drop"]
     {
-        pair.pgmi(command).failed(&["schema has version 3", "upgrade pgmi"]);
+        pair.pgmi(command).failed(&["schema has version 4", "upgrade pgmi"]);
     }
     assert_eq!(pair.source.count("pg_replication_slots"), 1);
 }

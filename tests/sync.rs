@@ -339,7 +339,7 @@ fn a_gap_during_a_copy_is_found_and_a_resync_during_it_starts_it_again() {
         pair.source.each(statements);
         let resync = statements.is_empty().then(|| Process::spawn(&mut pair.command("resync big")));
         pair.target.wait_for("NOT EXISTS (SELECT FROM pgmi.table_sync)");
-        pair.target.sql("INSERT INTO big VALUES (0)");
+        resync.iter().for_each(|_| pair.target.sql("INSERT INTO big VALUES (0)"));
         drop(gate);
         resync.map(|resync| resync.wait().succeeded());
         client.wait_for_log(words);

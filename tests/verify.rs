@@ -250,9 +250,11 @@ fn verify_never_empties_a_table() {
     pair.source.sql("INSERT INTO t VALUES (1)");
     pair.publish();
     pair.run("").succeeded();
-    pair.source.each(
-        "ALTER PUBLICATION pub DROP TABLE t\nUPDATE t SET n = 2\nALTER PUBLICATION pub ADD TABLE t",
-    );
+    // That resync is killed while its snapshot waits for this transaction.
+    let writer = pair.source.open("BEGIN; SELECT txid_current()");
+    let resync = Process::spawn(&mut pair.command("resync t"));
+    pair.source.wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
+    drop((resync, writer));
     pair.pgmi("verify").failed(&["public.t needs a new copy", "pgmi run"]);
     assert_eq!(pair.target.rows("TABLE t"), ["1"]);
     pair.run("").succeeded();

@@ -201,7 +201,12 @@ impl Pair {
 
     /// Has pgmi reach a database through a link from now on.
     pub fn link(server: &Cluster, database: &mut Db) -> Link {
-        let link = Link::to("127.0.0.1", server.port, Shape::default()).unwrap();
+        Self::delayed_link(server, database, Duration::ZERO)
+    }
+
+    pub fn delayed_link(server: &Cluster, database: &mut Db, round_trip: Duration) -> Link {
+        let link =
+            Link::to("127.0.0.1", server.port, Shape { round_trip, ..Shape::default() }).unwrap();
         database.for_pgmi =
             database.conninfo.replace(&server.port.to_string(), &link.port.to_string());
         link

@@ -2,7 +2,7 @@
 
 /// The schema of a target's state. Its tables are never replicated.
 pub const STATE_SCHEMA: &str = "pgmi";
-pub const STATE_TABLES: [&str; 8] = [
+pub const STATE_TABLES: [&str; 9] = [
     "version",
     "subscription",
     "table_state",
@@ -11,6 +11,7 @@ pub const STATE_TABLES: [&str; 8] = [
     "table_sync",
     "copied_range",
     "queue",
+    "row_count",
 ];
 
 /// A transaction that emits a logical message with this prefix is sent even if it is empty.

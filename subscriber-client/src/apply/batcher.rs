@@ -16,8 +16,8 @@ use super::transaction::{Step, Transaction};
 use crate::model::error::Result;
 use crate::model::oid::TargetOid;
 use crate::model::options::OnConflict;
-use crate::target::{Emptied, RelationMapping, Writer};
-use crate::telemetry::Tally;
+use crate::model::tally::Tally;
+use crate::target::{Emptied, OnMissing, RelationMapping, Writer};
 
 /// What waits, over all tables, is written once it takes this much memory.
 const MAX_PENDING_BYTES: usize = 16 << 20;
@@ -52,6 +52,8 @@ pub struct ChangeBatcher {
     pub reports: Reports,
     /// The writes that could not be collapsed, whatever their keys.
     pub uncollapsed: usize,
+    /// A trigger may run at the commit, and must not see the rows of a later transaction then.
+    pub has_deferrable_trigger: bool,
 }
 
 impl ChangeBatcher {
@@ -64,6 +66,7 @@ impl ChangeBatcher {
             reloads: Reloads::default(),
             reports: Reports::default(),
             uncollapsed: 0,
+            has_deferrable_trigger: false,
         }
     }
 
@@ -112,6 +115,8 @@ impl ChangeBatcher {
         writer: &mut Writer,
     ) -> Result<()> {
         let (oid, rows) = (mapping.table.oid, changes.rows());
+        self.has_deferrable_trigger |=
+            mapping.table.triggers.is_some_and(|triggers| triggers.deferrable);
         let observer = mapping.table.observes_order().then_some(oid);
         if std::mem::replace(&mut self.observer, observer) != observer {
             self.finish(writer)?;
@@ -129,15 +134,14 @@ impl ChangeBatcher {
         }
         let lookup = match self.tables.get(&oid) {
             Some(table) => table.lookup,
+            None if mapping.on_missing == OnMissing::CopyAgain => Lookup::None,
             None => self.lookup_for(oid),
         };
         let is_huge = rows.copy_tuples().len() > HUGE_BATCH_BYTES;
         if is_huge || (is_insert && rows.len() >= BULK_ROWS && !lookup.resolves_conflicts()) {
             self.write_table(oid, false, writer)?;
             let (lsns, reports) = (&[(0, lsn)], &mut self.reports);
-            return TableWrite { mapping, changes, lsns, lookup, reports, writer }
-                .in_order(0..rows.len())
-                .map(drop);
+            return TableWrite { mapping, changes, lsns, lookup, reports, writer }.run_in_order();
         }
         let mut rest = changes.iter().peekable();
         while rest.peek().is_some() {

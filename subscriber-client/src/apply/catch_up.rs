@@ -1,23 +1,23 @@
 //! Applies a table's changes from the queue. Each is removed in the transaction that applies it.
 
 use pgmi_wire::internal::{Compression, Encoder};
-use pgmi_wire::{Change, Commit, Decoder, FORMAT_VERSION, Message};
+use pgmi_wire::{Change, Commit, Decoder, FORMAT_VERSION, Lsn, Message};
 
 use super::batcher::{Approach, ChangeBatcher};
 use super::buffer::{StreamEvent, TransactionBuffer};
 use super::mismatched::MismatchedTables;
-use super::reports::Reports;
 use super::spool::SpoolDir;
 use super::transaction::Transaction;
 use super::{RelationMap, serial};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::oid::SourceOid;
 use crate::model::options::OnConflict;
-use crate::store::Subscription;
+use crate::model::tally::Tally;
 use crate::store::queue::{self, Key, Reading};
+use crate::store::{Subscription, notes};
 use crate::target::{Expect, Writer};
+use crate::telemetry::Metrics;
 use crate::telemetry::failpoint::crash_point;
-use crate::telemetry::{Metrics, Tally};
 
 /// The queue has values in binary form, and the target's types have since come to need text.
 #[derive(Debug, thiserror::Error)]
@@ -53,6 +53,13 @@ enum Method {
     Serial,
 }
 
+/// What one transaction has taken from the queue.
+#[derive(Default)]
+pub struct Pass {
+    pub bytes: usize,
+    pub may_have_more: bool,
+}
+
 pub struct CatchUp {
     slot: String,
     table: SourceOid,
@@ -61,6 +68,8 @@ pub struct CatchUp {
     mismatched: MismatchedTables,
     /// The last row that was applied.
     applied: Key,
+    /// The last of its skipped transactions that the open one has passed over.
+    skipped: Option<Lsn>,
     /// The rows are joined into one stream, so that they share its relations and their mappings.
     joiner: Encoder,
     buffer: TransactionBuffer,
@@ -81,27 +90,19 @@ impl CatchUp {
             metrics: metrics.clone(),
             mismatched: MismatchedTables::default(),
             applied: Key::default(),
+            skipped: None,
             joiner: Encoder::new(FORMAT_VERSION, Compression::None, ""),
             buffer: TransactionBuffer::new(spool_dir.clone()),
         }
     }
 
-    /// Applies the next rows in one transaction, and returns them. `relations` must have the table as
-    /// streaming from its snapshot. After an error, roll the writer back.
-    pub fn apply_next(
-        &mut self,
-        relations: &mut RelationMap,
-        writer: &mut Writer,
-    ) -> Result<Reading> {
-        let reading = queue::read(&mut relations.control, &self.slot, self.table, self.applied)?;
-        if reading.count() == 0 {
-            return Ok(reading);
-        }
-        let (last, transactions) = self.decode(&reading, relations)?;
+    /// Applies the next rows in one transaction, which ends with one of the source's. `relations` must have the
+    /// table as streaming from its snapshot. After an error, roll the writer back.
+    pub fn apply_next(&mut self, relations: &mut RelationMap, writer: &mut Writer) -> Result<Pass> {
         let mut method = Method::Sets;
-        let (tally, reports) = loop {
-            let error = match self.write(method, &transactions, relations, writer) {
-                Ok(written) => break written,
+        loop {
+            let error = match self.apply_by(method, relations, writer) {
+                Ok(pass) => return Ok(pass),
                 Err(error) => error,
             };
             method = match method {
@@ -111,31 +112,94 @@ impl CatchUp {
             };
             writer.roll_back()?;
             relations.forget_target_of(self.table);
-        };
-        let removal = queue::removal(&self.slot, self.table, self.applied, last);
-        writer.queue_query(removal, Expect::Rows(reading.count() as u64))?;
+        }
+    }
+
+    fn apply_by(
+        &mut self,
+        method: Method,
+        relations: &mut RelationMap,
+        writer: &mut Writer,
+    ) -> Result<Pass> {
+        let (mut last, mut rows) = (self.applied, 0);
+        let (mut pass, mut tally) = (Pass::default(), Tally::default());
+        let mut batcher = ChangeBatcher::new(Approach {
+            mismatched: self.mismatched.clone(),
+            looks_up_all: method == Method::SetsAfterLookup,
+            policy: Some(self.policy),
+        });
+        loop {
+            let reading = queue::read(&mut relations.control, &self.slot, self.table, last)?;
+            if reading.count() == 0 && rows == 0 {
+                return Ok(pass);
+            }
+            if rows == 0 {
+                writer.queue("BEGIN")?;
+            }
+            for transaction in self.decode(&reading, &mut last, relations)? {
+                if method == Method::Serial {
+                    tally += &serial::write(
+                        &transaction,
+                        self.policy,
+                        relations,
+                        writer,
+                        &mut batcher.reports,
+                    )?;
+                } else {
+                    batcher.add_transaction(&transaction, 0, relations, writer, &mut tally)?;
+                }
+                // Such a trigger must not see the rows of a later transaction.
+                if std::mem::take(&mut batcher.has_deferrable_trigger) {
+                    batcher.finish(writer)?;
+                    writer.queue("SET CONSTRAINTS ALL IMMEDIATE")?;
+                    writer.queue("SET CONSTRAINTS ALL DEFERRED")?;
+                }
+            }
+            rows += reading.count() as u64;
+            pass = Pass { bytes: pass.bytes + reading.bytes(), may_have_more: reading.is_full() };
+            if !reading.is_full()
+                || !queue::is_split_after(&mut relations.control, &self.slot, self.table, last)?
+            {
+                break;
+            }
+        }
+        batcher.finish(writer)?;
+        let tally = batcher.reports.added_to(&tally);
+        writer.queue_query(
+            queue::removal(&self.slot, self.table, self.applied, last),
+            Expect::Rows(rows),
+        )?;
+        if let Some(lsn) = self.skipped {
+            writer.queue_query(notes::of_skip(&self.slot, &[self.table], lsn), Expect::Anything)?;
+        }
+        writer.count_rows(&self.slot, &tally.growth)?;
         writer.queue_query(Subscription::counting(&self.slot, &tally), Expect::Anything)?;
         writer.commit_copy()?;
         crash_point("after-apply-queue");
-        self.applied = last;
+        (self.applied, self.skipped) = (last, None);
         // The transactions were counted when they were queued.
         self.metrics.record(&Tally { transactions: 0, ..tally });
-        reports.log();
-        Ok(reading)
+        batcher.reports.log();
+        Ok(pass)
     }
 
-    /// Also returns the key of the last row.
+    /// Sets `last` to the key of the last row.
     fn decode(
         &mut self,
         reading: &Reading,
+        last: &mut Key,
         relations: &mut RelationMap,
-    ) -> Result<(Key, Vec<Transaction>)> {
+    ) -> Result<Vec<Transaction>> {
         let skipped = Subscription::skipped_lsns(&mut relations.control, &self.slot)?;
-        let (mut last, mut transactions) = (self.applied, Vec::new());
+        let mut transactions = Vec::new();
         for row in reading.iter() {
             let (key, frames) = row?;
             for (commit, changes) in queued_changes(frames)? {
                 if skipped.contains(&commit.lsn) {
+                    let mut changed = changes.iter().flat_map(Change::relations);
+                    if changed.any(|relation| relations.is_streaming(relation, commit.lsn)) {
+                        self.skipped = Some(commit.lsn);
+                    }
                     continue;
                 }
                 commit.streamed_xid.into_iter().for_each(|xid| self.joiner.stream_start(xid));
@@ -149,7 +213,7 @@ impl CatchUp {
                     transactions.push(transaction);
                 }
             }
-            last = key;
+            *last = key;
         }
         for Transaction { commit, spool } in &transactions {
             for relation in spool.relations() {
@@ -158,34 +222,6 @@ impl CatchUp {
                 }
             }
         }
-        Ok((last, transactions))
-    }
-
-    /// Begins a transaction, and leaves it open.
-    fn write(
-        &self,
-        method: Method,
-        transactions: &[Transaction],
-        relations: &mut RelationMap,
-        writer: &mut Writer,
-    ) -> Result<(Tally, Reports)> {
-        writer.queue("BEGIN")?;
-        let mut tally = Tally::default();
-        let mut batcher = ChangeBatcher::new(Approach {
-            mismatched: self.mismatched.clone(),
-            looks_up_all: method == Method::SetsAfterLookup,
-            policy: Some(self.policy),
-        });
-        for transaction in transactions {
-            if method == Method::Serial {
-                let reports = &mut batcher.reports;
-                tally += serial::write(transaction, self.policy, relations, writer, reports)?;
-            } else {
-                batcher.add_transaction(transaction, 0, relations, writer, &mut tally)?;
-            }
-        }
-        batcher.finish(writer)?;
-        writer.finish()?;
-        Ok((batcher.reports.added_to(tally), batcher.reports))
+        Ok(transactions)
     }
 }

@@ -8,8 +8,8 @@ use super::early_apply::EarlyApply;
 use super::position::Position;
 use super::transaction::Transaction;
 use crate::model::error::Result;
+use crate::model::tally::Tally;
 use crate::target::Writer;
-use crate::telemetry::Tally;
 
 /// A group takes no more transactions past any of these.
 const MAX_TRANSACTIONS: usize = 32_768;
@@ -83,6 +83,7 @@ impl CommitGroup {
         self.bytes >= MAX_BYTES
             || self.transactions.len() >= MAX_TRANSACTIONS
             || self.batcher.uncollapsed >= MAX_UNCOLLAPSED
+            || self.batcher.has_deferrable_trigger
     }
 
     pub fn is_overdue(&self, has_backlog: bool) -> bool {
@@ -105,7 +106,7 @@ impl CommitGroup {
             writer,
             &self.transactions,
             relations,
-            &reports.added_to(self.tally),
+            &reports.added_to(&self.tally),
             &[],
         )?;
         reports.log();

@@ -1,6 +1,6 @@
 //! What other commands and the target's DBA ask of the running worker, read from the target.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pgmi_wire::Lsn;
 
@@ -14,10 +14,12 @@ use crate::store::{Subscription, TargetSession};
 const POLL: Duration = Duration::from_millis(200);
 const SLOW_POLL: Duration = Duration::from_secs(1);
 
+/// After each reading, apply gets this many times as long as it took. So a distant target is asked less often.
+const REST_FACTOR: u32 = 8;
+
 pub struct ControlRequests {
     target_session: TargetSession,
-    poll: Every,
-    paused_poll: Every,
+    next_poll: Instant,
     slow_poll: Every,
     pub pause: Option<Pause>,
     /// The commit LSN of the transaction to pass over.
@@ -26,12 +28,10 @@ pub struct ControlRequests {
 
 impl ControlRequests {
     pub fn read(target_session: &TargetSession, relations: &mut RelationMap) -> Result<Self> {
-        let (poll, slow_poll) = (Every::new(POLL), Every::new(SLOW_POLL));
         let mut requests = Self {
             target_session: target_session.clone(),
-            poll,
-            paused_poll: Every::new(TICK),
-            slow_poll,
+            next_poll: Instant::now() + POLL,
+            slow_poll: Every::new(SLOW_POLL),
             pause: None,
             skip: None,
         };
@@ -41,22 +41,29 @@ impl ControlRequests {
 
     /// Reads them again if it is time. Returns whether the target's replica triggers have changed.
     pub fn refresh(&mut self, relations: &mut RelationMap) -> Result<bool> {
-        if !(self.poll.is_due() || self.pause.is_some() && self.paused_poll.is_due()) {
+        let began = Instant::now();
+        if began < self.next_poll {
             return Ok(false);
         }
         self.read_requests(&mut relations.control)?;
-        if !self.slow_poll.is_due() {
-            return Ok(false);
+        let took = began.elapsed();
+        // Whoever has asked for a pause is waiting, so those readings come closer together.
+        let rest = if self.pause.is_some() { TICK.max(took) } else { POLL.max(took * REST_FACTOR) };
+        let mut have_triggers_changed = false;
+        if self.pause.is_none() && self.slow_poll.is_due() {
+            self.target_session.check(&mut relations.control)?;
+            have_triggers_changed =
+                relations.catalog.have_triggers_changed(&mut relations.control)?;
         }
-        self.target_session.check(&mut relations.control)?;
-        relations.catalog.have_triggers_changed(&mut relations.control)
+        self.next_poll = Instant::now() + rest;
+        Ok(have_triggers_changed)
     }
 
     fn read_requests(&mut self, control: &mut Connection) -> Result<()> {
         let slot = &self.target_session.slot;
-        self.pause =
-            if pause::is_requested(control, slot)? { pause::take(control, slot)? } else { None };
-        self.skip = Subscription::skip_lsn(control, slot)?;
+        let has_pauses;
+        (self.skip, has_pauses) = Subscription::requests(control, slot)?;
+        self.pause = if has_pauses { pause::take(control, slot)? } else { None };
         Ok(())
     }
 }

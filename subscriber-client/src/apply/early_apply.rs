@@ -129,7 +129,7 @@ impl EarlyApply {
     ) -> Result<bool> {
         let Some(load) = self.open.take() else { return Ok(false) };
         let (taken, mut tally, are_mappings_current) =
-            (load.taken, load.tally, load.are_mappings_current(relations));
+            (load.taken, load.tally.clone(), load.are_mappings_current(relations));
         let loaded = load.collect(&transaction.commit).and_then(|mut writers| {
             if !are_mappings_current {
                 return Err(Error::fatal(

@@ -22,9 +22,9 @@ use super::transaction::{Step, check_complete};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::{Every, Interrupt, TICK, Task};
 use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::tally::Tally;
 use crate::store::TargetSession;
 use crate::target::{TargetTable, Writer};
-use crate::telemetry::Tally;
 
 /// How often a loader checks whether anyone waits for its locks.
 const BLOCKING_POLL: Duration = Duration::from_secs(1);

@@ -8,14 +8,17 @@ use super::RelationMap;
 use super::enqueue::enqueue;
 use super::transaction::Transaction;
 use crate::model::error::Result;
+use crate::model::tally::Tally;
 use crate::pg::Connection;
 use crate::source::{ChangeStream, PublicationMonitor};
 use crate::store::{Advance, Subscription};
 use crate::target::Writer;
+use crate::telemetry::Metrics;
 use crate::telemetry::failpoint::crash_point;
-use crate::telemetry::{Metrics, Tally};
 
 const BETWEEN_FLUSHES: Duration = Duration::from_secs(1);
+/// On a distant target, the flushes are also this many times as far apart as one takes.
+const REST_FACTOR: u32 = 8;
 /// With nothing to apply, the stored time is still renewed this often, so that status shows no lag.
 const BETWEEN_IDLE_STORES: Duration = Duration::from_secs(10);
 
@@ -27,7 +30,7 @@ pub enum Urgency {
 }
 
 pub struct Position {
-    slot: String,
+    pub slot: String,
     monitor: PublicationMonitor,
     metrics: Metrics,
     /// Every commit before this has been received, and is applied or in the open transaction.
@@ -37,6 +40,7 @@ pub struct Position {
     /// Durable on the target.
     flushed_lsn: Lsn,
     flushed_at: Instant,
+    between_flushes: Duration,
     pub has_applied_changes: bool,
 }
 
@@ -51,6 +55,7 @@ impl Position {
             applied_lsn: start,
             flushed_lsn: start,
             flushed_at: Instant::now(),
+            between_flushes: BETWEEN_FLUSHES,
             has_applied_changes: false,
         }
     }
@@ -86,16 +91,19 @@ impl Position {
         urgency: Urgency,
     ) -> Result<()> {
         let (waited, is_behind) = (self.flushed_at.elapsed(), self.flushed_lsn < self.received_lsn);
-        if !(is_behind && (urgency == Urgency::Now || waited >= BETWEEN_FLUSHES)
+        if !(is_behind && (urgency == Urgency::Now || waited >= self.between_flushes)
             || waited >= BETWEEN_IDLE_STORES)
         {
             return Ok(());
         }
+        let began = Instant::now();
         if self.applied_lsn < self.received_lsn || !is_behind {
             writer.queue("BEGIN")?;
             self.store(writer, self.received_lsn, None, &Tally::default(), &[])?;
         }
-        self.acknowledge_applied(writer.connection()?, stream)
+        self.acknowledge_applied(writer.connection()?, stream)?;
+        self.between_flushes = BETWEEN_FLUSHES.max(began.elapsed() * REST_FACTOR);
+        Ok(())
     }
 
     /// Makes the applied position the received one. No transaction may be open.

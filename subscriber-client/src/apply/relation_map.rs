@@ -12,11 +12,12 @@ use crate::model::name_map::NameMap;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::SubscriptionOptions;
 use crate::model::options::{StreamOption, StreamOptions};
+use crate::model::replacement::{Facts, may_replace};
 use crate::model::sql::TableName;
-use crate::model::table::{TableRecord, TargetNames};
+use crate::model::table::{CopyMethod, TableRecord, TargetNames};
 use crate::pg::{Connection, Server};
-use crate::schema::mismatch::{self, Rows};
-use crate::target::{Catalog, RelationMapping, SchemaMismatch, TargetTable, read_names};
+use crate::schema::mismatch;
+use crate::target::{Catalog, OnMissing, RelationMapping, SchemaMismatch, TargetTable, read_names};
 
 /// What must happen before a relation's changes can be applied.
 pub enum Obstacle {
@@ -90,11 +91,10 @@ impl RelationMap {
         self.unlisted.extend(self.reported.drain().map(|(oid, _)| oid));
         self.catalog.keep_if_named(names);
         self.mappings.retain(|_, mapping| {
-            let target =
-                self.records.get(&SourceOid(mapping.relation.oid)).and_then(|record| record.target);
-            target
-                .and_then(|oid| self.catalog.get(oid))
-                .is_some_and(|table| Arc::ptr_eq(table, &mapping.table))
+            let record = self.records.get(&SourceOid(mapping.relation.oid));
+            let table = record.and_then(|record| self.catalog.get(record.target?));
+            table.is_some_and(|table| Arc::ptr_eq(table, &mapping.table))
+                && on_missing(record, &mapping.table, self.no_copy) == mapping.on_missing
         });
     }
 
@@ -232,7 +232,7 @@ impl RelationMap {
             Ok(mapping) => Ok(Some(mapping)),
             Err(SchemaMismatch::NeedsText) => Err(table.changed()),
             Err(SchemaMismatch::MissingColumn) => {
-                Err(mismatch::missing_columns(relation, &table, &self.source, Rows::Streamed))
+                Err(mismatch::missing_columns(relation, &table, &self.source))
             }
         }
     }
@@ -322,9 +322,24 @@ impl RelationMap {
         {
             return Ok(mapping.clone());
         }
-        let mapping = Arc::new(RelationMapping::new(relation.clone(), table)?);
+        let on_missing =
+            on_missing(self.records.get(&SourceOid(relation.oid)), &table, self.no_copy);
+        let mapping =
+            Arc::new(RelationMapping::new(relation.clone(), table)?.with_on_missing(on_missing));
         self.mappings.insert(address(relation), mapping.clone());
         Ok(mapping)
+    }
+}
+
+fn on_missing(record: Option<&TableRecord>, table: &TargetTable, no_copy: bool) -> OnMissing {
+    let Some(record) = record.filter(|record| record.is_published) else {
+        return OnMissing::PassOver;
+    };
+    let facts = Facts { alters_rows: table.alters_rows(), ..Facts::of(record, no_copy) };
+    match record.state.possible_gap() {
+        Some(gap) if may_replace(CopyMethod::InPlace(gap), &facts).is_ok() => OnMissing::CopyAgain,
+        _ if facts.is_only_streamed || !record.source.actions.contains('i') => OnMissing::PassOver,
+        _ => OnMissing::Restore,
     }
 }
 

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use pgmi_wire::{Lsn, Operation};
 
 use super::plan::Finding;
+use crate::model::oid::TargetOid;
 use crate::model::sql::{self, pretty};
+use crate::model::tally::{Growth, Tally};
 use crate::target::RelationMapping;
-use crate::telemetry::Tally;
 
 /// Per source transaction. The rest are only counted.
 const MAX_NAMED: usize = 10;
@@ -16,16 +17,24 @@ const MAX_NAMED: usize = 10;
 pub struct Reports {
     /// By commit LSN: how many there are, and the lines for the first ones.
     transactions: BTreeMap<Lsn, (usize, Vec<String>)>,
-    conflicts: u64,
-    missing_rows: u64,
+    tally: Tally,
 }
 
 impl Reports {
     /// Returns whether the change is to be named too.
-    pub fn count(&mut self, lsn: Lsn, finding: Finding) -> bool {
+    pub fn count(
+        &mut self,
+        lsn: Lsn,
+        (table, operation): (TargetOid, Operation),
+        finding: Finding,
+    ) -> bool {
         match finding {
-            Finding::Missing | Finding::MissingAndInserted => self.missing_rows += 1,
-            Finding::Skipped | Finding::Overwrote => self.conflicts += 1,
+            Finding::Missing | Finding::MissingAndInserted => self.tally.missing_rows += 1,
+            Finding::Skipped | Finding::Overwrote => self.tally.conflicts += 1,
+        }
+        // The row that stays is not pgmi's.
+        if (finding, operation) == (Finding::Skipped, Operation::Insert) {
+            self.tally.grow(table, Growth::by(-1));
         }
         let (count, _) = self.transactions.entry(lsn).or_default();
         *count += 1;
@@ -49,8 +58,10 @@ impl Reports {
             .push(format!("{change} {what} (commit LSN {lsn})"));
     }
 
-    pub fn added_to(&self, tally: Tally) -> Tally {
-        Tally { conflicts: self.conflicts, missing_rows: self.missing_rows, ..tally }
+    pub fn added_to(&self, tally: &Tally) -> Tally {
+        let mut sum = tally.clone();
+        sum += &self.tally;
+        sum
     }
 
     pub fn log(&self) {

@@ -13,12 +13,14 @@ use super::position::Position;
 use super::reports::{Reports, describe};
 use super::transaction::{Step, Transaction};
 use crate::model::error::{Error, Result, SqlState};
+use crate::model::gap::NeedsCopy;
+use crate::model::oid::SourceOid;
 use crate::model::options::OnConflict;
 use crate::model::sql;
 use crate::model::sql::TableName;
+use crate::model::tally::Tally;
 use crate::schema::mismatch;
-use crate::target::{Kind, RelationMapping, Writer};
-use crate::telemetry::Tally;
+use crate::target::{Kind, OnMissing, RelationMapping, Writer};
 
 const PIECES: usize = 32;
 
@@ -34,7 +36,7 @@ pub fn apply(
     let mut reports = Reports::default();
     let tally = write(transaction, policy, relations, writer, &mut reports)?;
     let transactions = std::slice::from_ref(transaction);
-    (position.commit(writer, transactions, relations, &reports.added_to(tally), &[]))
+    (position.commit(writer, transactions, relations, &reports.added_to(&tally), &[]))
         .map_err(|error| error.context(failure_at(transaction.commit.lsn)))?;
     reports.log();
     Ok(())
@@ -126,18 +128,30 @@ impl SerialApply<'_> {
         cells: &[Cell],
     ) -> Result<()> {
         let table = &mapping.table;
+        let may_have_gap = mapping.on_missing == OnMissing::CopyAgain;
+        let policy = if may_have_gap { OnConflict::Stop } else { self.policy };
         // ON CONFLICT spares the target an error for each conflict, where its count can be trusted.
         let can_ask =
             !table.observes_order() && table.unique_indexes.iter().all(|index| index.is_immediate);
         let kind = match operation {
-            Operation::Insert if self.policy != OnConflict::Stop && can_ask => Kind::InsertIfNew,
+            Operation::Insert if policy != OnConflict::Stop && can_ask => Kind::InsertIfNew,
             Operation::Insert => Kind::Insert,
             Operation::Update => Kind::Update,
             Operation::Delete => Kind::Delete,
         };
-        let run = |writer: &mut Writer| Ok(writer.run(mapping, kind, cells)?.rows);
+        let run = |writer: &mut Writer| {
+            writer.check_values(mapping, std::iter::once(cells.iter().copied()))?;
+            Ok(writer.run(mapping, kind, cells)?.rows)
+        };
         let outcome = self.attempt(mapping, operation, cells, run)?;
-        let uses_key = operation != Operation::Insert || self.policy == OnConflict::Overwrite;
+        let does_not_fit = match &outcome {
+            Ok(rows) => *rows != 1 && operation != Operation::Insert,
+            Err(error) => is_conflict(error),
+        };
+        if may_have_gap && does_not_fit {
+            return Err(Error::fatal(NeedsCopy(SourceOid(mapping.relation.oid))));
+        }
+        let uses_key = operation != Operation::Insert || policy == OnConflict::Overwrite;
         // An error proves nothing here: two rows that got the same values can pass for a conflict.
         if uses_key && !matches!(outcome, Ok(1)) {
             self.check_one_match(mapping, operation, cells, *outcome.as_ref().unwrap_or(&0))?;
@@ -147,7 +161,7 @@ impl SerialApply<'_> {
             Ok(_) if operation != Operation::Insert => {
                 self.on_missing(mapping, operation, cells)?
             }
-            Err(error) if self.policy == OnConflict::Stop || !is_conflict(&error) => Err(error),
+            Err(error) if policy == OnConflict::Stop || !is_conflict(&error) => Err(error),
             _ => self.on_conflict(mapping, operation, cells)?,
         };
         failure.or_else(|error| {
@@ -252,16 +266,28 @@ impl SerialApply<'_> {
     ) -> Result<Result<()>> {
         self.check_not_rounded(mapping, operation, cells)?;
         let new = &cells[..mapping.width()];
-        if self.policy != OnConflict::Overwrite
-            || operation == Operation::Delete
-            || new.contains(&Cell::Unchanged)
+        let is_whole = operation == Operation::Update && !new.contains(&Cell::Unchanged);
+        let overwrites = self.policy == OnConflict::Overwrite && is_whole;
+        // A trigger that has the update skipped leaves no sign but the count.
+        let is_there = |writer: &mut Writer| {
+            Ok::<bool, Error>(writer.run(mapping, Kind::Find, cells)?.rows > 0)
+        };
+        if !overwrites
+            && (mapping.passes_over(operation)
+                || mapping.table.alters_rows() && is_there(self.writer)?)
         {
             return self.report(mapping, operation, cells, Finding::Missing).map(Ok);
+        }
+        if !is_whole {
+            return Ok(Err(Error::fatal(NeedsCopy(SourceOid(mapping.relation.oid)))));
         }
         self.report(mapping, operation, cells, Finding::MissingAndInserted)?;
         let as_insert: Vec<Cell> =
             new.iter().copied().chain(mapping.keys.iter().map(|&at| new[at])).collect();
-        self.overwrite(mapping, Operation::Insert, &as_insert)
+        if overwrites {
+            return self.overwrite(mapping, Operation::Insert, &as_insert);
+        }
+        self.apply_row(mapping, Operation::Insert, &as_insert).map(Ok)
     }
 
     fn on_conflict(
@@ -302,7 +328,7 @@ impl SerialApply<'_> {
         cells: &[Cell],
         finding: Finding,
     ) -> Result<()> {
-        if self.reports.count(self.lsn, finding) {
+        if self.reports.count(self.lsn, (mapping.table.oid, operation), finding) {
             let change = self.describe(mapping, operation, cells)?;
             self.reports.name(self.lsn, finding, &change);
         }

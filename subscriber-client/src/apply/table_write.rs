@@ -57,6 +57,7 @@ fn unexpected<T>() -> Result<T> {
 
 impl<'a> TableWrite<'a> {
     pub fn run(&mut self, may_keep: bool) -> Result<Outcome> {
+        self.check_values()?;
         let all = 0..self.changes.rows().len();
         let Some(rules) = &self.mapping.rules else { return self.in_order(all) };
         if let Some(outcome) = self.by_plan(rules, all.clone(), may_keep)? {
@@ -81,8 +82,20 @@ impl<'a> TableWrite<'a> {
         Ok(outcome)
     }
 
+    /// As `run`, with no plan.
+    pub fn run_in_order(&mut self) -> Result<()> {
+        self.check_values()?;
+        self.in_order(0..self.changes.rows().len()).map(drop)
+    }
+
+    fn check_values(&mut self) -> Result<()> {
+        let changes = (0..self.changes.rows().len()).filter_map(|index| self.changes.get(index));
+        let new_rows = changes.filter(|(operation, _)| *operation != Operation::Delete);
+        self.writer.check_values(self.mapping, new_rows.map(|(_, row)| row.cells()))
+    }
+
     /// With a statement for each update and delete.
-    pub fn in_order(&mut self, range: Range<usize>) -> Result<Outcome> {
+    fn in_order(&mut self, range: Range<usize>) -> Result<Outcome> {
         let (mapping, changes) = (self.mapping, self.changes);
         if range.len() == changes.rows().len()
             && changes.only_operation() == Some(Operation::Insert)
@@ -103,6 +116,7 @@ impl<'a> TableWrite<'a> {
                 // The row count comes too late for anything but a report.
                 let may_miss = self.lookup.policy().is_some_and(|policy| {
                     !may_round
+                        && mapping.passes_over(operation)
                         && (operation == Operation::Delete || policy != OnConflict::Overwrite)
                 });
                 counted.extend(may_miss.then_some(index));
@@ -157,6 +171,12 @@ impl<'a> TableWrite<'a> {
             Err(Unplanned::Missing(change)) => return self.give_up_on(changes.cells(change)),
             Err(Unplanned::Conflict) => return unexpected(),
         };
+        let is_left_to_serial = |&(change, finding): &(usize, Finding)| {
+            finding == Finding::Missing && !mapping.passes_over(changes.list[change].operation)
+        };
+        if plan.findings.iter().any(is_left_to_serial) {
+            return unexpected();
+        }
         let is_worth_keeping = may_keep && plan.writes() * KEPT_SHARE <= range.len();
         let kept = is_worth_keeping.then(|| plan.as_changes(&changes)).flatten();
         let in_order = kept.is_none() && write.prefers_order(&changes, &plan);
@@ -223,7 +243,7 @@ impl<'a> TableWrite<'a> {
             let transaction = self.lsns.partition_point(|&(start, _)| start <= first + index);
             let lsn = self.lsns.get(transaction.wrapping_sub(1)).map_or(Lsn(0), |&(_, lsn)| lsn);
             let Some((operation, row)) = self.changes.get(first + index) else { continue };
-            if !self.reports.count(lsn, finding) {
+            if !self.reports.count(lsn, (mapping.table.oid, operation), finding) {
                 continue;
             }
             named.push((lsn, finding, operation));

@@ -9,8 +9,8 @@ use super::relation_map::Obstacle;
 use super::spool::Spool;
 use crate::model::error::{Error, Result};
 use crate::model::sql::TableName;
+use crate::model::tally::{Growth, Tally};
 use crate::target::{IdentityColumns, RelationMapping, TargetTable};
-use crate::telemetry::Tally;
 
 pub struct Transaction {
     pub commit: Commit,
@@ -33,8 +33,11 @@ impl Step {
     }
 
     pub fn count(&self, tally: &mut Tally) {
-        if let Self::Rows(_, changes) = self {
-            tally.add_rows(changes);
+        match self {
+            Self::Rows(mapping, changes) => tally.add_rows(mapping.table.oid, changes),
+            Self::Truncate { tables, .. } => {
+                tables.iter().for_each(|table| tally.grow(table.oid, Growth::to(0)))
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 //! `run` returns with an outcome whenever the supervisor has something to decide. The worker keeps
 //! the stream and all that it has buffered, and the next call goes on from there.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use pgmi_wire::{Change, Lsn};
@@ -23,17 +23,23 @@ use super::transaction::Transaction;
 use super::{Captured, CatchUp, DdlSetup, DdlTables, Need, RelationMap, serial};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Interrupt, TICK};
+use crate::model::oid::SourceOid;
 use crate::model::options::{OnConflict, RunOptions, StreamOption};
+use crate::model::sql::{self, TableName};
 use crate::model::table::{TableRecord, TargetNames};
+use crate::model::tally::Tally;
 use crate::source::{ChangeStream, Event, PublicationMonitor, has_backlog};
-use crate::store::TargetSession;
-use crate::target::Writer;
+use crate::store::{TargetSession, notes};
+use crate::target::{Expect, Writer};
+use crate::telemetry::Metrics;
 use crate::telemetry::failpoint::crash_point;
-use crate::telemetry::{Metrics, Tally};
 
 /// How long `run` goes on before it yields: between groups, and at the latest.
 const TIME_SLICE: Duration = Duration::from_millis(200);
 const MAX_TIME_SLICE: Duration = Duration::from_secs(1);
+/// A slice is also this many times as long as the supervisor's turns, whose queries take long on a distant target.
+const SLICE_FACTOR: u32 = 4;
+const LONGEST_TIME_SLICE: Duration = Duration::from_secs(5);
 /// How often an idle worker looks whether a table's copy has ended.
 const SYNC_WAIT: Duration = Duration::from_millis(4);
 
@@ -130,6 +136,8 @@ pub struct ApplyWorker {
     pub end: End,
     /// `run` yields once this is applied.
     pub wake_at: Option<Lsn>,
+    yielded_at: Option<Instant>,
+    last_turn: Duration,
     metrics: Metrics,
 }
 
@@ -165,6 +173,8 @@ impl ApplyWorker {
             has_backlog: false,
             end: End::default(),
             wake_at: None,
+            yielded_at: None,
+            last_turn: Duration::ZERO,
             metrics: setup.metrics.clone(),
         })
     }
@@ -179,6 +189,7 @@ impl ApplyWorker {
             }
             Err(exit) => exit,
         };
+        self.yielded_at = Some(Instant::now());
         match exit {
             Exit::Outcome(outcome) => Ok(outcome),
             Exit::Error(error) => Err(error),
@@ -204,7 +215,7 @@ impl ApplyWorker {
     pub fn drain_queue(&mut self, mut catch_up: CatchUp) -> Result<Result<()>> {
         loop {
             match catch_up.apply_next(&mut self.relations, &mut self.writer) {
-                Ok(reading) if reading.is_full() => {}
+                Ok(pass) if pass.may_have_more => {}
                 Ok(_) => return Ok(Ok(())),
                 Err(error) if error.is_of_this_transaction() => {
                     return self.writer.roll_back().map(|()| Err(error));
@@ -257,7 +268,7 @@ impl ApplyWorker {
                     writer,
                     std::slice::from_ref(transaction),
                     relations,
-                    &reports.added_to(tally),
+                    &reports.added_to(&tally),
                     &[],
                 )?;
                 reports.log();
@@ -282,6 +293,10 @@ impl ApplyWorker {
 
     fn apply_stream(&mut self, is_wanted: &dyn Fn() -> bool) -> Flow {
         let began = Instant::now();
+        let turn = self.yielded_at.map_or(Duration::ZERO, |then| began - then);
+        // One long turn says nothing of the distance.
+        let usual_turn = turn.min(std::mem::replace(&mut self.last_turn, turn));
+        let shortest_slice = (usual_turn * SLICE_FACTOR).min(LONGEST_TIME_SLICE);
         self.retry_serially()?;
         loop {
             self.apply_buffered()?;
@@ -294,13 +309,15 @@ impl ApplyWorker {
             }
             self.housekeeping()?;
             let slice = if self.group.is_some() { MAX_TIME_SLICE } else { TIME_SLICE };
-            if began.elapsed() >= slice || is_wanted() {
-                return Err(Exit::Outcome(ApplyOutcome::Yielded));
-            }
             if self.next.is_some() {
                 self.interrupt.sleep(TICK)?;
             } else {
                 self.receive()?;
+            }
+            // Each slice takes something from the stream, however long the steps before that were.
+            if began.elapsed() >= slice.max(shortest_slice) || is_wanted() {
+                self.apply_buffered()?;
+                return Err(Exit::Outcome(ApplyOutcome::Yielded));
             }
         }
     }
@@ -354,7 +371,9 @@ impl ApplyWorker {
         if self.group.is_some() {
             return Ok(());
         }
-        self.flush(if is_paused { Urgency::Now } else { Urgency::Periodic })
+        // Storing each of several positions that wait would take longer than they take to arrive.
+        let is_at_last_event = self.next.is_some() || !self.stream.has_event();
+        self.flush(if is_paused && is_at_last_event { Urgency::Now } else { Urgency::Periodic })
     }
 
     fn flush(&mut self, urgency: Urgency) -> Flow {
@@ -458,10 +477,25 @@ impl ApplyWorker {
     fn skip(&mut self, transaction: &Transaction) -> Result<()> {
         self.early_apply.abort();
         self.writer.queue("BEGIN")?;
+        let lsn = transaction.commit.lsn;
+        let streaming = transaction
+            .spool
+            .relations()
+            .filter(|relation| self.relations.is_streaming(relation, lsn));
+        let tables: BTreeMap<SourceOid, TableName> =
+            streaming.map(|relation| (SourceOid(relation.oid), TableName::of(relation))).collect();
+        let oids: Vec<SourceOid> = tables.keys().copied().collect();
+        self.writer
+            .queue_query(notes::of_skip(&self.position.slot, &oids, lsn), Expect::Anything)?;
         // A copy that resumes must know of its changes, so they are queued, and passed over there.
         let (skipped, nothing) = (std::slice::from_ref(transaction), &Tally::default());
         self.position.commit(&mut self.writer, skipped, &self.relations, nothing, &[])?;
-        log::warn!("skipped the transaction at commit LSN {}, as asked", transaction.commit.lsn);
+        let changed = if tables.is_empty() {
+            String::new()
+        } else {
+            format!("; it changed {}", sql::list(tables.values()))
+        };
+        log::warn!("skipped the transaction at commit LSN {lsn}, as asked{changed}");
         Ok(())
     }
 

@@ -10,7 +10,9 @@ use pgmi_wire::internal::Compression;
 
 use crate::model::error;
 use crate::model::name_map::{MapEntry, NameMap};
-use crate::model::options::{OnConflict, Plugin, SchemaOptions, SubscriptionOptions, Until};
+use crate::model::options::{
+    OnConflict, Plugin, SchemaOptions, SubscriptionOptions, SwitchedOff, Until,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -86,14 +88,19 @@ pub enum Command {
         #[arg(long, conflicts_with = "tables")]
         all: bool,
     },
-    /// Pass over one failing transaction
-    #[command(after_help = "Example:\n  pgmi skip --lsn 16/B374D848")]
+    /// Pass over one failing transaction, or keep a table's rows after a gap
+    #[command(
+        after_help = "Examples:\n  pgmi skip --lsn 16/B374D848\n  pgmi skip --table public.orders"
+    )]
     Skip {
         #[command(flatten)]
         servers: Servers,
         /// The commit LSN that the error named
-        #[arg(long)]
-        lsn: Lsn,
+        #[arg(long, required_unless_present = "table")]
+        lsn: Option<Lsn>,
+        /// A table whose rows pgmi would not replace unasked; repeat it for more
+        #[arg(long, conflicts_with_all = ["lsn", "statement"])]
+        table: Vec<String>,
         /// Pass over only the DDL statement with this number, which the error named too
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         statement: Option<u32>,
@@ -237,14 +244,19 @@ pub struct Scope {
     /// The slot's output plugin [default: the slot's; else pgmi_output if the source loads it; else pgoutput]
     #[arg(long, value_enum, env = "PGMI_PLUGIN")]
     pub plugin: Option<Plugin>,
-    /// Create what the target lacks, through pg_dump
+    /// Create what the target lacks, through pg_dump; it holds until --no-copy-schema
     #[arg(long)]
     pub copy_schema: bool,
-    /// Replicate schema changes; this installs event triggers on the source
+    /// Replicate schema changes; this installs event triggers on the source, and holds until --no-ddl
     #[arg(long)]
     pub ddl: bool,
     #[command(flatten)]
     pub schema: SchemaOptions,
+    #[command(flatten)]
+    pub switched_off: SwitchedOff,
+    /// Take over the slot although another target or client has been reading it; that one cannot go on
+    #[arg(long)]
+    pub adopt_slot: bool,
     /// Give a schema, or a schema.table, another name on the target; repeat it for more [default: as in the last run]
     #[arg(long, value_name = "FROM=TO")]
     pub map: Vec<MapEntry>,
@@ -266,6 +278,8 @@ impl Scope {
             copy_schema: self.copy_schema,
             ddl: self.ddl,
             schema: self.schema,
+            switched_off: self.switched_off,
+            adopts_slot: self.adopt_slot,
             ..SubscriptionOptions::default()
         };
         options.check_map().map(|()| options)

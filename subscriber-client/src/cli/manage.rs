@@ -9,19 +9,24 @@ use rustc_hash::FxHashMap;
 
 use super::say;
 use crate::model::error::{Error, Result};
-use crate::model::oid::SourceOid;
+use crate::model::gap::Gap;
+use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::sql::{self, TableName};
-use crate::model::table::TableRecord;
+use crate::model::table::{CopyMethod, TableRecord};
 use crate::pg::Endpoints;
-use crate::store::{Subscription, SubscriptionLock, queue, schema, tables};
+use crate::source::SourceInfo;
+use crate::store::{Holder, Subscription, SubscriptionLock, notes, queue, row_counts, tables};
+use crate::supervisor::check_slot_owner;
 use crate::supervisor::stand_in::Client;
-use crate::tablesync::check_may_empty;
+use crate::tablesync::check_may_resync;
 use crate::target::{Catalog, TargetTable};
 
 pub fn resync(client: &mut Client, arguments: &[String], all: bool) -> Result<bool> {
     client.subscription.check_may_run()?;
     let (slot, mut source) = (client.endpoints.slot.clone(), client.endpoints.source.connect()?);
     let (published, records) = (client.published(&mut source)?, client.tables()?);
+    let identity = client.subscription.identity.as_deref();
+    check_slot_owner(&SourceInfo::read(&mut source, &slot)?, &slot, Some(identity))?;
     let target = &mut client.target;
     let starts_over = all && !SubscriptionLock::is_held_by_anyone(target, &slot)?;
     // A table that was replaced, or is on a new source, is known only by its name.
@@ -53,13 +58,14 @@ pub fn resync(client: &mut Client, arguments: &[String], all: bool) -> Result<bo
         record.target.and_then(|oid| catalog.get(oid)).or(named.get(name)).cloned()
     };
     let targets: Vec<Arc<TargetTable>> = followed.iter().filter_map(target_of).collect();
-    check_may_empty(&targets, &slot, target)?;
-
+    check_may_resync(&targets, &slot, target)?;
     let mut target = target.begin()?;
-    tables::mark_stale(
+    let oids: Vec<SourceOid> = followed.values().map(|record| record.oid()).collect();
+    tables::mark_stale(&mut target, &slot, &oids, CopyMethod::Reload)?;
+    row_counts::forget(
         &mut target,
         &slot,
-        &followed.values().map(|record| record.oid()).collect::<Vec<SourceOid>>(),
+        &targets.iter().map(|table| table.oid).collect::<Vec<TargetOid>>(),
     )?;
     if starts_over {
         Subscription::start_over(&mut target, &slot)?;
@@ -96,9 +102,8 @@ pub fn find_table(argument: &str, followed: &[TableName]) -> Result<TableName> {
 
 pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
-    let position = Subscription::require(&mut target, &endpoints.slot)?.applied_lsn;
-    let is_queued =
-        schema::has_syncs(&mut target)? && queue::spans(&mut target, &endpoints.slot, lsn)?;
+    let position = Subscription::require_current(&mut target, &endpoints.slot)?.applied_lsn;
+    let is_queued = queue::spans(&mut target, &endpoints.slot, lsn)?;
     if lsn < position && !is_queued {
         return Err(Error::stop(
             format!("the target is already past {lsn}, at {position}"),
@@ -113,9 +118,58 @@ pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
     Ok(true)
 }
 
+/// For tables at which the client has stopped, because it may not replace their rows unasked.
+pub fn skip_gaps(endpoints: &Endpoints, arguments: &[String]) -> Result<bool> {
+    let (slot, mut target) = (&endpoints.slot, endpoints.target.connect()?);
+    Subscription::require_current(&mut target, slot)?;
+    let _lock = SubscriptionLock::try_acquire(&endpoints.target, slot, Holder::Other)?.ok_or_else(
+        || Error::stop(format!("a client is still running for slot {slot}"), "stop pgmi run first"),
+    )?;
+    let mut records = tables::load(&mut target, slot)?;
+    records.retain(|record| record.is_published);
+    let names: Vec<TableName> = records.iter().map(|record| record.name.clone()).collect();
+    let wanted: Vec<TableName> =
+        arguments.iter().map(|argument| find_table(argument, &names)).collect::<Result<_>>()?;
+    let (mut target, mut lines) = (target.begin()?, Vec::new());
+    for record in records.iter().filter(|record| wanted.contains(&record.name)) {
+        let (name, oids) = (&record.name, &[record.oid()]);
+        let gap = record
+            .state
+            .copy_method()
+            .map_or(record.state.possible_gap(), CopyMethod::gap)
+            .ok_or_else(|| {
+            Error::stop(
+                format!("{name} has no gap to pass over"),
+                "name a table of the last error, which pgmi status shows",
+            )
+        })?;
+        // Changes wait in the queue for a copy that has begun, so that copy has to end.
+        if record.is_syncing()
+            || matches!(gap, Gap::CopyRestarted | Gap::RepairRequested | Gap::ExtraRowsKept)
+        {
+            tables::mark_streaming(&mut target, slot, record.oid())?;
+            tables::mark_stale(&mut target, slot, oids, CopyMethod::InPlace(Gap::ExtraRowsKept))?;
+            lines.push(format!(
+                "pgmi run will copy {name} again, and keep the rows that the source lacks"
+            ));
+        } else {
+            tables::mark_streaming(&mut target, slot, record.oid())?;
+            target.execute(notes::set(
+                slot,
+                oids,
+                &format!("{gap}, and may lack changes from then"),
+            ))?;
+            lines.push(format!("pgmi run will go on with the rows of {name} as they are"));
+        }
+    }
+    target.commit()?;
+    lines.into_iter().for_each(say);
+    Ok(true)
+}
+
 pub fn skip_statement(endpoints: &Endpoints, lsn: Lsn, number: u32) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
-    let saved = Subscription::require(&mut target, &endpoints.slot)?;
+    let saved = Subscription::require_current(&mut target, &endpoints.slot)?;
     if !saved.options.ddl || lsn < saved.applied_lsn {
         return Err(Error::stop(
             format!("no DDL statement waits at {lsn}; the target is at {}", saved.applied_lsn),

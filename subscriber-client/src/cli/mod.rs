@@ -47,10 +47,11 @@ pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
             &tables,
             all,
         ),
-        Command::Skip { servers, lsn, statement: None } => manage::skip(&endpoints(&servers)?, lsn),
-        Command::Skip { servers, lsn, statement: Some(number) } => {
-            manage::skip_statement(&endpoints(&servers)?, lsn, number)
-        }
+        Command::Skip { servers, lsn, statement, table } => match (lsn, statement) {
+            (Some(lsn), None) => manage::skip(&endpoints(&servers)?, lsn),
+            (Some(lsn), Some(number)) => manage::skip_statement(&endpoints(&servers)?, lsn, number),
+            (None, _) => manage::skip_gaps(&endpoints(&servers)?, &table),
+        },
         Command::CaptureSql { slot } => {
             say(format!("BEGIN;\n{}\nCOMMIT;", capture::script(&slot)));
             Ok(true)

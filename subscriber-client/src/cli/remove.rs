@@ -10,7 +10,7 @@ use crate::model::options::Plugin;
 use crate::pg::{Connection, Server};
 use crate::schema::execute;
 use crate::source::fence::Fence;
-use crate::source::{Identity, ReplicationConnection, SourceInfo, capture, slot};
+use crate::source::{Identity, ReplicationConnection, SourceInfo, capture, slot, slot_owner};
 use crate::store::deferred;
 use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, queue, schema};
 use crate::supervisor::cutover::reverse;
@@ -48,9 +48,7 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
             Some(Origin::Follows(followed)) => Some(followed.system_id.as_str()),
             _ => None,
         };
-        if saved.is_none() {
-            check_is_not_native(&source, name)?;
-        }
+        check_is_own(&source, name, saved.as_ref())?;
         drop_slot(&source, name, followed)?;
     }
     match saved {
@@ -72,12 +70,17 @@ fn if_gone(error: Error, side: Side) -> Error {
     error.with_hint(format!("nothing was removed; if the {side} is gone for good, {rest}"))
 }
 
-/// Only the target's state can tell a slot of pgoutput that is pgmi's from one of a native subscription.
-fn check_is_not_native(source: &Server, name: &str) -> Result<()> {
+/// Fails if the slot is another target's. Only the state can tell pgmi's slot of pgoutput from a native subscription's.
+fn check_is_own(source: &Server, name: &str, saved: Option<&Subscription>) -> Result<()> {
     let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
-    if SourceInfo::read(&mut connection, name)?.slot.and_then(|slot| slot.known_plugin())
-        != Some(Plugin::Pgoutput)
-    {
+    let Some(found) = SourceInfo::read(&mut connection, name)?.slot else { return Ok(()) };
+    found.check_owner(name, saved.map(|saved| saved.identity.as_deref())).map_err(|error| {
+        error.with_hint(
+            "check --slot and --target. pgmi drop --target-only removes only this target's state, \
+         and pgmi drop --source-only drops the slot whoever needs it",
+        )
+    })?;
+    if saved.is_some() || found.known_plugin() != Some(Plugin::Pgoutput) {
         return Ok(());
     }
     Err(Error::stop(
@@ -118,6 +121,7 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
 }
 
 fn remove_objects(source: &mut Connection, name: &str) -> Result<()> {
+    slot_owner::remove(source, name)?;
     if reverse::drop_publication(source, name)? {
         say(format!("dropped publication {name} on the source"));
     }

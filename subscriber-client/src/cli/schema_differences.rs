@@ -1,27 +1,60 @@
-//! The warnings of `verify` and `cutover` about the two schemas. Targets may differ on purpose, so they
-//! stop only a fenced cutover.
+//! How the two schemas differ, for `verify` and `cutover`.
 
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
 use crate::model::options::SubscriptionOptions;
 use crate::model::sql::TableName;
-use crate::schema::compare::Difference;
-use crate::schema::compare::{self, Subject};
+use crate::schema::compare::{self, Difference, Subject};
 use crate::store::deferred;
 use crate::supervisor::stand_in::Client;
 
-pub fn warn(client: &mut Client) -> Result<()> {
-    match warn_of_each(client) {
-        Ok(0) => log::info!("the schemas are equal"),
-        Ok(count) => log::warn!("the schemas differ in {count} place(s)"),
-        Err(error) if error.is_interrupted() => return Err(error),
-        Err(error) => log::warn!("the schemas could not be compared: {error}"),
+/// DDL that is on its way to the target is no difference, so the schemas are read up to this often.
+const READINGS: usize = 3;
+
+/// Logs each difference. Returns those that make the target wrong: where pgmi keeps the schema, all but the objects
+/// that only the target has. Any other target may differ on purpose.
+pub fn check(client: &mut Client) -> Result<Vec<String>> {
+    let is_kept = client.subscription.options.copy_schema || client.subscription.options.ddl;
+    let counts = |difference: &&Difference| is_kept && !difference.is_only_on_target;
+    let mut found = read(client);
+    for _ in 1..READINGS {
+        if !found.as_ref().is_ok_and(|found| found.iter().any(|difference| counts(&difference))) {
+            break;
+        }
+        client.drain(&mut client.endpoints.source.connect()?)?;
+        found = read(client);
     }
-    Ok(())
+    let differences = match found {
+        Ok(differences) => differences,
+        Err(error) if error.is_interrupted() => return Err(error),
+        Err(error) => {
+            let what = format!("the schemas could not be compared: {error}");
+            log::warn!("{what}");
+            return Ok(is_kept.then_some(what).into_iter().collect());
+        }
+    };
+    warn(&differences);
+    match differences.len() {
+        0 => log::info!("the schemas are equal"),
+        count => log::warn!("the schemas differ in {count} place(s)"),
+    }
+    Ok(differences.iter().filter(counts).map(|difference| difference.what.clone()).collect())
 }
 
 /// Returns how many there are.
 pub fn warn_of_each(client: &mut Client) -> Result<usize> {
+    let differences = read(client)?;
+    warn(&differences);
+    Ok(differences.len())
+}
+
+fn warn(differences: &[Difference]) {
+    for Difference { what, statements, .. } in differences {
+        log::warn!("{what}\n  fix: on the target, run: {statements}");
+    }
+}
+
+fn read(client: &mut Client) -> Result<Vec<Difference>> {
     let (endpoints, SubscriptionOptions { schema, map, .. }) =
         (&client.endpoints, &client.subscription.options);
     let (mut source, mut target) = (endpoints.source.connect()?, endpoints.target.connect()?);
@@ -48,8 +81,5 @@ pub fn warn_of_each(client: &mut Client) -> Result<usize> {
         let statements = bare(&difference.statements);
         !waiting.iter().any(|script| script.contains(&statements))
     });
-    for Difference { what, statements, .. } in &differences {
-        log::warn!("{what}\n  fix: on the target, run: {statements}");
-    }
-    Ok(differences.len())
+    Ok(differences)
 }

@@ -12,12 +12,12 @@ use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::progress::SyncProgress;
 use crate::model::sql;
 use crate::model::sql::TableName;
-use crate::model::table::{Contents, TableRecord, TableState, TargetNames, may_differ};
+use crate::model::table::{CopyMethod, TableRecord, TableState, TargetNames};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::SourceInfo;
 use crate::store::cutover::Phase;
 use crate::store::queue::{self, Backlog};
-use crate::store::{Subscription, SubscriptionLock, schema, table_sync, tables};
+use crate::store::{Subscription, SubscriptionLock, notes, schema, table_sync, tables};
 use crate::target::read_names;
 
 /// The JSON of `--json`. Fields may be added, and none may go.
@@ -94,7 +94,12 @@ impl Syncs {
 }
 
 impl Table {
-    fn of(record: &TableRecord, (names, map): (&TargetNames, &NameMap), syncs: &Syncs) -> Self {
+    fn of(
+        record: &TableRecord,
+        (names, map): (&TargetNames, &NameMap),
+        syncs: &Syncs,
+        skipped: Option<&String>,
+    ) -> Self {
         let state = match record.state {
             _ if !record.is_published => "unpublished",
             TableState::New | TableState::Stale { .. } => "waiting",
@@ -111,19 +116,18 @@ impl Table {
             }
             _ => {}
         }
-        match &record.state {
-            TableState::Streaming { contents: Contents::MayDiffer(note), .. } => {
-                notes.push(note.clone())
-            }
-            TableState::Streaming { contents: Contents::ToCompare(suspicion), .. }
-                if record.is_published =>
-            {
-                notes.push(format!(
-                    "is not yet compared with the source, and {}",
-                    may_differ(name, suspicion)
-                ));
-            }
-            _ => {}
+        notes.extend(skipped.map(|note| {
+            format!("{note}; to repair it: pgmi verify --repair {}", sql::shell_word(name))
+        }));
+        if let Some(gap) = record.state.possible_gap().filter(|_| record.is_published) {
+            notes.push(format!("{gap}, and is not yet compared with the source"));
+        }
+        if let Some(CopyMethod::InPlace(gap)) =
+            record.state.copy_method().filter(|_| record.is_published)
+        {
+            notes.push(format!(
+                "{gap}; readers see its old rows, and its changes are late until it is copied again"
+            ));
         }
         let note = if notes.is_empty() { None } else { Some(notes.join("; ")) };
         Self {
@@ -149,9 +153,12 @@ impl Table {
         });
         let targets: Vec<TargetOid> = records.iter().filter_map(|record| record.target).collect();
         let names = read_names(target, std::iter::empty(), &targets)?;
+        let notes = notes::load(target, &saved.slot)?;
         Ok(records
             .iter()
-            .map(|record| Self::of(record, (&names, &saved.options.map), syncs))
+            .map(|record| {
+                Self::of(record, (&names, &saved.options.map), syncs, notes.get(&record.oid()))
+            })
             .collect())
     }
 }

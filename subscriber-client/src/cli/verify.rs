@@ -20,6 +20,7 @@ struct Report {
     equal: bool,
     lsn: Lsn,
     tables: Vec<Table>,
+    schema_differences: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -67,26 +68,34 @@ pub fn verify(client: &mut Client, arguments: &Verify) -> Result<bool> {
         let tables = arguments.tables.iter().map(|argument| find_table(argument, &names));
         request.tables = Some(tables.collect::<Result<_>>()?);
     }
-    let is_equal = if arguments.json {
-        let report = compare(client, &request, |_| {})?;
-        say(serde_json::to_string_pretty(&report).map_err(Error::unexpected)?);
-        report.equal
-    } else {
-        compare_rows(client, &request)?
+    let check_schemas = |client: &mut Client| match request.tables {
+        None => schema_differences::check(client),
+        Some(_) => Ok(Vec::new()),
     };
-    if request.tables.is_none() {
-        schema_differences::warn(client)?;
+    if arguments.json {
+        let mut report = compare(client, &request, |_| {})?;
+        report.schema_differences = check_schemas(client)?;
+        report.equal &= report.schema_differences.is_empty();
+        say(serde_json::to_string_pretty(&report).map_err(Error::unexpected)?);
+        return Ok(report.equal);
     }
-    Ok(is_equal)
+    let has_equal_rows = compare_rows(client, &request)?;
+    let differences = check_schemas(client)?;
+    differences.iter().for_each(|what| say(format!("{:<16}{what}", "DIFFERENT")));
+    Ok(has_equal_rows && differences.is_empty())
 }
 
 /// Prints a line for each table, and returns whether all are equal.
 pub fn compare_rows(client: &mut Client, request: &Request) -> Result<bool> {
     let terminal = client.terminal.clone();
-    let Report { equal, lsn, tables } =
+    let Report { equal, lsn, tables, .. } =
         compare(client, request, |table| terminal.suspend(|| table.print()))?;
     let count = |status: Status| tables.iter().filter(|table| table.status == status).count();
-    let others = [(Status::Repaired, "repaired"), (Status::Changing, "not compared")];
+    let others = [
+        (Status::Repaired, "repaired"),
+        (Status::Changing, "not compared"),
+        (Status::NotComparable, "not comparable"),
+    ];
     let others = others.iter().filter(|(status, _)| count(*status) > 0);
     say(format!(
         "at {lsn}: {} table(s) equal, {} different{}",
@@ -122,9 +131,8 @@ fn compare(client: &mut Client, request: &Request, show: impl Fn(&Table)) -> Res
         tables.push(table);
     })?;
     tables.sort_by(|a, b| a.name.cmp(&b.name));
-    let equal =
-        !tables.iter().any(|table| matches!(table.status, Status::Different | Status::Changing));
-    Ok(Report { equal, lsn, tables })
+    let equal = tables.iter().all(|table| matches!(table.status, Status::Equal | Status::Repaired));
+    Ok(Report { equal, lsn, tables, schema_differences: Vec::new() })
 }
 
 impl Table {
@@ -177,7 +185,7 @@ impl Table {
             Status::Repaired => "repaired",
             Status::Different => "DIFFERENT",
             Status::Changing => "NOT COMPARED",
-            Status::NotComparable => "not comparable",
+            Status::NotComparable => "NOT COMPARABLE",
         };
         say(format!("{label:<16}{}: {}", self.name, self.detail));
         let Some(counts) = self.counts else { return };

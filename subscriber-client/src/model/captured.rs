@@ -28,6 +28,21 @@ pub const SETTINGS: [&str; 13] = [
     "default_toast_compression",
 ];
 
+/// The kinds of object that replayed DDL drops on the target only if the source has dropped them too. Any other
+/// kind, such as an index or a trigger, cannot outlast the table or the column that it is on.
+pub const GUARDED_KINDS: [&str; 10] = [
+    "table",
+    "table column",
+    "view",
+    "materialized view",
+    "foreign table",
+    "sequence",
+    "function",
+    "procedure",
+    "aggregate",
+    "type",
+];
+
 /// A query for the value that older rows have in the column `a` of `pg_attribute`, if it was added with a
 /// default and no rewrite. A partitioned table keeps that on its leaves.
 pub const OLD_ROWS_VALUE: &str = "WITH RECURSIVE tree (oid) AS ( \
@@ -57,6 +72,10 @@ pub struct Drops {
     pub objects: Vec<Dropped>,
     /// Whether the statement also names temporary objects.
     pub has_others: bool,
+    /// Whether it has all objects of the `GUARDED_KINDS`. Version 1 of the capture lists only tables and their
+    /// columns, beside the objects that the statement names.
+    #[serde(default)]
+    pub is_complete: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -121,7 +140,8 @@ pub struct Facts {
     pub index: Option<String>,
     pub extension: Option<String>,
     pub version: Option<String>,
-    pub users_of_type: Vec<SourceOid>,
+    /// A view that its transaction has created, as SQL writes its name.
+    pub new_view: Option<String>,
     pub last_attached: Option<Table>,
     pub is_attached_empty: bool,
     /// The table, name and definition of each CHECK on a partition that was detached concurrently.

@@ -295,6 +295,13 @@ pub fn joined<T>(outcome: std::thread::Result<Result<T>>) -> Result<T> {
     outcome.unwrap_or_else(|_| Err(Error::fatal("a thread failed; please report this")))
 }
 
+/// Something that does no harm to the rows, with what to do about it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Warning {
+    pub what: String,
+    pub fix: String,
+}
+
 #[cfg(test)]
 mod tests {
     use std::error::Error as _;

@@ -19,9 +19,49 @@ pub struct Fingerprint {
     /// Those at every level, for a table that is published through its root.
     pub partitions: Vec<Partition>,
     pub storage: Storage,
+    /// All its columns, published or not. `None` in a state of version 1 or 2.
+    #[serde(default)]
+    pub columns: Option<Vec<ColumnVersion>>,
     /// Set if only the stream has shown the table, under `--ddl`. The rest is then not known yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unlisted: Option<Unlisted>,
+}
+
+/// A column is known by its number, since another one can take its name.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ColumnVersion {
+    /// It is 0 for a column that only replayed DDL has shown.
+    pub number: i16,
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub type_version: Option<TypeVersion>,
+}
+
+/// An enum's label by its OID, or with OID 0 a composite type's list of attributes, and a hash of it.
+pub type TypeMember = (u32, i64);
+
+/// A digest of the members of a column's type, at any depth. ALTER TYPE changes stored values through them.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct TypeVersion {
+    newest_label: u32,
+    digest: i64,
+}
+
+impl TypeVersion {
+    /// `None` for a type that has no members.
+    pub fn of(members: &[TypeMember]) -> Option<Self> {
+        Some(Self::up_to(members.iter().map(|&(oid, _)| oid).max()?, members))
+    }
+
+    /// Whether the type has the same members now, but for labels that were added.
+    pub fn holds_for(self, members: &[TypeMember]) -> bool {
+        Self::up_to(self.newest_label, members) == self
+    }
+
+    fn up_to(newest_label: u32, members: &[TypeMember]) -> Self {
+        let known = members.iter().filter(|&&(oid, _)| oid <= newest_label);
+        Self { newest_label, digest: known.fold(0, |sum, &(_, hash)| sum.wrapping_add(hash)) }
+    }
 }
 
 /// What has happened to a new table that bears on whether the stream has had all its rows.
@@ -39,13 +79,20 @@ pub enum Unlisted {
 }
 
 /// One way in which a publication covers the table.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Membership {
     /// The kind and the OID of the catalog row. Adding the table again makes a new row.
     pub row: String,
     /// If that row names an ancestor, the `xmin` of each row of `pg_inherits` on the way up to it.
     /// `None` in a state of version 1, which did not record them.
     pub attachments: Option<String>,
+    /// The `xmin` of the publication's own row, which a rename or `publish =` rewrites. For a schema, it is
+    /// followed by that of the table's dependency on the schema, which SET SCHEMA rewrites. `None` in a state
+    /// of version 1 or 2.
+    pub version: Option<String>,
+    pub actions: String,
+    pub is_filtered: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -102,6 +149,7 @@ impl Fingerprint {
             column_list: None,
             partitions: Vec::new(),
             storage: Storage::default(),
+            columns: None,
             unlisted: Some(Unlisted::Created),
         }
     }
@@ -120,15 +168,19 @@ impl Fingerprint {
         self.partitions.iter().map(|partition| partition.oid).chain([self.oid])
     }
 
-    /// Whether one membership has published the table all along since `earlier`.
+    /// Whether the memberships that have not changed since `earlier` publish all that is published now.
     pub fn stayed_published_since(&self, earlier: &Self) -> bool {
-        let continues = |now: &Membership, then: &Membership| {
-            now.row == then.row
-                && (then.attachments.is_none() || now.attachments == then.attachments)
+        let continues = |now: &&Membership| {
+            earlier.memberships.iter().any(|then| {
+                now.row == then.row
+                    && (then.attachments.is_none() || now.attachments == then.attachments)
+                    && (then.version.is_none() || now.version == then.version)
+            })
         };
-        self.memberships
-            .iter()
-            .any(|now| earlier.memberships.iter().any(|then| continues(now, then)))
+        let kept: Vec<&Membership> = self.memberships.iter().filter(continues).collect();
+        let is_covered =
+            |action: char| kept.iter().any(|own| !own.is_filtered && own.actions.contains(action));
+        kept.len() == self.memberships.len() || self.actions.chars().all(is_covered)
     }
 
     /// Whether the same rows and columns are published as at `earlier`.
@@ -164,6 +216,11 @@ impl Fingerprint {
         self.partitions.iter().any(differs) || !before.is_empty()
     }
 
+    /// Whether it has the columns of `earlier`, and their types the same members.
+    pub fn has_columns_of(&self, earlier: &Self) -> bool {
+        earlier.columns.is_none() || self.columns == earlier.columns
+    }
+
     /// Whether the table is published as at `earlier`, and has been throughout.
     pub fn is_published_as(&self, earlier: &Self) -> bool {
         self.oid == earlier.oid
@@ -177,10 +234,11 @@ impl Fingerprint {
         self.is_published_as(earlier) && self.oids().eq(earlier.oids())
     }
 
-    /// As `has_terms_of`, and no partition or file has changed either.
+    /// As `has_terms_of`, and no partition, file or column has changed either.
     pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
         self.has_terms_of(earlier)
             && self.storage.filenode == earlier.storage.filenode
             && !self.partitions_may_differ_since(earlier)
+            && self.has_columns_of(earlier)
     }
 }

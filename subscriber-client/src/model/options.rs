@@ -46,9 +46,9 @@ impl Plugin {
     }
 }
 
-/// A publication that a stream of pgoutput may name only from `lsn` on.
+/// A publication that the stream names only from `lsn` on, or only up to it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct LatePublication {
+pub struct PublicationLimit {
     pub name: String,
     pub lsn: Lsn,
 }
@@ -63,15 +63,32 @@ pub enum Until {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::Args)]
 #[serde(default)]
 pub struct SchemaOptions {
-    /// Leave the objects that --copy-schema and --ddl create to pgmi's role, as pg_restore's flag does
+    /// Leave the objects that --copy-schema and --ddl create to pgmi's role, as pg_restore's flag does; it holds until --owner
     #[arg(long)]
     pub no_owner: bool,
-    /// Do not copy grants or default privileges, as pg_restore's flag does
+    /// Do not copy grants or default privileges, as pg_restore's flag does; it holds until --acl
     #[arg(long, visible_alias = "no-privileges")]
     pub no_acl: bool,
     /// The target is the server that a cutover has left.
     #[arg(skip)]
     pub is_way_back: bool,
+}
+
+/// The choices of an earlier run that this one ends.
+#[derive(Debug, Clone, Copy, Default, PartialEq, clap::Args)]
+pub struct SwitchedOff {
+    /// Switch off the --copy-schema of an earlier run
+    #[arg(long, conflicts_with = "copy_schema")]
+    pub no_copy_schema: bool,
+    /// Switch off the --ddl of an earlier run; DDL that passes from then on is not replicated
+    #[arg(long, conflicts_with = "ddl")]
+    pub no_ddl: bool,
+    /// Switch off the --no-owner of an earlier run
+    #[arg(long, conflicts_with = "no_owner")]
+    pub owner: bool,
+    /// Switch off the --no-acl of an earlier run
+    #[arg(long, conflicts_with = "no_acl")]
+    pub acl: bool,
 }
 
 /// The target stores these, so that another command can stand in for the last `run`.
@@ -95,7 +112,15 @@ pub struct SubscriptionOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Plugin>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub late_publications: Vec<LatePublication>,
+    pub late_publications: Vec<PublicationLimit>,
+    /// Those that a run has left out, and that still carry the backlog of the tables which it has kept.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub former_publications: Vec<PublicationLimit>,
+    #[serde(skip)]
+    pub switched_off: SwitchedOff,
+    /// Take the slot even if it is another target's.
+    #[serde(skip)]
+    pub adopts_slot: bool,
     /// The last `run` had no `--until` and has not said that it ended, so it may be waiting to retry.
     pub keeps_running: bool,
 }
@@ -103,17 +128,18 @@ pub struct SubscriptionOptions {
 impl SubscriptionOptions {
     /// Takes over what outlasts a run. `saved` is what an earlier one stored.
     pub fn inherit(&mut self, saved: Option<&Self>) -> Result<()> {
+        if let Some(saved) = saved {
+            let off = self.switched_off;
+            self.copy_schema |= saved.copy_schema && !off.no_copy_schema;
+            self.ddl |= saved.ddl && !off.no_ddl;
+            self.schema.no_owner |= saved.schema.no_owner && !off.owner;
+            self.schema.no_acl |= saved.schema.no_acl && !off.acl;
+            self.schema.is_way_back = saved.schema.is_way_back;
+        }
         let makes_tables = self.copy_schema && !self.no_copy;
         self.enum_hash_via_root = saved.map_or(makes_tables, |saved| saved.enum_hash_via_root);
         if let Some(saved) = saved.filter(|_| self.map.is_empty()) {
             self.map = saved.map.clone();
-        }
-        let earlier = saved.map(|saved| saved.schema).unwrap_or_default();
-        self.schema.is_way_back = earlier.is_way_back;
-        // A run that creates no object does not change what the existing ones were made without.
-        if !self.copy_schema && !self.ddl {
-            self.schema.no_owner |= earlier.no_owner;
-            self.schema.no_acl |= earlier.no_acl;
         }
         self.check_map()
     }
@@ -136,7 +162,10 @@ impl SubscriptionOptions {
             format!(
                 "{flag} cannot be combined with --map, since its statements have the source's names"
             ),
-            format!("leave out {flag}, and {fix}"),
+            format!(
+                "leave out {flag}, or end an earlier run's with --no-{}, and {fix}",
+                flag.trim_start_matches('-')
+            ),
         ))
     }
 }
@@ -228,15 +257,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_a_schema_was_made_without_holds_until_a_run_creates_objects() {
-        let schema = SchemaOptions { no_owner: true, no_acl: true, is_way_back: true };
-        let saved = SubscriptionOptions { schema, ..Default::default() };
-        for (copy_schema, ddl, holds) in
-            [(false, false, true), (true, false, false), (false, true, false)]
-        {
-            let mut options = SubscriptionOptions { copy_schema, ddl, ..Default::default() };
+    fn a_choice_holds_until_a_run_switches_it_off_by_name() {
+        let schema = SchemaOptions { no_owner: true, no_acl: true, is_way_back: false };
+        let saved =
+            SubscriptionOptions { schema, copy_schema: true, ddl: true, ..Default::default() };
+        let none = SwitchedOff::default();
+        for (switched_off, expected) in [
+            (none, [true, true, true, true]),
+            (SwitchedOff { no_copy_schema: true, ..none }, [false, true, true, true]),
+            (SwitchedOff { no_ddl: true, ..none }, [true, false, true, true]),
+            (SwitchedOff { owner: true, ..none }, [true, true, false, true]),
+            (SwitchedOff { acl: true, ..none }, [true, true, true, false]),
+        ] {
+            let mut options = SubscriptionOptions { switched_off, ..Default::default() };
             options.inherit(Some(&saved)).unwrap();
-            assert_eq!(options.schema, SchemaOptions { no_owner: holds, no_acl: holds, ..schema });
+            let SubscriptionOptions { copy_schema, ddl, schema, .. } = options;
+            assert_eq!([copy_schema, ddl, schema.no_owner, schema.no_acl], expected);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A replicated table: which source table goes to which target table, and in what state.
 
-use std::fmt;
+use std::collections::BTreeSet;
 
 use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::fingerprint::Fingerprint;
 use super::oid::{SourceOid, TargetOid};
 use super::sql::TableName;
+use crate::model::gap::Gap;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct TableRecord {
@@ -22,6 +23,19 @@ pub struct TableRecord {
     /// Its last name that matched the target table's. It tells on which side a rename happened.
     pub common_name: TableName,
     pub state: TableState,
+    pub history: History,
+}
+
+/// The names that a table has given up. It matters who takes them next.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// Its name before the last rename that `--ddl` has replayed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former_name: Option<TableName>,
+    /// The source's columns that are gone. The target may still have them, with their old values.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub former_columns: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -29,15 +43,29 @@ pub enum TableState {
     /// To be copied. Any rows in the target table are not pgmi's, so it is never emptied. Set by
     /// `reconcile`, for a newly published table or a new, empty target table.
     New,
-    /// It is being synced, and its changes go to the queue. Any rows in the target table are pgmi's.
-    /// Set by the supervisor, which takes `New` and `Stale` here before it applies another commit.
-    Copying { previous_copy: Option<Lsn> },
-    /// To be emptied and copied again. Set by `pgmi resync`, and by `reconcile` or after a comparison
-    /// where a new copy is allowed.
-    Stale { previous_copy: Option<Lsn> },
+    /// It is being synced, and its changes go to the queue. Set by the supervisor, which takes `New` and
+    /// `Stale` here before it applies another commit.
+    Copying { previous_copy: Option<Lsn>, method: CopyMethod },
+    /// To be copied again. Set by `pgmi resync`, and wherever a gap is found. The client stops at such a
+    /// table if pgmi may not replace its rows.
+    Stale { previous_copy: Option<Lsn>, method: CopyMethod },
     /// The stream's commits apply, from `copy_lsn` on. Set by the supervisor when a sync has caught up,
     /// or with no `copy_lsn` by `reconcile` under `--no-copy`.
     Streaming { copy_lsn: Option<Lsn>, contents: Contents },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum CopyMethod {
+    /// Into the empty table, chunk by chunk. It is for a first copy, and for `pgmi resync`.
+    Reload,
+    /// Readers see the old rows until one transaction replaces those that differ.
+    InPlace(Gap),
+}
+
+impl CopyMethod {
+    pub fn gap(self) -> Option<Gap> {
+        if let Self::InPlace(gap) = self { Some(gap) } else { None }
+    }
 }
 
 /// What is known of a streaming table's rows.
@@ -46,48 +74,7 @@ pub enum Contents {
     /// Nothing says that the stream has missed a row. Set by a copy, and by a comparison that agrees.
     InStep,
     /// The stream may have missed rows, and a comparison will tell. Set by `reconcile`.
-    ToCompare(Suspicion),
-    /// Why it may differ until `pgmi resync`. Set by `reconcile` or after a comparison, where pgmi
-    /// may not empty the table unasked.
-    MayDiffer(String),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Suspicion {
-    Rewritten,
-    PartitionsChanged,
-    RenamedUnseen,
-    TargetReplaced,
-}
-
-impl Suspicion {
-    /// Whether the target table may hold rows that pgmi did not put there.
-    pub fn concerns_target(self) -> bool {
-        matches!(self, Self::RenamedUnseen | Self::TargetReplaced)
-    }
-}
-
-impl fmt::Display for Suspicion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Rewritten => "was rewritten, as by ALTER TABLE, SET LOGGED or VACUUM FULL",
-            Self::PartitionsChanged => {
-                "had a partition attached, detached, dropped, truncated or rewritten"
-            }
-            Self::RenamedUnseen => "was renamed before pgmi had recorded its target table",
-            Self::TargetReplaced => "has a new target table, which pgmi did not fill",
-        })
-    }
-}
-
-/// The note that `status` shows until the table is copied again.
-pub fn may_differ(name: &TableName, change: impl fmt::Display) -> String {
-    format!(
-        "{change}; the stream does not carry what that does to existing rows, so if they differ, \
-         only a new copy can help: {}",
-        name.resync_command()
-    )
+    ToCompare(Gap),
 }
 
 impl TableState {
@@ -95,7 +82,9 @@ impl TableState {
     pub fn copy_lsn(&self) -> Option<Lsn> {
         match *self {
             Self::New => None,
-            Self::Copying { previous_copy } | Self::Stale { previous_copy } => previous_copy,
+            Self::Copying { previous_copy, .. } | Self::Stale { previous_copy, .. } => {
+                previous_copy
+            }
             Self::Streaming { copy_lsn, .. } => copy_lsn,
         }
     }
@@ -104,8 +93,8 @@ impl TableState {
     pub fn forget_copy(&mut self) {
         match self {
             Self::New => {}
-            Self::Copying { previous_copy: lsn }
-            | Self::Stale { previous_copy: lsn }
+            Self::Copying { previous_copy: lsn, .. }
+            | Self::Stale { previous_copy: lsn, .. }
             | Self::Streaming { copy_lsn: lsn, .. } => *lsn = None,
         }
     }
@@ -113,6 +102,31 @@ impl TableState {
     /// The state after a copy at this snapshot.
     pub fn copied_at(lsn: Lsn) -> Self {
         Self::Streaming { copy_lsn: Some(lsn), contents: Contents::InStep }
+    }
+
+    /// How the copy that it waits for is made. `None` if it streams.
+    pub fn copy_method(&self) -> Option<CopyMethod> {
+        match *self {
+            Self::New => Some(CopyMethod::Reload),
+            Self::Copying { method, .. } | Self::Stale { method, .. } => Some(method),
+            Self::Streaming { .. } => None,
+        }
+    }
+
+    /// The state after a gap that may have cost rows. A copy that has not ended is left to go on.
+    pub fn to_compare(&self, gap: Gap) -> Self {
+        let Self::Streaming { copy_lsn, .. } = *self else { return self.clone() };
+        Self::Streaming { copy_lsn, contents: Contents::ToCompare(self.with_earlier(gap)) }
+    }
+
+    /// The state after a gap that only a copy can close. A copy that has not ended starts again.
+    pub fn to_copy_again(&self, gap: Gap) -> Self {
+        let method = self.copy_method().unwrap_or(CopyMethod::InPlace(self.with_earlier(gap)));
+        Self::Stale { previous_copy: self.copy_lsn(), method }
+    }
+
+    fn with_earlier(&self, gap: Gap) -> Gap {
+        self.possible_gap().map_or(gap, |earlier| earlier.followed_by(gap))
     }
 
     pub fn is_streaming(&self) -> bool {
@@ -124,9 +138,9 @@ impl TableState {
         self.is_streaming() && self.copy_lsn().is_none_or(|copied| lsn >= copied)
     }
 
-    pub fn suspicion(&self) -> Option<Suspicion> {
+    pub fn possible_gap(&self) -> Option<Gap> {
         match self {
-            Self::Streaming { contents: Contents::ToCompare(suspicion), .. } => Some(*suspicion),
+            Self::Streaming { contents: Contents::ToCompare(gap), .. } => Some(*gap),
             _ => None,
         }
     }
@@ -147,6 +161,7 @@ impl TableRecord {
             is_published: true,
             target: Some(target),
             state: TableState::Streaming { copy_lsn: created_at, contents: Contents::InStep },
+            history: History::default(),
         }
     }
 
@@ -164,11 +179,13 @@ impl TableRecord {
 
     /// Whether its copy may begin by emptying the target table.
     pub fn awaits_emptying(&self) -> bool {
-        self.awaits_copy() && self.state != TableState::New
+        self.is_published
+            && self.state != TableState::New
+            && self.state.copy_method() == Some(CopyMethod::Reload)
     }
 
     pub fn awaits_comparison(&self) -> bool {
-        self.is_published && self.state.suspicion().is_some()
+        self.is_published && self.state.possible_gap().is_some()
     }
 }
 
@@ -179,6 +196,9 @@ pub struct TargetNames {
     by_oid: FxHashMap<TargetOid, TableName>,
     /// Only tables that may become a record's new target are tested for this.
     pub empty: FxHashSet<TargetOid>,
+    /// By table and column, the value that ADD COLUMN gave the rows that were there. It is read only for the
+    /// tables to which the source has added a column, and lacks the columns that the target lacks.
+    pub old_rows_values: FxHashMap<(TargetOid, String), Option<String>>,
 }
 
 impl TargetNames {
@@ -201,6 +221,6 @@ impl FromIterator<(TargetOid, TableName)> for TargetNames {
     fn from_iter<T: IntoIterator<Item = (TargetOid, TableName)>>(tables: T) -> Self {
         let by_oid: FxHashMap<TargetOid, TableName> = tables.into_iter().collect();
         let by_name = by_oid.iter().map(|(&oid, name)| (name.clone(), oid)).collect();
-        Self { by_name, by_oid, empty: FxHashSet::default() }
+        Self { by_name, by_oid, ..Self::default() }
     }
 }

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use super::Query;
+use crate::model::fingerprint::TypeMember;
 use crate::model::sql;
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -21,6 +22,10 @@ pub struct Type {
     pub domains: Vec<u32>,
     /// The OIDs of the parts that have no parts themselves, but for enums.
     pub scalars: Vec<u32>,
+    /// For each of `parts` that has a length or a precision, its name with that.
+    pub modifiers: Vec<Option<String>>,
+    /// Those of each enum and each composite type among its parts.
+    pub members: Option<Vec<Vec<TypeMember>>>,
 }
 
 /// The type under all domains. For a type that is no domain, it is that type.

@@ -1,22 +1,22 @@
 WITH RECURSIVE part (root, oid, modifier, path) AS (
     SELECT DISTINCT oid, oid, -1, ARRAY[]::int[] FROM ({oids}) AS wanted (oid)
     UNION ALL
-    SELECT part.root, child.oid, t.typtypmod, part.path || child.place
+    SELECT part.root, child.oid, child.modifier, part.path || child.place
     FROM part
     JOIN pg_type t ON t.oid = part.oid,
     LATERAL (
-        SELECT t.typbasetype, 0 WHERE t.typtype = 'd'
+        SELECT t.typbasetype, t.typtypmod, 0 WHERE t.typtype = 'd'
         UNION ALL
-        SELECT t.typelem, 0
+        SELECT t.typelem, part.modifier, 0
         WHERE t.typtype = 'b' AND t.typsubscript = 'array_subscript_handler'::regproc
         UNION ALL
-        SELECT rngsubtype, 0 FROM pg_range WHERE t.typtype = 'r' AND rngtypid = t.oid
+        SELECT rngsubtype, -1, 0 FROM pg_range WHERE t.typtype = 'r' AND rngtypid = t.oid
         UNION ALL
-        SELECT rngtypid, 0 FROM pg_range WHERE t.typtype = 'm' AND rngmultitypid = t.oid
+        SELECT rngtypid, -1, 0 FROM pg_range WHERE t.typtype = 'm' AND rngmultitypid = t.oid
         UNION ALL
-        SELECT atttypid, attnum FROM pg_attribute
+        SELECT atttypid, atttypmod, attnum FROM pg_attribute
         WHERE t.typtype = 'c' AND attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
-    ) AS child (oid, place)
+    ) AS child (oid, modifier, place)
 )
 SELECT root::int8 AS oid,
     (SELECT typarray::int8 FROM pg_type WHERE oid = root) AS array_oid,
@@ -42,7 +42,16 @@ SELECT root::int8 AS oid,
     coalesce(array_agg(t.oid::int8) FILTER (WHERE typtype = 'd'), '{{}}') AS domains,
     coalesce(array_agg(t.oid::int8) FILTER (
         WHERE typtype IN ('b', 'p') AND typsubscript <> 'array_subscript_handler'::regproc
-    ), '{{}}') AS scalars
+    ), '{{}}') AS scalars,
+    array_agg(CASE WHEN modifier <> -1 THEN format_type(t.oid, modifier) END ORDER BY path)
+        FILTER (WHERE typtype <> 'd') AS modifiers,
+    json_agg(CASE typtype
+        WHEN 'e' THEN ARRAY(
+            SELECT json_build_array(e.oid::int8, hashtextextended(enumlabel, e.oid::int8)) FROM pg_enum e WHERE enumtypid = t.oid)
+        ELSE ARRAY(
+            SELECT json_build_array(0, hashtextextended(concat(attnum, ' ', atttypid), 0)) FROM pg_attribute
+            WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped)
+    END) FILTER (WHERE typtype IN ('e', 'c')) AS members
 FROM part
 JOIN pg_type t ON t.oid = part.oid
 GROUP BY root

@@ -32,8 +32,6 @@ pub struct Addition {
     pub now: String,
     /// What must wait until the stream has brought the old rows' values.
     pub later: Option<String>,
-    /// Whether the source's old rows may have values that the stream does not carry.
-    pub needs_copy: bool,
 }
 
 impl Definition {
@@ -80,20 +78,16 @@ impl Definition {
             expression.as_ref().map(|expression| format!(" {alter} SET DEFAULT {expression};"));
         let sequence = self.sequence.as_deref().unwrap_or_default();
         let is_computed = expression.is_some() || self.identity.is_some();
-        let (now, later, needs_copy) = match &self.old_rows_value {
+        let (now, later) = match &self.old_rows_value {
             Some(value) => {
                 let required = if *is_required { " NOT NULL" } else { "" };
                 let then = set_default.unwrap_or(format!(" {alter} DROP DEFAULT;"));
-                (
-                    format!("{add} {name} {type}{required} DEFAULT {};{then}", literal(value)),
-                    None,
-                    false,
-                )
+                (format!("{add} {name} {type}{required} DEFAULT {};{then}", literal(value)), None)
             }
-            None if is_computed && *is_required => (format!("{add} {definition};"), None, true),
+            None if is_computed && *is_required => (format!("{add} {definition};"), None),
             // The default may have come after the column, and then the old rows have none.
             None if is_computed => {
-                (format!("{add} {name} {type};{}", set_default.unwrap_or_default()), None, true)
+                (format!("{add} {name} {type};{}", set_default.unwrap_or_default()), None)
             }
             None => {
                 let nullable = definition
@@ -103,10 +97,9 @@ impl Definition {
                 (
                     format!("{add} {nullable};"),
                     is_required.then(|| format!("{alter} SET NOT NULL;")),
-                    false,
                 )
             }
         };
-        Addition { now: format!("{sequence}{now}"), later, needs_copy }
+        Addition { now: format!("{sequence}{now}"), later }
     }
 }

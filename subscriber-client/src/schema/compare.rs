@@ -68,6 +68,7 @@ pub struct Difference {
     pub what: String,
     pub statements: String,
     pub carry: Carry,
+    pub is_only_on_target: bool,
 }
 
 impl Fact {
@@ -244,6 +245,7 @@ fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Di
         what: format!("only the target has {}{rows}", fact.shown()),
         statements: drop.to_owned(),
         carry: if fact.is_grant_to_all() { Carry::Last(drop.to_owned()) } else { Carry::Nothing },
+        is_only_on_target: true,
     })
 }
 
@@ -259,6 +261,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
             object,
             statements: create,
             carry,
+            is_only_on_target: false,
         };
     };
     let can_alter = fact.shape == twin.shape || fact.is_partition() || twin.is_partition();
@@ -278,6 +281,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
         object,
         statements,
         carry,
+        is_only_on_target: false,
     }
 }
 

@@ -11,10 +11,10 @@ use rustc_hash::FxHashMap;
 use super::compare::{self, Carry, Subject};
 use super::plan::{Facts, Planned, plan};
 use super::steps::{Step, StepMaker};
-use super::warnings::Warning;
+
 use super::{catalog, dump, execute};
 use crate::model::ddl::{SchemaObject, Script, Stage};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, Warning};
 use crate::model::oid::SourceOid;
 use crate::model::options::SchemaOptions;
 use crate::model::sql::{self, pretty};

@@ -3,8 +3,7 @@
 
 use serde::Deserialize;
 
-use super::warnings::Warning;
-use crate::model::error::Result;
+use crate::model::error::{Result, Warning};
 use crate::model::sql::{self, literal};
 use crate::pg::{Connection, bind};
 

@@ -7,14 +7,7 @@ use crate::model::error::{Error, Result, SqlState};
 use crate::model::name_map::NameMap;
 use crate::model::sql::{self, TableName, literal, pretty};
 use crate::pg::{Connection, Server, bind};
-use crate::target::{RelationMapping, TargetColumn, TargetTable};
-
-/// How the target gets the rows that the source has now.
-#[derive(PartialEq)]
-pub enum Rows {
-    Copied,
-    Streamed,
-}
+use crate::target::{ChangedValue, RelationMapping, TargetColumn, TargetTable};
 
 pub fn missing_table(
     relation: &Relation,
@@ -70,12 +63,7 @@ pub fn create_table(relation: &Relation, map: &NameMap, source: &Server) -> Stri
     )
 }
 
-pub fn missing_columns(
-    relation: &Relation,
-    table: &TargetTable,
-    source: &Server,
-    rows: Rows,
-) -> Error {
+pub fn missing_columns(relation: &Relation, table: &TargetTable, source: &Server) -> Error {
     let name = table.name_for_alter();
     let missing: Vec<&Column> =
         relation.columns.iter().filter(|column| table.column(&column.name).is_none()).collect();
@@ -97,13 +85,6 @@ pub fn missing_columns(
     let later = sql::join(additions.iter().filter_map(|addition| addition.later.as_ref()), " ");
     if !later.is_empty() {
         fix += &format!("\n  and once pgmi has caught up, so that every row has a value: {later}");
-    }
-    if rows == Rows::Streamed && additions.iter().any(|addition| addition.needs_copy) {
-        fix += &format!(
-            "\n  The source computed the column for its existing rows, and the stream does not carry those values, \
-             so only a new copy can help with them: then run {}",
-            TableName::of(relation).resync_command()
-        );
     }
     let names = sql::list(missing.iter().map(|column| pretty(&column.name)));
     Error::stop(format!("the target's table {} has no column {names}", table.name), fix)
@@ -151,6 +132,12 @@ fn change_types(mapping: &RelationMapping, columns: impl Iterator<Item = usize>)
 /// The fix for an error from writing a row, if a difference between the tables explains it.
 pub fn hint_for_row(mapping: &RelationMapping, error: &Error, cells: &[Cell]) -> Option<String> {
     const DATA_EXCEPTION: &str = "22";
+    if let Some(ChangedValue { cell, .. }) = error.cause() {
+        return Some(format!(
+            "on the target, run: {}",
+            change_type(&mapping.table, mapping.relation.columns.get(*cell)?)
+        ));
+    }
     let error = error.server()?;
     if error.sqlstate == SqlState::NOT_NULL_VIOLATION {
         return Some(allow_null(&mapping.table, mapping.table.column(error.column.as_ref()?)?));

@@ -17,12 +17,12 @@ pub mod locale;
 pub mod materialized_views;
 pub mod mismatch;
 mod plan;
+pub mod refusals;
 pub mod renames;
 pub mod replay;
 pub mod sequences;
 mod steps;
 mod trial;
-pub mod warnings;
 
 pub use copy::{SchemaCopy, SchemaPlan};
 pub use dump::find_pg_dump;

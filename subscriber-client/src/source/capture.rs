@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::model::captured::{CAPTURE_SCHEMA, OLD_ROWS_VALUE, SETTINGS};
+use super::slot;
+use crate::model::captured::{CAPTURE_SCHEMA, GUARDED_KINDS, OLD_ROWS_VALUE, SETTINGS};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Every, Interrupt, TICK};
 use crate::model::oid::SourceOid;
@@ -16,6 +17,8 @@ use crate::pg::{Connection, Transaction, bind};
 /// The names of the event triggers start with this.
 pub const TRIGGER_PREFIX: &str = "!pgmi_ddl_";
 const TRIGGERS: usize = 5;
+/// The comment on the function that the triggers call. Version 1 had none.
+const VERSION: &str = "Version 2";
 /// Only the role that owns the triggers can have made this table.
 const LOG: &str = "(SELECT c.oid FROM pg_class c JOIN pg_proc p ON pronamespace = relnamespace AND proowner = relowner \
     JOIN pg_event_trigger ON evtfoid = p.oid WHERE relname = 'log' AND evtname = '!pgmi_ddl_2_end')";
@@ -26,17 +29,12 @@ struct State {
     log: Option<SourceOid>,
     enabled_triggers: usize,
     has_publication: bool,
+    /// Its functions are those of an earlier release, and the role may replace them.
+    can_be_upgraded: bool,
 }
 
 pub fn publication(slot: &str) -> String {
-    const MAX_NAME_BYTES: usize = 63;
-    let name = format!("{CAPTURE_SCHEMA}_{slot}");
-    if name.len() <= MAX_NAME_BYTES {
-        return name;
-    }
-    let digest =
-        slot.bytes().fold(0u32, |digest, byte| digest.wrapping_mul(31).wrapping_add(byte.into()));
-    format!("{name:.54}_{digest:08x}")
+    slot::object_name(CAPTURE_SCHEMA, slot)
 }
 
 /// A condition on a row of `pg_publication`, that it is one of these.
@@ -46,32 +44,65 @@ pub const IS_PUBLICATION: &str = "EXISTS (SELECT FROM pg_publication_rel \
 fn state(source: &mut Connection, slot: &str) -> Result<State> {
     let query = format!(
         "SELECT {LOG}::int8 AS log, EXISTS (SELECT FROM pg_publication WHERE pubname = $1 AND {IS_PUBLICATION}) AS has_publication, \
-         (SELECT count(*) FROM pg_event_trigger WHERE starts_with(evtname, $2) AND evtenabled = 'A') AS enabled_triggers"
+         (SELECT count(*) FROM pg_event_trigger WHERE starts_with(evtname, $2) AND evtenabled = 'A') AS enabled_triggers, \
+             EXISTS (SELECT FROM pg_proc p JOIN pg_event_trigger ON evtfoid = p.oid WHERE evtname = '!pgmi_ddl_2_end' \
+                 AND obj_description(p.oid, 'pg_proc') IS NULL AND pg_has_role(proowner, 'USAGE')) AS can_be_upgraded"
     );
     source
         .select_one(bind!(query, publication(slot), TRIGGER_PREFIX))?
         .ok_or_else(|| Error::unexpected("no row"))
 }
 
-/// All that `install` would run on a source which has none of it, for a superuser to run instead.
-pub fn script(slot: &str) -> String {
+fn functions() -> String {
     let settings = SETTINGS.map(|name| format!("'{name}', pg_catalog.current_setting('{name}')"));
-    let capture = include_str!("capture.sql")
+    include_str!("capture.sql")
         .replace("OLD_ROWS_VALUE", OLD_ROWS_VALUE)
-        .replace("SETTINGS", &sql::list(settings));
+        .replace("GUARDED_KINDS", &sql::list(GUARDED_KINDS.map(literal)))
+        .replace("VERSION", &literal(VERSION))
+        .replace("SETTINGS", &sql::list(settings))
+}
+
+/// All that `install` would run, for a superuser to run instead. It also upgrades a capture that is there.
+pub fn script(slot: &str) -> String {
+    let (name, functions) = (publication(slot), functions());
     format!(
         "SET LOCAL search_path = ''; SET LOCAL standard_conforming_strings = on;\n\
-         DO $install$ BEGIN IF {LOG} IS NULL THEN EXECUTE $capture$\n{capture}$capture$; END IF; END $install$;\n\
-         CREATE PUBLICATION {} FOR TABLE pgmi_ddl.log WITH (publish = 'insert');",
-        ident(&publication(slot))
+         DO $install$ DECLARE is_new bool := {LOG} IS NULL; BEGIN\n\
+         IF is_new THEN EXECUTE $capture$\n{}$capture$; END IF;\n\
+         EXECUTE $capture$\n{functions}$capture$;\n\
+         IF is_new THEN EXECUTE $capture$\n{}$capture$; END IF;\n\
+         IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = {}) THEN\n    \
+             CREATE PUBLICATION {} FOR TABLE pgmi_ddl.log WITH (publish = 'insert');\n\
+         END IF;\nEND $install$;",
+        include_str!("capture_log.sql"),
+        include_str!("capture_triggers.sql"),
+        literal(&name),
+        ident(&name)
     )
 }
 
-/// Installs what is missing. Returns the log table, and whether this subscription's capture is new.
-pub fn install(source: &mut Transaction, slot: &str) -> Result<(SourceOid, bool)> {
+/// Installs what is missing. Returns the log table, and whether this subscription's capture is new. `was_in_use`
+/// says that the subscription relies on one that was there.
+pub fn install(
+    source: &mut Transaction,
+    slot: &str,
+    was_in_use: bool,
+) -> Result<(SourceOid, bool)> {
     lock(source)?;
     let found = state(source, slot)?;
     let is_new = found.log.is_none() || !found.has_publication;
+    if is_new && was_in_use {
+        return Err(Error::stop(
+            "the capture of DDL is gone from the source, so DDL may have been missed",
+            "run once with --no-ddl --until now, mend what pgmi verify then shows, and run with --ddl again",
+        ));
+    }
+    if found.can_be_upgraded && !is_new {
+        // On a standby, the functions stay as they are, and pgmi stops where it would need the newer ones.
+        if source.holds("NOT pg_is_in_recovery()")? {
+            source.execute(&functions())?;
+        }
+    }
     if is_new {
         let statements =
             format!("DROP PUBLICATION IF EXISTS {}; {}", ident(&publication(slot)), script(slot));
@@ -96,7 +127,7 @@ pub fn install(source: &mut Transaction, slot: &str) -> Result<(SourceOid, bool)
             format!(
                 "an event trigger named {TRIGGER_PREFIX}... is disabled or dropped on the source, so DDL may have been missed"
             ),
-            "give each ENABLE ALWAYS again, or drop schema pgmi_ddl with CASCADE; then see with pgmi verify what was missed",
+            "give each ENABLE ALWAYS again, and then see with pgmi verify what was missed",
         )),
     }
 }

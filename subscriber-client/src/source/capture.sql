@@ -1,23 +1,5 @@
--- Records each DDL statement as a row of pgmi_ddl.log, which reaches pgmi in its place among the other
--- rows. A row is deleted right after its insert, so the table stays empty.
-CREATE SCHEMA pgmi_ddl;
-COMMENT ON SCHEMA pgmi_ddl IS 'Captures DDL for pgmi run --ddl. pgmi drop removes it.';
-
--- A row whose depth is not 0 stays while an extension's script runs.
-CREATE TABLE pgmi_ddl.log (xid int8, depth int, event bytea NOT NULL, PRIMARY KEY (xid, depth));
--- With no policy, this also keeps out pg_write_all_data.
-ALTER TABLE pgmi_ddl.log ENABLE ROW LEVEL SECURITY;
-
--- After setval, currval is private to the session and outlives a rollback. Each pair holds a query
--- string's id, and how many of its statements have run. nextval would change the session's lastval().
-CREATE SEQUENCE pgmi_ddl.top_text MINVALUE -9223372036854775808;
-CREATE SEQUENCE pgmi_ddl.top_count;
-CREATE SEQUENCE pgmi_ddl.nested_text MINVALUE -9223372036854775808;
-CREATE SEQUENCE pgmi_ddl.nested_count;
--- It changes with each statement that is recorded.
-CREATE SEQUENCE pgmi_ddl.last_change;
-
-CREATE FUNCTION pgmi_ddl.count_statement(of_text regclass, counter regclass, id int8) RETURNS int8 LANGUAGE plpgsql AS $$
+-- The functions that record DDL. A later release replaces them in place.
+CREATE OR REPLACE FUNCTION pgmi_ddl.count_statement(of_text regclass, counter regclass, id int8) RETURNS int8 LANGUAGE plpgsql AS $$
 DECLARE
     place int8 := 1;
 BEGIN
@@ -31,7 +13,7 @@ BEGIN
     RETURN setval(counter, place);
 END $$;
 
-CREATE FUNCTION pgmi_ddl.write(event json, at_depth int DEFAULT 0) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgmi_ddl.write(event json, at_depth int DEFAULT 0) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     written tid;
 BEGIN
@@ -45,14 +27,14 @@ BEGIN
 END $$;
 
 -- A temporary table's trigger or policy has no schema of its own.
-CREATE FUNCTION pgmi_ddl.is_left_out(kind text, schema text, identity text) RETURNS bool LANGUAGE sql IMMUTABLE
+CREATE OR REPLACE FUNCTION pgmi_ddl.is_left_out(kind text, schema text, identity text) RETURNS bool LANGUAGE sql IMMUTABLE
 RETURN coalesce(CASE
     WHEN kind = 'schema' THEN identity IN ('pgmi', 'pgmi_ddl')
     WHEN kind = 'trigger' AND starts_with(identity, 'pgmi_fence_') THEN true
     WHEN schema IS NOT NULL THEN schema ~ '^(pg_temp(_\d+)?|pgmi|pgmi_ddl)$'
     ELSE identity ~ '^([^" ]+|("[^"]*")+) on (pg_temp(_\d+)?|pgmi|pgmi_ddl)\.' END, false);
 
-CREATE FUNCTION pgmi_ddl.describe_table(id oid, is_created bool, is_altered bool) RETURNS json LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgmi_ddl.describe_table(id oid, is_created bool, is_altered bool) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
         SELECT json_build_object(
@@ -76,7 +58,7 @@ BEGIN
 END $$;
 
 -- What the statement that is ending has touched. NULL if that is nothing which is replicated.
-CREATE FUNCTION pgmi_ddl.describe_objects(tag text, query text, path name[]) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgmi_ddl.describe_objects(tag text, query text, path name[]) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     command record;
     other oid;
@@ -95,7 +77,11 @@ BEGIN
             IF command.object_type = 'index' THEN
                 SELECT indrelid INTO other FROM pg_index WHERE indexrelid = command.objid;
                 facts := facts || jsonb_build_object('index', (SELECT relname FROM pg_class WHERE oid = command.objid));
-            ELSE
+            ELSIF command.command_tag = 'CREATE VIEW' THEN
+                    -- OR REPLACE leaves a view's row type as it is.
+                    facts := facts || jsonb_build_object('new_view', (
+                        SELECT oid::regtype::text FROM pg_type WHERE typrelid = command.objid AND age(xmin) <= 0));
+                ELSE
                 tables := tables || pgmi_ddl.describe_table(command.objid,
                     command.command_tag IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO'), tag LIKE 'ALTER %');
             END IF;
@@ -106,12 +92,6 @@ BEGIN
         WHEN 'pg_statistic_ext' THEN SELECT stxrelid INTO other FROM pg_statistic_ext WHERE oid = command.objid;
         WHEN 'pg_extension' THEN
             facts := facts || (SELECT jsonb_build_object('extension', extname, 'version', extversion) FROM pg_extension WHERE oid = command.objid);
-        WHEN 'pg_type' THEN
-            IF tag IN ('ALTER TYPE', 'ALTER DOMAIN') THEN
-                facts := facts || jsonb_build_object('users_of_type', ARRAY(
-                    SELECT DISTINCT objid::int8 FROM pg_type t JOIN pg_depend ON refclassid = t.tableoid AND refobjid IN (t.oid, typarray)
-                    WHERE t.oid = command.objid AND classid = 'pg_class'::regclass));
-            END IF;
         ELSE NULL;
         END CASE;
         IF other IS NOT NULL AND tag NOT IN ('CREATE TABLE', 'ALTER TABLE') THEN
@@ -151,7 +131,7 @@ END $$;
 -- The next function cannot see who ran the statement, or under which settings. This one runs as that role
 -- right before it, and replaces whatever the role has put into the setting. It has the role's
 -- search_path, so it names the schema of all that it uses.
-CREATE FUNCTION pgmi_ddl.note_session() RETURNS event_trigger LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgmi_ddl.note_session() RETURNS event_trigger LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_catalog.set_config('pgmi_ddl.session', pg_catalog.json_build_object(
         'role', current_user, 'path', pg_catalog.current_schemas(false), 'settings', pg_catalog.json_build_object(SETTINGS)
@@ -160,7 +140,7 @@ END $$;
 
 -- Any role can set pgmi_ddl.in_extension, .has_dropped and .last_text. They only spare work: a wrong
 -- value cannot put other words or another role into a row.
-CREATE FUNCTION pgmi_ddl.capture() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
+CREATE OR REPLACE FUNCTION pgmi_ddl.capture() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on SET quote_all_identifiers = off
 SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres SET TimeZone = UTC SET extra_float_digits = 3 SET bytea_output = hex
 SET array_nulls = on SET row_security = on SET jit = off SET enable_seqscan = off AS $$
@@ -197,14 +177,14 @@ BEGIN
         RETURN;
     END IF;
     IF tg_event = 'sql_drop' THEN
-        PERFORM pgmi_ddl.write(json_build_object('event', 'drop', 'has_others', has_others, 'objects', objects)),
+        PERFORM pgmi_ddl.write(json_build_object('event', 'drop', 'is_complete', true, 'has_others', has_others, 'objects', objects)),
             set_config('pgmi_ddl.has_dropped', 'on', true)
         FROM (
             SELECT bool_or(is_left_out AND original) AS has_others, json_agg(json_build_object(
                 'kind', object_type, 'oid', objid::int8, 'identity', object_identity, 'is_named', original,
                 'table', CASE WHEN object_type IN ('table', 'table column')
                     THEN json_build_object('schema', address_names[1], 'name', address_names[2]) END
-            )) FILTER (WHERE NOT is_left_out AND (original OR object_type IN ('table', 'table column'))) AS objects
+            )) FILTER (WHERE NOT is_left_out AND (original OR object_type IN (GUARDED_KINDS))) AS objects
             FROM pg_event_trigger_dropped_objects(),
                 LATERAL (SELECT is_temporary OR pgmi_ddl.is_left_out(object_type, schema_name, object_identity)) AS o (is_left_out)
         ) AS dropped WHERE objects IS NOT NULL;
@@ -247,38 +227,11 @@ BEGIN
     PERFORM set_config('pgmi_ddl.last_text', text_id, true), set_config('pgmi_ddl.has_dropped', '', true);
 END $$;
 
+-- pgmi reads the frames of PG_CONTEXT in English.
 DO $$
-DECLARE
-    statement text;
 BEGIN
-    -- Default privileges may have opened these to other roles.
-    FOR statement IN
-        SELECT DISTINCT format('REVOKE ALL ON SCHEMA pgmi_ddl FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA pgmi_ddl FROM %1$s; '
-            'REVOKE ALL ON ALL SEQUENCES IN SCHEMA pgmi_ddl FROM %1$s; REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgmi_ddl FROM %1$s', role)
-        FROM (SELECT 'PUBLIC' UNION SELECT grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl)
-              WHERE grantee NOT IN (0, (SELECT oid FROM pg_roles WHERE rolname = current_user))) AS roles (role)
-    LOOP
-        EXECUTE statement;
-    END LOOP;
-    -- pgmi reads the frames of PG_CONTEXT in English.
-    BEGIN
-        ALTER FUNCTION pgmi_ddl.capture SET lc_messages = 'C';
-    EXCEPTION WHEN insufficient_privilege THEN
-    END;
+    ALTER FUNCTION pgmi_ddl.capture SET lc_messages = 'C';
+EXCEPTION WHEN insufficient_privilege THEN
 END $$;
-GRANT USAGE ON SCHEMA pgmi_ddl TO PUBLIC;
-GRANT SELECT ON pgmi_ddl.last_change TO PUBLIC;
 
--- Triggers fire in the order of their names. Only an extension's start is recorded, since writing at
--- that point would fail DROP INDEX CONCURRENTLY.
-CREATE EVENT TRIGGER "!pgmi_ddl_1_session" ON ddl_command_end EXECUTE FUNCTION pgmi_ddl.note_session();
-CREATE EVENT TRIGGER "!pgmi_ddl_2_end" ON ddl_command_end EXECUTE FUNCTION pgmi_ddl.capture();
-CREATE EVENT TRIGGER "!pgmi_ddl_drop" ON sql_drop EXECUTE FUNCTION pgmi_ddl.capture();
-CREATE EVENT TRIGGER "!pgmi_ddl_rewrite" ON table_rewrite EXECUTE FUNCTION pgmi_ddl.capture();
-CREATE EVENT TRIGGER "!pgmi_ddl_start" ON ddl_command_start WHEN TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION')
-    EXECUTE FUNCTION pgmi_ddl.capture();
-ALTER EVENT TRIGGER "!pgmi_ddl_1_session" ENABLE ALWAYS;
-ALTER EVENT TRIGGER "!pgmi_ddl_2_end" ENABLE ALWAYS;
-ALTER EVENT TRIGGER "!pgmi_ddl_drop" ENABLE ALWAYS;
-ALTER EVENT TRIGGER "!pgmi_ddl_rewrite" ENABLE ALWAYS;
-ALTER EVENT TRIGGER "!pgmi_ddl_start" ENABLE ALWAYS;
+COMMENT ON FUNCTION pgmi_ddl.capture IS VERSION;

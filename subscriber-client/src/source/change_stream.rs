@@ -128,6 +128,10 @@ impl ChangeStream {
         Ok(Self { feedback, events, task: Some(task) })
     }
 
+    pub fn has_event(&self) -> bool {
+        !self.events.is_empty()
+    }
+
     /// The next event, or `None` after `timeout`. The stream's error comes after its last event.
     pub fn next(&mut self, timeout: Duration) -> Result<Option<Event>> {
         match self.events.recv_timeout(timeout) {

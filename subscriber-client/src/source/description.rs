@@ -1,10 +1,13 @@
 //! One published table, as the source's catalog describes it.
 
 use pgmi_wire::{Column, Relation};
+use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use crate::model::error::{Error, Result};
-use crate::model::fingerprint::{Fingerprint, Membership, Partition, RowFilter, Storage};
+use crate::model::fingerprint::{
+    ColumnVersion, Fingerprint, Membership, Partition, RowFilter, Storage, TypeMember, TypeVersion,
+};
 use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName};
 use crate::pg::types::{Type, Types};
@@ -34,6 +37,9 @@ pub struct SourceTable {
     /// The published columns. They may be out of date if nothing else about the table has changed.
     pub columns: Vec<SourceColumn>,
     pub fingerprint: Fingerprint,
+    pub column_facts: ColumnFacts,
+    /// While one of its partitions is half detached, the statement that ends that.
+    pub pending_detach: Option<String>,
     /// The rows of `pg_publication_rel` whose filters a row may pass. Empty if all rows are sent.
     pub(super) filter_rows: Vec<u32>,
     /// A publication sends it through its root only because of `enum_hash_via_root`.
@@ -41,7 +47,15 @@ pub struct SourceTable {
     /// A generated column of its key that no publication has, and that only `pgmi_output` sends.
     pub(super) unpublished_key: Option<String>,
     /// It changes whenever the name or the fingerprint may have.
-    pub(super) digest: i64,
+    pub digest: i64,
+}
+
+/// What tells whether a change to a table's columns has changed its rows. Each map is by a column's name.
+#[derive(Debug, Default)]
+pub struct ColumnFacts {
+    /// The value that ADD COLUMN gave the rows that were there, if it had a default and no rewrite.
+    pub old_rows_values: FxHashMap<String, String>,
+    pub type_members: FxHashMap<String, Vec<TypeMember>>,
 }
 
 impl SourceTable {
@@ -88,7 +102,6 @@ struct Coverage {
     is_whole: bool,
     via_root: bool,
     is_routing: bool,
-    actions: String,
     stored_generated: bool,
     filter: Option<Filter>,
     column_list: Option<Vec<i16>>,
@@ -117,11 +130,13 @@ pub(super) struct Described {
     coverage: Vec<Coverage>,
     partitions: Vec<Partition>,
     columns: Option<Vec<SourceColumn>>,
+    old_rows_values: Option<FxHashMap<String, String>>,
+    pending_detach: Option<String>,
 }
 
 impl Described {
     /// Combines the publications' terms, by the same rules as the plugin's.
-    pub fn resolve(self) -> Result<SourceTable> {
+    pub fn resolve(self, types: &Types) -> Result<SourceTable> {
         let name = TableName { schema: self.schema, name: self.name };
         let (mut columns, key) = (self.columns.unwrap_or_default(), self.key.unwrap_or_default());
         columns.sort_by_key(|column| column.number);
@@ -164,8 +179,24 @@ impl Described {
             Some(all) => RowFilter::Digest(sql::join(all.iter().map(|filter| &filter.digest), " ")),
             None => RowFilter::None,
         };
-        let is_published =
-            |action: &char| self.coverage.iter().any(|row| row.actions.contains(*action));
+        let is_published = |action: &char| {
+            self.coverage.iter().any(|row| row.membership.actions.contains(*action))
+        };
+        let members_of = |column: &SourceColumn| {
+            Some((column.name.clone(), types.get(&column.type_oid)?.members.as_ref()?.concat()))
+        };
+        let column_facts = ColumnFacts {
+            old_rows_values: self.old_rows_values.unwrap_or_default(),
+            type_members: columns.iter().filter_map(members_of).collect(),
+        };
+        let version = |column: &SourceColumn| ColumnVersion {
+            number: column.number,
+            name: column.name.clone(),
+            type_version: column_facts
+                .type_members
+                .get(&column.name)
+                .and_then(|members| TypeVersion::of(members)),
+        };
         let fingerprint = Fingerprint {
             oid: self.oid,
             memberships: self.coverage.iter().map(|row| row.membership.clone()).collect(),
@@ -179,6 +210,7 @@ impl Described {
                 tablespace: self.tablespace,
                 is_from_truncate: self.is_from_truncate,
             },
+            columns: Some(columns.iter().map(version).collect()),
             unlisted: None,
         };
         Ok(SourceTable {
@@ -186,6 +218,8 @@ impl Described {
             is_partitioned: self.is_partitioned,
             columns: choices.pop().unwrap_or_default(),
             fingerprint,
+            column_facts,
+            pending_detach: self.pending_detach,
             filter_rows,
             needs_routing: self.coverage.iter().any(|row| row.is_routing && !row.via_root),
             unpublished_key: unpublished_key.map(|column| column.name.clone()),

@@ -5,6 +5,7 @@ use pgmi_wire::internal::MARKER_PREFIX;
 use serde::Deserialize;
 
 use super::PLUGIN;
+use super::slot_owner;
 use crate::model::error::{Error, Result};
 use crate::model::options::Plugin;
 use crate::model::sql;
@@ -28,6 +29,11 @@ pub struct Slot {
     pub restart: Option<Lsn>,
     pub is_invalid: bool,
     pub failover: bool,
+    /// Whether the statistics show that it has been read from. A crash resets them.
+    pub was_read: bool,
+    /// What `slot_owner` has recorded for a slot of this name, and whether that may have been for an earlier one.
+    pub owner: Option<String>,
+    pub is_newer_than_owner: bool,
 }
 
 impl Slot {
@@ -69,9 +75,13 @@ impl Slot {
 pub struct SourceInfo {
     pub slot: Option<Slot>,
     pub is_standby: bool,
+    /// Whether the role may record the slot's owner.
+    pub may_create: bool,
     pub wal_level: String,
     pub wal_end: Lsn,
     pub sender_timeout_ms: u64,
+    /// Every transaction before this one has ended.
+    pub oldest_xid: u64,
     /// The schema of `pgmi_export`, if the extension is installed and may be used.
     pub export_schema: Option<String>,
     /// Names this database of this running server.
@@ -101,8 +111,12 @@ impl SourceInfo {
             "SELECT (SELECT json_build_object('plugin', plugin, 'database', database, \
                  'is_in_this_database', coalesce(database = current_database(), false), \
                  'active_pid', active_pid, 'confirmed', confirmed_flush_lsn, 'restart', restart_lsn, \
-                 'is_invalid', {IS_INVALID}, 'failover', coalesce((to_json(s)->>'failover')::bool, false)) \
-               FROM pg_replication_slots s WHERE slot_name = $1) AS slot, \
+                 'is_invalid', {IS_INVALID}, 'failover', coalesce((to_json(s)->>'failover')::bool, false), \
+                 'was_read', EXISTS (SELECT FROM pg_stat_replication_slots WHERE slot_name = $1 AND total_txns > 0), \
+                 'owner', obj_description(p.oid, 'pg_publication'), 'is_newer_than_owner', coalesce(age(catalog_xmin) < age(p.xmin), false)) \
+              FROM pg_replication_slots s LEFT JOIN pg_publication p ON pubname = $2 WHERE slot_name = $1) AS slot, \
+             pg_snapshot_xmin(pg_current_snapshot())::text::int8 AS oldest_xid, \
+             has_database_privilege(current_database(), 'CREATE') AND NOT pg_is_in_recovery() AS may_create, \
              pg_is_in_recovery() AS is_standby, current_setting('wal_level') AS wal_level, \
              {WAL_END} AS wal_end, {THIS_DATABASE} AS database, \
              (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8 \
@@ -112,7 +126,7 @@ impl SourceInfo {
                  SELECT bool_or(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc \
                  WHERE proname = 'pgmi_export' AND pronamespace = extnamespace)) AS export_schema"
         );
-        bind!(query, slot).rows_as_json()
+        bind!(query, slot, slot_owner::publication(slot)).rows_as_json()
     }
 
     pub fn database_of(source: &mut Connection) -> Result<String> {

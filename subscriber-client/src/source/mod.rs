@@ -16,12 +16,13 @@ mod replication;
 mod row_filter;
 mod row_query;
 pub mod slot;
+pub mod slot_owner;
 mod snapshot;
 mod stream_request;
 mod walsender;
 
 pub use change_stream::{ChangeStream, Event, Feed, Feedback, Outlet};
-pub use description::SourceTable;
+pub use description::{ColumnFacts, SourceTable};
 pub use identity::Identity;
 pub use info::{SourceInfo, mark, mark_queries, marked};
 pub use pacing::has_backlog;

@@ -9,16 +9,22 @@ use std::time::Duration;
 
 use pgmi_wire::Lsn;
 
+use super::SourceTable;
 use super::capture::Lull;
 use super::info::{IS_INVALID, WAL_END, mark};
 use super::published_tables::{PublishedTables, schema_memberships};
 use crate::model::error::{Error, Result};
-use crate::model::interrupt::{Interrupt, Task, lock};
-use crate::model::sql::literal;
-use crate::pg::Connection;
+use crate::model::interrupt::{Every, Interrupt, Task, lock};
+use crate::model::oid::SourceOid;
+use crate::model::sql::{TableName, literal};
+use crate::pg::{Connection, bind};
 use crate::telemetry::{Metrics, Moment};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// The columns and types are many more rows than the tables, and are read less often.
+const COLUMN_INTERVAL: Duration = Duration::from_secs(5);
+const COLUMN_DIGEST: &str = "SELECT sum(xmin::text::int8) FROM (SELECT xmin FROM pg_attribute WHERE attrelid >= 16384 AND attnum > 0 \
+    UNION ALL SELECT xmin FROM pg_enum UNION ALL SELECT xmin FROM pg_index) AS facts";
 
 /// Clones share one state.
 #[derive(Clone)]
@@ -102,6 +108,20 @@ impl PublicationMonitor {
         Ok(self.tables())
     }
 
+    /// Whether the source now has a table of this name, none of whose rows are published.
+    pub fn has_unpublished(&self, name: &TableName) -> Result<bool> {
+        let family: Vec<SourceOid> = lock(&self.source).column(bind!(
+        "WITH RECURSIVE family (oid) AS (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
+             WHERE nspname = $1 AND relname = $2 AND relkind IN ('r', 'p') \
+             UNION ALL SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid) SELECT oid::int8 FROM family",
+        name.schema,
+        name.name
+    ))?;
+        let is_in_family =
+            |table: &Arc<SourceTable>| table.fingerprint.oids().any(|oid| family.contains(&oid));
+        Ok(!family.is_empty() && !self.refresh()?.tables.iter().any(is_in_family))
+    }
+
     /// As `refresh`, for a source that captures its DDL.
     pub fn listing(&self) -> Result<Listing> {
         let lull = Lull::read(&mut lock(&self.source))?;
@@ -141,7 +161,8 @@ impl PublicationMonitor {
              EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = {} AND NOT {IS_INVALID})::text",
             literal(slot)
         ))?;
-        let (mut last_digest, mut started_at): (Option<String>, _) = (None, None);
+        let (mut last_digest, mut started_at): (Option<(String, String)>, _) = (None, None);
+        let (mut of_columns, mut column_poll) = (String::new(), Every::new(COLUMN_INTERVAL));
         loop {
             let reply = lock(&self.source).query("EXECUTE poll")?;
             if !reply.get::<bool>(3)? {
@@ -151,7 +172,10 @@ impl PublicationMonitor {
             let now = Moment { lsn: reply.get(0)?, time: reply.get(1)? };
             let started_at = *started_at.get_or_insert(now.time - INTERVAL.as_micros() as i64);
             self.measure_lag(now, started_at, metrics);
-            let digest = Some(reply.get(2)?);
+            if column_poll.is_due() {
+                of_columns = lock(&self.source).query(COLUMN_DIGEST)?.get(0)?;
+            }
+            let digest = Some((reply.get(2)?, of_columns.clone()));
             if digest != last_digest {
                 self.refresh()?;
                 last_digest = digest;

@@ -161,11 +161,12 @@ impl PublishedTables {
         let [.., existing, tables, types] = replies else {
             return Err(Error::unexpected("too few results"));
         };
-        let resolve = |table: Described| table.resolve().map(Arc::new);
+        let types = types::by_oid(types.json()?);
+        let resolve = |table: Described| table.resolve(&types).map(Arc::new);
         let mut tables: Vec<Arc<SourceTable>> =
             tables.records()?.into_iter().map(resolve).collect::<Result<_>>()?;
         tables.sort_by(|a, b| a.name.cmp(&b.name));
-        let (publications, types) = (self.publications.clone(), types::by_oid(types.json()?));
+        let publications = self.publications.clone();
         Ok((
             existing.json()?,
             Self { publications, tables, types, enum_hash_via_root: self.enum_hash_via_root },
@@ -184,6 +185,22 @@ impl PublishedTables {
         Err(Error::stop(
             format!("the source's database has no publication {missing}{others}"),
             format!("on the source, run: CREATE PUBLICATION {missing} FOR ALL TABLES;"),
+        ))
+    }
+
+    /// The stream sends the changes of a half detached partition under its own name or not at all, and it is neither
+    /// a part of its parent nor a table of its own.
+    pub fn check_no_pending_detach(&self) -> Result<()> {
+        let pending = self
+            .tables
+            .iter()
+            .find_map(|table| Some((&table.name, table.pending_detach.as_ref()?)));
+        let Some((name, finalize)) = pending else { return Ok(()) };
+        Err(Error::stop(
+            format!(
+                "a DETACH CONCURRENTLY from {name} has not ended, so the changes to that partition do not reach the target"
+            ),
+            format!("on the source, run: {finalize}"),
         ))
     }
 

@@ -1,7 +1,7 @@
 -- The tables that the publications in $1 send; if $2 is not null, only those with these OIDs. This
 -- reads the catalogs alone and prints no expression, so it takes no table's lock.
 WITH RECURSIVE publication AS MATERIALIZED (
-    SELECT oid, puballtables, pubviaroot, {stored_generated} AS stored_generated,
+    SELECT oid, xmin AS version, puballtables, pubviaroot, {stored_generated} AS stored_generated,
         concat(CASE WHEN pubinsert THEN 'i' END, CASE WHEN pubupdate THEN 'u' END,
             CASE WHEN pubdelete THEN 'd' END, CASE WHEN pubtruncate THEN 't' END) AS actions
     FROM pg_publication WHERE pubname = ANY ($1::text[])
@@ -15,12 +15,16 @@ WITH RECURSIVE publication AS MATERIALIZED (
     SELECT relid, parent.oid, relnamespace, relispartition, concat(attachments, ' ', attached), is_routing, is_routed OR routes
     FROM (SELECT * FROM lineage WHERE is_partition) AS child, LATERAL (
         SELECT c.oid, relnamespace, relispartition, i.xmin AS attached, {hashes_enum} AS routes
-        FROM pg_inherits i JOIN pg_class c ON c.oid = inhparent WHERE inhrelid = ancestor OFFSET 0
+        FROM pg_inherits i JOIN pg_class c ON c.oid = inhparent WHERE inhrelid = ancestor AND NOT inhdetachpending OFFSET 0
     ) AS parent
 ), covered AS (
     SELECT relid, bool_or(pubviaroot OR is_routing) AS is_via_root,
         json_agg(json_build_object(
             'publication', p.oid::int8, 'row', kind || member.oid, 'attachments', attachments,
+            'version', concat(p.version, CASE WHEN kind = 'schema ' THEN (
+                SELECT ' ' || min(xmin::text) FROM pg_depend
+                WHERE classid = 'pg_class'::regclass AND objid = ancestor AND refclassid = 'pg_namespace'::regclass) END),
+            'is_filtered', filter IS NOT NULL,
             'is_own', ancestor = relid, 'is_whole', kind <> 'table ', 'via_root', pubviaroot, 'is_routing', is_routing,
             'actions', actions, 'stored_generated', stored_generated, 'column_list', column_list,
             'filter', CASE WHEN filter IS NOT NULL THEN json_build_object(
@@ -62,6 +66,18 @@ WITH RECURSIVE publication AS MATERIALIZED (
     ) AS c
     WHERE (relkind = 'r' OR is_via_root) AND NOT (nspname = {state_schema} AND relname = ANY ({state_tables}))
         AND (nspname, relname) <> ('pgmi_ddl', 'log')
+), user_types AS MATERIALIZED (
+    SELECT (SELECT sum(hashtextextended(enumlabel, oid::int8)) FROM pg_enum) AS labels, (
+        SELECT sum(hashtextextended(concat(attnum, ' ', atttypid), attrelid::int8))
+        FROM pg_class JOIN pg_attribute ON attrelid = oid WHERE relkind = 'c') AS attributes
 ), digested AS MATERIALIZED (
-    SELECT *, hashtextextended(concat(oid, ' ', version, nspname, coverage, partitions), 0) AS digest FROM published
+    SELECT *, hashtextextended(concat(oid, ' ', version, nspname, coverage, partitions, (
+        SELECT concat(
+            sum(hashtextextended(attname, attnum)), CASE WHEN bool_or(atttypid >= 16384) THEN (SELECT t::text FROM user_types t) END)
+        FROM pg_attribute WHERE attrelid = published.oid AND attnum > 0
+    ), CASE WHEN relkind = 'p' THEN (
+        -- The keys of its partitions decide whether a change names its row.
+        SELECT sum(hashtextextended(i.xmin::text, indexrelid::int8)) FROM json_array_elements(partitions) AS p
+        JOIN pg_index i ON indrelid = (p->>'oid')::oid AND (indisprimary OR indisreplident)
+    ) END), 0) AS digest FROM published
 )

@@ -248,21 +248,14 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
     )
 }
 
-/// Why an existing slot may no longer have all the changes since its creation.
-pub fn sign_of_use(source: &mut Connection, name: &str) -> Result<Option<&'static str>> {
-    // A new slot on a quiet server spans one running-transactions record, and perhaps a page header.
-    const SPAN_OF_NEW_SLOT: u32 = 96;
-    let reply = source.query(bind!(
-        "SELECT coalesce(total_txns > 0, false)::text, \
-         coalesce(confirmed_flush_lsn - restart_lsn > $2, false)::text \
-         FROM pg_replication_slots LEFT JOIN pg_stat_replication_slots USING (slot_name) WHERE slot_name = $1",
-        name,
-        SPAN_OF_NEW_SLOT
-    ))?;
-    // The statistics do not count pg_replication_slot_advance, and a crash resets them.
-    Ok(match (reply.get(0)?, reply.get(1)?) {
-        (true, _) => Some("has already been read from"),
-        (false, true) => Some("may already have been read from or advanced"),
-        (false, false) => None,
-    })
+/// The name of an object that belongs to a slot. It fits an identifier, however long the slot's name is.
+pub(super) fn object_name(prefix: &str, slot: &str) -> String {
+    const MAX_NAME_BYTES: usize = 63;
+    let name = format!("{prefix}_{slot}");
+    if name.len() <= MAX_NAME_BYTES {
+        return name;
+    }
+    let digest =
+        slot.bytes().fold(0u32, |digest, byte| digest.wrapping_mul(31).wrapping_add(byte.into()));
+    format!("{name:.54}_{digest:08x}")
 }

@@ -22,7 +22,7 @@ pub struct StreamRequest {
     pub options: StreamOptions,
     pub read_ahead: bool,
     pub enum_hash_via_root: bool,
-    /// Under pgoutput: from here on, the stream has to name more publications.
+    /// From here on, the stream has to name other publications.
     pub next_publication: Option<Lsn>,
 }
 

@@ -1,5 +1,5 @@
 CREATE TABLE pgmi.version (version int PRIMARY KEY);
-INSERT INTO pgmi.version VALUES (2);
+INSERT INTO pgmi.version VALUES (3);
 
 CREATE TABLE pgmi.subscription (
     slot text PRIMARY KEY,
@@ -23,7 +23,9 @@ CREATE TABLE pgmi.subscription (
     ddl_statements bigint NOT NULL DEFAULT 0,
     skipped_statements text[] NOT NULL DEFAULT '{}',
     cutover text,                 -- its phase
-    cutover_lsn pg_lsn            -- the drain point of the last plain one
+    cutover_lsn pg_lsn,           -- the drain point of the last plain one
+    id uuid NOT NULL DEFAULT gen_random_uuid(),  -- by which the source knows whose slot it is
+    checked_xid xid8              -- table_state shows every rewrite by a source transaction before this
 );
 
 -- A table is known by its OID on the source, and tied to one table here.
@@ -34,12 +36,13 @@ CREATE TABLE pgmi.table_state (
     state text NOT NULL,
     copy_lsn pg_lsn,              -- commits before this are part of the copy
     source jsonb NOT NULL,
-    note text,
+    note text,                    -- which of its changes the user has given up, until it is repaired
     source_oid oid,               -- not generated, which from 18 on would fail under a publication of all tables
     is_published boolean NOT NULL DEFAULT true,
     target regclass,              -- NULL until the table's next run finds or creates it
     common_name jsonb,            -- the last name that both had; NULL means the source's name
-    to_compare text,              -- why a streaming table waits for a comparison
+    to_compare text,              -- the gap for which it is compared, or copied in place
+    history jsonb,                -- the names that it and its columns have given up
     PRIMARY KEY (slot, source_oid)
 );
 

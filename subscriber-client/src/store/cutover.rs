@@ -4,7 +4,6 @@ use pgmi_wire::Lsn;
 use serde::{Deserialize, Serialize};
 
 use super::locks::LockKind;
-use super::schema;
 use super::subscription::run_durably;
 use crate::model::error::{Error, Result};
 use crate::pg::{Connection, Json, Query, bind};
@@ -39,11 +38,8 @@ pub fn set(target: &mut Connection, slot: &str, phase: Option<Phase>) -> Result<
     change(target, bind!(statement, slot, Json(phase)))
 }
 
-/// For a plain cutover that has drained up to `lsn`. A state of version 1 has no place for it.
+/// For a plain cutover that has drained up to `lsn`.
 pub fn set_complete(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {
-    if !schema::has_syncs(target)? {
-        return Ok(());
-    }
     let statement = "UPDATE pgmi.subscription SET cutover = 'complete', cutover_lsn = $2 \
                      WHERE slot = $1 AND coalesce(cutover, 'complete') = 'complete'";
     run_durably(target, bind!(statement, slot, lsn)).map(drop)

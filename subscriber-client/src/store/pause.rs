@@ -47,18 +47,14 @@ pub fn release(target: &mut Connection, slot: &str) -> Result<()> {
         .map(drop)
 }
 
-pub fn is_requested(target: &mut Connection, slot: &str) -> Result<bool> {
-    target.holds(bind!("EXISTS (SELECT FROM pgmi.hold WHERE slot = $1)", slot))
-}
-
 /// For apply: the earliest live request, which it must obey from its next commit on.
 pub fn take(target: &mut Connection, slot: &str) -> Result<Option<Pause>> {
     let live = format!("slot = $1 AND pid IN ({})", LockKind::Pause.holders());
-    let requests: Vec<Lsn> =
-        target.column(bind!(format!("SELECT lsn FROM pgmi.hold WHERE {live}"), slot))?;
-    let Some(earliest) = requests.into_iter().min() else { return Ok(None) };
-    let mark =
-        format!("UPDATE pgmi.hold SET is_seen = true WHERE NOT is_seen AND lsn >= $2 AND {live}");
-    target.execute(bind!(mark, slot, earliest))?;
-    Ok(Some(Pause(earliest)))
+    // One statement has one snapshot, so each request that it marks as seen is among those that it returns.
+    let statement = format!(
+        "WITH live AS (SELECT pid, lsn FROM pgmi.hold WHERE {live}), \
+         seen AS (UPDATE pgmi.hold SET is_seen = true WHERE slot = $1 AND NOT is_seen AND (pid, lsn) IN (TABLE live)) \
+         SELECT min(lsn) FROM live"
+    );
+    Ok(target.query(bind!(statement, slot))?.get(0).ok().map(Pause))
 }

@@ -99,6 +99,24 @@ pub fn read(target: &mut Connection, slot: &str, table: SourceOid, after: Key) -
     target.replies().map(|_| Reading(rows))
 }
 
+/// Whether the row after this one goes on with the same transaction.
+pub fn is_split_after(
+    target: &mut Connection,
+    slot: &str,
+    table: SourceOid,
+    key: Key,
+) -> Result<bool> {
+    target.holds(bind!(
+        "EXISTS (SELECT FROM pgmi.queue this JOIN pgmi.queue next USING (slot, source_oid) \
+         WHERE slot = $1 AND source_oid = $2 AND this.lsn = $3 AND this.part = $4 \
+         AND next.lsn = this.last_lsn AND next.part > this.part)",
+        slot,
+        table,
+        key.lsn,
+        key.part
+    ))
+}
+
 /// The statement that removes the rows after one key, up to another. It is safe under any `search_path`.
 pub fn removal(slot: &str, table: SourceOid, after: Key, last: Key) -> Query<'static> {
     bind!(

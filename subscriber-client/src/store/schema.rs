@@ -7,13 +7,23 @@ use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql;
 use crate::pg::{Connection, Transaction, bind};
 
-const NEWEST_VERSION: usize = 2;
-const CREATE: &str = concat!(include_str!("create.sql"), include_str!("create_syncs.sql"));
-const FROM_VERSION_1: &str =
-    concat!(include_str!("from_version_1.sql"), include_str!("create_syncs.sql"));
+const NEWEST_VERSION: usize = 3;
+const CREATE: &str = concat!(
+    include_str!("create.sql"),
+    include_str!("create_syncs.sql"),
+    include_str!("create_row_counts.sql")
+);
+/// For each older version: how many of `STATE_TABLES` it has, and the script that leads to the next.
+const MIGRATIONS: [(usize, &str); NEWEST_VERSION - 1] = [
+    (5, concat!(include_str!("from_version_1.sql"), include_str!("create_syncs.sql"))),
+    (8, concat!(include_str!("from_version_2.sql"), include_str!("create_row_counts.sql"))),
+];
 
-/// They come first in `STATE_TABLES`.
-const TABLES_OF_VERSION_1: usize = 5;
+/// The tables that a state of this version has.
+fn tables_of(version: usize) -> &'static [&'static str] {
+    let migration = MIGRATIONS.get(version.saturating_sub(1));
+    &STATE_TABLES[..migration.map_or(STATE_TABLES.len(), |&(count, _)| count)]
+}
 
 /// Whether the target has the tables of copies and their queue, for a command that does not migrate.
 pub fn has_syncs(target: &mut Connection) -> Result<bool> {
@@ -105,14 +115,16 @@ pub fn create_or_migrate(target: &mut Transaction) -> Result<()> {
             target.execute("CREATE SCHEMA pgmi")?;
         }
         target.execute(CREATE)?;
-    } else if found == Some(1) {
-        target.execute(FROM_VERSION_1)?;
+    } else if let Some(version @ ..NEWEST_VERSION) = found {
+        for (_, script) in MIGRATIONS.iter().skip(version.saturating_sub(1)) {
+            target.execute(*script)?;
+        }
         // The roles of other subscriptions need the new tables as they do the old ones.
         let grants: Vec<String> = target.column(bind!(
             "SELECT format('GRANT %s ON %s TO %s', privilege_type, $1::text, \
                  CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) \
              FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) WHERE oid = 'pgmi.table_state'::regclass",
-            sql::list(STATE_TABLES[TABLES_OF_VERSION_1..].iter().map(|table| format!("pgmi.{table}")))
+            sql::list(STATE_TABLES[tables_of(version).len()..].iter().map(|table| format!("pgmi.{table}")))
         ))?;
         target.execute(&grants.join("; "))?;
     }
@@ -121,6 +133,10 @@ pub fn create_or_migrate(target: &mut Transaction) -> Result<()> {
 
 /// As `create_or_migrate`, in a transaction of its own.
 pub fn migrate(target: &mut Connection) -> Result<()> {
+    if version(target)? == Some(NEWEST_VERSION) {
+        return Ok(());
+    }
+    check_may_write(target)?;
     let mut target = target.begin()?;
     create_or_migrate(&mut target)?;
     target.commit()
@@ -130,8 +146,7 @@ pub fn migrate(target: &mut Connection) -> Result<()> {
 pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
     let mut target = target.begin()?;
     lock(&mut target)?;
-    let count = if has_syncs(&mut target)? { STATE_TABLES.len() } else { TABLES_OF_VERSION_1 };
-    let tables = &STATE_TABLES[..count];
+    let tables = tables_of(version(&mut target)?.unwrap_or(NEWEST_VERSION));
     for table in tables.iter().filter(|&&table| table != "version") {
         target.execute(bind!(format!("DELETE FROM pgmi.{table} WHERE slot = $1"), slot))?;
     }

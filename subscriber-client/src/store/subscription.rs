@@ -3,13 +3,18 @@
 use pgmi_wire::Lsn;
 use serde::Deserialize;
 
+use super::SubscriptionLock;
 use super::cutover::{Finished, Phase};
 use super::schema;
 use crate::model::error::{Error, Result};
 use crate::model::options::SubscriptionOptions;
+use crate::model::tally::Tally;
 use crate::pg::settings::{Scope, durable_commits};
 use crate::pg::{Connection, Json, Query, Transaction, bind};
-use crate::telemetry::Tally;
+
+/// A copy of the database has the same row, so its OID is a part of this.
+const IDENTITY: &str =
+    "to_json(s)->>'id' || '/' || (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 #[derive(Debug, Clone, Deserialize)]
 pub struct FollowedSource {
@@ -52,6 +57,10 @@ pub struct Subscription {
     pub cutover: Option<Phase>,
     /// The drain point of the last plain cutover.
     pub cutover_lsn: Option<Lsn>,
+    /// It is equal only for this subscription in this database. `None` in a state of version 1 or 2.
+    pub identity: Option<String>,
+    /// The tables' records show every rewrite by a source transaction before this one.
+    pub checked_xid: Option<u64>,
 }
 
 /// Makes the transaction's commit wait for the disk, and for standbys if the server's would. The
@@ -72,14 +81,28 @@ impl Subscription {
             return Ok(None);
         }
         target.select_one(bind!(
-            "SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
+format!("SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
              settings AS options, conflicts, missing_rows, last_error, last_error_at, to_json(s)->'schema_lsn' AS schema_lsn, \
              to_json(s)->'ddl_statements' AS ddl_statements, to_json(s)->'cutover' AS cutover, to_json(s)->'cutover_lsn' AS cutover_lsn, \
+                 {IDENTITY} AS identity, \
+                 (to_json(s)->>'checked_xid')::int8 AS checked_xid, \
              CASE WHEN system_id IS NULL THEN to_json('starts_over'::text) ELSE json_build_object('follows', \
                  json_build_object('system_id', system_id, 'timeline', timeline, 'is_standby', from_standby)) END AS origin \
-             FROM pgmi.subscription s WHERE slot = $1",
-            slot
-        ))
+             FROM pgmi.subscription s WHERE slot = $1"),
+slot
+))
+    }
+
+    /// Its `identity`, and where it is in words.
+    pub fn describe(target: &mut Connection, slot: &str) -> Result<(String, String)> {
+        let reply = target.query(bind!(
+        format!(
+            "SELECT {IDENTITY}, concat('database ', quote_ident(current_database()), ' at ' || host(inet_server_addr()), \
+                 ', port ', current_setting('port')) FROM pgmi.subscription s WHERE slot = $1"
+        ),
+        slot
+    ))?;
+        Ok((reply.get(0)?, reply.get(1)?))
     }
 
     /// For commands that need an earlier `run`.
@@ -90,6 +113,22 @@ impl Subscription {
                 "start one with pgmi run, or check --target and --slot",
             )
         })
+    }
+
+    /// As `require`, for a command that writes to the state, and so needs its newest version.
+    pub fn require_current(target: &mut Connection, slot: &str) -> Result<Self> {
+        let saved = Self::require(target, slot)?;
+        if saved.identity.is_some() {
+            return Ok(saved);
+        }
+        if SubscriptionLock::is_held_by_anyone(target, slot)? {
+            return Err(Error::stop(
+                format!("a client of an earlier release is running for slot {slot}"),
+                "stop it, and start this release's pgmi run with the same flags",
+            ));
+        }
+        schema::migrate(target)?;
+        Self::require(target, slot)
     }
 
     /// Fails if a cutover has ended the subscription, or has not yet given it a position.
@@ -104,6 +143,11 @@ impl Subscription {
             )),
             _ => Ok(()),
         }
+    }
+
+    /// Whether the target needs all DDL that the source has run since its position.
+    pub fn relies_on_capture(&self) -> bool {
+        self.options.ddl && matches!(self.origin, Origin::Follows(_))
     }
 
     /// Whether `cutover --fence` has begun, and has neither finished nor been undone.
@@ -167,13 +211,33 @@ impl Subscription {
         target.execute(bind!(statement, slot, lsn)).map(drop)
     }
 
+    pub fn set_checked_xid(target: &mut Transaction, slot: &str, xid: Option<u64>) -> Result<()> {
+        let statement = "UPDATE pgmi.subscription SET checked_xid = $2::xid8 WHERE slot = $1";
+        target.execute(bind!(statement, slot, xid)).map(drop)
+    }
+
+    /// Fails if another subscription replays DDL into this database, since each would run every statement.
+    pub fn check_alone_with_ddl(target: &mut Connection, slot: &str) -> Result<()> {
+        if schema::version(target)?.is_none() {
+            return Ok(());
+        }
+        let others: Vec<String> = target.column(bind!(
+            "SELECT slot FROM pgmi.subscription s WHERE slot <> $1 AND settings->'ddl' = 'true' \
+         AND to_json(s)->>'cutover' IS DISTINCT FROM 'finished'",
+            slot
+        ))?;
+        let Some(other) = others.first() else { return Ok(()) };
+        Err(Error::stop(
+            format!(
+                "the subscription for slot {other} already replays DDL into this database, and two would run each statement twice"
+            ),
+            "add this publication to that subscription's --publication, or run this one with --no-ddl",
+        ))
+    }
+
     pub fn request_skip(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {
-        let for_queue =
-            if schema::has_syncs(target)? { ", skipped_lsns = skipped_lsns || $2" } else { "" };
-        let statement = format!(
-            "UPDATE pgmi.subscription SET skip_lsn = CASE WHEN $2::pg_lsn >= lsn THEN $2 ELSE skip_lsn END{for_queue} \
-             WHERE slot = $1"
-        );
+        let statement = "UPDATE pgmi.subscription SET skip_lsn = CASE WHEN $2::pg_lsn >= lsn THEN $2 ELSE skip_lsn END, \
+            skipped_lsns = skipped_lsns || $2 WHERE slot = $1";
         run_durably(target, bind!(statement, slot, lsn)).map(drop)
     }
 
@@ -225,11 +289,13 @@ impl Subscription {
         )
     }
 
-    /// The commit LSN that `pgmi skip` has named.
-    pub fn skip_lsn(target: &mut Connection, slot: &str) -> Result<Option<Lsn>> {
-        let found: Vec<Option<Lsn>> =
-            target.column(bind!("SELECT skip_lsn FROM pgmi.subscription WHERE slot = $1", slot))?;
-        Ok(found.into_iter().flatten().next())
+    /// The commit LSN that `pgmi skip` has named, and whether a pause may have been asked for.
+    pub fn requests(target: &mut Connection, slot: &str) -> Result<(Option<Lsn>, bool)> {
+        let reply = target.query(bind!(
+        "SELECT max(skip_lsn), EXISTS (SELECT FROM pgmi.hold WHERE slot = $1)::text FROM pgmi.subscription WHERE slot = $1",
+        slot
+    ))?;
+        Ok((reply.get(0).ok(), reply.get(1)?))
     }
 
     /// Says that the client has ended, and will not come back after a delay.

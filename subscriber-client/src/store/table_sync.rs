@@ -47,9 +47,8 @@ pub fn load(
     Ok(found.into_iter().map(|sync| (sync.source.oid, merged(sync))).collect())
 }
 
-/// Records copies that begin at one snapshot, into empty tables.
+/// Records copies that begin.
 pub fn begin(target: &mut Transaction, slot: &str, syncs: &[TableSync]) -> Result<()> {
-    let Some(first) = syncs.first() else { return Ok(()) };
     let tables: Vec<SourceOid> = syncs.iter().map(|sync| sync.source.oid).collect();
     let insert = bind!(
         "INSERT INTO pgmi.table_sync SELECT $1, (source->>'oid')::oid, target, snapshot_lsn, source, blocks, progress \
@@ -57,8 +56,8 @@ pub fn begin(target: &mut Transaction, slot: &str, syncs: &[TableSync]) -> Resul
         slot,
         Json(syncs)
     );
-    let prune = queue::removal_before(slot, &tables, first.snapshot_lsn);
-    target.run_all(removals(slot, &tables).into_iter().chain([insert, prune])).map(drop)
+
+    target.run_all(removals(slot, &tables).into_iter().chain([insert])).map(drop)
 }
 
 /// The statement that records a range. It must commit with the range's rows.

@@ -1,7 +1,6 @@
 //! The rows of `pgmi.table_state`.
 //!
-//! Only a command that applies changes migrates the state. The others may run beside a client of an
-//! older release, so what they use here works on version 1 too.
+//! Only a command that writes migrates the state, so what the others use here works on older versions too.
 
 use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -10,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::{schema, table_sync};
 use crate::model::error::Result;
 use crate::model::fingerprint::{Fingerprint, Membership, Partition, RowFilter, Storage};
+use crate::model::gap::Gap;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::sql::TableName;
-use crate::model::table::{Contents, Suspicion, TableRecord, TableState};
+use crate::model::table::{Contents, CopyMethod, History, TableRecord, TableState};
 use crate::pg::{Connection, Json, Transaction, bind};
 
 const AS_VERSION_2: &str = "(SELECT *, (source->>'oid')::oid AS source_oid, source->'memberships' <> '[]' AS is_published, \
@@ -48,11 +48,12 @@ struct Row {
     state: StoredState,
     copy_lsn: Option<Lsn>,
     source: StoredFingerprint,
-    note: Option<String>,
+
     is_published: bool,
     target: Option<TargetOid>,
     common_name: Option<TableName>,
-    to_compare: Option<Suspicion>,
+    to_compare: Option<Gap>,
+    history: Option<History>,
 }
 
 impl From<StoredFingerprint> for Fingerprint {
@@ -71,13 +72,14 @@ impl From<StoredFingerprint> for Fingerprint {
                 oid,
                 memberships: memberships
                     .into_iter()
-                    .map(|row| Membership { row, attachments: None })
+                    .map(|row| Membership { row, ..Membership::default() })
                     .collect(),
                 actions,
                 row_filter: if filter.is_some() { RowFilter::Unrecorded } else { RowFilter::None },
                 column_list,
                 partitions,
                 storage: Storage { filenode, ..Storage::default() },
+                columns: None,
                 unlisted: None,
             },
         }
@@ -86,15 +88,12 @@ impl From<StoredFingerprint> for Fingerprint {
 
 impl From<Row> for TableRecord {
     fn from(row: Row) -> Self {
-        let contents = match (row.note, row.to_compare) {
-            (Some(note), _) => Contents::MayDiffer(note),
-            (None, Some(suspicion)) => Contents::ToCompare(suspicion),
-            (None, None) => Contents::InStep,
-        };
+        let contents = row.to_compare.map_or(Contents::InStep, Contents::ToCompare);
+        let method = method_of(row.to_compare);
         let state = match row.state {
             StoredState::New => TableState::New,
-            StoredState::Copying => TableState::Copying { previous_copy: row.copy_lsn },
-            StoredState::Stale => TableState::Stale { previous_copy: row.copy_lsn },
+            StoredState::Copying => TableState::Copying { previous_copy: row.copy_lsn, method },
+            StoredState::Stale => TableState::Stale { previous_copy: row.copy_lsn, method },
             StoredState::Ready => TableState::Streaming { copy_lsn: row.copy_lsn, contents },
         };
         Self {
@@ -103,6 +102,7 @@ impl From<Row> for TableRecord {
             source: row.source.into(),
             is_published: row.is_published,
             target: row.target,
+            history: row.history.unwrap_or_default(),
             state,
         }
     }
@@ -110,27 +110,31 @@ impl From<Row> for TableRecord {
 
 impl From<&TableRecord> for Row {
     fn from(record: &TableRecord) -> Self {
-        let (state, note) = match &record.state {
-            TableState::New => (StoredState::New, None),
-            TableState::Copying { .. } => (StoredState::Copying, None),
-            TableState::Stale { .. } => (StoredState::Stale, None),
-            TableState::Streaming { contents: Contents::MayDiffer(note), .. } => {
-                (StoredState::Ready, Some(note.clone()))
-            }
-            TableState::Streaming { .. } => (StoredState::Ready, None),
+        let state = match &record.state {
+            TableState::New => StoredState::New,
+            TableState::Copying { .. } => StoredState::Copying,
+            TableState::Stale { .. } => StoredState::Stale,
+            TableState::Streaming { .. } => StoredState::Ready,
         };
         Self {
             name: record.name.clone(),
             state,
             copy_lsn: record.state.copy_lsn(),
             source: StoredFingerprint::Current(record.source.clone()),
-            note,
             is_published: record.is_published,
             target: record.target,
             common_name: Some(record.common_name.clone()).filter(|name| *name != record.name),
-            to_compare: record.state.suspicion(),
+            to_compare: record
+                .state
+                .copy_method()
+                .map_or(record.state.possible_gap(), CopyMethod::gap),
+            history: Some(record.history.clone()).filter(|history| *history != History::default()),
         }
     }
+}
+
+fn method_of(gap: Option<Gap>) -> CopyMethod {
+    gap.map_or(CopyMethod::Reload, CopyMethod::InPlace)
 }
 
 fn rows(target: &mut Connection) -> Result<&'static str> {
@@ -139,15 +143,15 @@ fn rows(target: &mut Connection) -> Result<&'static str> {
 
 pub fn load(target: &mut Connection, slot: &str) -> Result<Vec<TableRecord>> {
     let query = format!(
-        "SELECT json_build_object('schema', schema_name, 'name', table_name) AS name, state, copy_lsn, source, note, \
-         is_published, target::oid::int8, common_name, to_compare FROM {} t WHERE slot = $1 \
+        "SELECT json_build_object('schema', schema_name, 'name', table_name) AS name, state, copy_lsn, source, \
+             is_published, target::oid::int8, common_name, to_compare, to_jsonb(t)->'history' AS history FROM {} t WHERE slot = $1 \
          ORDER BY schema_name, table_name, source_oid",
         rows(target)?
     );
     Ok(target.select::<Row>(bind!(query, slot))?.into_iter().map(TableRecord::from).collect())
 }
 
-/// Writes the records that differ. A table that `resync` has marked meanwhile stays marked.
+/// Writes the records that differ. A table that `mark_stale` has marked meanwhile stays marked.
 pub fn save(
     target: &mut Transaction,
     slot: &str,
@@ -175,9 +179,34 @@ pub fn save(
     Ok(())
 }
 
-pub fn mark_stale(target: &mut Transaction, slot: &str, tables: &[SourceOid]) -> Result<()> {
-    let statement = "UPDATE pgmi.table_state SET state = 'stale' WHERE slot = $1 AND (source->>'oid')::oid = ANY ($2)";
-    target.execute(bind!(statement, slot, tables)).map(drop)
+/// Asks the client for a new copy. A request that is waiting gives way only to one of `pgmi resync`.
+pub fn mark_stale(
+    target: &mut Connection,
+    slot: &str,
+    tables: &[SourceOid],
+    method: CopyMethod,
+) -> Result<()> {
+    let statement = "UPDATE pgmi.table_state SET state = 'stale', to_compare = $3::json #>> '{}' \
+        WHERE slot = $1 AND source_oid = ANY ($2) AND (state <> 'stale' OR $3::json #>> '{}' IS NULL)";
+    target.execute(bind!(statement, slot, tables, Json(method.gap()))).map(drop)
+}
+
+/// For a client that is about to stop. It leaves the tables that do not stream, or have a gap already.
+pub fn mark_to_compare(
+    target: &mut Connection,
+    slot: &str,
+    tables: &[SourceOid],
+    gap: Gap,
+) -> Result<()> {
+    let statement = "UPDATE pgmi.table_state SET to_compare = $3::json #>> '{}' \
+        WHERE slot = $1 AND source_oid = ANY ($2) AND state = 'ready' AND coalesce(to_compare, 'rewritten') = 'rewritten'";
+    target.execute(bind!(statement, slot, tables, Json(gap))).map(drop)
+}
+
+/// Has a table stream on, whatever gap it has. No client may be running.
+pub fn mark_streaming(target: &mut Transaction, slot: &str, table: SourceOid) -> Result<()> {
+    let statement = "UPDATE pgmi.table_state SET state = 'ready', to_compare = NULL WHERE slot = $1 AND source_oid = $2";
+    target.execute(bind!(statement, slot, table)).map(drop)
 }
 
 /// Whether the stream's commits apply to the table, from `lsn` on.
@@ -191,17 +220,21 @@ pub fn streams_at(target: &mut Connection, slot: &str, table: SourceOid, lsn: Ls
 }
 
 pub fn all_stream(target: &mut Connection, slot: &str) -> Result<bool> {
-    target.holds(bind!("NOT EXISTS (SELECT FROM pgmi.table_state WHERE slot = $1 AND is_published AND state <> 'ready')", slot))
+    target.holds(bind!("NOT EXISTS (SELECT FROM pgmi.table_state WHERE slot = $1 AND is_published AND (state <> 'ready' OR to_compare IS NOT NULL))", slot))
 }
 
-/// The published tables of which `resync` has asked for a copy.
-pub fn stale(target: &mut Connection, slot: &str) -> Result<Vec<SourceOid>> {
-    target.column(bind!("SELECT source_oid::int8 FROM pgmi.table_state WHERE slot = $1 AND state = 'stale' AND is_published", slot))
+/// The published tables of which a new copy has been asked.
+pub fn stale(target: &mut Connection, slot: &str) -> Result<FxHashMap<SourceOid, CopyMethod>> {
+    let found: Vec<(SourceOid, Option<Gap>)> = target.column(bind!(
+        "SELECT json_build_array(source_oid::int8, to_compare) FROM pgmi.table_state WHERE slot = $1 AND state = 'stale' AND is_published",
+        slot
+    ))?;
+    Ok(found.into_iter().map(|(table, gap)| (table, method_of(gap))).collect())
 }
 
 /// Their copies begin anew, whatever an earlier one had reached.
 pub fn mark_copying(target: &mut Transaction, slot: &str, tables: &[SourceOid]) -> Result<()> {
-    let statement = "UPDATE pgmi.table_state SET state = 'copying', note = NULL, to_compare = NULL \
+    let statement = "UPDATE pgmi.table_state SET state = 'copying', note = NULL \
                      WHERE slot = $1 AND source_oid = ANY ($2)";
     target.execute(bind!(statement, slot, tables))?;
     table_sync::forget(target, slot, tables)

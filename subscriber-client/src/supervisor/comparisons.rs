@@ -3,18 +3,19 @@
 use std::time::{Duration, Instant};
 
 use super::table_list::TableList;
-use crate::model::error::Result;
+use crate::model::error::{Error, Result};
 use crate::model::interrupt::Task;
-use crate::model::table::{TableRecord, may_differ};
+use crate::model::sql;
+use crate::model::table::TableRecord;
 use crate::pg::Endpoints;
-use crate::tablesync::{Compared, compare_in_background};
+use crate::tablesync::{Compared, Effort, compare_in_background};
 
 const MIN_DELAY: Duration = Duration::from_secs(1);
 const MAX_DELAY: Duration = Duration::from_secs(30);
 /// After a comparison, this many times its duration pass before the next, which bounds their load.
 const REST_FACTOR: u32 = 4;
 
-/// How many comparisons a session may begin.
+/// How many comparisons of a session may end with no result.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Attempts {
     Unlimited,
@@ -24,13 +25,14 @@ pub enum Attempts {
 pub struct Comparisons {
     running: Option<(Task<Vec<Compared>>, Instant)>,
     attempts: Attempts,
+    effort: Effort,
     not_before: Instant,
     delay: Duration,
 }
 
 impl Comparisons {
-    pub fn new(attempts: Attempts) -> Self {
-        Self { running: None, attempts, not_before: Instant::now(), delay: MIN_DELAY }
+    pub fn new(attempts: Attempts, effort: Effort) -> Self {
+        Self { running: None, attempts, effort, not_before: Instant::now(), delay: MIN_DELAY }
     }
 
     /// Whether one is running, or will.
@@ -44,15 +46,21 @@ impl Comparisons {
         if self.running.is_some() || Instant::now() < self.not_before || !self.are_pending(tables) {
             return;
         }
-        if let Attempts::AtMost(left) = &mut self.attempts {
-            *left -= 1;
+        // Under --ddl, a result counts only for a table as the source's catalog has it.
+        if !tables.is_listed && self.effort == Effort::Whole {
+            return;
         }
         let suspects =
             tables.records().iter().filter(|record| record.awaits_comparison()).cloned().collect();
         self.running = Some((
-            compare_in_background(endpoints, tables.published.clone(), suspects),
+            compare_in_background(endpoints, tables.published.clone(), suspects, self.effort),
             Instant::now(),
         ));
+    }
+
+    /// For DDL that may have changed rows since the running one began.
+    pub fn cancel(&mut self) {
+        self.running = None;
     }
 
     /// The results of a comparison that has ended since the last call.
@@ -68,6 +76,9 @@ impl Comparisons {
                 Vec::new()
             }
         };
+        if let (Attempts::AtMost(left), true) = (&mut self.attempts, results.is_empty()) {
+            *left = left.saturating_sub(1);
+        }
         self.delay = if results.is_empty() { (self.delay * 2).min(MAX_DELAY) } else { MIN_DELAY };
         let rest = if results.is_empty() {
             self.delay
@@ -80,15 +91,20 @@ impl Comparisons {
     }
 }
 
-/// For a run that ends before these tables were compared.
-pub fn warn_of_suspects(tables: &TableList) {
-    for (table, record) in tables.iter() {
-        if let Some(suspicion) = record.state.suspicion() {
-            log::warn!(
-                "{} is not yet compared with the source, and {}",
-                table.name,
-                may_differ(&table.name, suspicion)
-            );
-        }
-    }
+/// A run that has reached its end may not say so of a table that could lack rows.
+pub fn check_all_compared(tables: &TableList) -> Result<()> {
+    let mut suspects = tables.records().iter().filter(|record| record.is_published);
+    let Some((name, gap)) =
+        suspects.find_map(|record| Some((&record.name, record.state.possible_gap()?)))
+    else {
+        return Ok(());
+    };
+    Err(Error::stop(
+        format!("{name} {gap}, and is not yet compared with the source"),
+        format!(
+            "run again with --until now or with no --until, since a comparison applies later changes too\n  \
+             or, to take its rows as they are: pgmi skip --table {}",
+            sql::shell_word(name)
+        ),
+    ))
 }

@@ -3,16 +3,19 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use pgmi_wire::Lsn;
 
 use super::session::Session;
 use super::streaming::Streaming;
+use super::streaming::{MIGRATION_POLL, MIGRATION_WAIT};
 use super::{Role, Supervisor};
 use crate::apply::{DdlOutcome, DdlSetup, DdlTables, Need};
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
 use crate::model::options::StreamOption;
+use crate::model::sql::TableName;
 use crate::schema::execute;
 use crate::source::{Listing, capture};
 use crate::store::{Subscription, deferred};
@@ -36,26 +39,17 @@ impl Supervisor {
         session: &mut Session,
         saved: Option<&Subscription>,
     ) -> Result<()> {
-        let had_ddl = saved.is_some_and(|saved| saved.options.ddl);
         if !self.options.subscription.ddl {
-            if had_ddl {
-                log::warn!(
-                    "the last run had --ddl and this one has not, so DDL is passed over, and no later run makes up for that"
-                );
-            }
             return Ok(());
         }
         let mut source = session.source.begin()?;
-        let (log, is_new) = capture::install(&mut source, &self.endpoints.slot)?;
+        let was_in_use = saved.is_some_and(Subscription::relies_on_capture);
+        let (log, is_new) = capture::install(&mut source, &self.endpoints.slot, was_in_use)?;
         source.commit()?;
-        match (is_new, had_ddl) {
-            (true, true) => log::warn!(
-                "the capture of DDL was gone from the source, and is installed again; pgmi verify shows what was missed"
-            ),
-            (true, false) => log::info!(
+        if is_new {
+            log::info!(
                 "installed the capture of DDL on the source, in schema pgmi_ddl; pgmi drop removes it"
-            ),
-            (false, _) => {}
+            );
         }
         (session.log, session.is_capture_new) = (Some(log), is_new);
         Ok(())
@@ -94,7 +88,19 @@ impl Supervisor {
         let skipped = Subscription::skipped_statements(control, slot, lsn)?;
         let mut has_whole_schema =
             deferred::pending_named(control, slot)?.is_empty() && streaming.syncs.is_idle();
-        let mut stopped_copies = Vec::new();
+        let (mut stopped_copies, mut unfit) = (Vec::new(), Vec::new());
+        let monitor = streaming.monitor.clone();
+        // A migration that is still running may publish the table next.
+        let has_unpublished = |name: &TableName| {
+            let began = Instant::now();
+            while monitor.has_unpublished(name)? {
+                if !self.keeps_running() || began.elapsed() > MIGRATION_WAIT {
+                    return Ok(true);
+                }
+                self.endpoints.interrupt().sleep(MIGRATION_POLL)?;
+            }
+            Ok(false)
+        };
         loop {
             let setup = DdlSetup {
                 slot,
@@ -105,11 +111,16 @@ impl Supervisor {
                 has_whole_schema,
                 may_empty: self.role != Role::StandInForVerify,
                 skipped: &skipped,
+                unfit: &unfit,
+                has_unpublished: &has_unpublished,
             };
             let mut tables = DdlTables::new(&setup, lsn);
             match streaming.worker.apply_ddl(&setup, &mut tables)? {
                 DdlOutcome::Applied => {
-                    let DdlTables { records, names, notes, xid, .. } = tables;
+                    let DdlTables { records, names, notes, xid, has_suspects, .. } = tables;
+                    if has_suspects {
+                        streaming.comparisons.cancel();
+                    }
                     notes.iter().for_each(|(level, note)| log::log!(*level, "{note}"));
                     if let Some(xid) = xid {
                         streaming.take_replayed(xid);
@@ -124,7 +135,19 @@ impl Supervisor {
                         .syncs
                         .stop(&oids)
                         .inspect_err(|_| streaming.have_syncs_failed = true)?;
+                    oids.iter().try_for_each(|&oid| self.give_up_copy_in_place(streaming, oid))?;
                     stopped_copies.extend(oids);
+                }
+                DdlOutcome::Needs(Need::Copy(oid)) => {
+                    unfit.push(oid);
+                    if streaming
+                        .tables
+                        .records()
+                        .iter()
+                        .any(|record| record.oid() == oid && record.state.possible_gap().is_none())
+                    {
+                        streaming.copy_again(oid)?;
+                    }
                 }
                 DdlOutcome::Needs(Need::WholeSchema) => {
                     execute::run_ahead(&mut streaming.target_session.connect()?, slot)?;

@@ -35,6 +35,8 @@ impl Supervisor {
         let late = || options.late_publications.iter().filter(|late| late.lsn > start);
         let mut publications = self.publications_to_name(publications);
         publications.retain(|name| late().all(|late| late.name != *name));
+        let former = || options.former_publications.iter().filter(|former| former.lsn > start);
+        publications.extend(former().map(|former| former.name.clone()));
         StreamRequest {
             slot: self.endpoints.slot.clone(),
             plugin,
@@ -44,7 +46,7 @@ impl Supervisor {
             options: self.stream_options.clone(),
             read_ahead: !options.no_read_ahead,
             enum_hash_via_root: options.enum_hash_via_root,
-            next_publication: late().map(|late| late.lsn).min(),
+            next_publication: late().chain(former()).map(|limit| limit.lsn).min(),
         }
     }
 

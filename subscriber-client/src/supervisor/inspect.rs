@@ -1,12 +1,15 @@
-//! Looking at each pair of tables once, for what to warn of and what to ask of the stream.
+//! Looking at each pair of tables once, for what to refuse and what to ask of the stream.
 
-use super::Supervisor;
 use super::session::Inspected;
-use super::table_list::TableList;
+use super::{Supervisor, TableList};
 use crate::model::error::Result;
+use crate::model::gap::Gap;
+use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::StreamOption;
 use crate::pg::Connection;
-use crate::schema::warnings::{self, TablePair};
+use crate::schema::refusals::{self, TablePair};
+use crate::source::SourceTable;
+use crate::store::{Subscription, tables};
 use crate::tablesync::find_mapping;
 use crate::target::Catalog;
 
@@ -19,14 +22,33 @@ impl Supervisor {
         source: &mut Connection,
         control: &mut Connection,
     ) -> Result<()> {
-        let mut new: Vec<_> =
-            tables.iter().filter_map(|(table, record)| Some((table, record.target?))).collect();
-        new.retain(|&(table, target)| inspected.insert((table.oid(), target)));
-        catalog.load(control, new.iter().map(|&(_, target)| target))?;
+        let is_new = |table: &SourceTable, target: Option<TargetOid>| {
+            inspected.get(&table.oid()) != Some(&(target, table.digest))
+        };
+        let refusals = tables.find_refusals(catalog, source, control, is_new)?;
+        let refused: Vec<SourceOid> = refusals.iter().map(|&(table, _)| table).collect();
+        if let Some((_, error)) = refusals.into_iter().next() {
+            // Such a table may already have lost rows, which the fix does not bring back.
+            if Subscription::load(control, &self.endpoints.slot)?.is_some() {
+                crate::store::schema::migrate(control)?;
+                tables::mark_to_compare(
+                    control,
+                    &self.endpoints.slot,
+                    &refused,
+                    Gap::TargetWasUnfit,
+                )?;
+            }
+            return Err(error);
+        }
         let mut pairs = Vec::new();
-        for (source, target) in
-            new.into_iter().filter_map(|(table, target)| Some((table, catalog.get(target)?)))
-        {
+        for (source, record) in tables.iter() {
+            let seen = (record.target, source.digest);
+            if inspected.insert(source.oid(), seen) == Some(seen) {
+                continue;
+            }
+            let Some(target) = record.target.and_then(|target| catalog.get(target)) else {
+                continue;
+            };
             pairs.push(TablePair { source, target });
             // Apply would find these out too, but only at the cost of a new stream.
             if target.observes_order() {
@@ -38,10 +60,7 @@ impl Supervisor {
                 self.stream_options.add(StreamOption::Text(source.name.clone()));
             }
         }
-        warnings::find(&pairs, source, control)?
-            .into_iter()
-            .for_each(|warning| self.warn_once(warning));
-        if let Err(error) = warnings::check_apply_jobs(self.options.apply_jobs, &pairs) {
+        if let Err(error) = refusals::check_apply_jobs(self.options.apply_jobs, &pairs) {
             log::warn!("going on with one job: {error}");
             self.options.apply_jobs = 1;
         }

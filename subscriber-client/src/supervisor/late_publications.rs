@@ -6,7 +6,7 @@ use super::Supervisor;
 use super::resume::Continuity;
 use super::session::Session;
 use crate::model::error::Result;
-use crate::model::options::{LatePublication, Plugin, SubscriptionOptions};
+use crate::model::options::{Plugin, PublicationLimit, SubscriptionOptions};
 use crate::model::sql;
 use crate::source::{PublishedTables, ReplicationConnection, capture, slot};
 
@@ -50,7 +50,8 @@ impl Supervisor {
             self.publications_to_name(&session.tables.published.publications),
             capture::publication(slot),
         );
-        let is_capture_new = session.is_capture_new || saved.is_some_and(|saved| !saved.ddl);
+        let is_capture_new =
+            options.ddl && (session.is_capture_new || saved.is_some_and(|saved| !saved.ddl));
         let mut known =
             resumed.map_or(Vec::new(), |saved| PublishedTables::likely_names(&saved.publications));
         known.extend((resumed.is_some() && !is_capture_new).then(|| capture.clone()));
@@ -70,14 +71,25 @@ impl Supervisor {
                 "publication(s) {} may be newer than the slot's backlog, so they count only once the source's open transactions have ended",
                 sql::list(names.iter().map(|name| sql::pretty(name)))
             );
-            let mut replication = ReplicationConnection::open(&self.endpoints.source)?;
+            // A publication that takes over from another begins where that one ends.
+            let is_new = |former: &&PublicationLimit| {
+                resumed.is_some_and(|saved| !saved.former_publications.contains(former))
+            };
             let lsn =
-                slot::temporary_snapshot(&mut replication, Plugin::Pgoutput, "pgmi_point")?.lsn;
-            late.extend(names.into_iter().map(|name| LatePublication { name, lsn }));
+                match options.former_publications.iter().find(is_new).filter(|_| !is_capture_new) {
+                    Some(former) => former.lsn,
+                    None => {
+                        let mut replication = ReplicationConnection::open(&self.endpoints.source)?;
+                        slot::temporary_snapshot(&mut replication, Plugin::Pgoutput, "pgmi_point")?
+                            .lsn
+                    }
+                };
+            late.extend(names.into_iter().map(|name| PublicationLimit { name, lsn }));
         }
         // A stream must name at least one.
         if let Some(first) = late.iter().map(|late| late.lsn).min()
-            && (copies == Copies::OfAll || late.len() == wanted.len())
+            && (copies == Copies::OfAll
+                || late.len() == wanted.len() && options.former_publications.is_empty())
         {
             session.start_lsn = first;
         }

@@ -10,11 +10,13 @@ mod loops;
 mod map_check;
 mod opening;
 mod plugin_choice;
+mod publication_switch;
 mod reconcile;
 mod resume;
 mod retry;
 mod schema_copy;
 mod session;
+mod slot_claim;
 pub mod stand_in;
 mod streaming;
 mod syncing;
@@ -34,17 +36,16 @@ pub use self::reconcile::Notice;
 pub use self::resume::check_continuity;
 use self::retry::Decision;
 use self::session::{Descriptions, SessionEnd};
+pub use self::slot_claim::check_slot_owner;
 pub use self::table_list::{TableList, records_to_start_over};
 use crate::apply::SpoolDir;
-use crate::model::captured::{CAPTURE_SCHEMA, LOG_TABLE};
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, ErrorKind, Result, Warning};
 use crate::model::interrupt::{Interrupt, Task};
-use crate::model::options::{RunOptions, StreamOption, StreamOptions, Until};
-use crate::model::sql::TableName;
+use crate::model::options::{RunOptions, StreamOptions, Until};
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Endpoints};
 use crate::relay::RelayCommand;
-use crate::schema::warnings::Warning;
+
 use crate::store::cutover::Finished;
 use crate::store::{Holder, Subscription, SubscriptionLock};
 use crate::tablesync::TableSyncs;
@@ -54,7 +55,8 @@ const FIRST_DELAY: Duration = Duration::from_millis(100);
 pub const MAX_DELAY: Duration = Duration::from_secs(5);
 /// A session that lasts this long counts as having worked.
 const STEADY: Duration = Duration::from_secs(30);
-const RECORD_TIMEOUT: Duration = Duration::from_secs(2);
+/// It has to cover a new connection to a distant target.
+const RECORD_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// On whose behalf a supervisor replicates.
 #[derive(Clone, Copy, PartialEq)]
@@ -129,13 +131,6 @@ impl Supervisor {
         metrics: &Metrics,
         lock: Option<SubscriptionLock>,
     ) -> Result<Self> {
-        let mut stream_options = StreamOptions::default();
-        if options.subscription.ddl {
-            stream_options.add(StreamOption::Ordered(TableName {
-                schema: CAPTURE_SCHEMA.into(),
-                name: LOG_TABLE.into(),
-            }));
-        }
         Ok(Self {
             spool_dir: SpoolDir::open(options.spool_dir.as_deref())?,
             end_lsn: if let Some(Until::Lsn(lsn)) = options.until { Some(lsn) } else { None },
@@ -146,7 +141,7 @@ impl Supervisor {
             metrics: metrics.clone(),
             syncs: None,
             lock,
-            stream_options,
+            stream_options: StreamOptions::default(),
             descriptions: None,
             progress: Progress::default(),
             walsender: None,

@@ -11,15 +11,17 @@ use super::map_check::check_map;
 use super::resume::{Continuity, check_continuity, lost_slot};
 use super::session::{Descriptions, Inspected, Session};
 use super::table_list::{TableList, records_to_start_over};
-use super::{Supervisor, check_no_loop};
+use super::{Supervisor, check_no_loop, check_slot_owner};
+use crate::model::captured::{CAPTURE_SCHEMA, LOG_TABLE};
 use crate::model::error::{Error, Result};
+use crate::model::gap::Gap;
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::options::{Plugin, SubscriptionOptions, Until};
+use crate::model::options::{Plugin, StreamOption, SubscriptionOptions, Until};
 use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Query, Reply, Server, bind};
-use crate::schema::{find_pg_dump, warnings};
+use crate::schema::find_pg_dump;
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, mark_queries, marked,
     slot,
@@ -81,6 +83,12 @@ impl Supervisor {
             .subscription
             .inherit(saved.as_ref().map(|saved| &saved.subscription.options))?;
         let SubscriptionOptions { no_copy, copy_schema, ddl, .. } = self.options.subscription;
+        if ddl {
+            self.stream_options.add(StreamOption::Ordered(TableName {
+                schema: CAPTURE_SCHEMA.into(),
+                name: LOG_TABLE.into(),
+            }));
+        }
         // Over a long link, connecting takes as many round trips as all that follows here.
         let expects_copy =
             saved.is_none() && !no_copy || records.iter().any(TableRecord::awaits_copy);
@@ -100,17 +108,18 @@ impl Supervisor {
         } else {
             guesses_tables.then(|| PublishedTables::likely_tables(options)).into_iter().collect()
         };
-        let (mut info, replies) = self.read_source(&mut source, more)?;
+        let (mut info, replies) = self.read_source(&mut source, more, saved.as_ref())?;
         let likely = replies
             .last()
             .filter(|_| guesses_tables)
             .map(Reply::records::<TableName>)
             .transpose()?;
         let replies = lists_at_once.then_some(replies);
-        let used_slot = match saved {
-            None if no_copy => warnings::of_used_slot(&info, &self.endpoints.slot, &mut source)?,
-            _ => None,
-        };
+        let unowned = info.slot.as_ref().filter(|_| saved.is_none());
+        let used_slot =
+            unowned.filter(|_| no_copy).and_then(|slot| slot.warning_of_use(&self.endpoints.slot));
+        // If this session then fails, the next would take such a slot for one that another target has read.
+        let may_look_used = unowned.is_some_and(|slot| slot.may_be_advanced());
         let (source_major, listing) =
             (source.major_version(), self.list_tables(source, replies, known.as_ref(), records));
         info.check_is_not(&mut control)?;
@@ -129,6 +138,7 @@ impl Supervisor {
         if goes_straight_on
             && info.plugin() == Plugin::PgmiOutput
             && self.relay.is_none()
+            && !may_look_used
             && let Some(start) = adopt_slot(
                 &mut info,
                 source_major,
@@ -152,10 +162,16 @@ impl Supervisor {
         // An error in the publications comes only now, since a wrong source explains it better.
         let (mut source, published) = listing.join()?;
         source.interrupt_by(self.endpoints.interrupt());
-        let renumbered = saved
-            .as_ref()
-            .filter(|saved| saved.starts_over())
-            .map(|_| records_to_start_over(records, &published));
+        let adjusted = match (&saved, continuity) {
+            (Some(saved), _) if saved.starts_over() => {
+                Some(records_to_start_over(records, &published))
+            }
+            (Some(saved), Continuity::Resume(start)) => {
+                let earlier = (&saved.subscription.options, records);
+                self.switch_publications(earlier, (start, info.plugin()), &published, &mut source)?
+            }
+            _ => None,
+        };
         let options = &self.options.subscription;
         check_map(
             &options.map,
@@ -167,16 +183,23 @@ impl Supervisor {
         // Under --ddl, the source's catalog says nothing of the place at which a slot's stream goes on.
         let goes_on =
             info.slot.is_some() && saved.is_none() || matches!(continuity, Continuity::Resume(_));
-        let tables = if ddl && goes_on {
-            TableList::unlisted(records, published, options, &mut control)?
-        } else {
-            TableList::read(
-                renumbered.as_deref().unwrap_or(records),
-                published,
-                options,
-                &mut catalog,
-                &mut control,
-            )?
+        let records = adjusted.as_deref().unwrap_or(records);
+        let tables = match &saved {
+            // No DDL has been captured yet, so what it has done until now is found as it is without --ddl.
+            Some(saved) if ddl && goes_on && !saved.subscription.options.ddl => {
+                let earlier = SubscriptionOptions { ddl: false, ..options.clone() };
+                let mut listed = TableList::read(
+                    records,
+                    published.clone(),
+                    &earlier,
+                    &mut catalog,
+                    &mut control,
+                )?;
+                listed.announce();
+                TableList::unlisted(listed.records(), published, options, &mut control)?
+            }
+            _ if ddl && goes_on => TableList::unlisted(records, published, options, &mut control)?,
+            _ => TableList::read(records, published, options, &mut catalog, &mut control)?,
         };
         let mut session = Session {
             target_session,
@@ -213,6 +236,11 @@ impl Supervisor {
         used_slot.into_iter().for_each(|warning| self.warn_once(warning));
         let snapshot = self.take_slot(&mut session, continuity, saved.as_ref())?;
         self.save(&mut session, identity, continuity, saved.as_ref())?;
+        self.claim_slot(
+            &mut session,
+            saved.as_ref().map(|saved| &saved.subscription),
+            snapshot.is_some(),
+        )?;
         if saved.is_none() {
             // Of two that start at once, at least one sees the other now.
             check_no_loop(session.tables.records(), &mut session.source, &mut session.control)?;
@@ -249,6 +277,7 @@ impl Supervisor {
         &mut self,
         source: &mut Connection,
         more: Vec<Query>,
+        saved: Option<&Saved>,
     ) -> Result<(SourceInfo, Vec<Reply>)> {
         let needs_mark = matches!(self.options.until, Some(Until::Now)) && self.end_lsn.is_none();
         let mut queries = if needs_mark { mark_queries().to_vec() } else { Vec::new() };
@@ -262,6 +291,17 @@ impl Supervisor {
         let info = SourceInfo::parse(
             replies.get(info_at).ok_or_else(|| Error::unexpected("too few results"))?,
         )?;
+        if !self.options.subscription.adopts_slot || self.has_saved_state {
+            let name = &self.endpoints.slot;
+            info.slot
+                .iter()
+                .try_for_each(|found| found.check_ours(name, self.options.subscription.plugin))?;
+            check_slot_owner(
+                &info,
+                name,
+                saved.map(|saved| saved.subscription.identity.as_deref()),
+            )?;
+        }
         Ok((self.wait_for_slot(source, info)?, replies))
     }
 
@@ -327,6 +367,10 @@ impl Supervisor {
     fn check(&mut self, session: &mut Session, saved: Option<&Saved>) -> Result<()> {
         let (tables, control) = (&session.tables, &mut session.control);
         self.check_names(tables)?;
+        tables.check_detached(control)?;
+        if tables.rules.ddl {
+            Subscription::check_alone_with_ddl(control, &self.endpoints.slot)?;
+        }
         self.role.check_may_empty(tables.records())?;
         check_no_loop(tables.records(), &mut session.source, control)?;
         schema::check_may_write(control)?;
@@ -340,6 +384,13 @@ impl Supervisor {
         };
         tables.check_have_targets(is_needed, &self.endpoints.source, control)?;
         session.check_copies(&self.endpoints.source)?;
+        self.inspect(
+            &session.tables,
+            &mut session.inspected,
+            &mut session.catalog,
+            &mut session.source,
+            &mut session.control,
+        )?;
         session.tables.rename_warning().into_iter().for_each(|warning| self.warn_once(warning));
         Ok(())
     }
@@ -437,6 +488,10 @@ impl Supervisor {
         }
         let mut control = control.begin()?;
         schema::create_or_migrate(&mut control)?;
+        // That has taken a lock, so of two that start at once the second sees the first.
+        if options.ddl {
+            Subscription::check_alone_with_ddl(&mut control, slot)?;
+        }
         match continuity {
             _ if is_same_history || saved.is_none() => {}
             Continuity::Resume(lsn) => table_sync::forget_after(&mut control, slot, lsn)?,
@@ -453,6 +508,15 @@ impl Supervisor {
             (session.start_lsn, last_change_lsn),
             &options,
         )?;
+        // It must stay where it is until the rewrites since then have been dealt with. Those of a table that is being
+        // copied are found only when its copy ends.
+        let has_rewrites = tables.records().iter().any(|record| {
+            record.state.possible_gap() == Some(Gap::Rewritten) || record.is_syncing()
+        });
+        if !has_rewrites || !is_same_history {
+            let xid = (!has_rewrites && !options.ddl).then_some(session.info.oldest_xid);
+            Subscription::set_checked_xid(&mut control, slot, xid)?;
+        }
         match saved {
             // The old records may have the OIDs of other tables.
             Some(saved) if saved.starts_over() => {

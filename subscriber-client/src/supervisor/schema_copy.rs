@@ -29,14 +29,15 @@ impl Supervisor {
             session.reload_tables(&self.endpoints.source, &self.options.subscription)?;
             session.check_copies(&self.endpoints.source)?;
             session.writer = writer.join()?;
+            self.inspect(
+                &session.tables,
+                &mut session.inspected,
+                &mut session.catalog,
+                &mut session.source,
+                &mut session.control,
+            )?;
         }
-        self.inspect(
-            &session.tables,
-            &mut session.inspected,
-            &mut session.catalog,
-            &mut session.source,
-            &mut session.control,
-        )
+        Ok(())
     }
 
     /// Returns whether there was anything to create.

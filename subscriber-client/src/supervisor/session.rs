@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pgmi_wire::Lsn;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::Supervisor;
 use super::table_list::TableList;
@@ -42,8 +42,8 @@ pub(super) struct Session {
     pub schema_lsn: Option<Lsn>,
 }
 
-/// The pairs of tables that have been looked at for warnings and stream options.
-pub(super) type Inspected = FxHashSet<(SourceOid, TargetOid)>;
+/// The tables that have been looked at for refusals and stream options, each with its target and its digest then.
+pub(super) type Inspected = FxHashMap<SourceOid, (Option<TargetOid>, i64)>;
 
 /// What a session that ended without an error leaves to the next, which then reads only what changed.
 pub(super) struct Descriptions {

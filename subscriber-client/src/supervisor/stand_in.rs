@@ -47,7 +47,7 @@ pub struct Client {
 impl Client {
     pub fn new(role: Role, endpoints: Endpoints, terminal: &MultiProgress) -> Result<Self> {
         let mut target = endpoints.target.connect()?;
-        let subscription = Subscription::require(&mut target, &endpoints.slot)?;
+        let subscription = Subscription::require_current(&mut target, &endpoints.slot)?;
         let metrics = Metrics::default();
         let _progress = show_progress(&metrics, terminal);
         Ok(Self {
@@ -137,6 +137,7 @@ impl Client {
                 published = client.published(source)?;
             }
             published.tables.retain(|table| is_wanted(&table.name));
+            published.check_no_pending_detach()?;
             let position = client.state()?.applied_lsn;
             Ok(position >= mark && covers(&client.tables()?, &published, position))
         })?;
@@ -219,7 +220,7 @@ impl Waiter for Client {
     }
 }
 
-/// Whether the target, at `position`, streams every published table on its present terms.
+/// Whether the target, at `position`, streams every published table on its present terms, with no gap left open.
 pub fn covers(records: &[TableRecord], published: &PublishedTables, position: Lsn) -> bool {
     let by_oid: FxHashMap<SourceOid, &TableRecord> =
         records.iter().map(|record| (record.oid(), record)).collect();
@@ -227,6 +228,7 @@ pub fn covers(records: &[TableRecord], published: &PublishedTables, position: Ls
         by_oid.get(&table.oid()).is_some_and(|record| {
             record.is_published
                 && record.state.applies_at(position)
+                && !record.awaits_comparison()
                 && table.fingerprint.has_terms_of(&record.source)
         })
     })

@@ -6,36 +6,39 @@ use std::time::{Duration, Instant};
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashSet;
 
-use super::comparisons::{Attempts, Comparisons, warn_of_suspects};
+use super::comparisons::{Attempts, Comparisons, check_all_compared};
 use super::ddl::Listings;
 use super::reconcile::after_comparison;
 use super::resume::lost_slot;
 use super::session::{Descriptions, Inspected, Session, SessionEnd};
 use super::table_list::TableList;
-use super::{Role, Supervisor, check_no_loop};
+use super::{Supervisor, check_no_loop};
 use crate::apply::{ApplyOutcome, ApplyWorker, Captured, End, RelationMap, Setup};
 use crate::model::ddl::Stage;
-use crate::model::error::{Error, Result, ServerError, Side, SqlState};
+use crate::model::error::{Error, Result, ServerError, Side, SqlState, Warning};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{Plugin, StreamOption, Until};
 use crate::model::sql::literal;
-use crate::model::table::{TableRecord, TableState};
+use crate::model::table::{CopyMethod, TableRecord, TableState};
 use crate::relay::RelayedStream;
-use crate::schema::warnings::Warning;
+
+use crate::model::gap::{Gap, NeedsCopy};
 use crate::source::capture::Lull;
 use crate::source::{
     ChangeStream, HeldSnapshot, Listing, PublicationMonitor, ReplicationConnection, Route,
     SourceInfo, StreamRequest, Walsender,
 };
 use crate::store::{TargetSession, cutover, tables};
-use crate::tablesync::{Compared, TableSyncs};
+use crate::tablesync::{Compared, Comparison, Effort, TableSyncs};
 use crate::target::read_names;
 
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a running client waits for a migration that has reached one server to reach the other.
-const MIGRATION_WAIT: Duration = Duration::from_secs(5);
-const MIGRATION_POLL: Duration = Duration::from_millis(200);
+pub(super) const MIGRATION_WAIT: Duration = Duration::from_secs(5);
+pub(super) const MIGRATION_POLL: Duration = Duration::from_millis(200);
+/// DETACH CONCURRENTLY waits for the queries on the table, so a running client gives it this long.
+const DETACH_WAIT: Duration = Duration::from_secs(60);
 const COMPARISONS_BEFORE_END: u32 = 3;
 /// How far past the end of the WAL streaming stays off after a failure, whose transaction may still be open.
 const UNSTREAMED_BYTES: u64 = 64 << 20;
@@ -51,7 +54,9 @@ pub(super) struct Streaming {
     pub source_major: i32,
     pub tables: TableList,
     inspected: Inspected,
-    comparisons: Comparisons,
+    pub comparisons: Comparisons,
+    /// Since when a partition has been half detached.
+    detaching_since: Option<Instant>,
     pub syncs: TableSyncs,
     pub have_syncs_failed: bool,
     /// The snapshot of a slot that this session made, until the first copies take it.
@@ -145,7 +150,8 @@ impl Supervisor {
             source_major,
             tables: session.tables,
             inspected: session.inspected,
-            comparisons: Comparisons::new(self.comparison_attempts()),
+            comparisons: self.comparisons(),
+            detaching_since: None,
             syncs,
             have_syncs_failed: false,
             held,
@@ -183,12 +189,13 @@ impl Supervisor {
     }
 
     /// A comparison has apply go up to a new snapshot, which may lie past `--until LSN`.
-    fn comparison_attempts(&self) -> Attempts {
+    fn comparisons(&self) -> Comparisons {
         match self.options.until {
-            _ if self.role != Role::Client => Attempts::AtMost(0),
-            Some(Until::Lsn(_)) => Attempts::AtMost(0),
-            Some(Until::Now) => Attempts::AtMost(COMPARISONS_BEFORE_END),
-            None => Attempts::Unlimited,
+            Some(Until::Lsn(_)) => Comparisons::new(Attempts::AtMost(1), Effort::SourceOnly),
+            Some(Until::Now) => {
+                Comparisons::new(Attempts::AtMost(COMPARISONS_BEFORE_END), Effort::Whole)
+            }
+            None => Comparisons::new(Attempts::Unlimited, Effort::Whole),
         }
     }
 
@@ -216,10 +223,9 @@ impl Supervisor {
         self.syncs = (!streaming.have_syncs_failed).then_some(streaming.syncs);
         match &outcome {
             Err(error) if error.is_interrupted() => streaming.worker.acknowledge_applied(),
-            Err(error) if error.is_fatal() => warn_of_suspects(&streaming.tables),
+
             Err(_) => {}
             Ok(SessionEnd::Finished) => {
-                warn_of_suspects(&streaming.tables);
                 // The exit need not wait until the descriptions of thousands of tables are freed.
                 let mappings = streaming.worker.relations.take_mappings();
                 let described = (mappings, streaming.worker.relations.catalog, streaming.tables);
@@ -284,7 +290,13 @@ impl Supervisor {
             match streaming.worker.run(&|| streaming.syncs.has_group_ended())? {
                 ApplyOutcome::ReachedEnd => {
                     self.follow_cutover(streaming)?;
-                    return streaming.run_deferred_ddl().map(|()| SessionEnd::Finished);
+                    streaming.run_deferred_ddl()?;
+                    if streaming.monitor.tables().check_no_pending_detach().is_err() {
+                        streaming.monitor.refresh()?.check_no_pending_detach()?;
+                        self.update_tables(streaming)?;
+                        continue;
+                    }
+                    return check_all_compared(&streaming.tables).map(|()| SessionEnd::Finished);
                 }
                 ApplyOutcome::NeedsOption(option) => {
                     return Ok(SessionEnd::StreamOptionNeeded(option));
@@ -295,6 +307,11 @@ impl Supervisor {
                 }
                 ApplyOutcome::UnknownTable => {
                     self.update_tables(streaming)?;
+                }
+                ApplyOutcome::Failed(error) if let Some(&NeedsCopy(table)) = error.cause() => {
+                    if !streaming.copy_again(table)? {
+                        return Err(error);
+                    }
                 }
                 ApplyOutcome::Failed(error) => {
                     let has_new_targets = self.update_tables(streaming)? == Update::NewTargets;
@@ -331,6 +348,16 @@ impl Supervisor {
     fn housekeeping(&mut self, streaming: &mut Streaming) -> Result<()> {
         self.follow_cutover(streaming)?;
         self.note_resyncs(streaming)?;
+        match streaming.monitor.tables().check_no_pending_detach() {
+            Ok(()) => streaming.detaching_since = None,
+            Err(error)
+                if streaming.detaching_since.get_or_insert_with(Instant::now).elapsed()
+                    > DETACH_WAIT =>
+            {
+                return Err(error);
+            }
+            Err(_) => {}
+        }
         let results = streaming.comparisons.take_results()?;
         if results.is_empty()
             && Arc::ptr_eq(&streaming.monitor.tables(), &streaming.tables.published)
@@ -339,7 +366,7 @@ impl Supervisor {
         }
         // A result counts only for a table that has not changed since, so the list is read first.
         self.update_tables(streaming)?;
-        streaming.record_results(&results)
+        streaming.record_results(results)
     }
 
     /// Ends the session after a fenced cutover, and warns of changes after a plain one.
@@ -359,29 +386,20 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Returns whether `pgmi resync` has asked for a copy.
+    /// Returns whether another command, or a copy that has to start again, has asked for a new copy.
     fn note_resyncs(&mut self, streaming: &mut Streaming) -> Result<bool> {
         let stale = tables::stale(&mut streaming.worker.relations.control, &self.endpoints.slot)?;
-        let mut stale: FxHashSet<SourceOid> = stale.into_iter().collect();
-        for record in streaming
-            .tables
-            .records()
-            .iter()
-            .filter(|record| matches!(record.state, TableState::Stale { .. }))
-        {
-            stale.remove(&record.oid());
-        }
         if stale.is_empty() {
             return Ok(false);
         }
-        for record in streaming
-            .tables
-            .reconciled
-            .records
-            .iter_mut()
-            .filter(|record| stale.contains(&record.oid()))
-        {
-            record.state = TableState::Stale { previous_copy: record.state.copy_lsn() };
+        let mut has_new = false;
+        for record in &mut streaming.tables.reconciled.records {
+            let Some(&method) = stale.get(&record.oid()) else { continue };
+            let state = TableState::Stale { previous_copy: record.state.copy_lsn(), method };
+            has_new |= std::mem::replace(&mut record.state, state) != record.state;
+        }
+        if !has_new {
+            return Ok(false);
         }
         self.update_tables(streaming).map(|_| true)
     }
@@ -446,10 +464,8 @@ impl Supervisor {
         let RelationMap { catalog, control, .. } = &mut streaming.worker.relations;
         tables.check_have_targets(TableRecord::awaits_copy, &self.endpoints.source, control)?;
         tables.check_new_are_empty(catalog, control)?;
-        let has_new_pairs = tables.iter().any(|(_, record)| {
-            record
-                .target
-                .is_some_and(|target| !streaming.inspected.contains(&(record.oid(), target)))
+        let has_new_pairs = tables.iter().any(|(table, record)| {
+            streaming.inspected.get(&table.oid()) != Some(&(record.target, table.digest))
         });
         let mut source = has_new_pairs.then(|| self.endpoints.source.connect()).transpose()?;
         if let Some(source) = &mut source {
@@ -481,7 +497,9 @@ impl Supervisor {
                 &mut relations.catalog,
                 &mut relations.control,
             )?;
-            let checked = self.check_names(&tables);
+            let checked = self
+                .check_names(&tables)
+                .and_then(|()| tables.check_detached(&mut relations.control));
             let lacks_table = !tables.rules.copy_schema
                 && tables.iter().any(|(_, r)| r.awaits_copy() && tables.lacks_target(r));
             let is_unfinished =
@@ -533,18 +551,44 @@ impl Streaming {
         Ok(())
     }
 
-    fn record_results(&mut self, results: &[Compared]) -> Result<()> {
-        let (saved, rules) = (self.tables.records().to_vec(), self.tables.rules);
-        let reconciled = &mut self.tables.reconciled;
-        for compared in results {
+    /// For a table that a change does not fit. Returns false if pgmi may not replace its rows.
+    pub(super) fn copy_again(&mut self, table: SourceOid) -> Result<bool> {
+        let (saved, slot) = (self.tables.records().to_vec(), &self.target_session.slot);
+        let RelationMap { catalog, control, .. } = &mut self.worker.relations;
+        let Some(at) = saved.iter().position(|record| record.oid() == table) else {
+            return Ok(false);
+        };
+        let state = saved[at].state.to_copy_again(Gap::RowMissing);
+        let Some(method @ CopyMethod::InPlace(gap)) = state.copy_method() else { return Ok(false) };
+        if self.tables.may_replace(&saved[at], method, slot, catalog, control)?.is_err() {
+            return Ok(false);
+        }
+        self.tables.reconciled.records[at].state = state;
+        self.tables.commit(control, slot, &saved)?;
+        log::info!("{} {gap}, so it has to be copied again", saved[at].name);
+        self.worker.set_tables(self.tables.records(), &self.tables.names);
+        Ok(true)
+    }
+
+    fn record_results(&mut self, results: Vec<Compared>) -> Result<()> {
+        let (saved, reconciled) = (self.tables.records().to_vec(), &mut self.tables.reconciled);
+        for compared in &results {
             if let Some(record) =
                 reconciled.records.iter_mut().find(|record| record.oid() == compared.source.oid)
-                && let Some(state) =
-                    after_comparison(record, compared, rules, &mut reconciled.notices)
+                && let Some(state) = after_comparison(record, compared, &mut reconciled.notices)
             {
                 record.state = state;
             }
         }
-        self.tables.commit(&mut self.worker.relations.control, &self.target_session.slot, &saved)
+        self.tables.commit(
+            &mut self.worker.relations.control,
+            &self.target_session.slot,
+            &saved,
+        )?;
+        self.worker.set_tables(self.tables.records(), &self.tables.names);
+        results.into_iter().try_for_each(|compared| match compared.comparison {
+            Comparison::Blocked(error) => Err(error),
+            _ => Ok(()),
+        })
     }
 }

@@ -6,11 +6,12 @@ use rustc_hash::FxHashMap;
 
 use super::Supervisor;
 use super::streaming::Streaming;
-use crate::apply::CatchUp;
+use crate::apply::{CatchUp, RelationMap};
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
+use crate::model::gap::Gap;
 use crate::model::oid::SourceOid;
-use crate::model::table::{TableRecord, TableState};
+use crate::model::table::{CopyMethod, TableRecord, TableState};
 use crate::pg::Connection;
 use crate::store::{Subscription, TargetSession, queue, table_sync, tables};
 use crate::tablesync::{CaughtUp, SourceView, SyncSetup, TableSyncs};
@@ -80,6 +81,8 @@ impl Supervisor {
             return Ok(());
         }
         self.role.check_may_empty(&unmarked)?;
+        let RelationMap { catalog, control, .. } = &mut streaming.worker.relations;
+        streaming.tables.check_may_replace(&self.endpoints.slot, catalog, control)?;
         for record in &unmarked {
             streaming.syncs.start_over(record.oid(), record.state == TableState::New);
         }
@@ -94,9 +97,58 @@ impl Supervisor {
         for record in
             streaming.tables.reconciled.records.iter_mut().filter(|record| is_unmarked(record))
         {
-            record.state = TableState::Copying { previous_copy: record.state.copy_lsn() };
+            let method = record.state.copy_method().unwrap_or(CopyMethod::Reload);
+            record.state = TableState::Copying { previous_copy: record.state.copy_lsn(), method };
         }
         streaming.worker.set_tables(streaming.tables.records(), &streaming.tables.names);
+        Ok(())
+    }
+
+    /// For a copy that was stopped because DDL is next. That DDL may rely on the changes in the queue, as SET NOT NULL
+    /// does on an UPDATE. So they are applied to the table's old rows, which are then compared again.
+    pub(super) fn give_up_copy_in_place(
+        &self,
+        streaming: &mut Streaming,
+        oid: SourceOid,
+    ) -> Result<()> {
+        let (slot, worker, list) =
+            (&self.endpoints.slot, &mut streaming.worker, &mut streaming.tables);
+        let saved = list.records().to_vec();
+        let Some(record) = list.reconciled.records.iter_mut().find(|record| record.oid() == oid)
+        else {
+            return Ok(());
+        };
+        let TableState::Copying {
+            previous_copy: Some(previous_copy),
+            method: CopyMethod::InPlace(gap),
+        } = record.state
+        else {
+            return Ok(());
+        };
+        if gap == Gap::CopyRestarted {
+            return Ok(());
+        }
+        let sync = table_sync::load(&mut worker.relations.control, slot, &[oid])?.remove(&oid);
+        let copy_lsn = sync
+            .filter(|sync| sync.blocks.is_empty())
+            .map_or(previous_copy, |sync| sync.snapshot_lsn);
+        record.state = TableState::copied_at(copy_lsn).to_compare(gap);
+        worker.set_tables(list.records(), &list.names);
+        let catch_up = CatchUp::new(
+            slot,
+            oid,
+            self.options.subscription.on_conflict,
+            &self.spool_dir,
+            &self.metrics,
+        );
+        match worker.drain_queue(catch_up)? {
+            Ok(()) => list.commit(&mut worker.relations.control, slot, &saved)?,
+            Err(error) => {
+                log::debug!("the queue does not fit the table's old rows: {error}");
+                list.reconciled.records = saved;
+            }
+        }
+        worker.set_tables(list.records(), &list.names);
         Ok(())
     }
 

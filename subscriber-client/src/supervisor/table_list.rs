@@ -7,20 +7,22 @@ use std::sync::Arc;
 use pgmi_wire::Lsn;
 
 use super::reconcile::{Published, Reconciled, Rules, match_by_name, reconcile};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, Warning};
 use crate::model::name_map::NameMap;
-use crate::model::oid::TargetOid;
+use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::SubscriptionOptions;
+use crate::model::replacement::{Facts, Permission, Refusal, may_replace};
 use crate::model::sql::{self, TableName};
-use crate::model::table::{TableRecord, TableState, TargetNames};
-use crate::pg::{Connection, Server, Transaction};
+use crate::model::table::{CopyMethod, TableRecord, TableState, TargetNames};
+use crate::pg::{Connection, Server, Transaction, bind};
+use crate::schema::refusals::{self, TablePair};
 use crate::schema::renames::Rename;
-use crate::schema::warnings::{TablePair, Warning};
+
 use crate::schema::{mismatch, renames};
 use crate::source::{PublishedTables, SourceTable};
 use crate::store::tables;
 use crate::tablesync::check_empty;
-use crate::target::{Catalog, TargetTable, find_empty, read_names};
+use crate::target::{Catalog, TargetTable, find_empty, read_names, read_old_rows_values};
 
 pub struct TableList {
     pub published: Arc<PublishedTables>,
@@ -36,7 +38,12 @@ fn listed(published: &PublishedTables) -> Vec<Published<'_>> {
     published
         .tables
         .iter()
-        .map(|table| Published { name: &table.name, source: &table.fingerprint })
+        .map(|table| Published {
+            name: &table.name,
+            source: &table.fingerprint,
+            columns: &table.column_facts,
+            is_detaching: table.pending_detach.is_some(),
+        })
         .collect()
 }
 
@@ -78,8 +85,9 @@ impl TableList {
         let wanted: Vec<Cow<TableName>> = wanted.into_iter().map(|name| map.apply(name)).collect();
         let mut names = read_names(target, wanted.iter().map(Cow::as_ref), &recorded)?;
         catalog.keep_if_named(&names);
-        let mut reconciled = reconcile(saved, &listed, (&names, map), rules)?;
-        if !reconciled.new_targets.is_empty() {
+        let mut reconciled = reconcile(saved, &listed, (&names, map), rules);
+        if !reconciled.new_targets.is_empty() || !reconciled.widened.is_empty() {
+            names.old_rows_values = read_old_rows_values(target, &reconciled.widened)?;
             catalog.load(target, reconciled.new_targets.iter().copied())?;
             let new_targets: Vec<Arc<TargetTable>> = reconciled
                 .new_targets
@@ -87,7 +95,7 @@ impl TableList {
                 .filter_map(|&oid| catalog.get(oid).cloned())
                 .collect();
             names.empty = find_empty(target, &new_targets)?;
-            reconciled = reconcile(saved, &listed, (&names, map), rules)?;
+            reconciled = reconcile(saved, &listed, (&names, map), rules);
         }
         Ok(Self { published, names, rules, map: map.clone(), reconciled, is_listed: true })
     }
@@ -223,6 +231,98 @@ impl TableList {
             )),
             None => Ok(()),
         }
+    }
+
+    /// Fails if a table has a gap, and pgmi may not replace its rows.
+    pub fn check_may_replace(
+        &self,
+        slot: &str,
+        catalog: &mut Catalog,
+        target: &mut Connection,
+    ) -> Result<()> {
+        let (mut first, mut names) = (None, Vec::new());
+        for record in self.records().iter().filter(|record| record.is_published) {
+            let TableState::Stale { method: method @ CopyMethod::InPlace(_), .. } = record.state
+            else {
+                continue;
+            };
+            let Err(refusal) = self.may_replace(record, method, slot, catalog, target)? else {
+                continue;
+            };
+            if *first.get_or_insert((refusal, method)) == (refusal, method) {
+                names.push(&record.name);
+            }
+        }
+        first.map_or(Ok(()), |(refusal, method)| Err(refusal.stop(method, &names)))
+    }
+
+    /// What `may_replace` says before the table's rows are compared.
+    pub fn may_replace(
+        &self,
+        record: &TableRecord,
+        method: CopyMethod,
+        slot: &str,
+        catalog: &mut Catalog,
+        target: &mut Connection,
+    ) -> Result<std::result::Result<Permission, Refusal>> {
+        let mut facts = Facts::of(record, self.rules.no_copy);
+        if let Some(oid) = record.target {
+            catalog.forget(oid);
+            facts.alters_rows = catalog.find(target, oid)?.is_some_and(|table| table.alters_rows());
+            facts.is_shared = !tables::shared(target, slot, &[oid])?.is_empty();
+        }
+        Ok(may_replace(method, &facts))
+    }
+
+    /// Fails if a partition that the source has detached is still attached on the target, where both it and its root would get its rows.
+    pub fn check_detached(&self, target: &mut Connection) -> Result<()> {
+        if self.reconciled.detached.is_empty() {
+            return Ok(());
+        }
+        let (partitions, roots): (Vec<TargetOid>, Vec<TargetOid>) =
+            self.reconciled.detached.iter().copied().unzip();
+        let statements: Vec<String> = target.column(bind!(
+        "SELECT format('ALTER TABLE %s DETACH PARTITION %s;', inhparent::regclass, inhrelid::regclass) \
+         FROM unnest($1::oid[], $2::oid[]) AS t (partition, root) JOIN pg_inherits ON inhrelid = partition \
+         WHERE root IN (SELECT relid FROM pg_partition_ancestors(partition)) AND inhparent <> ALL ($1::oid[])",
+        partitions,
+        roots
+    ))?;
+        if statements.is_empty() {
+            return Ok(());
+        }
+        Err(Error::stop(
+            "the source has detached a partition and publishes it on its own, and the target still has it attached",
+            format!("on the target, run: {}", statements.join(" ")),
+        ))
+    }
+
+    /// The refusals for the published tables that `is_wanted` with their targets.
+    pub fn find_refusals(
+        &self,
+        catalog: &mut Catalog,
+        source: &mut Connection,
+        target: &mut Connection,
+        is_wanted: impl Fn(&SourceTable, Option<TargetOid>) -> bool,
+    ) -> Result<Vec<(SourceOid, Error)>> {
+        if !self.is_listed {
+            // The source's catalog is ahead of the target, so only the target's own tables can be judged.
+            let published = self.records().iter().filter(|record| record.is_published);
+            catalog.load(target, published.clone().filter_map(|record| record.target))?;
+            let refusal = |record: &TableRecord| {
+                Some((record.oid(), refusals::of_target(catalog.get(record.target?)?)?))
+            };
+            return Ok(published.filter_map(refusal).collect());
+        }
+        let wanted = || self.iter().filter(|(table, record)| is_wanted(table, record.target));
+        catalog.load(target, wanted().filter_map(|(_, record)| record.target))?;
+        let tables: Vec<&SourceTable> = wanted().map(|(table, _)| table).collect();
+        let pairs: Vec<TablePair> = wanted()
+            .filter_map(|(source, record)| {
+                Some(TablePair { source, target: catalog.get(record.target?)? })
+            })
+            .collect();
+        refusals::find((&tables, &pairs), &self.published.types, source, target)
     }
 
     /// Fails if a table that is to get its first copy has rows on the target.

@@ -8,12 +8,15 @@ use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::stand_in::{Client, covers};
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, ErrorKind, Result, SqlState};
+use crate::model::gap::Gap;
 use crate::model::interrupt::Every;
 use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::replacement::{Facts, may_replace};
 use crate::model::sql::TableName;
+use crate::model::table::CopyMethod;
 use crate::source::{PublishedTables, RowFilters, SourceTable};
-use crate::store::tables;
+use crate::store::{notes, tables};
 use crate::tablesync::compare::{
     self, ComparedPair, ConsistentPoint, Counts, Depth, Finding, Kind, Plan, Repair, Step, Unequal,
     WrongRows,
@@ -26,7 +29,7 @@ pub const MAX_KEYS_SHOWN: usize = 20;
 const ATTEMPTS: u32 = 5;
 /// A comparison names only so many rows, so a table may need several repairs.
 const MAX_REPAIRS: u32 = 12;
-/// Below this, a new copy takes less time than those.
+/// Below this, a copy in place takes less time than those.
 const MIN_SHARE: f64 = 0.1;
 /// The repairs of several tables share their pauses, until this many rows wait.
 const ROWS_PER_REPAIR: usize = 10_000;
@@ -104,6 +107,16 @@ struct History {
     first: Option<Named>,
     last_estimate: Option<f64>,
     failure: Option<Error>,
+    /// The rows of the last repair needed several transactions, or were not all the wrong ones.
+    was_in_parts: bool,
+    was_copied: bool,
+}
+
+/// How a table's wrong rows are put right.
+enum Remedy {
+    Rows,
+    /// One transaction replaces all of them, however many there are and whatever unique values they hold.
+    CopyInPlace,
 }
 
 struct Verification<'a> {
@@ -139,6 +152,9 @@ impl Verification<'_> {
         let pairs = self.pairs(&mut point, &published)?;
         let targets: Vec<TargetOid> = pairs.iter().map(|pair| pair.copy.oid).collect();
         let shared = tables::shared(&mut point.target, &self.client.endpoints.slot, &targets)?;
+        let counts = point.row_counts(&pairs, &self.client.endpoints.slot)?;
+        let notes = notes::load(&mut point.target, &self.client.endpoints.slot)?;
+        let mut settled = Vec::new();
         let max_keys = if self.request.repairs { usize::MAX } else { MAX_KEYS_SHOWN };
         let plan = Plan { pairs: &pairs, jobs: self.request.jobs, depth: Depth::Rows { max_keys } };
         let (mut progress, mut repairs) = (Progress::new(self.client, pairs.len()), Vec::new());
@@ -147,6 +163,11 @@ impl Verification<'_> {
             let Some((at, finding)) = step.finding else { return Ok(()) };
             let (pair, history) =
                 (&pairs[at], histories.remove(&pairs[at].table.name).unwrap_or_default());
+            if let Finding::Equal { rows } = finding {
+                let (slot, oid) = (&self.client.endpoints.slot, pair.table.oid());
+                settled.extend(counts.settle(pair, rows));
+                settled.extend(notes.get(&oid).map(|note| notes::removal(slot, oid, note)));
+            }
             let wrong = self.take(pair, finding, history, shared.contains(&pair.copy.oid))?;
             repairs.extend(wrong.map(|wrong| Repair { pair, wrong, failure: None }));
             if repairs.iter().map(|repair| repair.wrong.rows.len()).sum::<usize>()
@@ -156,6 +177,10 @@ impl Verification<'_> {
             }
             Ok(())
         })?;
+        // Each commits on its own, so that none holds a row that apply needs while it waits for another.
+        let alone =
+            settled.into_iter().flat_map(|statement| ["BEGIN".into(), statement, "COMMIT".into()]);
+        self.client.target.run_all(alone)?;
         self.repair(repairs).map(|()| lsn)
     }
 
@@ -275,10 +300,22 @@ impl Verification<'_> {
                     wrong.as_ref().map(|wrong| Named::of(wrong, &pair.table)).transpose()?;
                 if let Some(wrong) = wrong.filter(|_| self.request.repairs) {
                     match history.note_repair(&wrong, is_shared) {
-                        Ok(()) => {
+                        Ok(remedy) => {
                             history.first = history.first.or(named);
                             self.again.insert(name.clone(), history);
-                            return Ok(Some(wrong));
+                            if let Remedy::Rows = remedy {
+                                return Ok(Some(wrong));
+                            }
+                            log::info!("repairing {name} by a copy in place");
+                            let (client, method) =
+                                (&mut *self.client, CopyMethod::InPlace(Gap::RepairRequested));
+                            tables::mark_stale(
+                                &mut client.target,
+                                &client.endpoints.slot,
+                                &[pair.table.oid()],
+                                method,
+                            )?;
+                            return Ok(None);
                         }
                         Err(why) => log::warn!("cannot repair {name}: {why}"),
                     }
@@ -310,20 +347,31 @@ impl History {
         &mut self,
         wrong: &WrongRows,
         is_shared: bool,
-    ) -> std::result::Result<(), String> {
+    ) -> std::result::Result<Remedy, String> {
         let estimate = wrong.counts.total() as f64 / wrong.share;
         if self.last_estimate.replace(estimate).is_some_and(|last| estimate >= last) {
             self.setbacks += 1;
         }
         self.repairs += 1;
-        if is_shared {
-            return Err("another subscription fills it too, whose rows would be deleted".into());
-        }
-        if wrong.share < MIN_SHARE {
-            return Err("so many rows differ that a new copy takes less time".into());
+        may_replace(
+            CopyMethod::InPlace(Gap::RepairRequested),
+            &Facts { is_shared, ..Facts::default() },
+        )
+        .map_err(|refusal| refusal.to_string())?;
+        let was_in_parts = std::mem::replace(&mut self.was_in_parts, wrong.is_repaired_in_parts());
+        let needs_one_transaction = self.failure.as_ref().is_some_and(|error| {
+            !error.is_fatal()
+                || was_in_parts
+                    && error.is_any_of(&[SqlState::UNIQUE_VIOLATION, SqlState::EXCLUSION_VIOLATION])
+        });
+        if (wrong.share < MIN_SHARE || needs_one_transaction)
+            && !std::mem::replace(&mut self.was_copied, true)
+        {
+            self.failure = None;
+            return Ok(Remedy::CopyInPlace);
         }
         match self.failure.take() {
-            _ if self.setbacks < 2 && self.repairs <= MAX_REPAIRS => Ok(()),
+_ if self.setbacks < 2 && self.repairs <= MAX_REPAIRS => Ok(Remedy::Rows),
             Some(error) => Err(error.to_string()),
             None => Err("it still differs after several repairs, so a trigger or another writer may be changing it".into()),
         }

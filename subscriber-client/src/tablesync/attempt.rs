@@ -12,7 +12,7 @@ use crate::model::interrupt::{Interrupt, lock};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::RunOptions;
 use crate::model::sql::TableName;
-use crate::model::table::TableRecord;
+use crate::model::table::{CopyMethod, TableRecord};
 use crate::pg::Server;
 use crate::relay::RelayCommand;
 use crate::store::TargetSession;
@@ -85,6 +85,10 @@ pub(super) struct Attempt {
 impl Attempt {
     pub fn oid(&self) -> SourceOid {
         self.record.oid()
+    }
+
+    pub fn method(&self) -> CopyMethod {
+        self.record.state.copy_method().unwrap_or(CopyMethod::Reload)
     }
 
     pub fn check(&self) -> Result<()> {

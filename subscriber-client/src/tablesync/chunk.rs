@@ -4,6 +4,7 @@ use pgmi_wire::Rows;
 
 use super::job::Job;
 use super::row_source::RowSource;
+use crate::model::blocks::BlockRange;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName, ident, literal};
@@ -17,7 +18,11 @@ pub struct Selection<'a> {
     pub condition: String,
 }
 
-impl Selection<'_> {
+impl<'a> Selection<'a> {
+    pub fn of_blocks(job: &'a Job, blocks: BlockRange) -> Self {
+        let condition = if job.plan.can_be_split { blocks.condition() } else { "true".to_owned() };
+        Self { job, relation: blocks.relation, condition }
+    }
     /// The relation's name, and its OID with those of its partitions.
     fn members(&self) -> (&TableName, Vec<SourceOid>) {
         let table = &self.job.plan.table;

@@ -2,28 +2,31 @@
 //! until little is left.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use rustc_hash::FxHashMap;
 
-use super::attempt::{Attempt, CaughtUp, SyncSetup};
+use super::attempt::{Attempt, CaughtUp, Shared, SyncSetup};
 use super::reset;
 use crate::apply::{CatchUp, NeedsText, RelationMap};
 use crate::model::ddl::Stage;
-use crate::model::error::{Error, Result, SqlState};
+use crate::model::error::{Error, ErrorKind, Result, SqlState};
+use crate::model::gap::NeedsCopy;
 use crate::model::interrupt::TICK;
 use crate::model::oid::SourceOid;
 use crate::model::options::StreamOptions;
 use crate::model::progress::SyncPhase;
 use crate::model::sql;
-use crate::model::table::{TableRecord, TableState};
+use crate::model::table::{CopyMethod, TableRecord, TableState};
 use crate::pg::Connection;
 use crate::pg::settings::{self, Scope};
 use crate::schema::execute;
+use crate::source;
 use crate::store::table_sync::{self, TableSync};
-use crate::store::{deferred, queue};
-use crate::target::{Catalog, Writer};
+use crate::store::{Subscription, deferred, queue};
+use crate::target::{Catalog, Writer, replacement};
 use crate::telemetry::failpoint::crash_point;
 
 /// The stream waits while the rest is applied, so the last pass here must be as short as this.
@@ -41,7 +44,12 @@ struct Finisher<'a> {
 }
 
 /// It fails only if its connections do. Any other error is the table's own.
-pub fn run(setup: &SyncSetup, source_major: i32, attempts: &Receiver<Arc<Attempt>>) -> Result<()> {
+pub fn run(
+    setup: &SyncSetup,
+    shared: &Shared,
+    source_major: i32,
+    attempts: &Receiver<Arc<Attempt>>,
+) -> Result<()> {
     let (control, catalog) = (setup.target_session.connect()?, Catalog::new(source_major));
     let relations = RelationMap::new(
         control,
@@ -63,6 +71,9 @@ pub fn run(setup: &SyncSetup, source_major: i32, attempts: &Receiver<Arc<Attempt
         {
             let Ok(next) = attempts.try_recv() else { break };
             taken.push(next);
+        }
+        if setup.options.subscription.ddl {
+            finisher.wait_for_ddl_on_types(&taken, shared)?;
         }
         // Whatever fails for the small tables together is met again by the one that it concerns.
         let mut finished = match finisher.finish_small(&taken) {
@@ -100,6 +111,36 @@ fn analyze(tables: &[&Attempt], control: &mut Connection) -> Result<()> {
 }
 
 impl Finisher<'_> {
+    /// The source sends a value by its type as that is now, and not as it was at the snapshot. So the stream has to pass
+    /// the time of the reading while the table is still being copied, for DDL on the type to start the copy again.
+    fn wait_for_ddl_on_types(&mut self, attempts: &[Arc<Attempt>], shared: &Shared) -> Result<()> {
+        let is_concerned = |attempt: &Arc<Attempt>| {
+            let columns = attempt.record.source.columns.iter().flatten();
+            attempt.check().is_ok()
+                && columns.into_iter().any(|column| column.type_version.is_some())
+        };
+        if !attempts.iter().any(is_concerned) {
+            return Ok(());
+        }
+        let mark = source::mark(&mut self.setup.source.connect()?)?;
+        shared.latest_snapshot.fetch_max(mark.0, SeqCst);
+        // DDL that concerns one table waits until its attempt has ended.
+        while Subscription::require(&mut self.relations.control, self.setup.slot())?.applied_lsn
+            < mark
+        {
+            if attempts.iter().any(|attempt| attempt.check().is_err()) {
+                Attempt::end_all(
+                    attempts,
+                    &Error::concurrent_ddl("DDL has come during its copy".into()),
+                );
+                attempts.iter().for_each(|attempt| attempt.is_cancelled.store(true, SeqCst));
+                break;
+            }
+            self.setup.interrupt().sleep(TICK)?;
+        }
+        Ok(())
+    }
+
     fn recover(&mut self) -> Result<()> {
         self.writer.iter_mut().try_for_each(Writer::roll_back)?;
         self.relations.control.execute("SELECT").map(drop)
@@ -158,13 +199,14 @@ impl Finisher<'_> {
         match execute::run(control, slot, Stage::DroppedIndex(oid)) {
             // Only an empty table can get the index back, which the user may then drop.
             Err(error) if error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION) => {
-                table_sync::forget(control, slot, &[oid])?;
-                reset::empty(
-                    catalog.find(control, attempt.target)?.as_slice(),
-                    self.setup,
-                    control,
-                )?;
-                execute::run(control, slot, Stage::DroppedIndex(oid))?;
+                if let Some(table) = catalog.find(control, attempt.target)?
+                    && attempt.method() == CopyMethod::Reload
+                    && replacement::may_empty(&attempt.record, &table, slot, control)?
+                {
+                    table_sync::forget(control, slot, &[oid])?;
+                    reset::empty(&[table], self.setup)?;
+                    execute::run(control, slot, Stage::DroppedIndex(oid))?;
+                }
                 return Err(error.with_hint(
                     "correct the source's rows, or drop that index on the target, and run again",
                 ));
@@ -188,16 +230,18 @@ impl Finisher<'_> {
         loop {
             attempt.check()?;
             let began = Instant::now();
-            let reading = match catch_up.apply_next(&mut self.relations, writer) {
-                Err(error) if error.is_caused_by::<NeedsText>() => {
+            let pass = match catch_up.apply_next(&mut self.relations, writer) {
+                Err(error)
+                    if error.is_caused_by::<NeedsText>() || error.is_caused_by::<NeedsCopy>() =>
+                {
                     table_sync::forget(&mut self.relations.control, slot, &[oid])?;
-                    return Err(error);
+                    return Err(error.into_kind(ErrorKind::ConcurrentDdl));
                 }
-                reading => reading?,
+                pass => pass?,
             };
-            unvacuumed_bytes += reading.bytes();
-            let is_gaining = reading.bytes() < std::mem::replace(&mut last_bytes, reading.bytes());
-            if reading.is_full() || is_gaining && began.elapsed() > SHORT_PASS {
+            unvacuumed_bytes += pass.bytes;
+            let is_gaining = pass.bytes < std::mem::replace(&mut last_bytes, pass.bytes);
+            if pass.may_have_more || is_gaining && began.elapsed() > SHORT_PASS {
                 continue;
             }
             if std::mem::take(&mut unvacuumed_bytes) < VACUUM_BYTES {

@@ -19,6 +19,7 @@ use crate::model::interrupt::{TICK, lock};
 use crate::model::oid::SourceOid;
 use crate::model::options::Plugin;
 use crate::model::progress::SyncPhase;
+use crate::model::table::CopyMethod;
 use crate::pg::Connection;
 use crate::source::{
     HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo, SourceTable, slot,
@@ -64,7 +65,9 @@ impl Group {
                 threads.extend([
                     scope.spawn(move || noted(reader.run())),
                     scope.spawn(move || noted(loader::run(setup, deliveries))),
-                    scope.spawn(|| noted(finish::run(setup, self.source.major, &loaded))),
+                    scope.spawn(|| {
+                        noted(finish::run(setup, &self.shared, self.source.major, &loaded))
+                    }),
                 ]);
             };
             // Over a long link, connecting takes as long as getting the snapshot.
@@ -214,7 +217,8 @@ impl Group {
                 let mut plan = measured.plan(listed.ok_or_else(gone)?)?;
                 let target = catalog.get(attempt.target).ok_or_else(gone)?;
                 // What a trigger writes elsewhere cannot be undone, so it must commit with all the rows.
-                plan.can_be_split &= !target.observes_order();
+                plan.can_be_split &=
+                    !target.observes_order() || attempt.method() != CopyMethod::Reload;
                 if !plan.can_be_split {
                     plan.read_through_root();
                 }

@@ -7,12 +7,15 @@ use crossbeam_channel::Sender;
 
 use super::attempt::{Attempt, Shared, SyncSetup};
 use super::plan::TablePlan;
+use pgmi_wire::Rows;
+
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::lock;
+use crate::model::tally::Growth;
 use crate::schema::mismatch;
 use crate::source::{HeldSnapshot, Snapshot};
 use crate::store::table_sync::TableSync;
-use crate::target::{NotValid, RelationMapping, Writer};
+use crate::target::{RelationMapping, Writer};
 
 /// Each chunk holds it. When the last has been loaded or given up, the table goes on to be finished, or
 /// its attempt ends. When the last job goes, so does the snapshot.
@@ -65,33 +68,43 @@ impl Job {
         writer: &mut Writer,
         work: impl FnOnce(&mut Writer) -> Result<T>,
     ) -> Result<T> {
+        self.in_transaction(writer, |writer| self.past_not_valid(writer, work))
+    }
+
+    pub fn in_transaction<T>(
+        &self,
+        writer: &mut Writer,
+        work: impl FnOnce(&mut Writer) -> Result<T>,
+    ) -> Result<T> {
         let _turn = self.has_not_valid.then(|| lock(&self.shared.dropping_constraints));
-        let (table, user) = (&self.mapping.table, writer.connection()?.user());
         writer.queue("BEGIN")?;
-        let constraints = if self.has_not_valid {
-            NotValid::of(table, writer.connection()?)?
-        } else {
-            Vec::new()
-        };
-        let (dropped, kept): (Vec<NotValid>, Vec<NotValid>) =
-            constraints.into_iter().partition(NotValid::can_be_dropped);
-        let write = |writer: &mut Writer| {
-            dropped.iter().try_for_each(|constraint| writer.alter(constraint, NotValid::drop))?;
-            let value = work(writer)?;
-            dropped
-                .iter()
-                .try_for_each(|constraint| writer.alter(constraint, NotValid::restore))?;
-            writer.commit_copy().map(|()| value)
-        };
-        write(writer).map_err(|error| {
-            if let Some(constraint) = kept.iter().find(|constraint| constraint.raised(&error)) {
-                return constraint.refusal(table, &user);
-            }
-            match mismatch::hint_for_row(&self.mapping, &error, &[]) {
-                Some(hint) => error.with_hint(hint),
-                None => error,
-            }
+        let written = work(writer).and_then(|value| writer.commit_copy().map(|()| value));
+        written.map_err(|error| match mismatch::hint_for_row(&self.mapping, &error, &[]) {
+            Some(hint) => error.with_hint(hint),
+            None => error,
         })
+    }
+
+    pub fn past_not_valid<T>(
+        &self,
+        writer: &mut Writer,
+        work: impl FnOnce(&mut Writer) -> Result<T>,
+    ) -> Result<T> {
+        if self.has_not_valid {
+            writer.past_not_valid(&self.mapping.table, work)
+        } else {
+            work(writer)
+        }
+    }
+
+    /// Queues the statement that records how many of the table's rows are pgmi's after this transaction.
+    pub fn count_rows(&self, growth: Growth, writer: &mut Writer) -> Result<()> {
+        writer.count_rows(self.setup.slot(), &[(self.attempt.target, growth)].into())
+    }
+
+    pub fn count_copied(&self, rows: &Rows) {
+        self.setup.metrics.copied_rows.inc_by(rows.len() as u64);
+        self.setup.metrics.row_bytes.inc_by(rows.copy_tuples().len() as u64);
     }
 }
 

@@ -3,12 +3,11 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use crossbeam_channel::Receiver;
-use pgmi_wire::Rows;
 
 use super::attempt::SyncSetup;
-use super::job::Job;
 use super::reader::{Delivery, Part};
 use crate::model::error::{Error, Result};
+use crate::model::tally::Growth;
 use crate::store::table_sync;
 use crate::target::{Expect, Writer};
 use crate::telemetry::failpoint::crash_point;
@@ -48,7 +47,9 @@ fn load(
         match parts.recv() {
             Ok(_) if job.is_over() => return Err(Error::interrupted()),
             Ok(Part::Rows(rows)) => {
-                insert(job, &rows, writer)?;
+                writer.check_values(&job.mapping, rows.iter().map(|row| row.cells()))?;
+                writer.load(&job.mapping, &rows)?;
+                job.count_copied(&rows);
                 job.attempt.meter.load_rows(rows.len() as u64);
                 *count += rows.len() as u64;
             }
@@ -58,13 +59,7 @@ fn load(
     }
     let record = table_sync::range_record(job.setup.slot(), job.attempt.oid(), *blocks);
     writer.queue_query(record, Expect::Rows(1))?;
+    job.count_rows(Growth::by(*count as i64), writer)?;
     crash_point("before-commit-chunk");
-    Ok(())
-}
-
-pub fn insert(job: &Job, rows: &Rows, writer: &mut Writer) -> Result<()> {
-    writer.insert(&job.mapping, rows)?;
-    job.setup.metrics.copied_rows.inc_by(rows.len() as u64);
-    job.setup.metrics.row_bytes.inc_by(rows.copy_tuples().len() as u64);
     Ok(())
 }

@@ -8,7 +8,7 @@ use crate::model::error::{Error, Result};
 use crate::model::sql;
 use crate::pg::types::Types;
 use crate::pg::{Connection, Server, bind};
-use crate::schema::mismatch::{self, Rows};
+use crate::schema::mismatch;
 use crate::source::SourceTable;
 use crate::target::{RelationMapping, SchemaMismatch, TargetTable, find_empty};
 
@@ -37,9 +37,8 @@ pub fn mapping_for_copy(
     source: &Server,
 ) -> Result<RelationMapping> {
     target.check_distribution()?;
-    find_mapping(table, types, target).ok_or_else(|| {
-        mismatch::missing_columns(&table.relation(types), target, source, Rows::Copied)
-    })
+    find_mapping(table, types, target)
+        .ok_or_else(|| mismatch::missing_columns(&table.relation(types), target, source))
 }
 
 /// Fails, with their names, if any of these tables holds rows. Those that CREATE EXTENSION put there do

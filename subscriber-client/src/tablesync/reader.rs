@@ -22,7 +22,7 @@ use crate::model::interrupt::{TICK, Task};
 use crate::source::Snapshot;
 
 const REQUEST_TIME: Duration = Duration::from_millis(300);
-const MIN_REQUEST_BYTES: u64 = 256 << 10;
+pub(super) const MIN_REQUEST_BYTES: u64 = 256 << 10;
 const MAX_REQUEST_BYTES: u64 = 256 << 20;
 const MAX_GROWTH: u64 = 4;
 /// A request that waited longer could deadlock with the other one, whose rows are not being read.
@@ -65,7 +65,12 @@ enum Second {
 }
 
 /// The size of the next request, after one of `bytes` has taken `elapsed`.
-fn next_request_bytes(limit: u64, bytes: u64, elapsed: Duration, round_trip: Duration) -> u64 {
+pub(super) fn next_request_bytes(
+    limit: u64,
+    bytes: u64,
+    elapsed: Duration,
+    round_trip: Duration,
+) -> u64 {
     let wanted = REQUEST_TIME.max(round_trip * 3 / 2);
     let fitting = (bytes as f64 * wanted.as_secs_f64() / elapsed.as_secs_f64()) as u64;
     // A short request that was quick says nothing of how fast a full one would be.
@@ -135,7 +140,10 @@ impl<'a> Reader<'a> {
                 self.idle.push(source);
                 return;
             }
-            let queries = chunks.iter().map(|chunk| selection(chunk).row_query()).collect();
+            let queries = chunks
+                .iter()
+                .map(|chunk| Selection::of_blocks(&chunk.job, chunk.blocks).row_query())
+                .collect();
             chunks.iter().for_each(|chunk| chunk.job.attempt.meter.request_rows());
             match source.start(queries) {
                 Ok(()) => self.sent.push_back(Request { source, chunks: chunks.into() }),
@@ -200,11 +208,6 @@ impl<'a> Reader<'a> {
             _ => failed.job.fail(error),
         }
     }
-}
-
-fn selection(Chunk { job, blocks, .. }: &Chunk) -> Selection<'_> {
-    let condition = if job.plan.can_be_split { blocks.condition() } else { "true".to_owned() };
-    Selection { job, relation: blocks.relation, condition }
 }
 
 #[cfg(test)]

@@ -1,26 +1,27 @@
 //! Brings the copied blocks of a table from their snapshot to a new one, in one transaction.
 //!
-//! The rows whose keys changed between the two are deleted on the target, and fetched again if they are
-//! now in a copied block. The rows of those blocks are then counted on both servers, which also finds a
+//! The rows whose keys changed between the two are fetched again if they are now in a copied block, and
+//! replace the target's. The rows of those blocks are then counted on both servers, which also finds a
 //! target table that someone has emptied meanwhile.
 
 use pgmi_wire::{Cell, Change, Operation};
 
 use super::chunk::{self, Selection};
 use super::job::Job;
-use super::loader;
 use super::resume::Obstacle;
 use super::row_source::RowSource;
 use crate::apply::queued_changes;
 use crate::model::blocks::BlockRange;
 use crate::model::error::{Error, Result};
 use crate::model::sql::{self, ident, literal};
+use crate::model::tally::Growth;
 use crate::pg::Connection;
 use crate::pg::settings::{self, Scope};
 use crate::source::Snapshot;
 use crate::store::queue::{self, Key};
 use crate::store::table_sync::{self, TableSync};
 use crate::target::is_exact;
+use crate::target::replacement::Replacement;
 use crate::target::{ChangedKeys, Expect, Writer};
 use crate::telemetry::failpoint::crash_point;
 
@@ -40,6 +41,7 @@ impl Repair<'_> {
         let rows = job.write(writer, |writer| {
             self.replace_changed_rows(writer)?;
             let rows = self.count(writer)?;
+            job.count_rows(Growth::to(rows), writer)?;
             let sync = job.new_sync();
             writer.queue_query(table_sync::update(slot, &sync), Expect::Anything)?;
             let applied = queue::removal_before(slot, &[job.attempt.oid()], sync.snapshot_lsn);
@@ -80,7 +82,8 @@ impl Repair<'_> {
             }
         }
         let Some(keys) = keys else { return Ok(()) };
-        keys.delete_rows(&job.setup.encoding, writer)?;
+        keys.open_lists(&job.setup.encoding, writer)?;
+        let mut replacement = Replacement::begin(&job.mapping, Some(key.clone()), writer)?;
         while let Some(lists) = keys.next_list(writer)? {
             job.attempt.check()?;
             let condition =
@@ -88,10 +91,16 @@ impl Repair<'_> {
             self.rows.start(vec![
                 Selection { job, relation: job.attempt.oid(), condition }.row_query(),
             ])?;
-            chunk::receive(job, self.rows, |rows| loader::insert(job, &rows, writer))?;
+            chunk::receive(job, self.rows, |rows| {
+                job.count_copied(&rows);
+                replacement.stage(&rows, writer)
+            })?;
             self.rows.finish()?;
         }
-        Ok(())
+        replacement.lock(writer)?;
+        replacement.compare(&keys.condition(), writer)?;
+        // The stream has named each of these keys, so their rows are pgmi's.
+        replacement.write(true, writer)
     }
 
     /// The places of the key's columns, if their values are the same on both servers.
@@ -197,7 +206,7 @@ impl Repair<'_> {
             format!("{begin}; SELECT {user_path}; SELECT pg_catalog.count(*) FROM {rows}; COMMIT")
         });
         self.source.start(&sql::join(counts, "; "))?;
-        writer.plan_scans(&job.mapping.table)?;
+        writer.plan_freely(&job.mapping.table)?;
         let on_target = format!("SELECT pg_catalog.count(*) FROM {}", job.mapping.table.own_rows());
         let on_target: u64 = writer.connection()?.query(&on_target)?.get(0)?;
         let replies = self.source.replies().map_err(Snapshot::explain)?;

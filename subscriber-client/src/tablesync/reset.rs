@@ -4,52 +4,45 @@ use std::sync::Arc;
 
 use super::SyncSetup;
 use crate::model::ddl::Stage;
-use crate::model::error::{Error, Result};
+use crate::model::error::Result;
 use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::replacement::{Facts, may_replace};
+use crate::model::table::CopyMethod;
+use crate::model::tally::Growth;
 use crate::pg::Connection;
 use crate::schema::execute;
 use crate::store::{queue, table_sync, tables};
-use crate::target::{
-    IdentityColumns, NotValid, TABLES_PER_STATEMENT, TargetTable, Writer, find_empty,
-};
+use crate::target::{IdentityColumns, NotValid, TABLES_PER_STATEMENT, TargetTable, Writer};
 
-/// Fails unless the tables can be emptied and filled again with nothing lost.
-pub fn check_may_empty(
+/// For `pgmi resync`: fails unless the tables can be emptied and filled again.
+pub fn check_may_resync(
     targets: &[Arc<TargetTable>],
     slot: &str,
     control: &mut Connection,
 ) -> Result<()> {
     let oids: Vec<TargetOid> = targets.iter().map(|table| table.oid).collect();
     let shared = tables::shared(control, slot, &oids)?;
-    if let Some(table) = targets.iter().find(|table| shared.contains(&table.oid)) {
-        return Err(Error::stop(
-            format!(
-                "{} cannot be emptied for a new copy: another subscription also fills it",
-                table.name
-            ),
-            "remove this subscription with pgmi drop, delete its rows yourself, and start it again with --no-copy",
-        ));
+    for table in targets {
+        let facts = Facts { is_shared: shared.contains(&table.oid), ..Facts::default() };
+        may_replace(CopyMethod::Reload, &facts)
+            .map_err(|refusal| refusal.stop(CopyMethod::Reload, &[&table.name]))?;
+        NotValid::check_reloadable(table, control)?;
     }
-    targets.iter().try_for_each(|table| NotValid::check_reloadable(table, control))
+    Ok(())
 }
 
-/// Empties those of these tables that hold an earlier copy, or a part of one.
-pub(super) fn empty(
-    tables: &[Arc<TargetTable>],
-    setup: &SyncSetup,
-    control: &mut Connection,
-) -> Result<()> {
-    let empty = find_empty(control, tables)?;
-    let filled: Vec<Arc<TargetTable>> =
-        tables.iter().filter(|table| !empty.contains(&table.oid)).cloned().collect();
-    if filled.is_empty() {
+pub(super) fn empty(tables: &[Arc<TargetTable>], setup: &SyncSetup) -> Result<()> {
+    if tables.is_empty() {
         return Ok(());
     }
-    check_may_empty(&filled, setup.slot(), control)?;
     let mut writer = Writer::connect(&setup.target_session, &setup.encoding)?;
-    for some in filled.chunks(TABLES_PER_STATEMENT) {
+    for some in tables.chunks(TABLES_PER_STATEMENT) {
         writer.execute("BEGIN")?;
         writer.empty(some, IdentityColumns::Continue)?;
+        writer.count_rows(
+            setup.slot(),
+            &some.iter().map(|table| (table.oid, Growth::to(0))).collect(),
+        )?;
         writer.commit_copy()?;
     }
     Ok(())

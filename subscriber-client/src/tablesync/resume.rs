@@ -13,7 +13,7 @@ pub enum Obstacle {
     PublishedOtherwise,
     #[error("its publications leave out some kinds of change, which may have moved rows")]
     ActionsLeftOut,
-    #[error("it was rewritten on the source, as by VACUUM FULL or ALTER TABLE")]
+    #[error("it was rewritten on the source, as by VACUUM FULL, or its columns were altered")]
     Rewritten,
     #[error("a partition was attached, detached, dropped, truncated or rewritten")]
     PartitionsChanged,
@@ -37,7 +37,7 @@ pub fn check(
         Err(Obstacle::PublishedOtherwise)
     } else if !now.publishes_all_actions() {
         Err(Obstacle::ActionsLeftOut)
-    } else if now.storage.filenode != then.storage.filenode {
+    } else if now.storage.filenode != then.storage.filenode || !now.has_columns_of(then) {
         Err(Obstacle::Rewritten)
     } else if now.partitions_may_differ_since(then) {
         Err(Obstacle::PartitionsChanged)
@@ -70,7 +70,8 @@ mod tests {
         let table = Fingerprint {
             unlisted: None,
             oid: SourceOid(1),
-            memberships: vec![Membership { row: "table 1".into(), attachments: None }],
+            memberships: vec![Membership { row: "table 1".into(), ..Membership::default() }],
+            columns: None,
             actions: "iudt".into(),
             row_filter: RowFilter::None,
             column_list: None,

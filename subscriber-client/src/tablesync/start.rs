@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use indicatif::HumanCount;
+use pgmi_wire::Lsn;
 use rustc_hash::FxHashMap;
 
 use super::attempt::SyncSetup;
+use super::in_place;
 use super::job::Job;
 use super::repair::Repair;
 use super::resume;
@@ -15,13 +17,16 @@ use super::schedule::Schedule;
 use super::{check_empty, indexes, reset};
 use crate::model::blocks::{self, BlockRange};
 use crate::model::error::{Error, Result, SqlState};
+use crate::model::gap::Gap;
 use crate::model::interrupt::TICK;
 use crate::model::oid::SourceOid;
 use crate::model::progress::SyncPhase;
+use crate::model::table::CopyMethod;
+use crate::model::tally::Growth;
 use crate::pg::Connection;
 use crate::store::table_sync::{self, TableSync};
-use crate::store::{Subscription, queue};
-use crate::target::{TargetTable, Writer};
+use crate::store::{Subscription, queue, row_counts, tables};
+use crate::target::{NotValid, TargetTable, Writer, find_empty, replacement};
 use crate::telemetry::Amount;
 use crate::telemetry::failpoint::crash_point;
 
@@ -53,10 +58,20 @@ impl Starter<'_> {
                 None => new.push(job),
             }
         }
-        self.begin(new)?;
-        let Some(snapshot_lsn) = stopped.first().map(|(job, _)| job.snapshot().lsn) else {
-            return Ok(());
-        };
+        // A copy in place keeps this thread busy, so those come last.
+        let mut in_place = self.begin(new)?;
+        if let Some(snapshot_lsn) = stopped.first().map(|(job, _)| job.snapshot().lsn) {
+            in_place.extend(self.go_on(stopped, snapshot_lsn)?);
+        }
+        in_place.into_iter().try_for_each(|job| self.copy_in_place(job))
+    }
+
+    /// For copies that an earlier attempt began. It returns what `begin` does.
+    fn go_on(
+        &mut self,
+        stopped: Vec<(Arc<Job>, &TableSync)>,
+        snapshot_lsn: Lsn,
+    ) -> Result<Vec<Arc<Job>>> {
         while Subscription::require(&mut self.control, self.setup.slot())?.applied_lsn
             < snapshot_lsn
         {
@@ -67,29 +82,43 @@ impl Starter<'_> {
             if job.is_over() || self.go_on_from_truncate(&job, sync)? {
                 continue;
             }
-            if sync.copied.is_empty() { untouched.push(job) } else { self.resume(job, sync)? }
+            untouched.extend(if sync.copied.is_empty() {
+                Some(job)
+            } else {
+                self.resume(job, sync)?
+            });
         }
         self.begin(untouched)
     }
 
-    fn begin(&mut self, mut jobs: Vec<Arc<Job>>) -> Result<()> {
+    /// Returns the jobs that are left to copy in place.
+    fn begin(&mut self, mut jobs: Vec<Arc<Job>>) -> Result<Vec<Arc<Job>>> {
         jobs.retain(|job| !job.is_over());
-        if jobs.is_empty() {
-            return Ok(());
-        }
         if let Err(error) = self.empty(&jobs) {
-            return self.fail(&jobs, error);
+            self.fail(&jobs, error)?;
         }
+        jobs.retain(|job| !job.is_over());
+        let Some(snapshot_lsn) = jobs.first().map(|job| job.snapshot().lsn) else {
+            return Ok(jobs);
+        };
         for job in &jobs {
             job.attempt.meter.set_size(job.plan.total(), Amount::default());
             job.attempt.meter.set_phase(SyncPhase::Copying);
         }
         let syncs: Vec<TableSync> = jobs.iter().map(|job| job.new_sync()).collect();
-        let mut control = self.control.begin()?;
-        table_sync::begin(&mut control, self.setup.slot(), &syncs)?;
+        let (jobs, in_place): (Vec<Arc<Job>>, Vec<Arc<Job>>) =
+            jobs.into_iter().partition(|job| job.attempt.method() == CopyMethod::Reload);
+        let oids: Vec<SourceOid> = jobs.iter().map(|job| job.attempt.oid()).collect();
+        let emptied = jobs.iter().map(|job| (job.attempt.target, Growth::to(0))).collect();
+        let (slot, mut control) = (self.setup.slot(), self.control.begin()?);
+        table_sync::begin(&mut control, slot, &syncs)?;
+        control.run_all([
+            queue::removal_before(slot, &oids, snapshot_lsn),
+            row_counts::grow(slot, &emptied),
+        ])?;
         control.commit()?;
         crash_point("after-begin-copy");
-        for (job, sync) in jobs.into_iter().zip(syncs) {
+        for job in jobs {
             job.attempt.has_begun.store(true, SeqCst);
             // A table that is copied again may have readers who need its indexes.
             if job.attempt.record.state.copy_lsn().is_none()
@@ -97,18 +126,53 @@ impl Starter<'_> {
             {
                 indexes::drop_for_load(&job.mapping, self.setup.slot(), &mut self.control)?;
             }
-            self.schedule.add(job, sync.blocks);
+            let blocks = job.plan.blocks();
+            self.schedule.add(job, blocks);
         }
-        Ok(())
+        Ok(in_place)
     }
 
+    /// Empties the tables that are to be reloaded. One that may hold more than an unfinished copy is left to an
+    /// attempt that copies it in place, and its job ends.
     fn empty(&mut self, jobs: &[Arc<Job>]) -> Result<()> {
-        let tables = |is_new: bool| -> Vec<Arc<TargetTable>> {
-            let jobs = jobs.iter().filter(|job| job.attempt.is_new == is_new);
-            jobs.map(|job| job.mapping.table.clone()).collect()
+        let (slot, control) = (self.setup.slot(), &mut self.control);
+        let reloaded = jobs.iter().filter(|job| job.attempt.method() == CopyMethod::Reload);
+        let (new, again): (Vec<&Arc<Job>>, Vec<&Arc<Job>>) =
+            reloaded.partition(|job| job.attempt.is_new);
+        let tables_of = |jobs: &[&Arc<Job>]| -> Vec<Arc<TargetTable>> {
+            jobs.iter().map(|job| job.mapping.table.clone()).collect()
         };
-        let of_extensions = check_empty(&mut self.control, &tables(true))?;
-        reset::empty(&[tables(false), of_extensions].concat(), self.setup, &mut self.control)
+        let mut to_empty = check_empty(control, &tables_of(&new))?;
+        let empty = find_empty(control, &tables_of(&again))?;
+        for job in again.into_iter().filter(|job| !empty.contains(&job.attempt.target)) {
+            let table = &job.mapping.table;
+            if replacement::may_empty(&job.attempt.record, table, slot, control)? {
+                NotValid::check_reloadable(table, control)?;
+                to_empty.push(table.clone());
+            } else {
+                tables::mark_stale(
+                    control,
+                    slot,
+                    &[job.attempt.oid()],
+                    CopyMethod::InPlace(Gap::CopyRestarted),
+                )?;
+                job.fail(Error::concurrent_ddl(
+                    "it may hold what pgmi did not write, so it is copied in place".into(),
+                ));
+            }
+        }
+        reset::empty(&to_empty, self.setup)
+    }
+
+    fn copy_in_place(&mut self, job: Arc<Job>) -> Result<()> {
+        let mut writer = Writer::connect(&self.setup.target_session, &self.setup.encoding)?;
+        match in_place::copy(&job, self.producer, &mut self.control, &mut writer) {
+            Ok(()) => self.schedule.add(job, Vec::new()),
+            // Without a connection, it may have committed or not.
+            Err(error) if writer.roll_back().is_err() => return Err(error),
+            Err(error) => job.fail(error),
+        }
+        Ok(())
     }
 
     /// For an error in emptying these tables. If it names one that is gone, all are tried again.
@@ -142,14 +206,18 @@ impl Starter<'_> {
         );
         job.attempt.meter.set_size(Amount::default(), Amount::default());
         // Its indexes need not be built on rows that the TRUNCATE is about to remove.
-        if let Err(error) = self.empty(std::slice::from_ref(job)) {
+        let tables = std::slice::from_ref(&job.mapping.table);
+        if job.attempt.method() == CopyMethod::Reload
+            && let Err(error) = reset::empty(tables, self.setup)
+        {
             self.fail(std::slice::from_ref(job), error)?;
         }
         self.schedule.add(job.clone(), Vec::new());
         Ok(true)
     }
 
-    fn resume(&mut self, job: Arc<Job>, saved: &TableSync) -> Result<()> {
+    /// Gives the job back if its copy has to start again.
+    fn resume(&mut self, job: Arc<Job>, saved: &TableSync) -> Result<Option<Arc<Job>>> {
         let (plan, meter) = (&job.plan, &job.attempt.meter);
         let left = blocks::without(&plan.blocks(), &saved.copied);
         let bytes =
@@ -166,17 +234,17 @@ impl Starter<'_> {
                 );
                 meter.set_size(plan.total(), Amount { rows, bytes });
                 self.schedule.add(job, left);
-                return Ok(());
+                return Ok(None);
             }
             Err(error) => error,
         };
         if !error.is_fatal() || error.sqlstate() == Some(SqlState::DISK_FULL) {
             job.fail(error);
-            return Ok(());
+            return Ok(None);
         }
         log::warn!("the copy of {} cannot resume, so it starts again: {error}", plan.table.name);
         table_sync::forget(&mut self.control, self.setup.slot(), &[job.attempt.oid()])?;
-        self.begin(vec![job])
+        Ok(Some(job))
     }
 
     /// The outer error is one after which the repair may have committed or not.

@@ -1,23 +1,37 @@
 //! Compares the tables that may have missed rows, on a thread beside the stream.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::compare::{self, ComparedPair, ConsistentPoint, Depth, Finding, Plan, Waiter};
-use super::find_mapping;
-use crate::model::error::Result;
+use super::preconditions::{find_mapping, mapping_for_copy};
+use crate::model::error::{Error, Result};
 use crate::model::fingerprint::Fingerprint;
+use crate::model::gap::Gap;
 use crate::model::interrupt::{Interrupt, TICK, Task};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::table::TableRecord;
-use crate::pg::{Connection, Endpoints};
+use crate::pg::settings::{self, Scope};
+use crate::pg::{Connection, Endpoints, bind};
 use crate::source::{PublishedTables, RowFilters};
-use crate::store::tables;
-use crate::target::{Catalog, NotValid, TargetTable};
+use crate::store::Subscription;
+use crate::target::Catalog;
+
+/// How long a migration that has added a column on the source gets to add it on the target too.
+const MIGRATION_WAIT: Duration = Duration::from_secs(5);
 
 pub enum Comparison {
     Equal,
-    Different { how: String },
-    NotComparable { why: String },
+    /// Its rows were only moved, by VACUUM FULL or CLUSTER.
+    Vacuumed,
+    Different {
+        how: String,
+    },
+    NotComparable {
+        why: String,
+    },
+    /// No copy can be made either until a person has acted.
+    Blocked(Error),
 }
 
 pub struct Compared {
@@ -25,8 +39,14 @@ pub struct Compared {
     pub source: Fingerprint,
     pub target: TargetOid,
     pub comparison: Comparison,
-    /// Whether a new copy would leave the target as the stream alone should have.
-    pub can_be_reloaded: bool,
+}
+
+/// How far a comparison may go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    Whole,
+    /// Comparing rows has apply go up to a new snapshot, so this only looks for what the source alone can tell.
+    SourceOnly,
 }
 
 struct Polling<'a>(&'a Interrupt);
@@ -40,38 +60,90 @@ impl Waiter for Polling<'_> {
     }
 }
 
+impl Compared {
+    fn of(record: &TableRecord, comparison: Comparison) -> Option<Self> {
+        Some(Self { target: record.target?, source: record.source.clone(), comparison })
+    }
+}
+
 /// A table that is missing from the result has to be compared again.
 pub fn compare_in_background(
     endpoints: &Endpoints,
     published: Arc<PublishedTables>,
     suspects: Vec<TableRecord>,
+    effort: Effort,
 ) -> Task<Vec<Compared>> {
     let endpoints = endpoints.clone();
     Task::spawn(&endpoints.interrupt().clone(), move |interrupt| {
-        match compare(&endpoints.interrupted_by(&interrupt), &published, &suspects) {
-            Err(error) if error.is_fatal() => {
-                let failed = |record: TableRecord| {
-                    let comparison = Comparison::NotComparable { why: error.to_string() };
-                    Some(Compared {
-                        target: record.target?,
-                        source: record.source,
-                        comparison,
-                        can_be_reloaded: false,
-                    })
-                };
-                Ok(suspects.into_iter().filter_map(failed).collect())
+        let endpoints = &endpoints.interrupted_by(&interrupt);
+        let control = &mut endpoints.target.connect()?;
+        let checked_xid = Subscription::require(control, &endpoints.slot)?.checked_xid;
+        let not_comparable = |record: &TableRecord, why: String| {
+            Compared::of(record, Comparison::NotComparable { why })
+        };
+        let (mut results, mut left, mut source) =
+            (Vec::new(), Vec::new(), endpoints.source.connect()?);
+        for record in suspects {
+            if was_only_vacuumed(&record, checked_xid, &mut source)? {
+                results.extend(Compared::of(&record, Comparison::Vacuumed));
+            } else if !record.source.publishes_all_actions() {
+                results.extend(not_comparable(&record, "it may differ on purpose".into()));
+            } else {
+                left.push(record);
             }
-            outcome => outcome,
         }
+        drop(source);
+        if left.is_empty() || effort == Effort::SourceOnly {
+            return Ok(results);
+        }
+        match compare(endpoints, &published, &left, control) {
+            Ok(compared) => results.extend(compared),
+            Err(error) if error.is_fatal() => {
+                results.extend(
+                    left.iter().filter_map(|record| not_comparable(record, error.to_string())),
+                );
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(results)
     })
+}
+
+/// A rewrite by ALTER TABLE gives every row its own `xmin`, and VACUUM FULL keeps each row's. So one row that is
+/// older than any rewrite which pgmi has not dealt with rules out the first.
+fn was_only_vacuumed(
+    record: &TableRecord,
+    checked_xid: Option<u64>,
+    source: &mut Connection,
+) -> Result<bool> {
+    let Some(xid) = checked_xid.filter(|_| record.state.possible_gap() == Some(Gap::Rewritten))
+    else {
+        return Ok(false);
+    };
+    // Ages can be compared only within half the range of a transaction ID.
+    let probe = bind!(
+        format!(
+            "SELECT FROM {} WHERE tableoid = $1 AND pg_catalog.age(xmin) > pg_catalog.age($2::int8::text::xid8::xid) \
+             AND pg_catalog.txid_snapshot_xmax(pg_catalog.txid_current_snapshot()) - $2::int8 < 1000000000::int8 LIMIT 1",
+            record.name.own_rows(false)
+        ),
+        record.oid(),
+        xid
+    );
+    let user_path = bind!(format!("SELECT {}", settings::user_search_path(Scope::Transaction)));
+    match source.run_all([user_path, probe]) {
+        Ok(replies) => Ok(replies.last().is_some_and(|reply| reply.rows == 1)),
+        Err(error) if error.is_fatal() => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 fn compare(
     endpoints: &Endpoints,
     published: &PublishedTables,
     suspects: &[TableRecord],
+    control: &mut Connection,
 ) -> Result<Vec<Compared>> {
-    let control = &mut endpoints.target.connect()?;
     let Some(mut point) = ConsistentPoint::make(endpoints, &mut Polling(endpoints.interrupt()))?
     else {
         return Ok(Vec::new());
@@ -79,28 +151,41 @@ fn compare(
     let oids: Vec<SourceOid> = suspects.iter().map(TableRecord::oid).collect();
     let at_point = published.read_some(&mut point.source, &oids)?;
     let mut catalog = Catalog::new(point.source.major_version());
-    let mut pairs = Vec::new();
-    for table in &at_point.tables {
-        let Some(target) = suspects
-            .iter()
-            .find(|record| record.oid() == table.oid())
-            .and_then(|record| record.target)
-        else {
+    let (mut pairs, mut lacking_columns, mut results) = (Vec::new(), Vec::new(), Vec::new());
+    for table in at_point.tables.iter().filter(|table| table.pending_detach.is_none()) {
+        let Some(record) = suspects.iter().find(|record| record.oid() == table.oid()) else {
             continue;
         };
-        let Some(copy) = catalog.find(control, target)? else { continue };
-        // A migration may be about to add the column on the target too.
+        let Some(copy) =
+            record.target.map(|target| catalog.find(control, target)).transpose()?.flatten()
+        else {
+            results.extend(Compared::of(
+                record,
+                Comparison::NotComparable { why: "its target table was dropped".into() },
+            ));
+            continue;
+        };
         if find_mapping(table, &at_point.types, &copy).is_none() {
+            lacking_columns.push((table, record, copy.oid));
             continue;
         }
         let filters = RowFilters::read(&[table], &mut point.source)?;
         pairs.extend(ComparedPair::new((table, &copy), (&at_point.types, &filters), &point)?);
     }
-    let (plan, mut results) = (Plan { pairs: &pairs, jobs: 1, depth: Depth::Tables }, Vec::new());
+    let (plan, counts) = (
+        Plan { pairs: &pairs, jobs: 1, depth: Depth::Tables },
+        point.row_counts(&pairs, &endpoints.slot)?,
+    );
     compare::compare_all(point, endpoints, &plan, |step| {
         let Some((at, finding)) = step.finding else { return Ok(()) };
         let comparison = match finding {
-            Finding::Equal { .. } => Comparison::Equal,
+            Finding::Equal { rows } => {
+                counts
+                    .settle(&pairs[at], rows)
+                    .map(|statement| control.execute(statement))
+                    .transpose()?;
+                Comparison::Equal
+            }
             Finding::Unequal(unequal) => Comparison::Different {
                 how: compare::how_unequal(unequal.source_rows, unequal.target_rows),
             },
@@ -108,26 +193,26 @@ fn compare(
             Finding::Failed(error) => Comparison::NotComparable { why: error.to_string() },
         };
         let ComparedPair { table, copy, .. } = &pairs[at];
-        let can_be_reloaded = matches!(comparison, Comparison::Different { .. })
-            && can_be_reloaded(copy, &endpoints.slot, control)?;
-        results.push(Compared {
-            source: table.fingerprint.clone(),
-            target: copy.oid,
-            comparison,
-            can_be_reloaded,
-        });
+        results.push(Compared { source: table.fingerprint.clone(), target: copy.oid, comparison });
         Ok(())
     })?;
-    Ok(results)
-}
 
-/// Replica triggers and other subscriptions can make a table differ on purpose.
-fn can_be_reloaded(table: &TargetTable, slot: &str, control: &mut Connection) -> Result<bool> {
-    if table.observes_order() || !tables::shared(control, slot, &[table.oid])?.is_empty() {
-        return Ok(false);
+    let began = Instant::now();
+    for (table, record, target) in lacking_columns {
+        let mut lacking = || {
+            catalog.forget(target);
+            let copy = catalog.find(control, target)?;
+            Ok::<Option<Error>, Error>(copy.and_then(|copy| {
+                mapping_for_copy(table, &at_point.types, &copy, &endpoints.source).err()
+            }))
+        };
+        while let Some(error) = lacking()? {
+            if began.elapsed() > MIGRATION_WAIT {
+                results.extend(Compared::of(record, Comparison::Blocked(error)));
+                break;
+            }
+            endpoints.interrupt().sleep(MIGRATION_WAIT / 10)?;
+        }
     }
-    match NotValid::check_reloadable(table, control) {
-        Err(error) if !error.is_fatal() => Err(error),
-        outcome => Ok(outcome.is_ok()),
-    }
+    Ok(results)
 }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::distribution::Distribution;
 use super::equality::{self, DefaultEquality, Equality};
 use super::{TargetTable, description};
+use crate::model::captured::OLD_ROWS_VALUE;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::name_map::NameMap;
 use crate::model::oid::TargetOid;
@@ -243,4 +244,17 @@ pub fn find_empty(
         empty.extend(replies.pop().unwrap_or_default().json::<TargetOid>()?);
     }
     Ok(empty)
+}
+
+/// For `TargetNames::old_rows_values`.
+pub fn read_old_rows_values(
+    target: &mut Connection,
+    tables: &[TargetOid],
+) -> Result<FxHashMap<(TargetOid, String), Option<String>>> {
+    let query = format!(
+        "SELECT json_build_array(attrelid::int8, attname, ({OLD_ROWS_VALUE})) FROM pg_attribute a \
+         WHERE attrelid = ANY ($1) AND attnum > 0 AND NOT attisdropped"
+    );
+    let found: Vec<(TargetOid, String, Option<String>)> = target.column(bind!(query, tables))?;
+    Ok(found.into_iter().map(|(table, column, value)| ((table, column), value)).collect())
 }

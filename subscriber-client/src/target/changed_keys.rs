@@ -1,6 +1,6 @@
 //! The keys of the rows that changed while a copy was stopped, in a temporary table on the target.
 //!
-//! The table that is being copied may have no index, so one scan deletes all their rows. Keys are
+//! The table that is being copied may have no index, so one scan finds all their rows. Keys are
 //! compared as text: an equality that is coarser than the source's would take rows that did not change.
 
 use pgmi_wire::Cell;
@@ -60,23 +60,21 @@ impl<'a> ChangedKeys<'a> {
         writer.pipeline.write_copy(&data)
     }
 
-    /// Deletes the rows that have one of the keys. Call `next_list` after it.
-    pub fn delete_rows(&self, encoding: &str, writer: &mut Writer) -> Result<u64> {
-        let (table, sent) = (&self.mapping.table, self.each(|at, _| format!("k{at}")));
+    /// The condition for the rows `t` that have one of the keys. It needs pgmi's fixed settings.
+    pub fn condition(&self) -> String {
+        let sent = self.each(|at, _| format!("k{at}"));
         let stored = self.each(|_, column| format!("t.{}", ident(&column.name)));
         // Citus refuses text forms in a write, so its keys must be of types whose equality is exact.
-        let has_key = match table.is_of_citus() {
-            true => format!(
-                "USING (SELECT DISTINCT {sent} FROM {TABLE}) AS changed WHERE ({stored}) = ({})",
-                self.each(|at, _| format!("changed.k{at}"))
-            ),
+        match self.mapping.table.is_of_citus() {
+            true => format!("({stored}) IN (SELECT {sent} FROM {TABLE})"),
             false => format!(
-                "WHERE ROW({stored})::text COLLATE \"C\" IN (SELECT ROW({sent})::text FROM {TABLE})"
+                "ROW({stored})::text COLLATE \"C\" IN (SELECT ROW({sent})::text FROM {TABLE})"
             ),
-        };
-        writer.plan_scans(table)?;
-        let deleted = writer
-            .execute(&format!("ANALYZE {TABLE}; DELETE FROM {} t {has_key}", table.own_rows()))?;
+        }
+    }
+
+    /// Call it after the last `add`, and then `next_list`.
+    pub fn open_lists(&self, encoding: &str, writer: &mut Writer) -> Result<()> {
         let lists = self.each(|at, _| {
             format!(
                 "pg_catalog.encode(pg_catalog.convert_to(pg_catalog.array_agg(k{at})::text, {}), 'base64')",
@@ -84,7 +82,7 @@ impl<'a> ChangedKeys<'a> {
             )
         });
         writer.execute(&format!(
-            "DECLARE pgmi_key_lists NO SCROLL CURSOR FOR SELECT {lists} FROM ( \
+            "ANALYZE {TABLE}; DECLARE pgmi_key_lists NO SCROLL CURSOR FOR SELECT {lists} FROM ( \
                  SELECT *, (pg_catalog.row_number() OVER ()) / {KEYS_PER_LIST}::int8 AS list \
                  FROM (SELECT DISTINCT {} FROM {TABLE}) AS keys) AS numbered GROUP BY list",
             self.each(|at, _| format!(
@@ -92,11 +90,11 @@ impl<'a> ChangedKeys<'a> {
                 sql::printed(&format!("k{at}"))
             )),
         ))?;
-        Ok(deleted)
+        Ok(())
     }
 
     /// Some of the keys, none of them twice. For each column it gives an array of the values as text, in
-    /// the `encoding` that `delete_rows` got and then in base64.
+    /// the `encoding` that `open_lists` got and then in base64.
     pub fn next_list(&self, writer: &mut Writer) -> Result<Option<Vec<String>>> {
         writer.turn_to_with(self.mapping, &ValueSetting::ALL)?;
         let reply = writer.connection()?.query("FETCH pgmi_key_lists")?;

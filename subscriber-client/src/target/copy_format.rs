@@ -17,8 +17,8 @@ pub fn copy_data<'a>(mapping: &RelationMapping, rows: &'a Rows) -> Cow<'a, [u8]>
             .filter(|(at, _)| !mapping.column(*at).is_generated)
             .map(|(_, cell)| cell)
     };
-    if !mapping.relation.text && mapping.assigned().count() == mapping.width() {
-        return rows.copy_tuples().into();
+    if mapping.assigned().count() == mapping.width() {
+        return all_columns(rows, mapping.relation.text);
     }
     let mut out = Vec::with_capacity(rows.copy_tuples().len());
     let field_count = (mapping.assigned().count() as u16).to_be_bytes();
@@ -30,6 +30,15 @@ pub fn copy_data<'a>(mapping: &RelationMapping, rows: &'a Rows) -> Cow<'a, [u8]>
             assigned(row).for_each(|cell| put_binary(cell, &mut out));
         }
     }
+    out.into()
+}
+
+pub fn all_columns(rows: &Rows, is_text: bool) -> Cow<'_, [u8]> {
+    if !is_text {
+        return rows.copy_tuples().into();
+    }
+    let mut out = Vec::with_capacity(rows.copy_tuples().len());
+    rows.iter().for_each(|row| put_text_row(row.cells(), &mut out));
     out.into()
 }
 

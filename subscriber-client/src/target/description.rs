@@ -9,6 +9,8 @@ use crate::model::oid::TargetOid;
 use crate::model::sql::TableName;
 use crate::pg::{Query, Reply, bind};
 
+use super::table::Triggers;
+
 #[derive(Deserialize)]
 struct MemberRow {
     root: TargetOid,
@@ -19,7 +21,7 @@ struct MemberRow {
     is_unlogged: bool,
     name_digest: Option<i64>,
     partition_root: Option<String>,
-    has_triggers: bool,
+    triggers: Option<Triggers>,
     has_rules: bool,
     has_not_valid: bool,
     generated: Option<Vec<String>>,
@@ -96,7 +98,7 @@ fn new_table(row: &MemberRow, mut columns: Vec<TargetColumn>) -> TargetTable {
         columns,
         unique_indexes: Vec::new(),
         other_indexes: Vec::new(),
-        has_triggers: false,
+        triggers: None,
         has_rules: false,
         distribution: None,
     }
@@ -128,7 +130,12 @@ fn add_member(table: &mut TargetTable, row: &MemberRow, indexes: &[IndexRow]) ->
         is_hash_partitioned: key.is_some_and(|key| key.is_hash),
         identity_key,
     });
-    table.has_triggers |= row.has_triggers;
+    if let Some(own) = row.triggers {
+        let all = table.triggers.get_or_insert_default();
+        all.before_row |= own.before_row;
+        all.after_insert |= own.after_insert;
+        all.deferrable |= own.deferrable;
+    }
     table.has_rules |= row.has_rules;
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use pgmi_wire::{Cell, Column, Identity, Operation, Relation, Row};
 
+use super::Conversion;
 use super::set_rules::SetRules;
 use super::table::{Index, TargetColumn, TargetTable};
 use crate::pg::settings::ValueSetting;
@@ -15,6 +16,18 @@ pub enum SchemaMismatch {
     /// The types differ, so the values must come as text.
     NeedsText,
     MissingColumn,
+}
+
+/// What becomes of an update or a delete that finds no row.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum OnMissing {
+    /// The target is not known to have had the row.
+    #[default]
+    PassOver,
+    /// An update brings its row back. One that lacks some of the row's values needs a new copy.
+    Restore,
+    /// The table may have a gap, and this or a conflict shows that it has.
+    CopyAgain,
 }
 
 pub struct RelationMapping {
@@ -32,6 +45,9 @@ pub struct RelationMapping {
     pub(super) fixed_settings: Vec<ValueSetting>,
     /// `None` if its changes cannot be written as sets.
     pub rules: Option<SetRules>,
+    /// The columns that may not hold a value unchanged, by their indexes among the relation's.
+    pub(super) conversions: Vec<(usize, Conversion)>,
+    pub on_missing: OnMissing,
 }
 
 impl RelationMapping {
@@ -47,6 +63,17 @@ impl RelationMapping {
             && !pairs
                 .all(|(a, b)| share_binary_form(&a.type_shape, &b.type_info.binary_signature()))
         {
+            return Err(SchemaMismatch::NeedsText);
+        }
+        let conversion = |(at, source): (usize, &Column)| {
+            Some((
+                at,
+                Conversion::of(&source.type_name, &source.type_shape, &table.columns[targets[at]])?,
+            ))
+        };
+        let conversions: Vec<(usize, Conversion)> =
+            relation.columns.iter().enumerate().filter_map(conversion).collect();
+        if !relation.text && conversions.iter().any(|(_, conversion)| conversion.needs_text()) {
             return Err(SchemaMismatch::NeedsText);
         }
         let keys: Vec<usize> = (0..targets.len()).filter(|&at| relation.columns[at].key).collect();
@@ -66,11 +93,42 @@ impl RelationMapping {
         for (source, &at) in relation.columns.iter().zip(&targets) {
             fixed_settings.extend(settings_for(&relation, source, &table.columns[at]));
         }
+        // As in native replication, a value with no time zone is read in the target's.
+        if conversions.iter().any(|(_, conversion)| conversion.adds_zone()) {
+            fixed_settings.retain(|&setting| setting != ValueSetting::TimeZone);
+        }
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let mut mapping =
-            Self { id, relation, table, targets, keys, lookup_index, fixed_settings, rules: None };
+        let mut mapping = Self {
+            id,
+            relation,
+            table,
+            targets,
+            keys,
+            lookup_index,
+            fixed_settings,
+            rules: None,
+            conversions,
+            on_missing: OnMissing::default(),
+        };
         mapping.rules = SetRules::of(&mapping);
         Ok(mapping)
+    }
+
+    pub fn with_on_missing(mut self, on_missing: OnMissing) -> Self {
+        self.on_missing = on_missing;
+        self.rules
+            .iter_mut()
+            .for_each(|rules| rules.restores_rows = on_missing == OnMissing::Restore);
+        self
+    }
+
+    /// Whether a change that finds no row is only counted.
+    pub fn passes_over(&self, operation: Operation) -> bool {
+        match self.on_missing {
+            OnMissing::PassOver => true,
+            OnMissing::Restore => operation == Operation::Delete,
+            OnMissing::CopyAgain => false,
+        }
     }
 
     pub fn lookup_index(&self) -> Option<&Index> {
@@ -97,7 +155,7 @@ impl RelationMapping {
     }
 
     /// The cell of the target's column with this name, if the source sends it.
-    pub(super) fn cell_of(&self, column: &str) -> Option<usize> {
+    pub fn cell_of(&self, column: &str) -> Option<usize> {
         (0..self.width()).find(|&at| self.column(at).name == column)
     }
 
@@ -224,13 +282,12 @@ fn settings_for(relation: &Relation, source: &Column, target: &TargetColumn) -> 
     let has = |names: &[&str]| relation.text && target.type_info.contains_any_of(names);
     let is_converted = source.type_name != target.type_name;
     let had = |prefix: &str| source.type_shape.split(' ').any(|part| part.starts_with(prefix));
-    let had_zone = had("timestamptz") || had("timetz");
+
     let is_compared_as_text = source.key && (target.equality.is_none() || is_converted);
     let needs = [
         (ValueSetting::ArrayNulls, has(&["array"])),
         (ValueSetting::LcMonetary, has(&["money"])),
         (ValueSetting::XmlOption, has(&["xml"])),
-        (ValueSetting::TimeZone, is_converted && has(&["timestamptz", "timetz"]) && !had_zone),
         (ValueSetting::IntervalStyle, is_converted && has(&["interval"]) && !had("interval")),
         (
             ValueSetting::DateStyle,

@@ -21,7 +21,12 @@ SELECT root, m.oid, nspname AS schema, m.relname AS name, relkind AS kind, relpe
             SELECT inhparent, level + 1 FROM ancestor JOIN pg_inherits ON inhrelid = ancestor.oid)
         SELECT oid::regclass FROM ancestor ORDER BY level DESC LIMIT 1
     ) END AS partition_root,
-    relhastriggers AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A') OFFSET 0) AS has_triggers,
+    -- The bits of tgtype are 1 for each row, 2 for BEFORE and 4 for INSERT.
+    CASE WHEN relhastriggers THEN (
+        SELECT json_build_object(
+            'before_row', bool_or(tgtype & 3 = 3), 'after_insert', bool_or(tgtype & 7 = 5), 'deferrable', bool_or(tgdeferrable))
+        FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A') HAVING count(*) > 0
+    ) END AS triggers,
     relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = m.oid AND ev_enabled IN ('R', 'A') OFFSET 0) AS has_rules,
     EXISTS (SELECT FROM pg_constraint WHERE conrelid = m.oid AND contype IN ('c', 'n') AND NOT convalidated OFFSET 0) AS has_not_valid,
     CASE WHEN m.oid <> root THEN (

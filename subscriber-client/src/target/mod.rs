@@ -2,6 +2,7 @@
 
 mod catalog;
 mod changed_keys;
+mod conversion;
 mod copy_format;
 mod description;
 mod distribution;
@@ -12,6 +13,7 @@ mod mapping;
 mod not_valid;
 mod pipeline;
 mod rebuildable_indexes;
+pub mod replacement;
 mod row_lookup;
 mod row_set;
 mod set_lookups;
@@ -24,11 +26,12 @@ mod table;
 mod upsert;
 mod writer;
 
-pub use catalog::{Catalog, TABLES_PER_STATEMENT, find_empty, read_names};
+pub use catalog::{Catalog, TABLES_PER_STATEMENT, find_empty, read_names, read_old_rows_values};
 pub use changed_keys::ChangedKeys;
+pub use conversion::{Conversion, is_narrower};
 pub use distribution::Distribution;
 pub use key_range::integer;
-pub use mapping::{RelationMapping, SchemaMismatch, spread};
+pub use mapping::{OnMissing, RelationMapping, SchemaMismatch, spread};
 pub use not_valid::NotValid;
 pub use pipeline::{Expect, UnexpectedRows};
 pub use rebuildable_indexes::RebuildableIndex;
@@ -40,4 +43,4 @@ pub use set_rules::{FindBy, SetRules};
 pub use set_writer::FoundBy;
 pub use statements::Kind;
 pub use table::{MemberKind, TargetColumn, TargetTable};
-pub use writer::{Emptied, IdentityColumns, Writer, truncate_statements};
+pub use writer::{ChangedValue, Emptied, IdentityColumns, Writer, truncate_statements};

@@ -5,7 +5,7 @@ use pgmi_wire::Identity;
 use super::Distribution;
 use super::RelationMapping;
 use super::row_lookup::{is_exact, is_rounded_by_input};
-use super::table::{Index, MemberKind};
+use super::table::Index;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum FindBy {
@@ -48,14 +48,15 @@ pub struct SetRules {
     pub collides_by_bytes: bool,
     /// Whether the target has no column of its own, whose value a delete and an insert would lose.
     pub sends_whole_rows: bool,
+    /// Whether an update that finds no row inserts it.
+    pub restores_rows: bool,
 }
 
 impl SetRules {
     /// `None` if each change needs a statement of its own.
     pub(super) fn of(mapping: &RelationMapping) -> Option<Self> {
         let table = &mapping.table;
-        // A foreign row has no ctid that names it.
-        if table.observes_order() || table.members_of_kind(MemberKind::Foreign).next().is_some() {
+        if table.observes_order() {
             return None;
         }
         let find_by = match (mapping.relation.identity, mapping.lookup_index()) {
@@ -80,8 +81,11 @@ impl SetRules {
             uniques: Vec::new(),
             ordered_by: None,
             collides_by_bytes: true,
-            sends_whole_rows: (table.columns.iter())
-                .all(|column| column.is_generated || mapping.cell_of(&column.name).is_some()),
+            sends_whole_rows: table
+                .own_columns(|name| mapping.cell_of(name).is_some())
+                .next()
+                .is_none(),
+            restores_rows: false,
         };
         let is_rounded = |cell: usize| is_rounded_by_input(mapping, cell);
         let has_places = table.distribution.as_ref().is_none_or(Distribution::has_one_copy);

@@ -7,8 +7,8 @@ use super::row_lookup::Precision;
 use super::row_set::{RowsFrom, SetStatement};
 use crate::model::sql::{self, ident};
 
-const TEXT_OID: u32 = 25;
-const TEXT_ARRAY_OID: u32 = 1009;
+pub(super) const TEXT_OID: u32 = 25;
+pub(super) const TEXT_ARRAY_OID: u32 = 1009;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {

@@ -13,7 +13,9 @@ use crate::model::oid::TargetOid;
 use crate::model::sql::TableName;
 use crate::model::sql::ident;
 use crate::model::sql::literal;
+use crate::pg::settings::Scope;
 use crate::pg::types::Type;
+use crate::pg::{Connection, settings};
 
 #[derive(Debug, Deserialize)]
 pub struct TargetColumn {
@@ -111,6 +113,15 @@ pub struct Member {
     pub identity_key: Option<Vec<String>>,
 }
 
+/// Which kinds there are among a table's triggers.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+pub struct Triggers {
+    pub before_row: bool,
+    /// For each row.
+    pub after_insert: bool,
+    pub deferrable: bool,
+}
+
 #[derive(Debug)]
 pub struct TargetTable {
     pub oid: TargetOid,
@@ -128,7 +139,7 @@ pub struct TargetTable {
     /// Its other indexes, and those that only partitions have.
     pub other_indexes: Vec<Index>,
     /// Triggers that fire for replicated rows, here or in a partition.
-    pub has_triggers: bool,
+    pub triggers: Option<Triggers>,
     pub has_rules: bool,
     /// `None` unless Citus manages it.
     pub distribution: Option<Distribution>,
@@ -214,7 +225,31 @@ impl TargetTable {
 
     /// Whether code on the target can see in which order rows arrive.
     pub fn observes_order(&self) -> bool {
-        self.has_triggers || self.has_rules
+        self.triggers.is_some() || self.has_rules
+    }
+
+    /// Whether code on the target can change or drop a row as it arrives.
+    pub fn alters_rows(&self) -> bool {
+        self.triggers.is_some_and(|triggers| triggers.before_row) || self.has_rules
+    }
+
+    /// The stored columns that the source does not send.
+    pub fn own_columns(
+        &self,
+        is_sent: impl Fn(&str) -> bool,
+    ) -> impl Iterator<Item = &TargetColumn> {
+        self.columns
+            .iter()
+            .filter(move |column| !self.is_computed(&column.name) && !is_sent(&column.name))
+    }
+
+    /// It runs under the user's `search_path`, since planning can inline the function of an index.
+    pub fn count_rows(&self, target: &mut Connection) -> Result<u64> {
+        let user_path = settings::user_search_path(Scope::Transaction);
+        let count = format!("SELECT pg_catalog.count(*) FROM {}", self.own_rows());
+        let replies =
+            target.run(&format!("SELECT {user_path}; {count}; SET LOCAL search_path = ''"))?;
+        replies.get(1).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
     }
 
     /// Whether a partition has a unique index of its own.

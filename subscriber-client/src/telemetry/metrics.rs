@@ -1,17 +1,17 @@
 //! The counters that the work updates, and that progress and Prometheus read.
 
-use std::ops::AddAssign;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use pgmi_wire::{Lsn, RowChanges};
+use pgmi_wire::Lsn;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::sync_meters::SyncMeters;
 use crate::model::interrupt::lock;
+use crate::model::tally::Tally;
 
 type Position = Gauge<u64, AtomicU64>;
 
@@ -34,40 +34,6 @@ struct Lag {
 impl Default for Lag {
     fn default() -> Self {
         Self { at: Instant::now(), seconds: None }
-    }
-}
-
-/// What a target transaction did. It counts once the transaction commits.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Tally {
-    /// By operation.
-    pub rows: [u64; 3],
-    pub row_bytes: u64,
-    pub transactions: u64,
-    pub conflicts: u64,
-    pub missing_rows: u64,
-    pub ddl_statements: u64,
-}
-
-impl Tally {
-    pub fn add_rows(&mut self, changes: &RowChanges) {
-        let rows = changes.rows();
-        match changes.only_operation() {
-            Some(operation) => self.rows[operation as usize] += rows.len() as u64,
-            None => changes.iter().for_each(|(operation, _)| self.rows[operation as usize] += 1),
-        }
-        self.row_bytes += rows.copy_tuples().len() as u64;
-    }
-}
-
-impl AddAssign for Tally {
-    fn add_assign(&mut self, other: Self) {
-        self.rows.iter_mut().zip(other.rows).for_each(|(sum, rows)| *sum += rows);
-        self.row_bytes += other.row_bytes;
-        self.transactions += other.transactions;
-        self.conflicts += other.conflicts;
-        self.missing_rows += other.missing_rows;
-        self.ddl_statements += other.ddl_statements;
     }
 }
 

@@ -11,7 +11,7 @@ use std::io::Write;
 pub use http::serve_metrics;
 use indicatif::MultiProgress;
 use log::{Level, LevelFilter};
-pub use metrics::{Metrics, Moment, Tally};
+pub use metrics::{Metrics, Moment};
 pub use progress::{show_progress, summary};
 pub use sync_meters::{Amount, SyncMeter};
 

@@ -1,84 +1,43 @@
-//! Which tables a DDL statement makes void, so that they are emptied and copied again.
+//! Which copies a DDL statement makes void, so that they start again.
 
 use super::{Before, DdlTables, Need};
 use crate::model::error::{Error, Result, SqlState};
-use crate::model::oid::SourceOid;
-use crate::model::table::{Contents, TableRecord, TableState, may_differ};
+use crate::model::gap::Gap;
+use crate::model::oid::{SourceOid, TargetOid};
+use crate::model::table::{CopyMethod, TableRecord, TableState};
+use crate::model::tally::Growth;
 use crate::pg::{Connection, Transaction};
 use crate::schema::replay::{Command, outcome};
-use crate::store::tables;
+use crate::store::row_counts;
+use crate::target::replacement;
 
 impl DdlTables<'_> {
-    /// Empties the tables that need a new copy after the statement, and those that hold part of one.
-    pub(super) fn make_room(
+    /// Call it before the statement runs. It ends the copies of the tables that the statement concerns.
+    pub(super) fn end_copies(
         &mut self,
         command: &Command,
         before: &Before,
-        is_skipped: bool,
         target: &mut Transaction,
     ) -> Result<Option<Need>> {
-        let concerned = |keep: &dyn Fn(&TableRecord) -> bool| -> Vec<SourceOid> {
-            let is_concerned = |record: &&TableRecord| {
-                record.target.is_some_and(|table| before.concerned.contains(&table))
-            };
-            self.records
-                .iter()
-                .filter(is_concerned)
-                .filter(|record| record.is_published && keep(record))
-                .map(TableRecord::oid)
-                .collect()
+        let is_unfinished = |record: &&TableRecord| {
+            record.awaits_copy()
+                && record.state != TableState::New
+                && record.target.is_some_and(|table| before.concerned.contains(&table))
         };
-        let (unfinished, streaming) = (
-            concerned(&TableRecord::awaits_emptying),
-            concerned(&|record| record.state.is_streaming()),
-        );
+        let unfinished: Vec<SourceOid> =
+            self.records.iter().filter(is_unfinished).map(TableRecord::oid).collect();
         if let Some(need) =
-            self.copy_again(&unfinished, "was changed by DDL before its copy had ended", target)?
+            self.start_again(&unfinished, "was changed by DDL before its copy had ended", target)?
         {
             return Ok(Some(need));
         }
         let attaches_rows =
             command.has_words("attach partition") && !command.facts.is_attached_empty;
-        if attaches_rows && self.setup.may_empty && !self.takes_unlisted() {
-            let attached = self.attached_to_unknown_root(before, target)?;
-            if let Some(need) = self.copy_again(&attached, "", target)? {
-                return Ok(Some(need));
-            }
-        }
-        let adds_column = command.facts.tables.iter().any(|table| {
-            let is_new = |name: &String| {
-                is_skipped || before.columns.get(&table.oid).is_none_or(|old| !old.contains(name))
-            };
-            table.columns.iter().any(|column| !column.is_generated && is_new(&column.name))
-        });
-        if !command.computes_values(adds_column) {
+        if !attaches_rows || !self.setup.may_empty || self.takes_unlisted() {
             return Ok(None);
         }
-        // Of a table that had no rows, the stream brings all, unless it was unlogged until now.
-        let is_unlogged = command.facts.tables.iter().any(|table| !table.is_logged);
-        if command.rewrites.iter().all(|rewrite| rewrite.is_empty) && !is_unlogged {
-            return Ok(None);
-        }
-        let mut allowed = Vec::new();
-        for oid in streaming {
-            if self.may_copy_again(oid, target)? {
-                allowed.push(oid);
-            } else if let Some(TableRecord {
-                name,
-                state: TableState::Streaming { contents, .. },
-                ..
-            }) = self.records.iter_mut().find(|r| r.oid() == oid)
-            {
-                let note = may_differ(name, "was rewritten by DDL that computes values");
-                self.notes.push((log::Level::Warn, format!("{name} {note}")));
-                *contents = Contents::MayDiffer(note);
-            }
-        }
-        self.copy_again(
-            &allowed,
-            if is_unlogged { "" } else { "was rewritten by DDL that computes values" },
-            target,
-        )
+        let attached = self.attached_to_unknown_root(before, target)?;
+        self.start_again(&attached, "", target)
     }
 
     /// The new tables that are attached under a root which has no record yet. That root's first copy
@@ -100,101 +59,110 @@ impl DdlTables<'_> {
         Ok(attached)
     }
 
-    /// Emptying a table is safe only if all its rows came from the source and should mirror it.
-    fn may_copy_again(&self, oid: SourceOid, target: &mut Connection) -> Result<bool> {
-        let own = self.records.iter().find(|record| record.oid() == oid);
-        match own
-            .filter(|record| {
-                record.state.copy_lsn().is_some() && record.source.publishes_all_actions()
-            })
-            .and_then(|record| record.target)
-        {
-            Some(table) => Ok(tables::shared(target, self.setup.slot, &[table])?.is_empty()),
-            None => Ok(false),
-        }
-    }
-
-    /// Tables whose rows are not yet as the source's were, or refer to one such, and that can be emptied.
+    /// For a statement that has failed: the tables with a part of a copy, or rows from before they were unlogged, that
+    /// it may have read.
     pub(super) fn tables_in_the_way(
         &self,
         error: &Error,
         command: &Command,
-        target: &mut Connection,
-    ) -> Result<Vec<SourceOid>> {
-        let is_foreign_key = error.sqlstate() == Some(SqlState::FOREIGN_KEY_VIOLATION);
-        let mut tables = Vec::new();
-        if is_foreign_key {
-            let name = error.server().and_then(|error| error.constraint.as_deref());
-            tables = outcome::with_foreign_key(name.unwrap_or_default(), target)?;
-            for table in &command.facts.tables {
-                tables.extend(outcome::find(&table.name, target)?);
-            }
-            tables = outcome::family(&tables, &[], target)?;
-        }
-        let is_about_rows = error.sqlstate().is_some_and(|state| state.is_in_class("23"));
-        let mut found = Vec::new();
-        for record in self
-            .records
-            .iter()
-            .filter(|record| record.is_published && !self.restarted.contains(&record.oid()))
-        {
-            let is_named = record.target.is_some_and(|table| tables.contains(&table));
-            // A new partition or a domain's constraint reads the rows of tables that it does not name.
-            let may_be_read = is_about_rows
-                && !is_foreign_key
-                && command.has_words("partition")
-                && record.awaits_emptying();
-            if may_be_read
-                || is_named
-                    && (record.awaits_emptying() || self.may_copy_again(record.oid(), target)?)
-            {
-                found.push(record.oid());
-            }
-        }
-        Ok(found)
+        named: &[TargetOid],
+    ) -> Vec<SourceOid> {
+        let is_about_rows = error
+            .sqlstate()
+            .is_some_and(|state| state.is_in_class("23") || state.is_in_class("22"));
+        // A new partition reads the rows of tables that it does not name.
+        let may_read_all = command.has_words("partition") && named.is_empty();
+        let is_in_the_way = |record: &&TableRecord| {
+            let is_unlogged = !record.is_published
+                && command
+                    .facts
+                    .tables
+                    .iter()
+                    .any(|table| table.oid == record.oid() && !table.is_logged);
+            let is_read = may_read_all || record.target.is_some_and(|table| named.contains(&table));
+            is_about_rows
+                && !self.restarted.contains(&record.oid())
+                && (is_unlogged || is_read && record.awaits_emptying())
+        };
+        self.records.iter().filter(is_in_the_way).map(TableRecord::oid).collect()
     }
 
-    pub(super) fn copy_again(
+    /// For the violation of a foreign key: the tables that have it or that the statement names, with their families.
+    pub(super) fn tables_of_foreign_key(
+        error: &Error,
+        command: &Command,
+        target: &mut Transaction,
+    ) -> Result<Vec<TargetOid>> {
+        if error.sqlstate() != Some(SqlState::FOREIGN_KEY_VIOLATION) {
+            return Ok(Vec::new());
+        }
+        let name = error.server().and_then(|error| error.constraint.as_deref());
+        let mut tables = outcome::with_foreign_key(name.unwrap_or_default(), target)?;
+        for table in &command.facts.tables {
+            tables.extend(outcome::find(&table.name, target)?);
+        }
+        tables.extend(outcome::partition(command, target)?);
+        outcome::family(&tables, &[], target)
+    }
+
+    /// Has these tables copied anew. Those that have no readers yet are emptied, so that their rows fail no statement.
+    pub(super) fn start_again(
         &mut self,
         oids: &[SourceOid],
         why: &str,
         target: &mut Transaction,
     ) -> Result<Option<Need>> {
-        let is_wanted = |record: &TableRecord| {
+        let is_wanted = |record: &&TableRecord| {
             oids.contains(&record.oid()) && !self.restarted.contains(&record.oid())
         };
-        let wanted: Vec<&TableRecord> =
-            self.records.iter().filter(|record| is_wanted(record)).collect();
+        let wanted: Vec<TableRecord> = self.records.iter().filter(is_wanted).cloned().collect();
         // A copy may still be running for a table that `resync` has marked since.
-        let running =
-            wanted.iter().filter(|record| record.awaits_copy()).map(|record| record.oid());
+        let running = wanted.iter().filter(|record| record.awaits_copy()).map(TableRecord::oid);
         let running: Vec<SourceOid> =
             running.filter(|oid| !self.setup.stopped_copies.contains(oid)).collect();
         if !running.is_empty() {
             return Ok(Some(Need::StoppedCopies(running)));
         }
-        if let Some(record) = wanted.first().filter(|_| !self.setup.may_empty) {
+        for old in wanted {
+            let method = match old.state.copy_method().filter(|_| old.is_published) {
+                Some(method @ CopyMethod::InPlace(_)) => method,
+                _ => self.empty(&old, target)?,
+            };
+            if !why.is_empty() && old.is_syncing() {
+                self.notes
+                    .push((log::Level::Info, format!("{} {why}, so it is copied again", old.name)));
+            }
+            for record in self.records.iter_mut().filter(|record| record.oid() == old.oid()) {
+                record.state = TableState::Stale { previous_copy: old.state.copy_lsn(), method };
+            }
+            self.has_changed = true;
+            self.restarted.push(old.oid());
+        }
+        Ok(None)
+    }
+
+    /// Empties the table if pgmi may, and returns how it is to be copied.
+    fn empty(&self, record: &TableRecord, target: &mut Transaction) -> Result<CopyMethod> {
+        let slot = self.setup.slot;
+        let Some(table) =
+            record.target.map(|oid| self.describe(oid, target)).transpose()?.flatten()
+        else {
+            return Ok(CopyMethod::Reload);
+        };
+        // An unknown count stands for a request of the user only in a table that waits to be reloaded.
+        let may_ask = record.awaits_emptying()
+            || row_counts::written_rows(target, slot, table.oid)?.is_some();
+        if !may_ask || !replacement::may_empty(record, &table, slot, target)? {
+            return Ok(CopyMethod::InPlace(Gap::CopyRestarted));
+        }
+        if !self.setup.may_empty {
             return Err(Error::stop(
                 format!("{} needs a new copy, and verify does not empty a table", record.name),
                 "start pgmi run, which copies it, then verify again",
             ));
         }
-        outcome::empty(
-            &wanted.iter().filter_map(|record| record.target).collect::<Vec<_>>(),
-            target,
-        )?;
-        let wanted: Vec<SourceOid> = wanted.into_iter().map(TableRecord::oid).collect();
-        for record in self.records.iter_mut().filter(|record| wanted.contains(&record.oid())) {
-            if !why.is_empty() && !matches!(record.state, TableState::Stale { .. }) {
-                self.notes.push((
-                    log::Level::Info,
-                    format!("{} {why}, so it is copied again", record.name),
-                ));
-            }
-            record.state = TableState::Stale { previous_copy: record.state.copy_lsn() };
-            self.has_changed = true;
-        }
-        self.restarted.extend(wanted);
-        Ok(None)
+        outcome::empty(&[table.oid], target)?;
+        target.execute(row_counts::grow_one(slot, table.oid, Growth::to(0)))?;
+        Ok(CopyMethod::Reload)
     }
 }

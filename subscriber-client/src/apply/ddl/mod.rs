@@ -4,23 +4,31 @@
 //! remove records, until the stream reaches a reading of that catalog.
 
 mod copies;
+mod own_rows;
 mod records;
 mod transaction;
 
+use std::sync::Arc;
+
 use pgmi_wire::{Lsn, Relation};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 pub(super) use self::transaction::DdlTransaction;
 use super::RelationMap;
-use crate::model::error::{Result, SqlState};
+use crate::model::error::{Error, Result, SqlState};
+use crate::model::gap::Gap;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{StreamOption, SubscriptionOptions};
 use crate::model::sql::{self, TableName};
 use crate::model::table::{TableRecord, TargetNames};
 use crate::pg::{Connection, Transaction};
+use crate::schema::replay::columns::Columns;
+use crate::schema::replay::own_objects;
 use crate::schema::replay::run::Runner;
+use crate::schema::replay::set_aside::SetAside;
 use crate::schema::replay::{Command, outcome};
-use crate::store::{Subscription, table_sync, tables};
+use crate::store::{Subscription, row_counts, table_sync, tables};
+use crate::target::{Catalog, TargetTable};
 
 /// What has to happen outside the transaction, before it is applied again.
 pub enum Need {
@@ -29,6 +37,8 @@ pub enum Need {
     /// The indexes, keys and triggers that wait for the rows have to exist.
     WholeSchema,
     StreamOption(StreamOption),
+    /// A change did not fit this table's rows, so it has to be copied again.
+    Copy(SourceOid),
 }
 
 /// What the supervisor knows, and has done about each `Need`.
@@ -43,6 +53,10 @@ pub struct DdlSetup<'a> {
     pub may_empty: bool,
     /// The numbers of the statements that `pgmi skip` has named.
     pub skipped: &'a [u32],
+    /// The tables of each `Need::Copy`.
+    pub unfit: &'a [SourceOid],
+    /// Whether the source has a table of this name that is not published.
+    pub has_unpublished: &'a dyn Fn(&TableName) -> Result<bool>,
 }
 
 pub struct DdlTables<'a> {
@@ -56,6 +70,8 @@ pub struct DdlTables<'a> {
     done: FxHashSet<u32>,
     /// The tables whose copy, if they had one, is void.
     restarted: Vec<SourceOid>,
+    /// Whether a comparison that is running may be out of date.
+    pub has_suspects: bool,
     pub statements: u64,
     pub xid: Option<u64>,
     /// To log once the transaction has committed.
@@ -67,8 +83,9 @@ pub struct DdlTables<'a> {
 struct Before {
     /// Those whose rows it may read or change, with the published tables above them.
     concerned: Vec<TargetOid>,
-    /// For each altered table, the names of its columns.
-    columns: FxHashMap<SourceOid, Vec<String>>,
+    /// Those that it alters, and their columns.
+    altered: Vec<TargetOid>,
+    columns: Columns,
     partition: Option<TargetOid>,
     /// It names tables, and the subscription neither follows one of them nor has it.
     is_of_other_tables: bool,
@@ -76,7 +93,8 @@ struct Before {
 
 impl<'a> DdlTables<'a> {
     pub fn new(setup: &'a DdlSetup, lsn: Lsn) -> Self {
-        Self {
+        let mut tables = Self {
+            has_suspects: false,
             setup,
             lsn,
             records: setup.records.to_vec(),
@@ -87,11 +105,33 @@ impl<'a> DdlTables<'a> {
             statements: 0,
             xid: None,
             notes: Vec::new(),
-        }
+        };
+        tables.mark_unfit();
+        tables
+    }
+
+    pub fn slot(&self) -> &'a str {
+        self.setup.slot
+    }
+
+    /// The table as this transaction has left it so far.
+    fn describe(
+        &self,
+        table: TargetOid,
+        target: &mut Connection,
+    ) -> Result<Option<Arc<TargetTable>>> {
+        let described = Catalog::new(target.major_version()).find(target, table)?;
+        // Reading the catalog has turned scans off.
+        target.execute("SET LOCAL enable_seqscan = on").map(|_| described)
     }
 
     pub fn has(&self, table: SourceOid) -> bool {
         self.records.iter().any(|record| record.oid() == table)
+    }
+
+    /// Whether a new copy is the answer to a change that does not fit the table.
+    pub fn may_copy(&self, table: SourceOid) -> bool {
+        !self.setup.unfit.contains(&table)
     }
 
     pub fn hand_to(&mut self, relations: &mut RelationMap) {
@@ -115,6 +155,7 @@ impl<'a> DdlTables<'a> {
         if !self.restarted.is_empty() {
             table_sync::discard(target, slot, &self.restarted)?;
         }
+        target.execute(row_counts::removal_of_dropped(slot))?;
         Subscription::count_statements(target, slot, self.statements)
     }
 
@@ -165,7 +206,7 @@ impl<'a> DdlTables<'a> {
         if !self.setup.has_whole_schema && !only_adds {
             return Ok(Some(Need::WholeSchema));
         }
-        if let Some(need) = self.make_room(command, &before, is_skipped, target)? {
+        if let Some(need) = self.end_copies(command, &before, target)? {
             return Ok(Some(need));
         }
         let Some(sql) = sql else {
@@ -176,10 +217,18 @@ impl<'a> DdlTables<'a> {
                     command.number, self.lsn
                 ),
             ));
-            self.suspect(&before.concerned);
-            return self.follow(command, &before, target).map(|()| None);
+            self.suspect(&before.concerned, Gap::SkippedDdl);
+            self.follow(command, &before, target)?;
+            self.follow_columns(command, &before.columns, &before.columns);
+            return Ok(None);
         };
         let runner = Runner { slot: self.setup.slot, options, command };
+        let replicated: Vec<TargetOid> =
+            self.records.iter().filter_map(|record| record.target).collect();
+        own_objects::check(&runner, &sql, &replicated, target)?;
+        self.check_dropped_rows(command, target)?;
+        self.count_moved_rows(command, &before, target)?;
+        let mut set_aside = SetAside::default();
         while let Err(error) = runner.run(&sql, target)? {
             if !self.setup.has_whole_schema {
                 return Ok(Some(Need::WholeSchema));
@@ -193,31 +242,80 @@ impl<'a> DdlTables<'a> {
                 ));
                 return Ok(None);
             }
-            let in_the_way = self.tables_in_the_way(&error, command, target)?;
-            if in_the_way.is_empty() {
-                return Err(runner.explain(error, &sql, target));
+            let named = Self::tables_of_foreign_key(&error, command, target)?;
+            let in_the_way = self.tables_in_the_way(&error, command, &named);
+            if !in_the_way.is_empty() {
+                match self.start_again(
+                    &in_the_way,
+                    "has rows that keep a DDL statement from running",
+                    target,
+                )? {
+                    None => continue,
+                    need => return Ok(need),
+                }
             }
-            if let Some(need) = self.copy_again(
-                &in_the_way,
-                "has rows that keep a DDL statement from running",
-                target,
-            )? {
-                return Ok(Some(need));
+            if set_aside.is_empty() && named.iter().any(|table| replicated.contains(table)) {
+                set_aside = SetAside::take(&named, target)?;
+                if !set_aside.is_empty() {
+                    continue;
+                }
             }
+            return Err(self.blame_gaps(runner.explain(error, &sql, target), &before));
         }
+        let had_no_rows = !set_aside.is_empty();
+        set_aside.put_back(target)?;
+        self.take_outcome(command, &before, had_no_rows, target).map(|()| None)
+    }
+
+    /// Checks what a statement has done, and gives that to the table list. `had_no_rows` says that they were set aside.
+    fn take_outcome(
+        &mut self,
+        command: &Command,
+        before: &Before,
+        had_no_rows: bool,
+        target: &mut Transaction,
+    ) -> Result<()> {
+        let (tables, after) = (&command.facts.tables, Columns::read(&before.altered, target)?);
         let attached =
             command.facts.last_attached.iter().filter(|_| command.has_words("attach partition"));
-        for table in command.facts.tables.iter().chain(attached) {
-            outcome::check(table, target)?;
-            if let Some(columns) =
-                before.columns.get(&table.oid).filter(|_| command.rewrites.is_empty())
-            {
-                outcome::copy_old_rows_values(table, columns, target)?;
+        tables.iter().chain(attached).try_for_each(|table| outcome::check(table, target))?;
+        let adds_column = tables.iter().flat_map(|table| &table.columns).any(|column| {
+            !column.is_generated && !after.tables_with_new(&column.name, &before.columns).is_empty()
+        });
+        let mut may_differ = had_no_rows && (adds_column || !command.rewrites.is_empty());
+        if command.rewrites.is_empty() {
+            for table in tables {
+                may_differ |= !after.copy_old_rows_values(table, &before.columns, target)?;
             }
+        } else {
+            // Of a table that had no rows, the stream brings all.
+            may_differ |= command.computes_values(adds_column)
+                && command.rewrites.iter().any(|rewrite| !rewrite.is_empty);
         }
         outcome::add_checks(command, target)?;
         self.statements += 1;
-        self.follow(command, &before, target).map(|()| None)
+        self.follow(command, before, target)?;
+        self.follow_columns(command, &before.columns, &after);
+        if may_differ {
+            self.suspect(&before.concerned, Gap::ComputedValues);
+        }
+        Ok(())
+    }
+
+    /// pgmi does not empty a table that has readers, even if its old rows are what fails a statement.
+    fn blame_gaps(&self, error: Error, before: &Before) -> Error {
+        let has_gap = |record: &&TableRecord| {
+            (record.awaits_copy() || record.awaits_comparison())
+                && record.target.is_some_and(|table| before.concerned.contains(&table))
+        };
+        let names = sql::join(
+            self.records.iter().filter(has_gap).map(|record| sql::shell_word(&record.name)),
+            " ",
+        );
+        if names.is_empty() {
+            return error;
+        }
+        error.extend_hint(format!("If the cause is in rows that pgmi has yet to copy again, empty them with: pgmi resync {names}"))
     }
 
     /// Where the target has the statement's table, if a path of several schemas leaves that open.
@@ -259,18 +357,18 @@ impl<'a> DdlTables<'a> {
             };
             found += 1;
             concerned.extend(is_concerned.then_some(table));
-            if facts.tables.iter().any(|altered| altered.oid == oid && altered.is_altered)
-                && !before.columns.contains_key(&oid)
-            {
-                before.columns.insert(oid, outcome::column_names(table, target)?);
+            if facts.tables.iter().any(|altered| altered.oid == oid && altered.is_altered) {
+                before.altered.push(table);
             }
         }
+        before.columns = Columns::read(&before.altered, target)?;
         before.is_of_other_tables = count > 0 && found == 0;
-        // A new label does not concern the rows that are on their way.
-        let users = self.records.iter().filter(|record| {
-            facts.users_of_type.contains(&record.oid()) && !command.has_words("add value")
-        });
-        concerned.extend(users.filter_map(|record| record.target));
+        let has_copies = self.records.iter().any(TableRecord::awaits_copy);
+        concerned.extend(outcome::users_of_types(
+            command,
+            if has_copies { &before.altered } else { &[] },
+            target,
+        )?);
         before.concerned = match before.partition {
             Some(partition) => outcome::family(&[partition], &concerned, target)?,
             None => outcome::family(&concerned, &[], target)?,

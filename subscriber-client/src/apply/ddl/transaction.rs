@@ -15,11 +15,12 @@ use crate::apply::serial::{SerialApply, failure_at};
 use crate::apply::transaction::Transaction;
 use crate::model::captured::Event;
 use crate::model::error::{Error, Result};
+use crate::model::gap::NeedsCopy;
 use crate::model::oid::SourceOid;
 use crate::model::options::OnConflict;
+use crate::model::tally::Tally;
 use crate::schema::replay::{Command, Gatherer};
 use crate::target::Writer;
-use crate::telemetry::Tally;
 use crate::telemetry::failpoint::crash_point;
 
 /// What a row of the log asks for.
@@ -91,9 +92,17 @@ impl DdlTransaction<'_, '_> {
     /// Writes it inside the writer's transaction, which has to be rolled back if it needs something.
     pub fn write(mut self) -> Result<std::result::Result<Tally, Need>> {
         let mut tally = Tally { transactions: 1, ..Tally::default() };
-        let need = self
-            .write_all(&mut tally)
-            .map_err(|error| error.context(failure_at(self.transaction.commit.lsn)))?;
+        let need = match self.write_all(&mut tally) {
+            Err(error)
+                if let Some(&NeedsCopy(table)) = error.cause()
+                    && self.tables.may_copy(table) =>
+            {
+                Some(Need::Copy(table))
+            }
+            outcome => {
+                outcome.map_err(|error| error.context(failure_at(self.transaction.commit.lsn)))?
+            }
+        };
         Ok(need.map_or(Ok(tally), Err))
     }
 
@@ -107,6 +116,9 @@ impl DdlTransaction<'_, '_> {
                 for entry in log.pop_front().unwrap_or_default() {
                     is_in_extension = matches!(entry, Entry::ExtensionStart);
                     let Entry::Command(command) = entry else { continue };
+                    // The statement may need to know how many of a table's rows are pgmi's.
+                    self.writer
+                        .count_rows(self.tables.slot(), &std::mem::take(&mut tally.growth))?;
                     dropped.end_transaction(self.writer)?;
                     if let Some(need) = self.replay(&command)? {
                         return Ok(Some(need));

@@ -169,7 +169,8 @@ impl Model<'_, '_> {
         let policy = self.policy.ok_or(Unplanned::Missing(id))?;
         let is_whole = self.changes.list[id].operation == Operation::Update
             && !self.changes.new_cells(id).contains(&Cell::Unchanged);
-        if policy != OnConflict::Overwrite || !is_whole {
+        let overwrites = policy == OnConflict::Overwrite;
+        if !(overwrites || self.changes.rules.restores_rows) || !is_whole {
             self.plan.findings.push((id, Finding::Missing));
             return Ok(());
         }
@@ -179,7 +180,7 @@ impl Model<'_, '_> {
         if self.changes.rules.needs_places() && new_key != self.changes.list[id].old_key {
             return Err(Unplanned::Ambiguous);
         }
-        self.write(id, None, false)
+        self.write(id, None, !overwrites)
     }
 
     /// Gives the change's new values to a row, or with `None` to a new one.

@@ -30,6 +30,7 @@ fn rules(table: Table) -> SetRules {
             _ => FindBy::UniqueKey,
         },
         width: 3,
+        restores_rows: false,
         identifying: (0..keys.len()).collect(),
         keys,
         uniques: matches!(table, Table::TwoUniques | Table::SameColumns | Table::Inexact)

@@ -5,15 +5,20 @@ use crate::model::error::Result;
 use crate::model::sql;
 use crate::pg::Connection;
 use crate::source::capture;
+use crate::store::Subscription;
 
 pub(super) fn check(
     slot: &str,
+    was_in_use: bool,
     source: &mut Connection,
     target: &mut Connection,
     report: &mut Report,
 ) -> Result<()> {
+    report.require(Subscription::check_alone_with_ddl(target, slot));
     let mut trial = source.begin()?;
-    if report.check("the source can capture its DDL", capture::install(&mut trial, slot)).is_some()
+    if report
+        .check("the source can capture its DDL", capture::install(&mut trial, slot, was_in_use))
+        .is_some()
     {
         report.require(capture::check_language(&mut trial));
     }

@@ -59,10 +59,12 @@ pub fn check(endpoints: &Endpoints, scope: &Scope) -> Result<bool> {
         .target
         .connect()
         .and_then(|mut target| Subscription::load(&mut target, &endpoints.slot));
+    let options = &mut options;
     options.inherit(saved.ok().flatten().map(|saved| saved.options).as_ref())?;
-    let mut source = source::check(endpoints, &options, report);
+    let mut source = source::check(endpoints, options, report);
     endpoints.interrupt().check()?;
-    let outcome = target::check(endpoints, (scope, &options), source.as_mut(), report);
+    let outcome =
+        target::check(endpoints, (scope.apply_jobs.into(), options), source.as_mut(), report);
     report.require(outcome);
     endpoints.interrupt().check()?;
     say(match report.failures {

@@ -4,7 +4,6 @@ use rustc_hash::FxHashMap;
 
 use super::Report;
 use super::source::Source;
-use crate::cli::arguments::Scope;
 use crate::model::error::{Error, Result};
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::Plugin;
@@ -12,19 +11,21 @@ use crate::model::options::SubscriptionOptions;
 use crate::model::sql::{self, pretty};
 use crate::model::table::TableState;
 use crate::pg::{Connection, Endpoints, Server, bind};
-use crate::schema::warnings::{self, TablePair};
+
+use crate::schema::refusals::{self, TablePair};
 use crate::schema::{locale, mismatch};
 use crate::source::{HASHES_ENUM, Identity};
 use crate::store::{Origin, Subscription, prepared, schema, tables};
 use crate::supervisor::{
-    Notice, TableList, check_continuity, check_map, check_no_loop, records_to_start_over,
+    Notice, TableList, check_continuity, check_map, check_no_loop, check_slot_owner,
+    records_to_start_over,
 };
 use crate::tablesync::{check_empty, mapping_for_copy};
 use crate::target::{Catalog, MemberKind, RelationMapping, Writer};
 
 pub(super) fn check(
     endpoints: &Endpoints,
-    (scope, options): (&Scope, &SubscriptionOptions),
+    (apply_jobs, options): (usize, &SubscriptionOptions),
     source: Option<&mut Source>,
     report: &mut Report,
 ) -> Result<()> {
@@ -42,19 +43,30 @@ pub(super) fn check(
     } else {
         report.require(schema::check_may_write(&mut target));
     }
-    report.require(prepared::check_room(&mut target, scope.apply_jobs.into()));
+    report.require(prepared::check_room(&mut target, apply_jobs));
     if target.has_citus()? {
         super::citus::check_cluster(&mut target, report)?;
     }
     let Some(source) = source else { return Ok(()) };
     report.require(source.info.check_is_not(&mut target));
 
-    if scope.ddl {
-        super::ddl::check(&endpoints.slot, &mut source.connection, &mut target, report)?;
-    }
-
     let mut records = Vec::new();
     let saved = Subscription::load(&mut target, &endpoints.slot)?;
+    if !options.adopts_slot {
+        let identity = saved.as_ref().map(|saved| saved.identity.as_deref());
+        report.require(check_slot_owner(&source.info, &endpoints.slot, identity));
+    }
+    report.require(source.published.check_no_pending_detach());
+    if options.ddl {
+        let was_in_use = saved.as_ref().is_some_and(Subscription::relies_on_capture);
+        super::ddl::check(
+            &endpoints.slot,
+            was_in_use,
+            &mut source.connection,
+            &mut target,
+            report,
+        )?;
+    }
     if let Some(saved) = &saved {
         saved.check_may_run()?;
         records = tables::load(&mut target, &endpoints.slot)?;
@@ -65,13 +77,23 @@ pub(super) fn check(
         }
         if let Origin::StartsOver = saved.origin {
             records = records_to_start_over(&records, &source.published);
-        } else if scope.ddl && saved.options.ddl {
+        } else if options.ddl && saved.options.ddl {
             // The target lacks whatever DDL is still in the stream, and pgmi verify compares the rest.
+            let mut catalog = Catalog::new(source.connection.major_version());
+            let tables =
+                TableList::unlisted(&records, source.published.clone(), options, &mut target)?;
+            let found = tables.find_refusals(
+                &mut catalog,
+                &mut source.connection,
+                &mut target,
+                |_, _| true,
+            )?;
+            found.iter().for_each(|(_, error)| report.fail(error));
             return Ok(());
         }
-    } else if scope.no_copy
+    } else if options.no_copy
         && let Some(used) =
-            warnings::of_used_slot(&source.info, &endpoints.slot, &mut source.connection)?
+            source.info.slot.as_ref().and_then(|slot| slot.warning_of_use(&endpoints.slot))
     {
         report.warn(&used.what, &used.fix);
     }
@@ -87,7 +109,7 @@ pub(super) fn check(
         let types = &source.published.types;
         let mapping = match record.target.and_then(|oid| catalog.get(oid)) {
             Some(found) => mapping_for_copy(table, types, found, &endpoints.source),
-            None if scope.copy_schema || tables.reconciled.blocked.contains(&table.oid()) => {
+            None if options.copy_schema || tables.reconciled.blocked.contains(&table.oid()) => {
                 continue;
             }
             None => Err(mismatch::missing_table(
@@ -103,27 +125,30 @@ pub(super) fn check(
         {
             report.require(check_empty(&mut target, std::slice::from_ref(&mapping.table)));
         }
-        warn_of_differences(&mapping, scope, report);
+        warn_of_differences(&mapping, options.copy_schema, report);
         super::citus::check_table(&mapping, &mut source.connection, report)?;
         if source.plugin == Plugin::Pgoutput {
             super::plugin::warn_of_other_type(&mapping, report);
         }
     }
+    let found =
+        tables.find_refusals(&mut catalog, &mut source.connection, &mut target, |_, _| true)?;
+    found.iter().for_each(|(_, error)| report.fail(error));
+    report.require(tables.check_detached(&mut target));
+    report.require(tables.check_may_replace(&endpoints.slot, &mut catalog, &mut target));
     let pairs: Vec<TablePair> = tables.pairs(&catalog).collect();
-    for warning in warnings::find(&pairs, &mut source.connection, &mut target)? {
-        report.warn(&warning.what, &warning.fix);
-    }
+
     for warning in locale::differences(&mut source.connection, &mut target)? {
         report.warn(&warning.what, &warning.fix);
     }
     report.require(check_enum_hashes(&pairs, source, &mut target));
-    report.require(warnings::check_apply_jobs(scope.apply_jobs.into(), &pairs));
+    report.require(refusals::check_apply_jobs(apply_jobs, &pairs));
     if report.failures == failures {
-        let or_will = if scope.copy_schema { ", or will be created" } else { "" };
+        let or_will = if options.copy_schema { ", or will be created" } else { "" };
         report.check(&format!("the target's tables match the source's{or_will}"), Ok(()));
     }
-    if scope.copy_schema && tables.check_names_match().is_ok() {
-        super::schema::check(endpoints, scope.schema, &tables, report)?;
+    if options.copy_schema && tables.check_names_match().is_ok() {
+        super::schema::check(endpoints, options.schema, &tables, report)?;
     }
     Ok(())
 }
@@ -168,18 +193,18 @@ fn check_privileges(target: &mut Connection, mapping: &RelationMapping) -> Resul
     Ok(())
 }
 
-fn warn_of_differences(mapping: &RelationMapping, scope: &Scope, report: &mut Report) {
+fn warn_of_differences(mapping: &RelationMapping, copy_schema: bool, report: &mut Report) {
     let (name, sent) = (&mapping.table.name, &mapping.relation.columns);
     for column in &mapping.table.columns {
         let shown = pretty(&column.name);
         match sent.iter().find(|source| source.name == column.name) {
-            None if column.needs_value && !mapping.table.has_triggers => report.fail(&Error::stop(
+            None if column.needs_value && mapping.table.triggers.is_none() => report.fail(&Error::stop(
                 format!("the target's {name} has the column {shown}, NOT NULL with no default, which the source does not send"),
                 mismatch::allow_null(&mapping.table, column),
             )),
             Some(source) if source.type_name != column.type_name => report.warn(
                 &format!(
-                    "{name}.{shown} is {} on the source and {} on the target, so its values are converted and may not fit",
+                    "{name}.{shown} is {} on the source and {} on the target, so its values are converted, and pgmi stops at one that does not fit",
                     source.type_name, column.type_name
                 ),
                 &if mapping.table.family.iter().flat_map(|member| &member.partition_key).flatten().any(|key| *key == column.name) {
@@ -191,7 +216,7 @@ fn warn_of_differences(mapping: &RelationMapping, scope: &Scope, report: &mut Re
             _ => {}
         }
     }
-    if !scope.copy_schema {
+    if !copy_schema {
         warn_if_unindexed(mapping, report);
     }
 }
@@ -199,7 +224,7 @@ fn warn_of_differences(mapping: &RelationMapping, scope: &Scope, report: &mut Re
 fn warn_if_unindexed(mapping: &RelationMapping, report: &mut Report) {
     let (table, name) = (&mapping.table, &mapping.table.name);
     let keys = || mapping.relation.key_columns().filter_map(|key| table.column(&key.name));
-    // An index cannot reach a foreign partition, and a partition's own key serves as well.
+    // A partition's own key serves as well.
     let lacks_index = table.members_of_kind(MemberKind::Ordinary).any(|member| {
         !table.is_partitioned
             || !keys().any(|key| member.identity_key.iter().flatten().any(|name| *name == key.name))
@@ -207,7 +232,7 @@ fn warn_if_unindexed(mapping: &RelationMapping, report: &mut Report) {
     if keys().next().is_none() || keys().any(|key| table.is_indexed(&key.name)) || !lacks_index {
         return;
     }
-    // A unique index on a partitioned table must hold the partition key, and cannot have foreign partitions.
+    // A unique index on a partitioned table must hold the partition key.
     let unique = if table.is_partitioned { "" } else { "UNIQUE " };
     report.warn(
         &format!("the target's {name} has no index on its key, so each UPDATE and DELETE scans it"),

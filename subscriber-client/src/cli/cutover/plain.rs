@@ -40,7 +40,7 @@ pub fn cutover(client: &mut Client, arguments: &Cutover) -> Result<bool> {
         None
     };
     if !arguments.ignore_schema {
-        schema_differences::warn(client)?;
+        schema_differences::check(client)?;
     }
     if let Some(failure) = failure {
         log::error!("cutover is not complete: {failure}");

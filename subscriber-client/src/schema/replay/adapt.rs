@@ -30,6 +30,31 @@ impl Command {
         self.statement.as_ref().is_some_and(|statement| statement.find(words).is_some())
     }
 
+    /// Whether it is a GRANT or REVOKE with nothing to do if the object that it names is missing.
+    pub fn grants_on_one_object(&self) -> bool {
+        self.statement.as_ref().filter(|_| self.is_grant()).is_some_and(|statement| {
+            let objects = statement.find("on").zip(statement.find("to").or(statement.find("from")));
+            objects
+                .is_some_and(|(on, end)| !statement.find_all(",").any(|at| (on..end).contains(&at)))
+        })
+    }
+
+    /// Whether it may drop a table, a column, a view or a function.
+    pub fn may_drop(&self) -> bool {
+        let drops_a_property = |statement: &Lexed, at: usize| {
+            ["default", "not", "constraint", "identity", "expression"]
+                .iter()
+                .any(|word| statement.has_at(at + 1, word))
+        };
+        self.tag.starts_with("DROP ")
+            || self.tag.starts_with("ALTER ")
+                && self.statement.as_ref().is_some_and(|statement| {
+                    statement
+                        .find_all("drop")
+                        .any(|at| !drops_a_property(statement, at) || self.has_words("cascade"))
+                })
+    }
+
     /// The name of the partition that it attaches or detaches, as it was typed.
     pub fn partition(&self) -> Option<&str> {
         let statement = self.statement.as_ref().filter(|_| self.tag == "ALTER TABLE")?;
@@ -279,6 +304,18 @@ mod tests {
                 .sql(SchemaOptions { no_owner: true, no_acl: true, is_way_back: false }, None)
                 .unwrap();
             assert_eq!(sql.as_deref(), expected);
+        }
+    }
+
+    #[test]
+    fn a_grant_on_several_objects_is_told_from_one_on_a_single_object() {
+        for (tag, text, expected) in [
+            ("GRANT", "GRANT SELECT (a, b), INSERT ON t TO x, y", true),
+            ("REVOKE", "REVOKE EXECUTE ON FUNCTION f(int, int) FROM x, y", true),
+            ("REVOKE", "REVOKE ALL ON scratch, secrets FROM x", false),
+            ("ALTER TABLE", "ALTER TABLE t OWNER TO x", false),
+        ] {
+            assert_eq!(command(tag, text).grants_on_one_object(), expected, "{text}");
         }
     }
 

@@ -32,7 +32,8 @@ impl Gatherer {
     pub fn push(&mut self, event: Event) -> Option<Command> {
         match event {
             Event::ExtensionStart => {}
-            Event::Drop(Drops { objects, has_others }) => {
+            Event::Drop(Drops { objects, has_others, is_complete }) => {
+                self.next.drops.is_complete = is_complete;
                 self.next.drops.objects.extend(objects);
                 self.next.drops.has_others |= has_others;
             }

@@ -35,6 +35,12 @@ impl Command {
         (is_named && is_plain).then(|| (statement, at..statement.end_of_name(at)))
     }
 
+    /// The name of the type or the domain that it alters, as it was typed.
+    pub fn altered_type(&self) -> Option<&str> {
+        let is_of_type = matches!(self.tag.as_str(), "ALTER TYPE" | "ALTER DOMAIN");
+        self.altered_name().filter(|_| is_of_type).map(|(statement, name)| statement.span(name))
+    }
+
     /// The statement, with this schema before the name of the object that it alters.
     pub(super) fn qualified(&self, schema: &str) -> Option<Lexed> {
         let (statement, name) = self.altered_name().filter(|(_, name)| name.len() == 1)?;

@@ -3,11 +3,10 @@
 use serde::Deserialize;
 
 use super::Command;
-use crate::model::captured::{OLD_ROWS_VALUE, Table};
+use crate::model::captured::Table;
 use crate::model::error::{Error, Result};
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName, ident, pretty};
-use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, Query, Transaction, bind};
 use crate::target::{Distribution, IdentityColumns, truncate_statements};
 
@@ -26,14 +25,39 @@ pub fn find(name: &TableName, target: &mut Connection) -> Result<Option<TargetOi
 
 /// The partition that a statement attaches or detaches.
 pub fn partition(command: &Command, target: &mut Transaction) -> Result<Option<TargetOid>> {
-    let Some(name) = command.partition() else { return Ok(None) };
+    Ok(resolve("to_regclass", command.partition(), command, target)?.map(TargetOid))
+}
+
+/// The OID that one of the `to_reg` functions gives for a name, under the statement's `search_path`.
+fn resolve(
+    function: &str,
+    name: Option<&str>,
+    command: &Command,
+    target: &mut Transaction,
+) -> Result<Option<u32>> {
+    let Some(name) = name else { return Ok(None) };
     let path = sql::list(command.session.path.iter().map(|schema| ident(schema)));
     let replies = target.run_all([
         bind!("SELECT set_config('search_path', $1, true)", path),
-        bind!("SELECT pg_catalog.to_regclass($1)::pg_catalog.oid", name),
+        bind!(format!("SELECT pg_catalog.{function}($1)::pg_catalog.oid"), name),
         "SET LOCAL search_path = ''".into(),
     ])?;
-    Ok(replies.get(1).and_then(|reply| reply.get(0).ok()).map(TargetOid))
+    Ok(replies.get(1).and_then(|reply| reply.get(0).ok()))
+}
+
+/// The tables that store a value of the type which a statement alters, or a row of one of `tables`, at any depth.
+pub fn users_of_types(
+    command: &Command,
+    tables: &[TargetOid],
+    target: &mut Transaction,
+) -> Result<Vec<TargetOid>> {
+    // A new label does not concern the rows that are on their way.
+    let name = command.altered_type().filter(|_| !command.has_words("add value"));
+    let altered = resolve("to_regtype", name, command, target)?;
+    if altered.is_none() && tables.is_empty() {
+        return Ok(Vec::new());
+    }
+    target.column(bind!(include_str!("users_of_types.sql"), altered, tables))
 }
 
 /// `trees` with all tables below and above them, and `single` with all above them.
@@ -62,9 +86,10 @@ pub fn with_foreign_key(name: &str, target: &mut Connection) -> Result<Vec<Targe
     ))
 }
 
-pub fn column_names(table: TargetOid, target: &mut Connection) -> Result<Vec<String>> {
+/// The partitioned tables above this one.
+pub fn ancestors(table: TargetOid, target: &mut Connection) -> Result<Vec<TargetOid>> {
     target.column(bind!(
-        "SELECT attname FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped",
+        "SELECT relid::oid::int8 FROM pg_partition_ancestors($1::oid) WHERE relid <> $1::oid",
         table
     ))
 }
@@ -121,34 +146,6 @@ pub fn check(table: &Table, target: &mut Connection) -> Result<()> {
             return Err(Error::fatal(format!(
                 "afterwards {name}.{shown} is {wanted} on the source, and {own} on the target"
             )));
-        }
-    }
-    Ok(())
-}
-
-/// A default such as `now()` gives the old rows one value, and each server computes its own.
-pub fn copy_old_rows_values(
-    table: &Table,
-    old_columns: &[String],
-    target: &mut Connection,
-) -> Result<()> {
-    for column in table.columns.iter().filter(|column| !old_columns.contains(&column.name)) {
-        let differs = bind!(
-            format!(
-                "(SELECT ({OLD_ROWS_VALUE}) FROM pg_attribute a WHERE attrelid = $1::regclass AND attname = $2) IS DISTINCT FROM $3"
-            ),
-            table.name.quoted(),
-            column.name,
-            column.old_rows_value
-        );
-        if !column.is_generated && target.holds(differs)? {
-            let value = sql::nullable(column.old_rows_value.as_ref());
-            let user_path = settings::user_search_path(Scope::Transaction);
-            target.execute(&format!(
-                "SELECT {user_path}; UPDATE {} SET {} = {value}; SET LOCAL search_path = ''",
-                table.name.quoted(),
-                ident(&column.name)
-            ))?;
         }
     }
     Ok(())

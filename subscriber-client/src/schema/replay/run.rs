@@ -28,7 +28,7 @@ impl Runner<'_> {
             SqlState::INVALID_SCHEMA_NAME,
         ];
         // A grant names no object in the log, so it may be on a temporary one.
-        if self.command.is_grant() && error.is_any_of(&NOT_FOUND) {
+        if self.command.grants_on_one_object() && error.is_any_of(&NOT_FOUND) {
             log::warn!("a {tag} was left out: {error}");
             return Ok(Ok(()));
         }
@@ -58,18 +58,38 @@ impl Runner<'_> {
         Ok(Err(error))
     }
 
+    /// Runs the statement, has `look` see its outcome, and undoes it. `None` if it fails.
+    pub fn try_out<T>(
+        &self,
+        sql: &str,
+        target: &mut Transaction,
+        look: impl FnOnce(&mut Transaction) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let mut seen = None;
+        let _undone = target.attempt(|target| {
+            self.execute(sql, target)?;
+            seen = Some(look(target));
+            Err::<(), Error>(Error::fatal("it was only a trial"))
+        })?;
+        seen.transpose()
+    }
+
     fn attempt(&self, sql: &str, target: &mut Transaction) -> Result<Result<()>> {
+        target.attempt(|target| self.execute(sql, target))
+    }
+
+    fn execute(&self, sql: &str, target: &mut Transaction) -> Result<()> {
         let session = &self.command.session;
         let path = session.path.iter().filter(|schema| !schema.starts_with("pg_temp"));
         let role = if self.options.no_owner { "none" } else { &session.role };
-        let run = |target: &mut Transaction| {
-            let suspended = triggers::give_true_states(self.command, self.slot, target)?;
-            let hidden = names::hide(self.command, target)?;
-            let may_drop_shards = target.loads_citus && self.command.has_words("drop");
-            if may_drop_shards {
-                target.execute(citus::FIRE_TRIGGERS)?;
-            }
-            target.run_all([ // Without the source's tablespace, an object goes to the database's default.
+
+        let suspended = triggers::give_true_states(self.command, self.slot, target)?;
+        let hidden = names::hide(self.command, target)?;
+        let may_drop_shards = target.loads_citus && self.command.has_words("drop");
+        if may_drop_shards {
+            target.execute(citus::FIRE_TRIGGERS)?;
+        }
+        target.run_all([ // Without the source's tablespace, an object goes to the database's default.
                 bind!(
                     "SELECT set_config(key, value, true) FROM json_each_text($1) WHERE key <> 'default_tablespace' \
                      OR value IN (SELECT spcname FROM pg_tablespace UNION SELECT '')",
@@ -80,14 +100,12 @@ impl Runner<'_> {
                 sql.into(),
                 "SET LOCAL role = none".into(),
             ])?;
-            if may_drop_shards {
-                target.execute(citus::SILENCE_TRIGGERS)?;
-            }
-            target.fix_settings()?;
-            names::restore(&hidden, target)?;
-            suspended.map_or(Ok(()), |own| triggers::suspend_again(&own, self.slot, target))
-        };
-        target.attempt(run)
+        if may_drop_shards {
+            target.execute(citus::SILENCE_TRIGGERS)?;
+        }
+        target.fix_settings()?;
+        names::restore(&hidden, target)?;
+        suspended.map_or(Ok(()), |own| triggers::suspend_again(&own, self.slot, target))
     }
 
     /// For the error of `run`.

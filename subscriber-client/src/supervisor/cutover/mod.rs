@@ -17,7 +17,7 @@ use crate::model::interrupt::TICK;
 use crate::model::sql;
 use crate::pg::{Connection, Endpoints, Transaction};
 use crate::source::fence::{Fence, Others};
-use crate::source::{ReplicationConnection, SourceInfo, slot};
+use crate::source::{ReplicationConnection, SourceInfo, slot, slot_owner};
 use crate::store::cutover;
 
 /// How long the connection of a command that was killed, or the walsender of a client that is ending, gets to go.
@@ -82,12 +82,10 @@ pub fn clean_up(endpoints: &Endpoints) -> Result<()> {
     while let Some(found) = SourceInfo::read(&mut source, &endpoints.slot)?.slot {
         found.check_ours(&endpoints.slot, None)?;
         match found.active_pid {
-            None => {
-                return slot::drop_slot(
-                    &mut ReplicationConnection::open(&endpoints.source)?,
-                    &endpoints.slot,
-                );
-            }
+            None => slot::drop_slot(
+                &mut ReplicationConnection::open(&endpoints.source)?,
+                &endpoints.slot,
+            )?,
             Some(pid) if began.elapsed() > RELEASE => {
                 return Err(Error::fatal(format!(
                     "process {pid} is still reading slot {}",
@@ -97,5 +95,5 @@ pub fn clean_up(endpoints: &Endpoints) -> Result<()> {
             Some(_) => endpoints.interrupt().sleep(TICK)?,
         }
     }
-    Ok(())
+    slot_owner::remove(&mut source, &endpoints.slot)
 }

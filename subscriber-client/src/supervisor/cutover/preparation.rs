@@ -20,7 +20,7 @@ use crate::source::fence::{Fence, Others, Writers};
 use crate::source::{self, Identity, PublishedTables, SourceInfo, SourceTable};
 use crate::store::cutover::{self, Phase};
 use crate::store::pause::{self, Pause};
-use crate::store::{Origin, Subscription, schema};
+use crate::store::{Origin, Subscription, notes, schema};
 use crate::supervisor::stand_in::Client;
 use crate::tablesync::compare::Waiter;
 use crate::telemetry::failpoint::crash_point;
@@ -153,12 +153,14 @@ impl FencedCutover {
         let (records, before) = (client.tables()?, before.by_oid());
         let recorded: FxHashMap<SourceOid, &TableRecord> =
             records.iter().map(|record| (record.oid(), record)).collect();
+        let notes = notes::load(&mut self.target, &self.endpoints.slot)?;
         let is_doubtful = |table: &&Arc<SourceTable>| match were_compared {
             true => before
                 .get(&table.oid())
                 .is_some_and(|before| may_hide_rows(&table.fingerprint, &before.fingerprint)),
             false => recorded.get(&table.oid()).is_some_and(|record| {
                 !matches!(record.state, TableState::Streaming { contents: Contents::InStep, .. })
+                    || notes.contains_key(&table.oid())
                     || may_hide_rows(&table.fingerprint, &record.source)
             }),
         };
@@ -176,7 +178,7 @@ impl FencedCutover {
         let slot = self.endpoints.slot.clone();
         self.try_finishing()?;
         self.check_other_writers()?;
-        schema::migrate(&mut self.target)?;
+
         if !self.is_resumed {
             cutover::set(&mut self.target, &slot, Some(Phase::Preparing))?;
         }
@@ -288,6 +290,7 @@ pub(super) fn may_hide_rows(now: &Fingerprint, before: &Fingerprint) -> bool {
     };
     now.may_be_rewritten_since(before)
         || !now.has_terms_of(before)
+        || !now.has_columns_of(before)
         || !now
             .partitions
             .iter()

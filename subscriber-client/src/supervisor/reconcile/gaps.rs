@@ -1,239 +1,189 @@
-//! Whether the stream may have missed rows of a table, and what is done about it.
+//! Whether the stream may have missed rows of a table. Whether they may then be replaced is for `may_replace` to say.
 
 use rustc_hash::FxHashSet;
 
-use super::{Notice, Rules};
-use crate::model::error::{Error, Result};
-use crate::model::fingerprint::{Fingerprint, Unlisted};
+use super::{Notice, Published, Rules};
+use crate::model::fingerprint::{ColumnVersion, Fingerprint, Unlisted};
+use crate::model::gap::Gap;
 use crate::model::oid::SourceOid;
-use crate::model::sql::TableName;
-use crate::model::table::{Contents, Suspicion, TableRecord, TableState, may_differ};
+use crate::model::table::{Contents, CopyMethod, TableRecord, TableState, TargetNames};
 use crate::tablesync::{Compared, Comparison};
 
-/// Emptying a table is safe only if all its rows came from the source and should mirror it.
-fn may_copy_again(old: &TableRecord, now: &Fingerprint, rules: Rules) -> bool {
-    !rules.no_copy
-        && old.state.copy_lsn().is_some()
-        && now.publishes_all_actions()
-        && old.source.publishes_all_actions()
-}
-
-/// A table that publishes only some actions differs on purpose, so a comparison cannot clear it.
-pub(super) fn suspect(name: &TableName, source: &Fingerprint, suspicion: Suspicion) -> Contents {
-    if source.publishes_all_actions() {
-        Contents::ToCompare(suspicion)
-    } else {
-        Contents::MayDiffer(may_differ(name, suspicion))
-    }
-}
-
-fn warn(
-    old: &TableRecord,
-    name: &TableName,
-    note: String,
-    notices: &mut Vec<Notice>,
-) -> TableState {
-    notices.push(Notice::Warning(format!("{name} {note}")));
-    TableState::Streaming { copy_lsn: old.state.copy_lsn(), contents: Contents::MayDiffer(note) }
-}
-
-fn copy_again_or_warn(
-    old: &TableRecord,
-    now: &TableRecord,
-    change: &str,
-    rules: Rules,
-    notices: &mut Vec<Notice>,
-) -> TableState {
-    if !may_copy_again(old, &now.source, rules) {
-        return warn(old, &now.name, may_differ(&now.name, change), notices);
-    }
-    notices.push(Notice::Info(format!("{} {change}, so it is copied again", now.name)));
-    TableState::Stale { previous_copy: old.state.copy_lsn() }
-}
-
 /// The state of a new table that has the name and the target table of `old`, which has left.
-pub(super) fn after_replacement(
-    old: &TableRecord,
-    now: &TableRecord,
-    rules: Rules,
-    notices: &mut Vec<Notice>,
-) -> TableState {
+pub(super) fn after_replacement(old: &TableRecord, rules: Rules) -> TableState {
     match old.state {
         TableState::New => rules.first_state(),
-        TableState::Copying { .. } | TableState::Stale { .. } => old.state.clone(),
-        TableState::Streaming { .. } => copy_again_or_warn(
-            old,
-            now,
-            "was replaced by another table of the same name",
-            rules,
-            notices,
-        ),
+        _ => old.state.to_copy_again(Gap::SourceReplaced),
     }
 }
 
 /// The state of a table that the stream has shown, now that the source's catalog does too.
-pub(super) fn after_listing(
-    old: &TableRecord,
-    now: &TableRecord,
-    rules: Rules,
-    notices: &mut Vec<Notice>,
-) -> TableState {
-    let TableState::Streaming { copy_lsn: copy_lsn @ Some(_), .. } = old.state else {
+pub(super) fn after_listing(old: &TableRecord, now: &Fingerprint, rules: Rules) -> TableState {
+    let TableState::Streaming { copy_lsn: Some(_), .. } = old.state else {
         return old.state.clone();
     };
-    let is_root = !now.source.partitions.is_empty();
     let has_all_rows = match old.source.unlisted {
         None | Some(Unlisted::Created) => true,
-        Some(Unlisted::PerhapsPublishedLater) => now.source.is_published_with_all(),
+        Some(Unlisted::PerhapsPublishedLater) => now.is_published_with_all(),
         Some(Unlisted::HasOtherPartitions | Unlisted::Moved) => false,
     };
     if !has_all_rows && !rules.no_copy {
-        notices.push(Notice::Info(format!(
-            "{} may have had rows before it was published, so it is copied",
-            now.name
-        )));
-        return TableState::Stale { previous_copy: copy_lsn };
+        return old.state.to_copy_again(Gap::PublishedLate);
     }
     // The TRUNCATE of a partition is not in the stream.
-    let was_truncated = now.source.partitions.iter().any(|partition| {
+    let was_truncated = now.partitions.iter().any(|partition| {
         partition.filenode.is_some_and(|node| node != 0 && node != partition.oid.0)
     });
-    if is_root && was_truncated {
-        return TableState::Streaming {
-            copy_lsn,
-            contents: suspect(&now.name, &now.source, Suspicion::PartitionsChanged),
-        };
-    }
-    old.state.clone()
+    if was_truncated { old.state.to_compare(Gap::PartitionsChanged) } else { old.state.clone() }
 }
 
-/// The state of a partition of `root` that is now published on its own, under `--ddl`. Its rows came
-/// through the root, and its changes since it was detached were passed over.
-pub(super) fn after_detach(root: &TableRecord, now: &TableRecord, rules: Rules) -> TableState {
-    if may_copy_again(root, &now.source, rules) || root.awaits_emptying() {
-        TableState::Stale { previous_copy: root.state.copy_lsn() }
-    } else {
-        rules.first_state()
+/// The state of a partition of `root` that is now published on its own. Its rows came through the root, and its
+/// changes since it was detached were passed over.
+pub(super) fn after_detach(root: &TableRecord, rules: Rules) -> TableState {
+    match root.state {
+        _ if rules.no_copy => rules.first_state(),
+        TableState::New => TableState::New,
+        _ => root.state.to_copy_again(Gap::Detached),
     }
 }
 
-/// The state of a table that was recorded as `old`, and is now published as `now`.
+/// The state of a table that was recorded as `old`, and is published as `now`.
 pub(super) fn next_state(
     old: &TableRecord,
-    now: &TableRecord,
+    now: Published,
+    names: &TargetNames,
     rules: Rules,
-    notices: &mut Vec<Notice>,
-) -> Result<TableState> {
-    let (copy_lsn, contents) = match &old.state {
-        TableState::Streaming { copy_lsn, contents } => (copy_lsn, contents),
+) -> TableState {
+    let (source, before) = (now.source, &old.source);
+    match old.state {
+        TableState::Streaming { .. } => {}
         // The queue lacks changes, or has others than the rows that were copied.
-        &TableState::Copying { previous_copy }
-            if !old.is_published || !now.source.is_published_as(&old.source) =>
-        {
-            notices.push(Notice::Info(format!(
-                "the publications of {} changed during its copy, so it starts again",
-                now.name
-            )));
-            return Ok(TableState::Stale { previous_copy });
+        TableState::Copying { .. } if !old.is_published || !source.is_published_as(before) => {
+            return old.state.to_copy_again(Gap::PublicationChanged);
         }
-        state => return Ok(state.clone()),
+        _ => return old.state.clone(),
+    }
+    let has_more_actions = source.actions.chars().any(|action| !before.actions.contains(action));
+    let state =
+        if has_more_actions { old.state.to_compare(Gap::ActionsAdded) } else { old.state.clone() };
+    if !old.is_published {
+        return state.to_copy_again(Gap::Republished);
+    }
+    if !source.selects_as(before) {
+        return state.to_copy_again(Gap::OtherFilter);
+    }
+    possible_gap(old, now, names, rules).map_or(state.clone(), |gap| state.to_compare(gap))
+}
+
+/// What may have happened to a table that is published on the same terms as before.
+fn possible_gap(
+    old: &TableRecord,
+    now: Published,
+    names: &TargetNames,
+    rules: Rules,
+) -> Option<Gap> {
+    let (source, before) = (now.source, &old.source);
+    let rows_of = |table: &Fingerprint| -> Vec<String> {
+        table.memberships.iter().map(|own| own.row.clone()).collect()
     };
-    let (name, source, before) = (&now.name, &now.source, &old.source);
-    if old.is_published && !source.selects_as(before) {
-        return Ok(copy_again_or_warn(
-            old,
-            now,
-            "has another row filter or column list",
-            rules,
-            notices,
-        ));
+    // From here on such a table differs on purpose.
+    let has_only_fewer_actions =
+        source.actions.len() < before.actions.len() && rows_of(source) == rows_of(before);
+    if !source.stayed_published_since(before) && !has_only_fewer_actions {
+        return Some(Gap::PublicationChanged);
     }
-    if !old.is_published || !source.stayed_published_since(before) {
-        if !may_copy_again(old, source, rules) {
-            return Err(Error::stop(
-                format!(
-                    "{name} left the publication and came back, so changes to it may be missing"
-                ),
-                format!("a resync is needed: {}", name.resync_command()),
-            ));
-        }
-        return Ok(copy_again_or_warn(
-            old,
-            now,
-            "left the publication and came back",
-            rules,
-            notices,
-        ));
-    }
-    if source.actions != before.actions {
-        return Ok(warn(
-            old,
-            name,
-            may_differ(name, "publishes other actions than before"),
-            notices,
-        ));
-    }
-    // Under --ddl the target has followed each rewrite, and lost the same partitions.
+    // Under --ddl the target has lost the same partitions. One that gets no deletes is meant to keep their rows.
     let mut kept = before.clone();
-    if rules.ddl {
+    if rules.ddl || !source.actions.contains('d') {
         let present: FxHashSet<SourceOid> = source.oids().collect();
         kept.partitions.retain(|partition| present.contains(&partition.oid));
     }
-    let suspicion = if source.partitions_may_differ_since(&kept) {
-        Suspicion::PartitionsChanged
-    } else if source.may_be_rewritten_since(before) && !rules.ddl {
-        Suspicion::Rewritten
-    } else {
-        return Ok(old.state.clone());
-    };
-    if *contents != Contents::InStep {
-        return Ok(old.state.clone());
+    if source.partitions_may_differ_since(&kept) {
+        return Some(Gap::PartitionsChanged);
     }
-    Ok(match suspect(name, source, suspicion) {
-        Contents::MayDiffer(note) => warn(old, name, note, notices),
-        contents => {
-            notices.push(Notice::Info(format!(
-                "{name} {suspicion}, so it is compared with the source"
-            )));
-            TableState::Streaming { copy_lsn: *copy_lsn, contents }
+    // Under --ddl the target has followed each change to a column or a type, and each rewrite.
+    if rules.ddl {
+        return None;
+    }
+    let is_published = |column: &&ColumnVersion| {
+        source.column_list.as_ref().is_none_or(|list| list.contains(&column.number))
+    };
+    let mut columns = source.columns.iter().flatten().filter(is_published);
+    columns
+        .find_map(|column| gap_of_column(old, now, column, names))
+        .or(source.may_be_rewritten_since(before).then_some(Gap::Rewritten))
+}
+
+fn gap_of_column(
+    old: &TableRecord,
+    now: Published,
+    column: &ColumnVersion,
+    names: &TargetNames,
+) -> Option<Gap> {
+    let (before, name) = (old.source.columns.as_ref()?, &column.name);
+    if let Some(then) = before.iter().find(|then| then.number == column.number) {
+        let members = now.columns.type_members.get(name).map_or(&[][..], Vec::as_slice);
+        return match then.type_version {
+            _ if then.name != *name => Some(Gap::ColumnsChanged),
+            Some(version) if !version.holds_for(members) => Some(Gap::TypeChanged),
+            _ => None,
+        };
+    }
+    // The target may have the values of an earlier column of this name, and a rewrite hides what the old rows got.
+    let had_name =
+        before.iter().any(|then| then.name == *name) || old.history.former_columns.contains(name);
+    let on_target =
+        old.target.and_then(|target| names.old_rows_values.get(&(target, name.clone())));
+    let has_same_values =
+        now.columns.old_rows_values.get(name) == on_target.and_then(Option::as_ref);
+    (had_name || now.source.storage.filenode != old.source.storage.filenode || !has_same_values)
+        .then_some(Gap::ColumnsChanged)
+}
+
+/// What to say of a table whose state has changed.
+pub(super) fn notice(before: Option<&TableState>, record: &TableRecord) -> Option<Notice> {
+    let name = &record.name;
+    match record.state {
+        _ if before == Some(&record.state) => None,
+        TableState::Streaming { contents: Contents::ToCompare(gap), .. } => {
+            Some(format!("{name} {gap}, so it is compared with the source"))
         }
-    })
+        TableState::Stale { .. } if matches!(before, Some(TableState::Copying { .. })) => {
+            Some(format!("the publications of {name} changed during its copy, so it starts again"))
+        }
+        TableState::Stale { method: CopyMethod::InPlace(gap), .. } => {
+            Some(format!("{name} {gap}, so it has to be copied again"))
+        }
+        _ => None,
+    }
+    .map(Notice::Info)
 }
 
 /// The state of a table after its comparison. `None` if it has changed since, so the result says nothing.
 pub fn after_comparison(
     record: &TableRecord,
     compared: &Compared,
-    rules: Rules,
     notices: &mut Vec<Notice>,
 ) -> Option<TableState> {
-    let (name, suspicion) = (&record.name, record.state.suspicion()?);
+    let (name, gap) = (&record.name, record.state.possible_gap()?);
     if record.target != Some(compared.target) || !record.source.is_unchanged_since(&compared.source)
     {
         return None;
     }
-    let may_empty = may_copy_again(record, &record.source, rules)
-        && compared.can_be_reloaded
-        && !suspicion.concerns_target();
-    Some(match &compared.comparison {
-        Comparison::Equal => {
-            notices.push(Notice::Info(format!("{name} is equal on both servers")));
-            TableState::Streaming { copy_lsn: record.state.copy_lsn(), contents: Contents::InStep }
+    let in_step =
+        TableState::Streaming { copy_lsn: record.state.copy_lsn(), contents: Contents::InStep };
+    let again = record.state.to_copy_again(gap);
+    let (notice, state) = match &compared.comparison {
+        Comparison::Equal => (format!("{name} is equal on both servers"), in_step),
+        Comparison::Vacuumed if gap == Gap::Rewritten => {
+            (format!("{name} was only vacuumed, which changes no row"), in_step)
         }
-        Comparison::Different { how } if may_empty => {
-            notices.push(Notice::Warning(format!(
-                "{name} {suspicion}, and now {how}, so it is copied again"
-            )));
-            TableState::Stale { previous_copy: record.state.copy_lsn() }
-        }
+        Comparison::Vacuumed | Comparison::Blocked(_) => return None,
         Comparison::Different { how } => {
-            let note =
-                format!("{suspicion}, and now {how}; to copy it again: {}", name.resync_command());
-            warn(record, name, note, notices)
+            (format!("{name} {gap}, and now {how}, so it has to be copied again"), again)
         }
-        Comparison::NotComparable { why } => {
-            notices.push(Notice::Warning(format!("cannot compare {name}: {why}")));
-            warn(record, name, may_differ(name, suspicion), notices)
-        }
-    })
+        Comparison::NotComparable { why } => (format!("cannot compare {name}: {why}"), again),
+    };
+    notices.push(Notice::Info(notice));
+    Some(state)
 }

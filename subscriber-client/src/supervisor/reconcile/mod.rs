@@ -11,20 +11,24 @@ pub use gaps::after_comparison;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::targets::{Binding, Targets};
-use crate::model::error::Result;
 use crate::model::fingerprint::Fingerprint;
+use crate::model::gap::Gap;
 use crate::model::name_map::NameMap;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::SubscriptionOptions;
 use crate::model::sql::TableName;
-use crate::model::table::{Contents, Suspicion, TableRecord, TableState, TargetNames};
+use crate::model::table::{Contents, CopyMethod, History, TableRecord, TableState, TargetNames};
 use crate::schema::renames::Rename;
+use crate::source::ColumnFacts;
 
 /// A table that the publications send now.
 #[derive(Clone, Copy)]
 pub struct Published<'a> {
     pub name: &'a TableName,
     pub source: &'a Fingerprint,
+    pub columns: &'a ColumnFacts,
+    /// One of its partitions is half detached, so nothing about it can be decided yet.
+    pub is_detaching: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -75,6 +79,10 @@ pub struct Reconciled {
     pub blocked: Vec<SourceOid>,
     /// Target tables that have taken another's place. What happens to each depends on `names.empty`.
     pub new_targets: Vec<TargetOid>,
+    /// The targets of the tables that have a new column. What happens to each depends on `names.old_rows_values`.
+    pub widened: Vec<TargetOid>,
+    /// The target of each table that is published on its own since it was detached, and that of its former root.
+    pub detached: Vec<(TargetOid, TargetOid)>,
     /// Whether a partition is new under a published root, and the target has no table of its name.
     pub lacks_partition: bool,
 }
@@ -84,7 +92,7 @@ pub fn reconcile(
     published: &[Published],
     (names, map): (&TargetNames, &NameMap),
     rules: Rules,
-) -> Result<Reconciled> {
+) -> Reconciled {
     let by_oid: FxHashMap<SourceOid, &TableRecord> =
         saved.iter().map(|record| (record.oid(), record)).collect();
     let listed: FxHashSet<SourceOid> = published.iter().map(|table| table.source.oid).collect();
@@ -93,7 +101,7 @@ pub fn reconcile(
         .filter(|record| !listed.contains(&record.oid()) && record.source.unlisted.is_none())
         .cloned()
         .collect();
-    let roots: FxHashMap<SourceOid, &TableRecord> = (saved.iter().filter(|_| rules.ddl))
+    let roots: FxHashMap<SourceOid, &TableRecord> = (saved.iter())
         .flat_map(|root| root.source.partitions.iter().map(move |partition| (partition.oid, root)))
         .collect();
     let mut targets = Targets::new(&by_oid, published, names, map);
@@ -111,25 +119,36 @@ pub fn reconcile(
             target: binding.target(),
             common_name: table.name.clone(),
             state: rules.first_state(),
+            history: old.map(|old| history_after(old, table.source)).unwrap_or_default(),
         };
         let predecessor =
             record.target.and_then(|target| predecessors.get(&target)).map(|&at| &mut left[at]);
         match old.filter(|old| old.state != TableState::New) {
             Some(old) if old.source.unlisted.is_some() && old.target == record.target => {
-                record.state = gaps::after_listing(old, &record, rules, &mut out.notices);
+                record.state = gaps::after_listing(old, table.source, rules);
+            }
+            Some(old) if table.is_detaching && old.is_published && old.target == record.target => {
+                (record.source, record.state) = (old.source.clone(), old.state.clone());
             }
             None if let Some(root) = roots.get(&record.oid()) => {
-                record.state = gaps::after_detach(root, &record, rules)
+                record.state = gaps::after_detach(root, rules);
+                out.detached.extend(
+                    record
+                        .target
+                        .zip(root.target)
+                        .filter(|_| !rules.ddl && listed.contains(&root.oid())),
+                );
             }
-            Some(old) => out.carry_over(old, &mut record, binding, names, rules)?,
+            Some(old) => out.carry_over(old, (table, &mut record), binding, names, rules),
             None => {
                 if let Some(old) = predecessor.as_deref().filter(|old| old.name == record.name) {
-                    record.state = gaps::after_replacement(old, &record, rules, &mut out.notices);
+                    record.state = gaps::after_replacement(old, rules);
                 }
             }
         }
+        out.notices.extend(gaps::notice(old.map(|old| &old.state), &record));
         // The copy holds all that the table should, so the predecessor's backlog must not follow it.
-        if let Some(predecessor) = predecessor.filter(|_| record.awaits_copy()) {
+        if let Some(predecessor) = predecessor.filter(|_| record.awaits_copy() && !rules.no_copy) {
             (predecessor.target, predecessor.state) = (None, TableState::New);
         }
         if binding == Binding::Blocked {
@@ -141,7 +160,18 @@ pub fn reconcile(
         out.records.push(record);
     }
     out.keep_unpublished(left);
-    Ok(out)
+    out
+}
+
+fn history_after(old: &TableRecord, now: &Fingerprint) -> History {
+    let (mut history, present) = (old.history.clone(), now.columns.as_deref().unwrap_or_default());
+    if !now.has_columns_of(&old.source) {
+        history
+            .former_columns
+            .extend(old.source.columns.iter().flatten().map(|column| column.name.clone()));
+        history.former_columns.retain(|name| present.iter().all(|column| column.name != *name));
+    }
+    history
 }
 
 /// Of the tables that have left, the last one to write to each target table, by its position.
@@ -156,27 +186,32 @@ impl Reconciled {
     fn carry_over(
         &mut self,
         old: &TableRecord,
-        record: &mut TableRecord,
+        (table, record): (Published, &mut TableRecord),
         binding: Binding,
         names: &TargetNames,
         rules: Rules,
-    ) -> Result<()> {
-        let (target, suspicion) = match binding {
-            Binding::Same(_) => {
-                record.state = gaps::next_state(old, record, rules, &mut self.notices)?;
-                return Ok(());
+    ) {
+        let (target, gap) = match binding {
+            Binding::Same(target) => {
+                let last_column =
+                    |table: &Fingerprint| Some(table.columns.as_ref()?.last()?.number);
+                let is_wider = last_column(&old.source)
+                    .is_some_and(|last| last_column(table.source) > Some(last));
+                self.widened.extend((is_wider && !rules.ddl).then_some(target));
+                record.state = gaps::next_state(old, table, names, rules);
+                return;
             }
             Binding::Missing | Binding::Blocked => {
                 // Nothing has to stop until a change needs the table that was dropped.
                 let is_dropped = old.target.is_some_and(|target| names.name_of(target).is_none());
                 if is_dropped && !rules.copy_schema || rules.no_copy {
                     record.target = old.target.filter(|_| is_dropped);
-                    record.state = gaps::next_state(old, record, rules, &mut self.notices)?;
+                    record.state = gaps::next_state(old, table, names, rules);
                 }
-                return Ok(());
+                return;
             }
-            Binding::Other(target) => (target, Suspicion::TargetReplaced),
-            Binding::Guessed(target) => (target, Suspicion::RenamedUnseen),
+            Binding::Other(target) => (target, Gap::TargetReplaced),
+            Binding::Guessed(target) => (target, Gap::RenamedUnseen),
         };
         self.new_targets.push(target);
         let name = &record.name;
@@ -192,16 +227,13 @@ impl Reconciled {
             "the target has another table named {named}, so {next}{former}"
         )));
         if !needs_copy {
-            record.state = gaps::next_state(old, record, rules, &mut self.notices)?;
-            match &mut record.state {
-                TableState::Streaming { contents, .. } => {
-                    *contents = gaps::suspect(name, &record.source, suspicion)
-                }
+            record.state = gaps::next_state(old, table, names, rules);
+            record.state = match record.state {
+                TableState::Streaming { .. } => record.state.to_compare(gap),
                 // These rows are not pgmi's to remove.
-                state => *state = TableState::New,
-            }
+                _ => TableState::New,
+            };
         }
-        Ok(())
     }
 
     fn compare_names(
@@ -281,7 +313,7 @@ pub fn match_by_name(saved: &[TableRecord], published: &[Published]) -> Vec<Tabl
         let state = if old.state == TableState::New {
             TableState::New
         } else {
-            TableState::Stale { previous_copy: None }
+            TableState::Stale { previous_copy: None, method: CopyMethod::Reload }
         };
         Some(TableRecord { source: table.source.clone(), is_published: true, state, ..old.clone() })
     };

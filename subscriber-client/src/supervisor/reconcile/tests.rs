@@ -1,7 +1,11 @@
+use std::sync::LazyLock;
+
 use pgmi_wire::Lsn;
 
 use super::*;
-use crate::model::fingerprint::{Membership, Partition, RowFilter, Storage, Unlisted};
+use crate::model::fingerprint::{
+    ColumnVersion, Membership, Partition, RowFilter, Storage, TypeVersion, Unlisted,
+};
 use crate::tablesync::{Compared, Comparison};
 
 const COPY: Rules = Rules { no_copy: false, copy_schema: false, ddl: false };
@@ -13,11 +17,31 @@ fn name(name: &str) -> TableName {
     TableName { schema: "s".into(), name: name.into() }
 }
 
+fn membership(row: &str) -> Membership {
+    Membership {
+        row: row.into(),
+        attachments: Some("7".into()),
+        version: Some("5".into()),
+        actions: "iudt".into(),
+        is_filtered: false,
+    }
+}
+
+fn column(number: i16, name: &str) -> ColumnVersion {
+    ColumnVersion { number, name: name.into(), type_version: None }
+}
+
+fn listed<'a>(name: &'a TableName, source: &'a Fingerprint) -> Published<'a> {
+    static NONE: LazyLock<ColumnFacts> = LazyLock::new(ColumnFacts::default);
+    Published { name, source, columns: &NONE, is_detaching: false }
+}
+
 fn fingerprint(oid: u32) -> Fingerprint {
     Fingerprint {
         unlisted: None,
         oid: SourceOid(oid),
-        memberships: vec![Membership { row: "all 1".into(), attachments: Some("7".into()) }],
+        memberships: vec![membership("all 1")],
+        columns: Some(vec![column(1, "id"), column(2, "v")]),
         actions: "iudt".into(),
         row_filter: RowFilter::None,
         column_list: None,
@@ -54,6 +78,7 @@ fn record(called: &str, oid: u32, target: Option<u32>) -> TableRecord {
         target: target.map(TargetOid),
         common_name: name(called),
         state: streaming(Contents::InStep),
+        history: History::default(),
     }
 }
 
@@ -75,19 +100,18 @@ fn word(state: &TableState) -> &'static str {
     match state {
         TableState::New => "new",
         TableState::Copying { .. } => "copying",
+        TableState::Stale { method: CopyMethod::Reload, .. } => "reload",
         TableState::Stale { .. } => "stale",
         TableState::Streaming { contents: Contents::InStep, .. } => "streams",
         TableState::Streaming { contents: Contents::ToCompare(_), .. } => "compare",
-        TableState::Streaming { contents: Contents::MayDiffer(_), .. } => "warned",
     }
 }
 
 fn run(saved: &[TableRecord], source: &str, on_target: &str, rules: Rules) -> Reconciled {
     let tables: Vec<_> =
         pairs(source).into_iter().map(|(name, oid)| (name, fingerprint(oid))).collect();
-    let published: Vec<_> =
-        tables.iter().map(|(name, source)| Published { name, source }).collect();
-    reconcile(saved, &published, (&target(on_target), &NameMap::default()), rules).unwrap()
+    let published: Vec<_> = tables.iter().map(|(name, source)| listed(name, source)).collect();
+    reconcile(saved, &published, (&target(on_target), &NameMap::default()), rules)
 }
 
 /// Each record as "source OID>target OID state", in brackets if it has left. Then what is to rename.
@@ -182,7 +206,7 @@ fn each_table_keeps_its_target_through_renames_on_either_side() {
             "a=3 b=2",
             "a=11 b=12",
             NO_COPY,
-            "3>11 warned, 2>12 streams, [1>11 streams]",
+            "3>11 stale, 2>12 streams, [1>11 streams]",
         ),
         ("both replaced", "a=3 b=2", "a=90 b=12", COPY, "3>90 new, 2>12 streams, [1>11 streams]"),
         ("b takes a's place", "a=2", "a=11 b=12", COPY, "2>12 streams, [1>11 streams], rename b a"),
@@ -233,63 +257,150 @@ fn a_table_that_is_replaced_again_and_again_leaves_one_record() {
 }
 
 #[test]
-fn each_kind_of_gap_ends_in_a_copy_a_comparison_a_warning_or_a_stop() {
+fn each_kind_of_gap_is_found() {
+    use Gap::*;
     fn rewrite(table: &mut Fingerprint) {
         (table.storage.filenode, table.storage.toast_table) = (70, Some(71));
     }
-    type Case = (&'static str, fn(&mut Fingerprint), [&'static str; 3]);
-    // The outcomes are for a copied table, for --no-copy, and for a table that publishes only inserts.
-    let cases: [Case; 13] = [
-        ("nothing", |_| {}, ["streams"; 3]),
-        (
-            "one more publication",
-            |t| t.memberships.push(Membership { row: "all 2".into(), attachments: None }),
-            ["streams"; 3],
-        ),
-        ("VACUUM FULL", |t| t.storage.filenode = 70, ["streams"; 3]),
+    fn alter_publication(table: &mut Fingerprint) {
+        table.memberships[0].version = Some("6".into());
+    }
+    fn set_columns(table: &mut Fingerprint, columns: &[(i16, &str)]) {
+        table.columns = Some(columns.iter().map(|&(number, name)| column(number, name)).collect());
+    }
+    let compare = |gap| streaming(Contents::ToCompare(gap));
+    let copy =
+        |gap| TableState::Stale { previous_copy: Some(Lsn(9)), method: CopyMethod::InPlace(gap) };
+    let none = || streaming(Contents::InStep);
+    type Case = (&'static str, fn(&mut Fingerprint), TableState);
+    let cases: [Case; 21] = [
+        ("nothing", |_| {}, none()),
+        ("one more publication", |t| t.memberships.push(membership("all 2")), none()),
+        ("VACUUM FULL", |t| t.storage.filenode = 70, none()),
         (
             "TRUNCATE",
             |t| t.storage = Storage { filenode: 70, is_from_truncate: true, ..Storage::default() },
-            ["streams"; 3],
+            none(),
         ),
-        ("a rewrite", rewrite, ["compare", "compare", "warned"]),
+        ("a rewrite", rewrite, compare(Rewritten)),
+        ("a row filter", |t| t.row_filter = RowFilter::Digest("x".into()), copy(OtherFilter)),
+        ("a column list", |t| t.column_list = Some(vec![1]), copy(OtherFilter)),
         (
-            "a row filter",
-            |t| t.row_filter = RowFilter::Digest("x".into()),
-            ["stale", "warned", "warned"],
+            "fewer actions",
+            |t| {
+                t.actions = "iu".into();
+                alter_publication(t)
+            },
+            none(),
         ),
-        ("a column list", |t| t.column_list = Some(vec![1]), ["stale", "warned", "warned"]),
-        ("other actions", |t| t.actions = "iu".into(), ["warned"; 3]),
-        ("dropped and added", |t| t.memberships[0].row = "all 2".into(), ["stale", "stop", "stop"]),
+        ("a rename, or what was undone", alter_publication, compare(PublicationChanged)),
+        (
+            "the same with a rewrite",
+            |t| {
+                alter_publication(t);
+                rewrite(t)
+            },
+            compare(PublicationChanged),
+        ),
+        (
+            "dropped and added",
+            |t| t.memberships[0].row = "all 2".into(),
+            compare(PublicationChanged),
+        ),
         (
             "detached and attached",
             |t| t.memberships[0].attachments = Some("8".into()),
-            ["stale", "stop", "stop"],
+            compare(PublicationChanged),
         ),
-        ("a partition created", |t| t.partitions.push(partition(3, "q", true)), ["streams"; 3]),
+        (
+            "only a publication of inserts lasted",
+            |t| {
+                t.memberships[0].actions = "i".into();
+                t.memberships.push(membership("all 2"))
+            },
+            compare(PublicationChanged),
+        ),
+        ("a partition created", |t| t.partitions.push(partition(3, "q", true)), none()),
         (
             "a partition attached",
             |t| t.partitions.push(partition(3, "q", false)),
-            ["compare", "compare", "warned"],
+            compare(PartitionsChanged),
         ),
-        ("a partition dropped", |t| t.partitions.clear(), ["compare", "compare", "warned"]),
+        ("a partition dropped", |t| t.partitions.clear(), compare(PartitionsChanged)),
+        ("a column added", |t| set_columns(t, &[(1, "id"), (2, "v"), (3, "w")]), none()),
+        ("a column dropped", |t| set_columns(t, &[(1, "id")]), none()),
+        ("a column replaced", |t| set_columns(t, &[(1, "id"), (3, "v")]), compare(ColumnsChanged)),
+        (
+            "two columns swapped",
+            |t| set_columns(t, &[(1, "v"), (2, "id")]),
+            compare(ColumnsChanged),
+        ),
+        (
+            "a column added, and VACUUM FULL",
+            |t| {
+                set_columns(t, &[(1, "id"), (2, "v"), (3, "w")]);
+                t.storage.filenode = 70
+            },
+            compare(ColumnsChanged),
+        ),
     ];
     for (what, change, expected) in cases {
-        let outcomes = [(COPY, "iudt"), (NO_COPY, "iudt"), (COPY, "i")].map(|(rules, actions)| {
-            let mut old = record("a", 1, Some(11));
-            (old.source.actions, old.source.partitions) =
-                (actions.into(), vec![partition(2, "p", true)]);
-            let mut source = old.source.clone();
-            change(&mut source);
-            let out = reconcile(
-                std::slice::from_ref(&old),
-                &[Published { name: &old.name, source: &source }],
-                (&target("a=11"), &NameMap::default()),
-                rules,
-            );
-            out.map_or("stop", |out| word(&out.records[0].state))
-        });
-        assert_eq!(outcomes, expected, "{what}");
+        let mut old = record("a", 1, Some(11));
+        old.source.partitions = vec![partition(2, "p", true)];
+        let mut source = old.source.clone();
+        change(&mut source);
+        assert_eq!(
+            next(&old, listed(&old.name, &source), &target("a=11")).state,
+            expected,
+            "{what}"
+        );
+    }
+}
+
+fn next(old: &TableRecord, now: Published, names: &TargetNames) -> TableRecord {
+    reconcile(std::slice::from_ref(old), &[now], (names, &NameMap::default()), COPY)
+        .records
+        .remove(0)
+}
+
+#[test]
+fn a_new_column_is_compared_unless_the_old_rows_have_one_value_on_both_servers() {
+    for (on_source, on_target, was_dropped_before, expected) in [
+        (None, None, false, "streams"),
+        (None, Some(None), false, "streams"),
+        (Some("7"), Some(Some("7")), false, "streams"),
+        (Some("7"), Some(Some("8")), false, "compare"),
+        (Some("7"), None, false, "compare"),
+        (None, Some(Some("8")), false, "compare"),
+        (None, Some(None), true, "compare"),
+    ] {
+        let (mut old, mut names) = (record("a", 1, Some(11)), target("a=11"));
+        let added = if was_dropped_before { "v" } else { "w" };
+        let mut source = Fingerprint { columns: Some(vec![column(1, "id")]), ..old.source.clone() };
+        old = next(&old, listed(&old.name, &source), &names);
+        source.columns = Some(vec![column(1, "id"), column(3, added)]);
+        let mut columns = ColumnFacts::default();
+        columns.old_rows_values.extend(on_source.map(|value: &str| (added.into(), value.into())));
+        names.old_rows_values.extend(
+            on_target
+                .map(|value: Option<&str>| ((TargetOid(11), added.into()), value.map(Into::into))),
+        );
+        let now = Published { columns: &columns, ..listed(&old.name, &source) };
+        assert_eq!(word(&next(&old, now, &names).state), expected, "{on_source:?} {on_target:?}");
+    }
+}
+
+#[test]
+fn a_type_may_get_new_labels_and_no_other_change() {
+    let version = TypeVersion::of(&[(0, 3), (20, 5), (22, 7)]).unwrap();
+    for (members, holds) in [
+        (&[(22, 7), (0, 3), (20, 5)][..], true),
+        (&[(0, 3), (20, 5), (22, 7), (25, 1)], true),
+        (&[(0, 3), (20, 6), (22, 7)], false),
+        (&[(0, 4), (20, 5), (22, 7)], false),
+        (&[], false),
+    ] {
+        assert_eq!(version.holds_for(members), holds, "{members:?}");
     }
 }
 
@@ -304,14 +415,13 @@ fn a_schema_copy_is_asked_for_a_new_partition_and_not_for_a_renamed_one() {
         (vec![partition(2, "q", true)], "a=11 p=12", false, 1),
     ] {
         let source = Fingerprint { partitions, ..old.source.clone() };
-        let published = [Published { name: &old.name, source: &source }];
+        let published = [listed(&old.name, &source)];
         let out = reconcile(
             std::slice::from_ref(&old),
             &published,
             (&target(on_target), &NameMap::default()),
             COPY_SCHEMA,
-        )
-        .unwrap();
+        );
         assert_eq!(
             (out.lacks_partition, out.renames.len()),
             (lacks_partition, renames),
@@ -321,40 +431,23 @@ fn a_schema_copy_is_asked_for_a_new_partition_and_not_for_a_renamed_one() {
 }
 
 #[test]
-fn a_difference_leads_to_a_copy_only_where_the_table_may_be_emptied() {
-    use Suspicion::{Rewritten, TargetReplaced};
-    let equal = || Comparison::Equal;
-    let different = || Comparison::Different { how: String::new() };
-    for (suspicion, comparison, rules, can_be_reloaded, filenode, expected) in [
-        (Rewritten, equal(), COPY, true, 1, Some("streams")),
-        (Rewritten, equal(), COPY, true, 70, None),
-        (Rewritten, different(), COPY, true, 1, Some("stale")),
-        (Rewritten, different(), COPY, false, 1, Some("warned")),
-        (Rewritten, different(), NO_COPY, true, 1, Some("warned")),
-        (
-            Rewritten,
-            Comparison::NotComparable { why: String::new() },
-            COPY,
-            true,
-            1,
-            Some("warned"),
-        ),
-        (TargetReplaced, equal(), COPY, true, 1, Some("streams")),
-        (TargetReplaced, different(), COPY, true, 1, Some("warned")),
+fn a_comparison_counts_only_for_the_table_that_it_saw() {
+    use Gap::{ColumnsChanged, Rewritten};
+    for (gap, comparison, filenode, expected) in [
+        (Rewritten, Comparison::Equal, 1, Some("streams")),
+        (Rewritten, Comparison::Equal, 70, None),
+        (Rewritten, Comparison::Vacuumed, 1, Some("streams")),
+        (ColumnsChanged, Comparison::Vacuumed, 1, None),
+        (Rewritten, Comparison::Different { how: String::new() }, 1, Some("stale")),
+        (Rewritten, Comparison::NotComparable { why: String::new() }, 1, Some("stale")),
     ] {
-        let mut record = TableRecord {
-            state: streaming(Contents::ToCompare(suspicion)),
-            ..record("a", 1, Some(11))
-        };
-        let compared = Compared {
-            source: record.source.clone(),
-            target: TargetOid(11),
-            comparison,
-            can_be_reloaded,
-        };
+        let mut record =
+            TableRecord { state: streaming(Contents::ToCompare(gap)), ..record("a", 1, Some(11)) };
+        let compared =
+            Compared { source: record.source.clone(), target: TargetOid(11), comparison };
         record.source.storage.filenode = filenode;
         assert_eq!(
-            after_comparison(&record, &compared, rules, &mut Vec::new()).as_ref().map(word),
+            after_comparison(&record, &compared, &mut Vec::new()).as_ref().map(word),
             expected
         );
     }
@@ -365,11 +458,10 @@ fn a_new_source_s_tables_are_matched_by_name_whatever_their_oids() {
     let saved = [record("a", 1, Some(11)), record("b", 2, Some(12)), record("gone", 3, Some(13))];
     let tables =
         [(name("a"), fingerprint(2)), (name("b"), fingerprint(1)), (name("c"), fingerprint(3))];
-    let published: Vec<_> =
-        tables.iter().map(|(name, source)| Published { name, source }).collect();
+    let published: Vec<_> = tables.iter().map(|(name, source)| listed(name, source)).collect();
     let out =
         run(&match_by_name(&saved, &published), "a=2 b=1 c=3", "a=11 b=12 gone=13 c=14", COPY);
-    assert_eq!(summary(&out), "2>11 stale, 1>12 stale, 3>14 new");
+    assert_eq!(summary(&out), "2>11 reload, 1>12 reload, 3>14 new");
 }
 
 #[test]
@@ -386,22 +478,21 @@ fn a_table_that_ddl_created_is_copied_only_if_the_stream_may_lack_its_rows() {
         old.source.unlisted = Some(history);
         let mut source = fingerprint(1);
         source.memberships[0].row = membership.into();
-        let published = [Published { name: &old.name, source: &source }];
+        let published = [listed(&old.name, &source)];
         let out =
-            reconcile(&[old.clone()], &published, (&target("a=11"), &NameMap::default()), rules)
-                .unwrap();
+            reconcile(&[old.clone()], &published, (&target("a=11"), &NameMap::default()), rules);
         assert_eq!(summary(&out), format!("1>11 {expected}"), "{history:?} {membership}");
     }
 }
 
 #[test]
-fn a_detached_partition_is_emptied_only_if_pgmi_filled_its_root() {
-    let by_hand = TableState::Streaming { copy_lsn: None, contents: Contents::InStep };
+fn a_detached_partition_is_copied_as_its_root_would_be() {
     for (state, rules, expected) in [
         (streaming(Contents::InStep), DDL, "stale"),
-        (TableState::Copying { previous_copy: None }, DDL, "stale"),
-        (by_hand, DDL, "new"),
-        (streaming(Contents::InStep), COPY_SCHEMA, "new"),
+        (streaming(Contents::InStep), COPY_SCHEMA, "stale"),
+        (TableState::Copying { previous_copy: None, method: CopyMethod::Reload }, DDL, "reload"),
+        (TableState::New, DDL, "new"),
+        (streaming(Contents::InStep), NO_COPY, "streams"),
     ] {
         let mut root = TableRecord { state, ..record("root", 1, Some(11)) };
         root.source.partitions.push(partition(2, "leaf", true));

@@ -4,6 +4,8 @@
 
 use std::sync::Arc;
 
+use pgmi_wire::Relation;
+
 use super::point::ConsistentPoint;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::{self, TableName, ident, literal};
@@ -11,8 +13,8 @@ use crate::pg::settings::{self, Scope};
 use crate::pg::types::{Type, Types};
 use crate::pg::{Connection, Reply};
 use crate::source::{RowFilters, SourceTable};
-use crate::target::Place;
 use crate::target::TargetTable;
+use crate::target::{Conversion, Place};
 
 const FIRST_USER_OID: u32 = 10_000;
 /// Rolling back to it frees the locks of a table that has been read.
@@ -29,6 +31,8 @@ pub struct ComparedPair {
     pub(super) target: Rows,
     /// The encoding in which keys pass from one server to the other.
     pub(super) encoding: &'static str,
+    /// The table as a repair reads its rows, which is in text form.
+    pub(super) relation: Arc<Relation>,
 }
 
 /// One server's rows, under the alias `t`.
@@ -90,7 +94,15 @@ impl ComparedPair {
                 return Ok(Err(format!("the target has no column {}", sql::pretty(&sent.name))));
             };
             let (name, kind) = (column(&sent.name), types.get(&sent.type_oid));
-            // Where the types differ, the source's value is compared as the target's type prints it.
+            source.key_types.push(kind.map_or(sent.type_name.clone(), widest));
+            target.key_types.push(widest(&twin.type_info));
+            let shape = kind.map(Type::binary_signature).unwrap_or_default();
+            if let Some(conversion) = Conversion::of(&sent.type_name, &shape, twin) {
+                source.values.push(conversion.of_sent(&sql::printed(&name), &point.time_zone));
+                target.values.push(conversion.of_stored(&name));
+                continue;
+            }
+            // Any other type holds the source's value whole, so that is compared as the target's type prints it.
             let is_cast = twin.type_name != sent.type_name && twin.type_oid < FIRST_USER_OID;
             let value = match is_cast {
                 true => format!("({}::{})", sql::printed(&name), twin.type_name),
@@ -103,11 +115,21 @@ impl ComparedPair {
                     false => value,
                 });
             }
-            source.key_types.push(kind.map_or(sent.type_name.clone(), widest));
-            target.key_types.push(widest(&twin.type_info));
         }
         let encoding = if is_unlabelled { "SQL_ASCII" } else { "UTF8" };
-        Ok(Ok(Self { table: table.clone(), copy: copy.clone(), source, target, encoding }))
+        let relation = Arc::new({
+            let mut relation = table.relation(types);
+            relation.text = true;
+            relation
+        });
+        Ok(Ok(Self {
+            table: table.clone(),
+            copy: copy.clone(),
+            source,
+            target,
+            encoding,
+            relation,
+        }))
     }
 }
 

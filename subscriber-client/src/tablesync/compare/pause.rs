@@ -15,9 +15,9 @@ use crate::store::{Subscription, prepared};
 
 const SLOT_PREFIX: &str = "pgmi_verify";
 /// The target ends the session that has asked for a pause, and so the pause, after this much silence.
-pub const MAX_SILENCE: Duration = Duration::from_millis(1500);
-/// A distant target gets longer, since this process has other things to ask it in between.
-const ROUND_TRIPS_OF_SILENCE: u32 = 10;
+const MAX_SILENCE: Duration = Duration::from_millis(1500);
+/// Distant servers get longer, since this process has other things to ask them in between.
+const ROUND_TRIPS_OF_SILENCE: u32 = 30;
 /// How far apply stays behind the source while the snapshot may come at any moment.
 const MARGIN: Duration = Duration::from_secs(1);
 
@@ -37,6 +37,8 @@ pub trait Waiter {
 /// The pause may end early, so whoever relies on it must ask `is_at` on their own connection.
 pub struct PausedStream {
     pub snapshot: Snapshot,
+    /// How long the pause lasts if this process falls silent.
+    pub max_silence: Duration,
     control: Connection,
     exporter: ReplicationConnection,
     slot: String,
@@ -51,10 +53,11 @@ impl PausedStream {
         let (name, info) = (&endpoints.slot, SourceInfo::read(source, &endpoints.slot)?);
         let mut exporter = ReplicationConnection::open(&endpoints.source)?;
         let mut control = endpoints.target.connect()?;
-        let silence = MAX_SILENCE.max(round_trip(&mut control)? * ROUND_TRIPS_OF_SILENCE);
+        let max_silence = MAX_SILENCE
+            .max((round_trip(&mut control)? + round_trip(source)?) * ROUND_TRIPS_OF_SILENCE);
         control.execute(&format!(
             "SET synchronous_commit = off; SET idle_session_timeout = {}",
-            silence.as_millis()
+            max_silence.as_millis()
         ))?;
         pause::request(&mut control, name, Pause(info.wal_end))?;
         waiter.wait_until("pause", &mut || pause::is_seen(&mut control, name))?;
@@ -78,7 +81,7 @@ impl PausedStream {
             Ok(state.applied_lsn >= snapshot.lsn
                 && prepared::are_settled(&mut control, &state.prepared)?)
         })?;
-        Ok(Self { snapshot, control, exporter, slot: name.clone() })
+        Ok(Self { snapshot, max_silence, control, exporter, slot: name.clone() })
     }
 
     /// Whether this connection to the target sees no change that the snapshot does not.

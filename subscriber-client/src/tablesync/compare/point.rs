@@ -3,14 +3,18 @@
 use std::collections::BTreeSet;
 
 use pgmi_wire::Lsn;
+use rustc_hash::FxHashMap;
 
+use super::ComparedPair;
 use super::pair::SAVEPOINT;
 use super::pause::{PausedStream, Waiter};
 use crate::model::error::Result;
+use crate::model::oid::TargetOid;
 use crate::model::table::TableRecord;
-use crate::pg::{Connection, Endpoints};
+use crate::pg::{Connection, Endpoints, Query};
 use crate::pg::{citus, settings};
 use crate::source::Snapshot;
+use crate::store::row_counts::{self, RowCount};
 use crate::store::tables;
 
 pub struct ConsistentPoint {
@@ -21,6 +25,8 @@ pub struct ConsistentPoint {
     pub records: Vec<TableRecord>,
     /// Whether the target is a Citus cluster, whose snapshots no other connection can share.
     pub has_workers: bool,
+    /// The target database's own.
+    pub time_zone: String,
     /// The source's and the target's.
     exported: [Snapshot; 2],
 }
@@ -49,7 +55,10 @@ impl ConsistentPoint {
         source.execute(SAVEPOINT)?;
         target.execute(SAVEPOINT)?;
         let records = tables::load(&mut target, &endpoints.slot)?;
+        let time_zone =
+            target.query("SELECT reset_val FROM pg_settings WHERE name = 'TimeZone'")?.get(0)?;
         Ok(Some(Self {
+            time_zone,
             lsn,
             source,
             target,
@@ -57,6 +66,14 @@ impl ConsistentPoint {
             has_workers,
             exported: [of_source, of_target],
         }))
+    }
+
+    pub fn row_counts(&mut self, pairs: &[ComparedPair], slot: &str) -> Result<RowCounts> {
+        let tables: Vec<TargetOid> = pairs.iter().map(|pair| pair.copy.oid).collect();
+        Ok(RowCounts {
+            slot: slot.to_owned(),
+            seen: row_counts::load(&mut self.target, slot, &tables)?,
+        })
     }
 
     /// Further connections to the source and the target, at the same point.
@@ -67,6 +84,22 @@ impl ConsistentPoint {
             server.execute(SAVEPOINT)?;
         }
         Ok(servers)
+    }
+}
+
+/// How many rows pgmi had counted in each table, at a point.
+pub struct RowCounts {
+    slot: String,
+    seen: FxHashMap<TargetOid, RowCount>,
+}
+
+impl RowCounts {
+    /// The statement for a table that was equal at the point, so that all its rows are as good as pgmi's. `None` if its
+    /// count was right.
+    pub fn settle(&self, pair: &ComparedPair, rows: u64) -> Option<Query<'static>> {
+        let seen = self.seen.get(&pair.copy.oid).copied().unwrap_or_default();
+        (seen.written_rows() != Some(rows))
+            .then(|| row_counts::settle(&self.slot, pair.copy.oid, seen, rows))
     }
 }
 

@@ -7,15 +7,14 @@ use std::time::{Duration, Instant};
 
 use super::narrow::{Kind, WrongRow, WrongRows};
 use super::pair::{self, ComparedPair, Rows, SAVEPOINT};
-use super::pause::{MAX_SILENCE, PausedStream, Waiter};
+use super::pause::{PausedStream, Waiter};
 use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::sql::{self, ident, literal};
-use crate::pg::citus;
-use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, CopyRead, Endpoints, Transaction};
+use crate::model::sql::{self, literal};
+use crate::pg::settings::{self, Scope, ValueSetting};
+use crate::pg::{Connection, Endpoints, Transaction};
 use crate::store::tables;
-use crate::target::Distribution;
-use crate::target::TargetColumn;
+use crate::target::replacement::Replacement;
+use crate::target::{RelationMapping, Writer};
 
 const ROWS_PER_BATCH: usize = 1000;
 const BYTES_PER_BATCH: usize = 4 << 20;
@@ -24,7 +23,6 @@ const MAX_PAUSE: Duration = Duration::from_millis(400);
 /// A little over the default `deadlock_timeout`, after which autovacuum gives way.
 const LOCK_TIMEOUT: &str = "1100ms";
 const ATTEMPTS: u32 = 3;
-const STAGING: &str = "pg_temp.pgmi_repair";
 
 pub struct Repair<'a> {
     pub pair: &'a ComparedPair,
@@ -58,12 +56,21 @@ pub fn repair(
             let (rows, later) = rest.split_at(fits.count().max(1));
             rest = later;
             if let Err(error) = session.write(&Batch { pair, wrong, rows })? {
-                failure.get_or_insert(error);
+                *failure = Some(error);
+                break;
             }
         }
     }
     session.end_pause();
     Ok(())
+}
+
+impl WrongRows {
+    /// Whether no single transaction of a repair sees to all of the table's wrong rows.
+    pub fn is_repaired_in_parts(&self) -> bool {
+        let bytes: usize = self.rows.iter().map(|row| row.bytes).sum();
+        self.share < 1.0 || self.rows.len() > ROWS_PER_BATCH || bytes > BYTES_PER_BATCH
+    }
 }
 
 struct Session<'a> {
@@ -77,7 +84,7 @@ struct Pause {
     began: Instant,
     /// In the pause's snapshot.
     source: Connection,
-    target: Connection,
+    writer: Writer,
 }
 
 impl Session<'_> {
@@ -92,19 +99,10 @@ impl Session<'_> {
                 Some(pause) => pause,
                 None => self.begin_pause()?,
             };
-            let Pause { stream, source, target, .. } = self.pause.insert(pause);
-            let written = batch.read(source).and_then(|rows| {
-                let mut target = target.begin()?;
-                if batch.pair.copy.is_of_citus() {
-                    target.run_all(citus::set_everywhere(
-                        settings::for_workers().chain([("session_replication_role", "replica")]),
-                    ))?;
-                }
-                batch.stage(&rows, &source.database_encoding(), &mut target)?;
-                batch.lock(stream, &self.endpoints.slot, &mut target)?;
-                batch.replace(&mut target)?;
-                target.commit()
-            });
+            let Pause { stream, source, writer, .. } = self.pause.insert(pause);
+            let written = batch
+                .read(source)
+                .and_then(|rows| batch.write(&rows, stream, &self.endpoints.slot, writer));
             let Err(error) = written else { return Ok(Ok(())) };
             self.end_pause();
             match error.kind() {
@@ -116,14 +114,14 @@ impl Session<'_> {
     }
 
     fn begin_pause(&mut self) -> Result<Pause> {
-        let (mut source, mut target) =
-            (self.endpoints.source.connect()?, self.endpoints.target.connect()?);
-        target.execute("SET session_replication_role = replica")?;
+        let mut source = self.endpoints.source.connect()?;
+        let writer =
+            Writer::connect_alone(&self.endpoints.target, source.default_client_encoding())?;
         let stream = PausedStream::at_new_snapshot(self.endpoints, &mut source, self.waiter)?;
         let began = Instant::now();
         stream.snapshot.import(&mut source)?;
         source.execute(SAVEPOINT)?;
-        Ok(Pause { stream, began, source, target })
+        Ok(Pause { stream, began, source, writer })
     }
 
     fn end_pause(&mut self) {
@@ -159,62 +157,62 @@ impl Batch<'_> {
         )
     }
 
-    /// The target's columns that get the source's values, and then those that only it has.
-    fn columns(&self) -> (Vec<&TargetColumn>, Vec<&TargetColumn>) {
-        let (table, copy) = (&self.pair.table, &self.pair.copy);
-        let stored = copy.columns.iter().filter(|column| !copy.is_computed(&column.name));
-        stored.partition(|column| table.columns.iter().any(|sent| sent.name == column.name))
-    }
-
-    /// The source's rows as text of COPY, each after the hash of its key.
-    fn read(&self, source: &mut Connection) -> Result<Vec<u8>> {
+    /// The source's rows, in text form.
+    fn read(&self, source: &mut Connection) -> Result<pgmi_wire::Rows> {
         let side = &self.pair.source;
-        let values = self.columns().0.into_iter().map(|column| pair::column(&column.name));
+        let values =
+            self.pair.table.columns.iter().map(|column| sql::printed(&pair::column(&column.name)));
         let mut replies = source.run(&side.reading(&format!(
-            "COPY (SELECT {} FROM {} AND {}) TO STDOUT (ENCODING {})",
-            sql::list([side.key_hash(&self.wrong.key)].into_iter().chain(values)),
+            "COPY (SELECT {} FROM {} AND {}) TO STDOUT (FORMAT binary)",
+            sql::list(values),
             side.from(),
             self.condition(side, |kind| kind != Kind::Extra),
-            literal(source.database_encoding())
         )))?;
-        let mut rows = Vec::new();
-        loop {
-            match source.read_copy(|row| rows.extend_from_slice(row))? {
-                CopyRead::Message => {}
-                CopyRead::Nothing => source.wait(false)?,
-                CopyRead::End => break,
-            }
-        }
+        let mut rows = pgmi_wire::Rows::default();
+        source.read_copy_rows(|row| {
+            rows.push_copy_tuple(row);
+            Ok(())
+        })?;
         replies.extend(source.replies()?);
         pair::reply_of(&mut replies).map(|_| rows)
     }
 
-    /// Loads them into a temporary table, so that no lock is held while they cross the link.
-    fn stage(&self, rows: &[u8], encoding: &str, target: &mut Transaction) -> Result<()> {
-        let (sent, own) = self.columns();
-        let columns = sent.iter().chain(&own).enumerate();
-        let columns = columns.map(|(at, column)| format!(", c{at} {}", column.stored_type()));
-        target.execute(&format!(
-            "CREATE TEMPORARY TABLE {STAGING} (key_hash int8, had_row bool DEFAULT false{}) ON COMMIT DROP; \
-             COPY {STAGING} (key_hash{}) FROM STDIN (ENCODING {})",
-            sql::join(columns, ""),
-            sql::join((0..sent.len()).map(|at| format!(", c{at}")), ""),
-            literal(encoding)
-        ))?;
-        target.write_copy(rows)?;
-        target.end_copy(false).map(drop)
+    /// No lock is held while the rows cross the link.
+    fn write(
+        &self,
+        rows: &pgmi_wire::Rows,
+        stream: &PausedStream,
+        slot: &str,
+        writer: &mut Writer,
+    ) -> Result<()> {
+        let table = &self.pair.copy;
+        let mapping = RelationMapping::new(self.pair.relation.clone(), table.clone())
+            .map_err(|_| table.changed())?;
+        writer.execute(&format!(
+        "BEGIN; SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'; SET LOCAL idle_in_transaction_session_timeout = {}",
+        stream.max_silence.as_millis()
+    ))?;
+        let key = self.wrong.has_key.then(|| self.wrong.key.clone());
+        let mut replacement = Replacement::begin(&mapping, key, writer)?;
+        writer.past_not_valid(table, |writer| {
+            replacement.stage(rows, writer)?;
+            // The lock keeps out apply, also that of a transaction which the source has not yet committed.
+            replacement.lock(writer)?;
+            writer.with_catalog(|target| self.check_is_paused(stream, slot, target))?;
+            let scope = self.find(&mapping, writer)?;
+            replacement.compare(&scope, writer)?;
+            replacement.write(true, writer)
+        })?;
+        writer.commit_copy()
     }
 
-    /// The lock keeps out apply, also that of a transaction which the source has not yet committed.
-    fn lock(&self, stream: &PausedStream, slot: &str, target: &mut Transaction) -> Result<()> {
-        let is_unchanged = target.execute(&format!(
-            "SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'; SET LOCAL idle_in_transaction_session_timeout = {}; \
-             LOCK {} IN SHARE ROW EXCLUSIVE MODE; {}",
-            MAX_SILENCE.as_millis(),
-            self.pair.copy.own_rows(),
-            self.pair.target.is_unchanged()
-        ))? == 1;
-        if !is_unchanged
+    fn check_is_paused(
+        &self,
+        stream: &PausedStream,
+        slot: &str,
+        target: &mut Transaction,
+    ) -> Result<()> {
+        if target.execute(&self.pair.target.is_unchanged())? != 1
             || !tables::streams_at(target, slot, self.pair.table.oid(), stream.snapshot.lsn)?
         {
             return Err(Error::concurrent_ddl("it was renamed or is being copied".into()));
@@ -225,64 +223,19 @@ impl Batch<'_> {
         Ok(())
     }
 
-    /// A row that was there keeps the values of the columns that only the target has.
-    fn replace(&self, target: &mut Transaction) -> Result<()> {
-        let (side, (sent, own)) = (&self.pair.target, self.columns());
-        let user_path = format!("SELECT {}", settings::user_search_path(Scope::Transaction));
-        let found = target.query(&format!(
-            "{user_path}; SELECT coalesce(pg_catalog.json_agg(v), '[]') FROM (SELECT pg_catalog.json_build_array({}, {}) FROM {} AND {}) AS found (v)", side.place, side.row_hash(), side.from(), self.condition(side, |kind| kind == Kind::Extra) ))?;
-        let found: Vec<(String, i64)> = found.json()?;
-        let is_found = side.is_at(found.iter().map(|(place, _)| place.as_str()));
-        let staged = |count: usize| sql::list((0..count).map(|at| format!("c{at}")));
-        let insert = |columns: &[&TargetColumn], condition: &str| {
-            let names = sql::list(columns.iter().map(|column| ident(&column.name)));
-            let names = if columns.is_empty() {
-                names
-            } else {
-                format!("({names}) OVERRIDING SYSTEM VALUE")
-            };
-            let (table, values) = (self.pair.copy.name.quoted(), staged(columns.len()));
-            format!("INSERT INTO {table} {names} SELECT {values} FROM {STAGING} WHERE {condition}")
-        };
-        let mut statements = vec![user_path];
-        if !own.is_empty() {
-            let kept = own
-                .iter()
-                .zip(sent.len()..)
-                .map(|(column, at)| format!("c{at} = {}", pair::column(&column.name)));
-            statements.push(format!(
-                "UPDATE {STAGING} AS staged SET had_row = true, {} FROM (SELECT {} AS \"pgmi key\", t.* FROM {} AND {is_found}) AS t \
-                 WHERE staged.key_hash = t.\"pgmi key\"",
-                sql::list(kept),
-                side.key_hash(&self.wrong.key),
-                side.from()
-            ));
-        }
-        // Citus passes values to its workers as text.
-        if !self.pair.copy.is_of_citus() {
-            statements.push(settings::user_settings(Scope::Transaction));
-        }
-        let is_wrong =
-            match self.pair.copy.distribution.as_ref().is_none_or(Distribution::has_one_copy) {
-                true => is_found,
-                false => has_hash_among(side, &sql::list(found.iter().map(|(_, hash)| hash))),
-            };
-        statements.push(format!("DELETE FROM {} AS t WHERE {is_wrong}", self.pair.copy.own_rows()));
-        if !own.is_empty() {
-            statements.push(insert(&[sent.as_slice(), &own].concat(), "had_row"));
-        }
-        statements.push(insert(&sent, "NOT had_row"));
-        target.execute(&statements.join("; ")).map(drop)
+    /// The condition for the target's wrong rows, by where they are.
+    fn find(&self, mapping: &RelationMapping, writer: &mut Writer) -> Result<String> {
+        let side = &self.pair.target;
+        writer.plan_freely(&mapping.table)?;
+        writer.turn_to_with(mapping, &ValueSetting::ALL)?;
+        let places: Vec<String> = writer.connection()?.column(&format!(
+            "SELECT {} FROM {} AND {}",
+            side.place,
+            side.from(),
+            self.condition(side, |kind| kind == Kind::Extra)
+        ))?;
+        // That query may have emptied the path, to print names as the source did.
+        writer.execute(&format!("SELECT {}", settings::user_search_path(Scope::Transaction)))?;
+        Ok(side.is_at(places.iter().map(String::as_str)))
     }
-}
-
-/// For a reference table, whose rows are in other places on each node: as many rows with each hash as are listed.
-fn has_hash_among(side: &Rows, hashes: &str) -> String {
-    format!(
-        "t.ctid IN (SELECT place FROM (SELECT t.ctid AS place, {hash} AS hash, pg_catalog.row_number() OVER (PARTITION BY {hash}) AS n \
-         FROM {} AND {hash} = ANY ('{{{hashes}}}'::int8[])) AS found \
-         WHERE n <= pg_catalog.cardinality(pg_catalog.array_positions('{{{hashes}}}'::int8[], hash)))",
-        side.from(),
-        hash = side.row_hash()
-    )
 }

@@ -18,7 +18,28 @@ const MIN_COPIED_OVER_SET: usize = 200;
 const MAX_INSERT_SET_BYTES: usize = 1 << 20;
 
 impl Writer {
+    /// For the stream's rows. An AFTER trigger runs at the end of its statement, and must not see later rows.
     pub fn insert(&mut self, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
+        if !mapping.table.triggers.is_some_and(|triggers| triggers.after_insert) {
+            return self.load(mapping, rows);
+        }
+        let mut cells = Vec::new();
+        for row in rows.iter() {
+            if mapping.table.has_rules {
+                let mut alone = Rows::default();
+                alone.push_row(row);
+                self.load(mapping, &alone)?;
+                self.finish()?;
+            } else {
+                mapping.spread(Operation::Insert, row, &mut cells);
+                self.queue_row(mapping, Kind::Insert, &cells, Expect::Anything)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// With as few statements as it can.
+    pub fn load(&mut self, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
         let continues_copy =
             self.pipeline.open_copy().is_some_and(|copy| copy.mapping == mapping.id);
         let (bytes, has_columns) = (rows.copy_tuples().len(), mapping.assigned().next().is_some());

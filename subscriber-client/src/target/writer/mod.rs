@@ -1,14 +1,17 @@
 //! One connection that writes rows, with its transaction and its settings.
 
+mod converted_values;
 mod emptying;
 mod inserts;
 mod workers;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use pgmi_wire::Cell;
 use rustc_hash::FxHashMap;
 
+pub use self::converted_values::ChangedValue;
 pub use self::emptying::{Emptied, IdentityColumns, truncate_statements};
 use self::workers::Workers;
 use super::make_way::UniqueExpressions;
@@ -18,10 +21,12 @@ use super::{RelationMapping, TargetTable};
 use crate::model::error::{Result, SqlState};
 use crate::model::interrupt::Task;
 use crate::model::oid::TargetOid;
+use crate::model::tally::Growth;
 use crate::model::{captured, sql};
 use crate::pg::settings::{self, Scope, ValueSetting};
-use crate::pg::{Connection, Query, Reply, ToSql, Transaction, bind, citus};
-use crate::store::{Advance, TargetSession};
+use crate::pg::{Connection, Query, Reply, Server, ToSql, Transaction, bind, citus};
+use crate::store::{Activity, Advance, TargetSession, row_counts};
+use crate::target::NotValid;
 
 /// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
 const SETTINGS: [(&str, &str); 4] = [
@@ -65,6 +70,17 @@ impl Writer {
         let mut connection = target_session.target.connect_for_rows(encoding)?;
         Self::act_as_replica(&mut connection)?;
         target_session.join(&mut connection)?;
+        Self::of(connection, target_session.activity.clone())
+    }
+
+    /// For a command that writes beside the client, and so is no part of its session.
+    pub fn connect_alone(target: &Server, encoding: &str) -> Result<Self> {
+        let mut connection = target.connect_for_rows(encoding)?;
+        Self::act_as_replica(&mut connection)?;
+        Self::of(connection, Activity::default())
+    }
+
+    fn of(mut connection: Connection, activity: Activity) -> Result<Self> {
         let own = connection.query(&settings::user_settings(Scope::Session))?;
         let mut differing = Vec::new();
         for (place, setting) in ValueSetting::ALL.into_iter().enumerate() {
@@ -74,7 +90,7 @@ impl Writer {
         }
         let workers = connection.loads_citus.then(Workers::default);
 
-        let pipeline = Pipeline::new(connection, target_session.activity.clone());
+        let pipeline = Pipeline::new(connection, activity);
         Ok(Self {
             pipeline,
             differing,
@@ -125,14 +141,10 @@ impl Writer {
         self.queue_fixed(statement, &[], Expect::Anything)
     }
 
-    /// Has the rest of the transaction scan and hash this table, and not look its rows up.
-    pub fn plan_scans(&mut self, table: &TargetTable) -> Result<()> {
-        const SCANS: [(&str, &str); 4] = [
-            ("enable_seqscan", "on"),
-            ("enable_hashjoin", "on"),
-            ("enable_mergejoin", "on"),
-            ("enable_nestloop", "off"),
-        ];
+    /// Lets the rest of the transaction scan and hash this table too, and not only look its rows up.
+    pub fn plan_freely(&mut self, table: &TargetTable) -> Result<()> {
+        const SCANS: [(&str, &str); 3] =
+            [("enable_seqscan", "on"), ("enable_hashjoin", "on"), ("enable_mergejoin", "on")];
         self.note_written(table)?;
         let queries = match table.is_of_citus() {
             true => citus::set_everywhere(SCANS),
@@ -181,12 +193,25 @@ impl Writer {
         // Deferred triggers run at the commit.
         self.fix_settings(&[])?;
         self.queue_name_check()?;
+        self.count_rows(advance.slot, &advance.tally.growth)?;
         self.queue_fixed(Advance::STATEMENT, &advance.parameters(), Expect::Anything)?;
         if self.finish()?.rows != 1 {
             return Err(Advance::conflict());
         }
         crate::telemetry::failpoint::crash_point("before-commit");
         self.end_with_commit()
+    }
+
+    /// Queues the statement that records how many rows this transaction has added to each table.
+    pub fn count_rows(&mut self, slot: &str, growth: &BTreeMap<TargetOid, Growth>) -> Result<()> {
+        if growth.is_empty() {
+            return Ok(());
+        }
+        self.queue_fixed(
+            row_counts::GROW,
+            &row_counts::grow(slot, growth).parameters,
+            Expect::Anything,
+        )
     }
 
     fn end_with_commit(&mut self) -> Result<()> {
@@ -278,6 +303,30 @@ impl Writer {
         Ok(read)
     }
 
+    /// Runs `work` so that the old rows which it writes get past the table's NOT VALID constraints.
+    pub fn past_not_valid<T>(
+        &mut self,
+        table: &TargetTable,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        if !table.may_have_not_valid() {
+            return work(self);
+        }
+        let user = self.connection()?.user();
+        let (dropped, kept): (Vec<NotValid>, Vec<NotValid>) =
+            NotValid::of(table, self.connection()?)?
+                .into_iter()
+                .partition(NotValid::can_be_dropped);
+        dropped.iter().try_for_each(|constraint| self.alter(constraint, NotValid::drop))?;
+        let value = work(self).and_then(|value| self.finish().map(|_| value)).map_err(|error| {
+            kept.iter()
+                .find(|constraint| constraint.raised(&error))
+                .map_or(error, |constraint| constraint.refusal(table, &user))
+        })?;
+        dropped.iter().try_for_each(|constraint| self.alter(constraint, NotValid::restore))?;
+        Ok(value)
+    }
+
     /// Drops or restores a constraint or an index, under the settings that printed it.
     pub fn alter<T>(
         &mut self,
@@ -298,7 +347,7 @@ impl Writer {
         self.turn_to_with(mapping, &mapping.fixed_settings)
     }
 
-    pub(super) fn turn_to_with(
+    pub fn turn_to_with(
         &mut self,
         mapping: &RelationMapping,
         fixed: &[ValueSetting],

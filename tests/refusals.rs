@@ -1,36 +1,63 @@
-//! `check` and `run` name the targets that cannot keep the promise, and each printed fix runs.
+//! `check` and `run` refuse the targets that cannot keep the promise, and each printed fix runs.
 
 use crate::support::*;
 
 const CHECK: &str = "check --publication pub";
 
-/// Both commands warn, and no longer do once the printed fix has run.
+/// Both commands refuse before a row is written, and no longer do once the printed fix has run.
 #[track_caller]
-fn assert_warned_until_fixed(pair: &Pair, words: &str) {
-    let fix = pair.pgmi(CHECK).succeeded().says(&[words]).fix_of(words);
-    assert_eq!(pair.run("").succeeded().fix_of(words), fix);
-    pair.target.sql(&fix);
-    assert!(
-        !pair.pgmi(CHECK).succeeded().mentions(words) && !pair.run("").succeeded().mentions(words)
-    );
+fn assert_refused_until_fixed(pair: &Pair, words: &str, fixed: &Db) {
+    let fix = pair.pgmi(CHECK).failed(&[words]).fix_of(words);
+    assert_eq!(pair.run("").failed(&[words]).fix_of(words), fix);
+    assert_eq!(pair.target.count("t"), 0);
+    fixed.sql(&fix);
+    pair.pgmi(CHECK).succeeded();
+    pair.run("").succeeded();
+    pair.assert_equal();
 }
 
 #[test]
-fn an_unlogged_table_or_partition_is_named() {
+fn partitions_whose_keys_do_not_tell_them_apart_are_refused_through_their_root() {
+    let pair = Pair::new(
+        "CREATE TABLE t (year int, id int) PARTITION BY LIST (year);
+         CREATE TABLE t1 PARTITION OF t (PRIMARY KEY (id)) FOR VALUES IN (2020);
+         CREATE TABLE t2 PARTITION OF t (PRIMARY KEY (id)) FOR VALUES IN (2021); ALTER TABLE t REPLICA IDENTITY FULL",
+    );
+    pair.source.sql("INSERT INTO t VALUES (2020, 7), (2021, 7)");
+    pair.publish_as("FOR TABLE t WITH (publish_via_partition_root)");
+    assert_refused_until_fixed(&pair, "another partition's row", &pair.source);
+    pair.target.sql("TRUNCATE t1");
+    pair.source.sql("DELETE FROM t WHERE year = 2020");
+    pair.run("").succeeded();
+    assert_eq!(pair.target.rows("TABLE t"), ["2021|7"]);
+}
+
+#[test]
+fn a_table_that_becomes_unlogged_is_refused_and_then_compared() {
+    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY)");
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    pair.publish();
+    pair.run("").succeeded();
+    pair.target.sql("ALTER TABLE t SET UNLOGGED; TRUNCATE t");
+    assert_refused_until_fixed(&pair, "UNLOGGED", &pair.target);
+}
+
+#[test]
+fn an_unlogged_table_or_partition_is_refused() {
     for target in [
         "CREATE UNLOGGED TABLE t (id int PRIMARY KEY)",
         "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE UNLOGGED TABLE \"T 1\" PARTITION OF t DEFAULT",
     ] {
         let pair = Pair::new("");
-        pair.source.sql("CREATE TABLE t (id int PRIMARY KEY)");
+        pair.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
         pair.target.sql(target);
         pair.publish();
-        assert_warned_until_fixed(&pair, "UNLOGGED");
+        assert_refused_until_fixed(&pair, "UNLOGGED", &pair.target);
     }
 }
 
 #[test]
-fn a_generated_column_that_replaces_the_sources_value_is_named() {
+fn a_generated_column_that_replaces_the_sources_value_is_refused() {
     let generated = "CREATE TABLE t (a int PRIMARY KEY, b int GENERATED ALWAYS AS (a + 2) STORED)";
     let partitioned = generated.replace("TABLE t", "TABLE root")
         + " PARTITION BY LIST (a); CREATE TABLE t PARTITION OF root DEFAULT";
@@ -43,14 +70,12 @@ fn a_generated_column_that_replaces_the_sources_value_is_named() {
         pair.source.sql("CREATE TABLE t (a int PRIMARY KEY, b int); INSERT INTO t VALUES (1, 50)");
         pair.target.sql(&target);
         pair.publish();
-        assert_warned_until_fixed(&pair, "generated column");
-        pair.pgmi("resync t").succeeded();
-        pair.assert_equal();
+        assert_refused_until_fixed(&pair, "generated column", &pair.target);
     }
 }
 
 #[test]
-fn a_column_that_both_sides_generate_is_named_only_if_they_differ() {
+fn a_column_that_both_sides_generate_is_refused_only_if_they_differ() {
     if !needs_plugin() {
         return;
     }
@@ -59,11 +84,11 @@ fn a_column_that_both_sides_generate_is_named_only_if_they_differ() {
     pair.publish();
     assert!(!pair.pgmi(CHECK).succeeded().mentions("generated"));
     pair.target.sql(&format!("DROP TABLE t; {}", table.replace('2', "3")));
-    assert_warned_until_fixed(&pair, "generated column");
+    assert_refused_until_fixed(&pair, "generated column", &pair.target);
 }
 
 #[test]
-fn foreign_partitions_are_named_and_rule_out_apply_jobs() {
+fn foreign_partitions_are_refused() {
     let pair = Pair::new("");
     pair.source.sql("CREATE TABLE t (id int PRIMARY KEY, v text)");
     pair.target.sql(&format!(
@@ -75,13 +100,10 @@ fn foreign_partitions_are_named_and_rule_out_apply_jobs() {
         pair.target_server.port
     ));
     pair.publish();
-    let check = pair.pgmi(CHECK).succeeded().says(&["foreign partitions, such as public.t0"]);
-    pair.target.sql(&check.fix_of("no index"));
-    pair.pgmi(&format!("{CHECK} --apply-jobs 2")).failed(&["--apply-jobs 2 cannot work"]);
-    pair.run("").succeeded().says(&["foreign partitions, such as public.t0"]);
-    pair.source.sql("INSERT INTO t SELECT generate_series(1, 9000)");
-    pair.run("--apply-jobs 2").succeeded().says(&["going on with one job"]);
-    pair.assert_equal();
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    pair.pgmi(CHECK).failed(&["foreign partitions, such as public.t0"]);
+    pair.run("").failed(&["foreign partitions, such as public.t0"]);
+    assert_eq!(pair.target.count("t"), 0);
 }
 
 #[test]
@@ -108,15 +130,15 @@ fn the_fixes_for_a_missing_schema_and_for_a_partitions_columns_run() {
 }
 
 #[test]
-fn no_copy_warns_of_a_slot_that_was_read_or_advanced_and_not_of_a_new_one() {
+fn no_copy_refuses_a_slot_that_was_read_and_warns_of_one_that_was_advanced() {
     let version = if *VIA == Via::Plugin { "format_version" } else { "proto_version" };
     let get = format!(
         "SELECT count(*) FROM pg_logical_slot_get_binary_changes('s', NULL, NULL, 'publication_names', 'pub', '{version}', '1')"
     );
-    for (usage, is_used) in [
-        (get.as_str(), true),
-        ("SELECT pg_replication_slot_advance('s', pg_current_wal_lsn())", true),
-        ("", false),
+    for (usage, is_used, code) in [
+        (get.as_str(), true, 1),
+        ("SELECT pg_replication_slot_advance('s', pg_current_wal_lsn())", true, 0),
+        ("", false, 0),
     ] {
         let pair = Pair::streaming("CREATE TABLE t (n int)");
         pair.source.each(&format!(
@@ -125,8 +147,9 @@ fn no_copy_warns_of_a_slot_that_was_read_or_advanced_and_not_of_a_new_one() {
         let is_warned = |output: Output| {
             output.mentions("already have been read") || output.mentions("already been read")
         };
-        assert_eq!(is_warned(pair.pgmi(&format!("{CHECK} --no-copy")).succeeded()), is_used);
-        assert_eq!(is_warned(pair.catch_up()), is_used);
+        assert_eq!(is_warned(pair.pgmi(&format!("{CHECK} --no-copy")).exited(code)), is_used);
+        assert_eq!(is_warned(pair.run("--no-copy").exited(code)), is_used);
+        pair.run("--no-copy --adopt-slot").succeeded();
         assert!(!is_warned(pair.catch_up()));
     }
 }

@@ -1,0 +1,201 @@
+//! The rows and values that a DDL statement must not take from the target, and keeping count of pgmi's.
+
+use super::{Before, DdlTables};
+use crate::model::error::{Error, Result};
+use crate::model::oid::TargetOid;
+use crate::model::sql::{self, TableName};
+use crate::model::table::TableRecord;
+use crate::model::tally::Growth;
+use crate::pg::{Transaction, bind};
+use crate::schema::replay::{Command, outcome, own_objects};
+use crate::store::row_counts;
+use crate::target::{TargetTable, find_empty};
+
+/// Counting the rows of a larger partition would hold up the stream, so its root's count is given up instead.
+const MAX_COUNTED_BYTES: u64 = 128 << 20;
+
+impl DdlTables<'_> {
+    pub(super) fn record_of(&self, table: TargetOid) -> Option<&TableRecord> {
+        let own = self.records.iter().filter(|record| record.target == Some(table));
+        own.max_by_key(|record| record.is_published)
+    }
+
+    /// Fails if the statement drops a table or a column that holds more than the source has sent.
+    pub(super) fn check_dropped_rows(
+        &self,
+        command: &Command,
+        target: &mut Transaction,
+    ) -> Result<()> {
+        let mut dropped = Vec::new();
+        for object in &command.drops.objects {
+            let found =
+                object.table.as_ref().map(|name| outcome::find(name, target)).transpose()?;
+            dropped.extend(found.flatten().map(|table| (table, object.kind == "table")));
+        }
+        dropped.dedup();
+        for &(oid, is_whole) in &dropped {
+            let Some(table) = self.describe(oid, target)? else { continue };
+            let ancestors = outcome::ancestors(oid, target)?;
+            self.check_own_rows(&table, &ancestors, target)?;
+            let Some(record) = self.record_of(oid).filter(|_| is_whole) else { continue };
+            if record.is_published {
+                self.check_no_stand_in(
+                    [Some(&record.name), record.history.former_name.as_ref()],
+                    oid,
+                    target,
+                )?;
+            }
+            // A partition's columns last as long as its parent does.
+            let keeps_columns = ancestors.iter().any(|&above| !dropped.contains(&(above, true)));
+            let Some(sent) = record.source.columns.as_ref().filter(|_| !keeps_columns) else {
+                continue;
+            };
+            let own = table.own_columns(|name| sent.iter().any(|column| column.name == name));
+            let own = sql::list(
+                own.map(|column| format!("{}.{}", table.name, sql::pretty(&column.name))),
+            );
+            if !own.is_empty() {
+                return Err(own_objects::refusal(&format!(
+                    "column {own}, which only the target has"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// A published table is the source's to drop, as it is the source's to truncate.
+    fn check_own_rows(
+        &self,
+        table: &TargetTable,
+        ancestors: &[TargetOid],
+        target: &mut Transaction,
+    ) -> Result<()> {
+        let record = self.record_of(table.oid);
+        if record.is_some_and(|record| record.is_published && record.source.unlisted.is_none()) {
+            return Ok(());
+        }
+        let family = outcome::family(&[table.oid], &[], target)?;
+        let counts = row_counts::load(target, self.setup.slot, &family)?;
+        let is_followed =
+            |oid: &TargetOid| counts.contains_key(oid) || self.record_of(*oid).is_some();
+        // Each row is judged once, with the highest table that pgmi has written it to.
+        let is_of_extension = "EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = $1 AND deptype = 'e')";
+        if ancestors.iter().any(is_followed)
+            || table.is_partitioned && !is_followed(&table.oid)
+            || target.holds(bind!(is_of_extension, table.oid))?
+        {
+            return Ok(());
+        }
+        let members = family
+            .iter()
+            .filter(|&oid| is_followed(oid) && (table.is_partitioned || *oid == table.oid));
+        let written: Option<u64> = members.map(|oid| counts.get(oid)?.written_rows()).sum();
+        let Some(written) = written else { return Ok(()) };
+        match table.count_rows(target)?.saturating_sub(written) {
+            0 => Ok(()),
+            own => Err(own_objects::refusal(&format!(
+                "the values in {own} row(s) of {} that did not come from the source",
+                table.name
+            ))),
+        }
+    }
+
+    /// Fails if one of these names, which a table with rows gives up or has given up, is that of a table on the
+    /// source that is not published. The target would then have an empty table in its place.
+    pub(super) fn check_no_stand_in<'n>(
+        &self,
+        names: impl IntoIterator<Item = Option<&'n TableName>>,
+        table: TargetOid,
+        target: &mut Transaction,
+    ) -> Result<()> {
+        for name in names.into_iter().flatten() {
+            if !(self.setup.has_unpublished)(name)? {
+                continue;
+            }
+            let described = self.describe(table, target)?;
+            // The probe leaves the user's path set.
+            let is_empty = !find_empty(target, described.as_slice())?.is_empty();
+            target.execute("SET LOCAL search_path = ''")?;
+            if !is_empty {
+                let publication =
+                    self.setup.options.publications.first().map_or("", String::as_str);
+                return Err(Error::stop(
+                    format!(
+                        "the source has replaced {name} by a table that is not published, so the target's would be empty"
+                    ),
+                    format!(
+                        "on the source, run: ALTER PUBLICATION {publication} ADD TABLE {name};"
+                    ),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Call it before the statement runs. A partition's rows count for the published table that it is under.
+    pub(super) fn count_moved_rows(
+        &self,
+        command: &Command,
+        before: &Before,
+        target: &mut Transaction,
+    ) -> Result<()> {
+        let slot = self.setup.slot;
+        if let Some(partition) = before.partition.filter(|_| command.has_words("attach partition"))
+        {
+            let rows = row_counts::written_rows(target, slot, partition)?.unwrap_or(0);
+            let below = outcome::family(&[partition], &[], target)?;
+            for &root in before
+                .concerned
+                .iter()
+                .filter(|&&table| !below.contains(&table) && self.record_of(table).is_some())
+            {
+                target.execute(row_counts::grow_one(slot, root, Growth::by(rows as i64)))?;
+            }
+            return Ok(());
+        }
+        let mut leaving: Vec<TargetOid> = before.partition.into_iter().collect();
+        for object in command.drops.objects.iter().filter(|object| object.kind == "table") {
+            leaving.extend(
+                object
+                    .table
+                    .as_ref()
+                    .map(|name| outcome::find(name, target))
+                    .transpose()?
+                    .flatten(),
+            );
+        }
+        for &partition in &leaving {
+            let mut roots = outcome::ancestors(partition, target)?;
+            if roots.iter().any(|above| leaving.contains(above)) {
+                continue;
+            }
+            // A table that only the stream has shown may get its rows through its partitions' own records.
+            let has_own_rows = self
+                .record_of(partition)
+                .is_some_and(|record| record.source.unlisted.is_none())
+                || row_counts::written_rows(target, slot, partition)?.is_some_and(|rows| rows > 0)
+                    && roots.iter().all(|&root| {
+                        self.record_of(root).is_none_or(|record| record.source.unlisted.is_some())
+                    });
+            roots.retain(|&root| self.record_of(root).is_some());
+            if roots.is_empty() || has_own_rows {
+                continue;
+            }
+            let is_small =
+                "(SELECT sum(pg_relation_size(relid)) FROM pg_partition_tree($1::oid)) <= $2";
+            let table = self.describe(partition, target)?.filter(|table| !table.is_of_citus());
+            match table {
+                Some(table) if target.holds(bind!(is_small, partition, MAX_COUNTED_BYTES))? => {
+                    let rows = table.count_rows(target)?;
+                    let taken = roots.iter().map(|&root| (root, Growth::by(-(rows as i64))));
+                    target.execute(row_counts::grow(
+                        slot,
+                        &taken.chain([(partition, Growth::to(rows))]).collect(),
+                    ))?;
+                }
+                _ => row_counts::forget(target, slot, &[&roots[..], &[partition]].concat())?,
+            }
+        }
+        Ok(())
+    }
+}

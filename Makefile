@@ -45,7 +45,8 @@ test-versions:
 	@scripts/setup.sh test
 	scripts/test-versions.sh $(ARGS)
 
-RELEASE_COMMIT ?= 5877b69
+# Release 0.2. Release 0.1 is 5877b69.
+RELEASE_COMMIT ?= 59ca936
 test-release:
 	@scripts/setup.sh test
 	scripts/test-release.sh $(RELEASE_COMMIT)

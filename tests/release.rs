@@ -1,4 +1,4 @@
-//! The last release beside this tree: its client with this plugin, its plugin with this client, and
+//! An earlier release beside this tree: its client with this plugin, its plugin with this client, and
 //! its state after a kill in every phase. `make test-release` builds it; otherwise these are skipped.
 
 use std::path::PathBuf;
@@ -54,6 +54,11 @@ impl Release {
         Process::spawn(&mut self.command("release", arguments)).wait()
     }
 
+    /// Whether it is 0.1, whose plugin has only format 1 and whose state has version 1.
+    fn is_first(&self) -> bool {
+        self.pgmi("--version").mentions(" 0.1.")
+    }
+
     fn run(&self, flags: &str) -> Output {
         self.pgmi(&format!("run --publication pub --until now {flags}"))
     }
@@ -80,7 +85,7 @@ impl Release {
         let objects = "SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' UNION ALL \
                        SELECT conname FROM pg_constraint WHERE contype = 'f' ORDER BY 1";
         assert_eq!(pair.target.rows(objects), pair.source.rows(objects));
-        assert_eq!(pair.target.rows("TABLE pgmi.version"), ["2"]);
+        assert_eq!(pair.target.rows("TABLE pgmi.version"), ["3"]);
         assert_eq!(
             pair.target.count("pgmi.deferred_ddl") + pair.target.count("pg_prepared_xacts"),
             0
@@ -111,12 +116,15 @@ fn this_client_works_with_the_released_plugin() {
     release.install_plugin();
     pair.pgmi("check --publication pub --copy-schema").succeeded();
     pair.run("--copy-schema --copy-jobs 2").succeeded();
-    // Only the released plugin lacks this option, which shows that it is the one loaded.
-    pair.run("--no-read-ahead").failed(&["upgrade the plugin"]);
+    if release.is_first() {
+        // Only that plugin lacks this option, which shows that it is the one loaded.
+        pair.run("--no-read-ahead").failed(&["upgrade the plugin"]);
+    }
     pair.source.each(TRAFFIC);
     pair.both("ALTER TABLE child ALTER n TYPE text; ALTER TABLE child ALTER n TYPE numeric USING n::numeric");
     for flags in ["", "--compression lz4 --apply-jobs 2", "--compression none"] {
-        release.upgrade(flags).says(&["writes only format version 1"]);
+        let output = release.upgrade(flags);
+        assert_eq!(output.mentions("writes only format version 1"), release.is_first());
     }
     pair.assert_no_crash();
     pair.pgmi("cutover").succeeded();
@@ -125,6 +133,9 @@ fn this_client_works_with_the_released_plugin() {
 #[test]
 fn with_the_released_plugin_hash_partitions_on_an_enum_are_a_stop_with_a_fix() {
     let Some(release) = Release::new("--copy-schema") else { return };
+    if !release.is_first() {
+        return skip("it needs release 0.1");
+    }
     let pair = &release.pair;
     release.install_plugin();
     pair.source.sql(&format!(
@@ -218,16 +229,18 @@ fn a_resync_that_was_killed_is_finished() {
 }
 
 #[test]
-fn commands_work_beside_a_released_client_and_leave_its_state_alone() {
+fn beside_a_released_client_commands_only_read_its_state() {
     let Some(release) = Release::new("") else { return };
     let pair = &release.pair;
     let mut client = Process::spawn(&mut release.command("release", "run --publication pub"));
     client.wait_for_log("streaming from");
     pair.source.each(TRAFFIC);
-    for command in ["check --publication pub", "verify", "resync log", "cutover"] {
-        pair.pgmi(command).succeeded();
+    let version = pair.target.value("TABLE pgmi.version");
+    pair.pgmi("check --publication pub").succeeded();
+    for command in ["verify", "resync log", "cutover --fence"] {
+        pair.pgmi(command).failed(&["a client of an earlier release is running"]);
     }
-    assert_eq!(pair.target.rows("TABLE pgmi.version"), ["1"]);
+    assert_eq!(pair.target.value("TABLE pgmi.version"), version);
     let status =
         |output: Output| serde_json::from_str::<Value>(&output.succeeded().stdout).unwrap();
     let (old, new) = (status(release.pgmi("status --json")), status(pair.pgmi("status --json")));
@@ -240,7 +253,7 @@ fn commands_work_beside_a_released_client_and_leave_its_state_alone() {
     pair.target.wait_for("EXISTS (SELECT FROM pgmi.hold)");
     drop((verify, client, writer));
     release.upgrade("").says(&["copied 0 rows"]);
-    release.run("").failed(&["version 2", "upgrade pgmi"]);
+    release.run("").failed(&["version 3", "upgrade pgmi"]);
 }
 
 #[test]

@@ -89,13 +89,20 @@ fn draw(templates: &[&str], random: &mut StdRng) -> String {
     words.map(fill).collect()
 }
 
-/// Old rows that wait for a new copy may fail a later statement. That is the only stop allowed, and its fix must work.
+/// Old rows that wait for a new copy may fail a later statement, and an unlogged table may have taken the name of one
+/// with rows. Those are the only stops allowed, and their fixes must work.
 fn follow_stops(pair: &Pair, mut output: Output) -> Output {
-    while let Some((_, rest)) = output.stderr.rsplit_once("empty them with: pgmi ") {
-        eprintln!("stopped: {rest}");
-        output = pair.pgmi(rest.lines().next().unwrap());
+    loop {
+        if let Some((_, rest)) = output.stderr.rsplit_once("empty them with: pgmi ") {
+            eprintln!("stopped: {rest}");
+            output = pair.pgmi(rest.lines().next().unwrap());
+        } else if output.mentions(" SET LOGGED;") {
+            pair.source.sql(&output.fixes("source"));
+            output = pair.run("");
+        } else {
+            return output.succeeded();
+        }
     }
-    output.succeeded()
 }
 
 /// Kills the client, unless it has stopped.

@@ -248,7 +248,6 @@ fn a_detach_that_was_left_unfinished_is_a_stop_with_its_fix() {
     pair.source.sql("INSERT INTO t0 VALUES (50, 50)");
     pair.source.sql(&pair.run("").failed(&["FINALIZE"]).fixes("source"));
     pair.target.sql(&pair.run("").exited(1).fixes("target"));
-    pair.target.sql(&pair.run("").failed(&["already holds rows"]).fixes("target"));
     pair.run("").succeeded();
     pair.assert_equal();
     assert_eq!(pair.target.count("t0"), 11);
@@ -273,5 +272,20 @@ fn ddl_on_a_type_at_any_depth_during_a_copy_leaves_the_right_values() {
     );
     drop(gate);
     pair.settle_or_exit(&mut client);
+    pair.assert_equal();
+}
+
+#[test]
+fn rows_from_before_a_table_was_unlogged_are_emptied_for_later_ddl_only_when_asked() {
+    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY, v int)");
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    pair.publish_as("FOR ALL TABLES");
+    pair.run("--ddl").succeeded();
+    pair.source.each(
+        "ALTER TABLE t SET UNLOGGED\nUPDATE t SET v = 1\nALTER TABLE t SET LOGGED\nALTER TABLE t ALTER v SET NOT NULL",
+    );
+    pair.run("").failed(&["contains null values", "pgmi resync public.t"]);
+    assert_eq!(pair.target.count("t"), 1);
+    pair.pgmi("resync t").succeeded();
     pair.assert_equal();
 }

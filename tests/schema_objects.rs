@@ -254,8 +254,7 @@ fn copied_triggers_write_nothing_until_the_cutover_or_drop() {
             .each("INSERT INTO t VALUES (1)\nCREATE TABLE later (id int PRIMARY KEY REFERENCES t)");
         pair.run("--copy-schema").succeeded();
         last.iter().for_each(|command| drop(pair.pgmi(command).succeeded()));
-        // The source's event trigger has seen `drop` remove the note of the slot's owner.
-        pair.source.sql("DELETE FROM audit WHERE ctid = (SELECT max(ctid) FROM audit) AND what = 'DROP PUBLICATION'");
+
         pair.assert_equal();
         assert_same_dumps(&pair);
     }

@@ -108,11 +108,11 @@ fn text_forms_are_read_the_same_under_any_settings_of_the_target() {
     pair.publish();
     pair.run("").succeeded();
     // The conflict rolls back a change of settings in the middle of the transaction.
-    pair.target.sql("INSERT INTO converted VALUES (3, '2030-01-01 10:00+00')");
+    pair.target.sql("INSERT INTO converted VALUES (3, '2030-01-01 10:00+09')");
     (2..5).for_each(insert);
     pair.source.sql("DELETE FROM whole WHERE p[0] = 0.1234567892");
     pair.run("--on-conflict skip").succeeded();
-    assert_eq!(pair.target.count("converted WHERE at = '2030-01-01 10:00+00'"), 4);
+    assert_eq!(pair.target.count("converted WHERE at = '2030-01-01 10:00+09'"), 4);
     assert_eq!(pair.target.count("plain WHERE zone = 'Asia/Tokyo'"), 4);
     assert_eq!(pair.target.count("t WHERE a[1] IS NULL AND a[2] = 'NULL'"), 4);
     pair.source.assert_same(&pair.target, &["public.t".into(), "public.whole".into()]);

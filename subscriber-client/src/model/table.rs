@@ -104,6 +104,11 @@ impl TableState {
         Self::Streaming { copy_lsn: Some(lsn), contents: Contents::InStep }
     }
 
+    /// Whether it waits for a copy that replaces pgmi's earlier rows by emptying the table.
+    pub fn is_to_reload(&self) -> bool {
+        *self != Self::New && self.copy_method() == Some(CopyMethod::Reload)
+    }
+
     /// How the copy that it waits for is made. `None` if it streams.
     pub fn copy_method(&self) -> Option<CopyMethod> {
         match *self {
@@ -179,9 +184,7 @@ impl TableRecord {
 
     /// Whether its copy may begin by emptying the target table.
     pub fn awaits_emptying(&self) -> bool {
-        self.is_published
-            && self.state != TableState::New
-            && self.state.copy_method() == Some(CopyMethod::Reload)
+        self.is_published && self.state.is_to_reload()
     }
 
     pub fn awaits_comparison(&self) -> bool {

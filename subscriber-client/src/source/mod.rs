@@ -28,7 +28,7 @@ pub use info::{SourceInfo, mark, mark_queries, marked};
 pub use pacing::has_backlog;
 pub use partition_keys::keys_unique_per_partition;
 pub use pgoutput::Route;
-pub use publication_monitor::{Listing, PublicationMonitor};
+pub use publication_monitor::{Listing, PublicationMonitor, Unpublished};
 pub use published_tables::{HASHES_ENUM, PublishedTables};
 pub use replication::ReplicationConnection;
 pub use row_filter::RowFilters;

@@ -56,6 +56,13 @@ pub struct Listing {
     running: Vec<u64>,
 }
 
+#[derive(serde::Deserialize)]
+pub struct Unpublished {
+    /// The table, and all below it.
+    pub family: Vec<SourceOid>,
+    pub is_unlogged: bool,
+}
+
 impl Listing {
     /// Whether it is sure to show what this transaction did.
     pub fn shows(&self, xid: u64) -> bool {
@@ -108,18 +115,21 @@ impl PublicationMonitor {
         Ok(self.tables())
     }
 
-    /// Whether the source now has a table of this name, none of whose rows are published.
-    pub fn has_unpublished(&self, name: &TableName) -> Result<bool> {
-        let family: Vec<SourceOid> = lock(&self.source).column(bind!(
-        "WITH RECURSIVE family (oid) AS (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
-             WHERE nspname = $1 AND relname = $2 AND relkind IN ('r', 'p') \
-             UNION ALL SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid) SELECT oid::int8 FROM family",
-        name.schema,
-        name.name
-    ))?;
-        let is_in_family =
-            |table: &Arc<SourceTable>| table.fingerprint.oids().any(|oid| family.contains(&oid));
-        Ok(!family.is_empty() && !self.refresh()?.tables.iter().any(is_in_family))
+    /// The table that the source now has under this name, if none of its rows are published.
+    pub fn find_unpublished(&self, name: &TableName) -> Result<Option<Unpublished>> {
+        let found: Option<Unpublished> = lock(&self.source).select_one(bind!(
+            "SELECT relpersistence = 'u' AS is_unlogged, ARRAY(WITH RECURSIVE family (oid) AS ( \
+                 SELECT c.oid UNION ALL SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid) \
+                 SELECT oid::int8 FROM family) AS family \
+             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relname = $2 AND relkind IN ('r', 'p')",
+            name.schema,
+            name.name
+        ))?;
+        let Some(found) = found else { return Ok(None) };
+        let is_in_family = |table: &Arc<SourceTable>| {
+            table.fingerprint.oids().any(|oid| found.family.contains(&oid))
+        };
+        Ok((!self.refresh()?.tables.iter().any(is_in_family)).then_some(found))
     }
 
     /// As `refresh`, for a source that captures its DDL.

@@ -87,12 +87,15 @@ pub fn remove(source: &mut Connection, slot: &str) -> Result<()> {
 /// The users' event triggers stay silent where the role may ask for that, and the commit waits for no standby.
 fn as_far_as_allowed(source: &mut Connection, statements: &str) -> Result<()> {
     let silence = "DO $$ BEGIN SET LOCAL session_replication_role = replica; EXCEPTION WHEN insufficient_privilege THEN END $$";
-    match source.execute(&format!("SET LOCAL synchronous_commit = local; {silence}; {statements}"))
-    {
+    let mut source = source.begin()?;
+    let outcome = source.execute_without_event_triggers(&format!(
+        "SET LOCAL synchronous_commit = local; {silence}; {statements}"
+    ));
+    match outcome.and_then(|()| source.commit()) {
         Err(error) if error.is_fatal() && error.sqlstate() != Some(SqlState::DISK_FULL) => {
             log::debug!("the slot's owner is not recorded on the source: {error}");
             Ok(())
         }
-        outcome => outcome.map(drop),
+        outcome => outcome,
     }
 }

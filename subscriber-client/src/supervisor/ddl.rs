@@ -91,15 +91,15 @@ impl Supervisor {
         let (mut stopped_copies, mut unfit) = (Vec::new(), Vec::new());
         let monitor = streaming.monitor.clone();
         // A migration that is still running may publish the table next.
-        let has_unpublished = |name: &TableName| {
+        let find_unpublished = |name: &TableName| {
             let began = Instant::now();
-            while monitor.has_unpublished(name)? {
-                if !self.keeps_running() || began.elapsed() > MIGRATION_WAIT {
-                    return Ok(true);
+            loop {
+                let found = monitor.find_unpublished(name)?;
+                if found.is_none() || !self.keeps_running() || began.elapsed() > MIGRATION_WAIT {
+                    return Ok(found);
                 }
                 self.endpoints.interrupt().sleep(MIGRATION_POLL)?;
             }
-            Ok(false)
         };
         loop {
             let setup = DdlSetup {
@@ -112,7 +112,7 @@ impl Supervisor {
                 may_empty: self.role != Role::StandInForVerify,
                 skipped: &skipped,
                 unfit: &unfit,
-                has_unpublished: &has_unpublished,
+                find_unpublished: &find_unpublished,
             };
             let mut tables = DdlTables::new(&setup, lsn);
             match streaming.worker.apply_ddl(&setup, &mut tables)? {

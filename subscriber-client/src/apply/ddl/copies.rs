@@ -73,12 +73,11 @@ impl DdlTables<'_> {
         // A new partition reads the rows of tables that it does not name.
         let may_read_all = command.has_words("partition") && named.is_empty();
         let is_in_the_way = |record: &&TableRecord| {
+            // One that is logged again will have readers, so it is emptied only if `pgmi resync` has asked for that.
             let is_unlogged = !record.is_published
-                && command
-                    .facts
-                    .tables
-                    .iter()
-                    .any(|table| table.oid == record.oid() && !table.is_logged);
+                && command.facts.tables.iter().any(|table| {
+                    table.oid == record.oid() && (!table.is_logged || record.state.is_to_reload())
+                });
             let is_read = may_read_all || record.target.is_some_and(|table| named.contains(&table));
             is_about_rows
                 && !self.restarted.contains(&record.oid())
@@ -150,7 +149,7 @@ impl DdlTables<'_> {
             return Ok(CopyMethod::Reload);
         };
         // An unknown count stands for a request of the user only in a table that waits to be reloaded.
-        let may_ask = record.awaits_emptying()
+        let may_ask = record.state.is_to_reload()
             || row_counts::written_rows(target, slot, table.oid)?.is_some();
         if !may_ask || !replacement::may_empty(record, &table, slot, target)? {
             return Ok(CopyMethod::InPlace(Gap::CopyRestarted));

@@ -27,6 +27,7 @@ use crate::schema::replay::own_objects;
 use crate::schema::replay::run::Runner;
 use crate::schema::replay::set_aside::SetAside;
 use crate::schema::replay::{Command, outcome};
+use crate::source::Unpublished;
 use crate::store::{Subscription, row_counts, table_sync, tables};
 use crate::target::{Catalog, TargetTable};
 
@@ -55,8 +56,8 @@ pub struct DdlSetup<'a> {
     pub skipped: &'a [u32],
     /// The tables of each `Need::Copy`.
     pub unfit: &'a [SourceOid],
-    /// Whether the source has a table of this name that is not published.
-    pub has_unpublished: &'a dyn Fn(&TableName) -> Result<bool>,
+    /// The source's table of this name, if it is not published.
+    pub find_unpublished: &'a dyn Fn(&TableName) -> Result<Option<Unpublished>>,
 }
 
 pub struct DdlTables<'a> {
@@ -305,7 +306,7 @@ impl<'a> DdlTables<'a> {
     /// pgmi does not empty a table that has readers, even if its old rows are what fails a statement.
     fn blame_gaps(&self, error: Error, before: &Before) -> Error {
         let has_gap = |record: &&TableRecord| {
-            (record.awaits_copy() || record.awaits_comparison())
+            (!record.state.is_streaming() || record.awaits_comparison())
                 && record.target.is_some_and(|table| before.concerned.contains(&table))
         };
         let names = sql::join(

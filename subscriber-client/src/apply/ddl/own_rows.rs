@@ -109,7 +109,14 @@ impl DdlTables<'_> {
         target: &mut Transaction,
     ) -> Result<()> {
         for name in names.into_iter().flatten() {
-            if !(self.setup.has_unpublished)(name)? {
+            let Some(found) = (self.setup.find_unpublished)(name)? else { continue };
+            // One whose rows the target has by now leaves the publication only later in the stream.
+            let has_rows = |record: &TableRecord| {
+                record.is_published
+                    && record.source.unlisted.is_none()
+                    && found.family.contains(&record.oid())
+            };
+            if self.records.iter().any(has_rows) {
                 continue;
             }
             let described = self.describe(table, target)?;
@@ -119,13 +126,15 @@ impl DdlTables<'_> {
             if !is_empty {
                 let publication =
                     self.setup.options.publications.first().map_or("", String::as_str);
+                let fix = match found.is_unlogged {
+                    true => format!("ALTER TABLE {name} SET LOGGED;"),
+                    false => format!("ALTER PUBLICATION {publication} ADD TABLE {name};"),
+                };
                 return Err(Error::stop(
                     format!(
                         "the source has replaced {name} by a table that is not published, so the target's would be empty"
                     ),
-                    format!(
-                        "on the source, run: ALTER PUBLICATION {publication} ADD TABLE {name};"
-                    ),
+                    format!("on the source, run: {fix}"),
                 ));
             }
         }

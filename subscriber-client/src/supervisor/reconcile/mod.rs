@@ -148,7 +148,10 @@ pub fn reconcile(
         }
         out.notices.extend(gaps::notice(old.map(|old| &old.state), &record));
         // The copy holds all that the table should, so the predecessor's backlog must not follow it.
-        if let Some(predecessor) = predecessor.filter(|_| record.awaits_copy() && !rules.no_copy) {
+        // A table that is meant to keep rows which the source has lost needs that backlog.
+        let is_replaced =
+            record.awaits_copy() && !rules.no_copy && record.source.publishes_all_actions();
+        if let Some(predecessor) = predecessor.filter(|_| is_replaced) {
             (predecessor.target, predecessor.state) = (None, TableState::New);
         }
         if binding == Binding::Blocked {

@@ -52,7 +52,7 @@ replicate() {
     CREATE PUBLICATION everything FOR ALL TABLES'
   "$client" run --publication everything --copy-schema --until now
   sql postgres 'INSERT INTO t SELECT generate_series(1001, 2000); DROP EXTENSION pgmi_output'
-  "$client" cutover
+  "$client" cutover --no-fence
   [[ $(sql copy 'SELECT count(*), sum(n) FROM t') == '2000|2001000' ]]
   stop_server
 }

@@ -50,6 +50,7 @@ fn every_scenario_reports_its_figures() {
         "recovery",
         "reload",
         "cutover",
+        "pooler",
     ];
     let arguments = format!(
         "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --scale 1 --peers pgmi --links same-region",

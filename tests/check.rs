@@ -22,7 +22,7 @@ fn a_good_pair_passes_with_warnings_and_nothing_is_changed() {
     }
     let pair = Pair::new(TABLE);
     pair.source.sql(
-        "CREATE TABLE keyless (n int); CREATE UNLOGGED TABLE cache (n int); CREATE TABLE private (n int);
+        "CREATE TABLE keyless (n int); CREATE UNLOGGED TABLE cache AS SELECT 1 AS n; CREATE TABLE private AS SELECT 1 AS n;
          SELECT lo_create(0); CREATE PUBLICATION pub FOR TABLE t, keyless",
     );
     pair.pgmi(CHECK).failed(&["no table public.keyless"]);
@@ -117,9 +117,14 @@ fn the_grants_that_check_names_are_enough_for_a_whole_migration() {
     pair.pgmi(CHECK).succeeded();
     pair.run("").succeeded();
     pair.source.each("INSERT INTO t DEFAULT VALUES\nDELETE FROM t WHERE id = 1");
-    pair.source.sql(&pair.pgmi("cutover").failed(&["SELECT ON ALL SEQUENCES"]).fixes("source"));
+    pair.source.sql(
+        &pair
+            .pgmi("cutover --no-fence --ignore-schema")
+            .failed(&["SELECT ON ALL SEQUENCES"])
+            .fixes("source"),
+    );
     pair.target.sql("GRANT UPDATE ON ALL SEQUENCES IN SCHEMA public TO mover");
-    for command in ["resync t", "cutover", "status", "drop"] {
+    for command in ["resync t", "cutover --no-fence --ignore-schema", "status", "drop"] {
         pair.pgmi(command).succeeded();
     }
     pair.assert_equal();

@@ -1,4 +1,4 @@
-//! `pgmi cutover`, and ending at a position.
+//! The modes of `pgmi cutover`, and ending at a position.
 
 use crate::support::*;
 
@@ -25,42 +25,24 @@ fn until_exits_only_once_the_backlog_is_durable() {
 }
 
 #[test]
-fn cutover_copies_sequences_refreshes_views_and_lists_what_stayed() {
+fn a_cutover_with_no_mode_explains_the_modes() {
     let pair = Pair::new("");
-    pair.source.sql(
-        "CREATE SEQUENCE up; CREATE SEQUENCE down INCREMENT -5; CREATE SEQUENCE unused;
-         CREATE TABLE t (id bigint PRIMARY KEY DEFAULT nextval('up')); CREATE TABLE own (id int GENERATED ALWAYS AS IDENTITY);
-         CREATE FUNCTION total() RETURNS int8 LANGUAGE sql AS 'SELECT count(*) FROM public.t';
-         CREATE MATERIALIZED VIEW z_inner AS SELECT total(); CREATE VIEW between_them AS TABLE z_inner;
-         CREATE MATERIALIZED VIEW a_outer AS TABLE between_them; CREATE MATERIALIZED VIEW never AS TABLE t WITH NO DATA;
-         CREATE UNLOGGED TABLE cache (n int); SELECT lo_create(0)",
-    );
-    pair.publish();
-    let client = pair.start("--copy-schema");
-    pair.source.sql(
-        "INSERT INTO t SELECT FROM generate_series(1, 80); DELETE FROM t WHERE id > 70; SELECT nextval('down'), nextval('down');
-         INSERT INTO own DEFAULT VALUES; CREATE SEQUENCE newer",
-    );
-    pair.target.sql("ALTER SEQUENCE own_id_seq RENAME TO renamed");
-    let words = [
-        "stayed behind: unlogged table(s) public.cache",
-        "1 large object",
-        "sequence public.newer",
-        "cutover complete",
-    ];
-    pair.pgmi("cutover").succeeded().says(&words);
-    assert_eq!(
-        pair.target
-            .value("SELECT nextval('up'), nextval('down'), nextval('unused'), nextval('renamed')"),
-        "81|-11|1|2"
-    );
-    assert_eq!(pair.target.value("SELECT total, (SELECT ispopulated FROM pg_matviews WHERE matviewname = 'never') FROM a_outer"), "70|f");
-    client.stop();
-    pair.pgmi("cutover").succeeded();
-    assert_eq!(
-        (pair.source.count("pg_replication_slots"), pair.target.count("pgmi.subscription")),
-        (1, 1)
-    );
+    for arguments in ["cutover", "cutover --reverse", "cutover --no-verify"] {
+        pair.pgmi(arguments).exited(2).says(&[
+            "--dry-run    Rehearse",
+            "--fence  ",
+            "--no-fence  ",
+            "--abort  ",
+        ]);
+    }
+    for arguments in [
+        "--fence --no-fence",
+        "--no-fence --reverse",
+        "--abort --dry-run",
+        "--fence --leave-behind all",
+    ] {
+        pair.pgmi(&format!("cutover {arguments}")).exited(2);
+    }
 }
 
 #[test]
@@ -68,16 +50,23 @@ fn cutover_fails_if_a_published_table_changes_after_its_drain_point_or_differs()
     let pair = Pair::streaming("CREATE TABLE t (n int); CREATE MATERIALIZED VIEW m AS SELECT 1");
     pair.catch_up();
     let mut lock = pair.target.open("BEGIN; REFRESH MATERIALIZED VIEW m");
-    let cutover = Process::spawn(&mut pair.command("cutover"));
+    let cutover = Process::spawn(&mut pair.command("cutover --no-fence"));
     pair.target.wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
     pair.source.sql("INSERT INTO t VALUES (1)");
     lock.sql("COMMIT");
     cutover.wait().failed(&["after the drain point"]);
     pair.source
         .each("ALTER SYSTEM SET default_transaction_read_only = on\nSELECT pg_reload_conf()");
-    pair.pgmi("cutover").succeeded();
     pair.target.sql("DELETE FROM t");
-    pair.pgmi("cutover").failed(&["DIFFERENT       public.t"]);
+    pair.pgmi("cutover --no-fence").failed(&["DIFFERENT       public.t"]);
+    pair.target.sql("INSERT INTO t VALUES (1); CREATE INDEX ON t (n)");
+    pair.pgmi("cutover --no-fence").failed(&["the schemas differ"]);
+    let mut open = pair.source.open("BEGIN READ WRITE; INSERT INTO t VALUES (2)");
+    let process =
+        format!("the open transaction of process {}", open.value("SELECT pg_backend_pid()"));
+    pair.pgmi("cutover --no-fence --ignore-schema --no-verify --max-pause 2s").failed(&[&process]);
+    open.sql("ROLLBACK");
+    pair.pgmi("cutover --no-fence --ignore-schema").succeeded();
 }
 
 #[test]
@@ -101,7 +90,7 @@ fn a_busy_database_goes_from_an_empty_target_to_cutover_through_a_kill() {
     drop(client);
     let _client = pair.spawn("--copy-schema --copy-jobs 2");
     traffic.wait().succeeded();
-    pair.pgmi("cutover").succeeded();
+    pair.pgmi("cutover --no-fence").succeeded();
     pair.assert_equal();
     assert_eq!(pair.target.count("pg_constraint WHERE contype = 'f'"), 5);
     let fresh = "INSERT INTO pgbench_history DEFAULT VALUES RETURNING id > (SELECT max(id) FROM pgbench_history)";
@@ -109,64 +98,118 @@ fn a_busy_database_goes_from_an_empty_target_to_cutover_through_a_kill() {
 }
 
 #[test]
-fn every_owned_sequence_is_set_and_none_is_moved_back() {
-    let mut pair = Pair::new(
-        "CREATE TABLE t (id serial PRIMARY KEY); ALTER TABLE t ALTER id DROP DEFAULT;
-         ALTER TABLE t ALTER id ADD GENERATED BY DEFAULT AS IDENTITY (START 11);
-         CREATE SEQUENCE ahead; CREATE SEQUENCE down INCREMENT -1; CREATE SEQUENCE restarted",
-    );
-    pair.source.sql("SELECT setval('t_id_seq', 10), setval('t_id_seq1', 20), setval('ahead', 5), setval('down', -5), nextval('restarted')");
-    pair.target.sql(
-        "SELECT setval('ahead', 500), setval('down', -9); ALTER SEQUENCE restarted RESTART 1000",
-    );
+fn after_a_cutover_with_no_fence_the_old_server_s_data_never_reaches_the_new_one() {
+    let pair = Pair::new("CREATE TABLE t (n int PRIMARY KEY); CREATE TABLE other (n int)");
     pair.publish();
-    if pair.target_server.install.major >= 15 {
-        pair.target.sql(
-            "CREATE ROLE mover LOGIN; GRANT SET ON PARAMETER session_replication_role TO mover; GRANT CREATE ON DATABASE postgres TO mover;
-             GRANT ALL ON t TO mover; GRANT UPDATE ON ALL SEQUENCES IN SCHEMA public TO mover; GRANT SELECT ON down TO mover",
-        );
-        pair.target.use_role("mover");
-    }
-    pair.run("").succeeded();
-    let next = "SELECT nextval('t_id_seq'), nextval('t_id_seq1'), nextval('ahead'), nextval('down'), nextval('restarted')";
-    for expected in ["11|21|501|-10|1000", "12|22|502|-11|1001"] {
-        pair.pgmi("cutover").succeeded();
-        assert_eq!(pair.target.value(next), expected);
-    }
-}
-
-#[test]
-fn views_are_refreshed_after_those_that_their_functions_read_with_their_owners_settings() {
-    let pair = Pair::new("CREATE ROLE reports; ALTER ROLE reports SET app.factor = 10");
-    pair.source.sql(
-        "SET app.factor = 10; CREATE TABLE t (n int); CREATE MATERIALIZED VIEW z_base AS SELECT count(*) AS n FROM t;
-         CREATE FUNCTION total() RETURNS int8 LANGUAGE plpgsql STABLE AS 'BEGIN RETURN (SELECT n FROM public.z_base); END';
-         CREATE MATERIALIZED VIEW m_top AS SELECT total() * current_setting('app.factor')::int AS n;
-         CREATE MATERIALIZED VIEW a_last AS TABLE m_top; GRANT SELECT ON z_base TO reports; ALTER TABLE m_top OWNER TO reports",
-    );
-    pair.publish();
-    pair.run("--copy-schema").succeeded();
-    // The second time, all are populated, and out of date.
-    for expected in ["10", "20"] {
-        pair.source.sql("INSERT INTO t VALUES (1)");
-        pair.pgmi("cutover").succeeded();
-        assert_eq!(pair.target.value("TABLE a_last"), expected);
-    }
-}
-
-#[test]
-fn a_plain_cutover_is_a_rehearsal_and_a_later_change_is_warned_of() {
-    let pair = Pair::streaming("CREATE TABLE t (n int)");
-    let mut client = pair.start("--no-copy");
+    let client = pair.start("");
     pair.source.sql("INSERT INTO t VALUES (1)");
-    pair.target.sql("INSERT INTO t VALUES (-1)");
-    assert!(!pair.pgmi("cutover --no-verify").succeeded().mentions("public.t"));
-    pair.target.sql("DELETE FROM t WHERE n = -1");
-    pair.settle();
-    assert!(!client.log().contains("after the cutover"));
-    pair.pgmi("status --json").succeeded().says(&[r#""changed_after_cutover": false"#]);
-    pair.source.sql("INSERT INTO t VALUES (2)");
-    client.wait_for_log("warning: the source has changed after the cutover");
-    pair.pgmi("status").succeeded().says(&["the source has changed since"]);
+    let (old, new) = (
+        format!("127.0.0.1:{}/postgres", pair.source_server.port),
+        format!("127.0.0.1:{}/postgres", pair.target_server.port),
+    );
+    pair.pgmi("cutover --no-fence")
+        .succeeded()
+        .says(&[&format!("cutover complete: point the application at {new}"), &old]);
+    client.wait().succeeded();
+    pair.target.sql("INSERT INTO t VALUES (2)");
+    // Neither of these changes a row.
+    pair.source
+        .each("VACUUM FULL t\nBEGIN; INSERT INTO t SELECT generate_series(10, 9000); ROLLBACK");
+    pair.pgmi("status").succeeded().says(&[
+        "complete, with no fence",
+        "last error    none",
+        &old,
+        &new,
+    ]);
+    pair.pgmi("cutover --no-fence").succeeded();
+    pair.pgmi("cutover --fence").failed(&["still takes writes"]);
+
+    pair.source.sql("TRUNCATE t");
+    for command in [
+        "run --publication pub",
+        "verify --repair",
+        "resync --all",
+        "cutover --abort",
+        "cutover --dry-run",
+    ] {
+        pair.pgmi(command).failed(&["finished"]);
+    }
+    pair.pgmi("status --json").succeeded().says(&[r#""changed_after_cutover": true"#]);
+    for command in ["drop", "drop", "cutover --no-fence"] {
+        pair.pgmi(command).failed(&[
+            "has changed since the cutover",
+            "public.t was written to",
+            &old,
+            &new,
+        ]);
+    }
+    assert_eq!(pair.target.rows("SELECT n FROM t ORDER BY 1"), ["1", "2"]);
+    pair.pgmi("drop --source-only").succeeded().says(&[&old]);
+    pair.pgmi("drop --target-only").succeeded().says(&[&new]);
+}
+
+#[test]
+fn drop_refuses_after_any_kind_of_late_change() {
+    for (flags, change, words) in [
+        ("", "SELECT lo_create(0)", "1 large object"),
+        ("", "CREATE TABLE late AS SELECT 1", "public.late"),
+        (
+            "",
+            "ALTER TABLE t ADD v int DEFAULT 1",
+            "the columns, partitions or publications of public.t",
+        ),
+        ("--ddl", "CREATE INDEX ON t (n)", "DDL has run"),
+        ("", "DROP PUBLICATION pub", "cannot tell whether"),
+    ] {
+        let pair = Pair::new("CREATE TABLE t (n int PRIMARY KEY)");
+        pair.publish();
+        pair.run(flags).succeeded();
+        pair.pgmi("cutover --no-fence").succeeded();
+        pair.source.sql(change);
+        pair.pgmi("drop").failed(&[words, "pgmi drop --source-only"]);
+        assert_eq!(pair.source.count("pg_replication_slots"), 1);
+    }
+}
+
+#[test]
+fn a_dry_run_changes_nothing_and_reports_every_failure() {
+    let pair = Pair::new("");
+    pair.source.sql(
+        "CREATE TABLE t (id serial PRIMARY KEY); CREATE TABLE trail (id int); CREATE MATERIALIZED VIEW m AS SELECT 1 / (count(*) - 2) AS n FROM t;
+         CREATE MATERIALIZED VIEW above AS TABLE m; INSERT INTO t DEFAULT VALUES;
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.trail VALUES (NEW.id); RETURN NEW; END';
+         CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE ALWAYS TRIGGER note",
+    );
+    pair.publish();
+    pair.run("--copy-schema --ddl").succeeded();
+    let mut application = pair.source.session();
+    let state = || {
+        [(&pair.source, &pair.source_server), (&pair.target, &pair.target_server)].map(|(database, server)| {
+            let facts = "SELECT last_value, is_called, (SELECT count(*) FROM pg_replication_slots), (SELECT count(*) FROM pg_db_role_setting), \
+                         (SELECT count(*) FROM pg_matviews WHERE ispopulated) FROM t_id_seq";
+            let dump = Process::spawn(server.tool("pg_dump").args(["--schema-only", &database.conninfo])).wait().succeeded().stdout;
+            (database.value(facts), dump.lines().filter(|line| !line.starts_with('\\')).collect::<String>())
+        })
+    };
+    let before = state();
+    for mode in ["--reverse", "--fence", "--no-fence"] {
+        let output = pair
+            .pgmi(&format!("cutover --dry-run {mode}"))
+            .succeeded()
+            .says(&["writes would be paused for about 0."]);
+        assert!(!output.mentions("complete"), "{output:?}");
+    }
+    assert_eq!(state(), before);
+    application.sql("INSERT INTO t DEFAULT VALUES");
+    pair.run("").succeeded();
     pair.assert_equal();
+
+    pair.source.sql("SELECT lo_create(0)");
+    pair.target.sql("DELETE FROM trail; CREATE INDEX own ON t (id)");
+    pair.pgmi("cutover --dry-run").failed(&[
+        "1 large object",
+        "the tables differ",
+        "division by zero",
+        "the schemas differ",
+    ]);
 }

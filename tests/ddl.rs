@@ -250,9 +250,9 @@ fn ddl_during_a_copy_restarts_only_its_own_table_and_finds_the_whole_schema() {
     pair.settle_or_exit(&mut client);
     assert_eq!(client.metric("ddl_statements_total"), 4.0);
     assert_eq!(client.stop().stderr.matches("copied public.small").count(), 1);
-    pair.pgmi("cutover").succeeded();
-    pair.pgmi("status").succeeded().says(&["4 statement(s) applied"]);
     pair.target.sql("ALTER TABLE big DROP CONSTRAINT gate");
+    pair.pgmi("cutover --no-fence").succeeded();
+    pair.pgmi("status").succeeded().says(&["4 statement(s) applied"]);
     pair.pgmi("drop").succeeded();
     pair.assert_equal();
     assert_same_dumps(&pair);

@@ -53,7 +53,7 @@ fn only_run_installs_the_capture_and_the_last_drop_removes_it() {
     pair.target = second;
     assert!(
         !pair
-            .pgmi("cutover --slot second")
+            .pgmi("cutover --no-fence --slot second")
             .succeeded()
             .says(&["the schemas are equal"])
             .mentions("pgmi_ddl")

@@ -36,6 +36,7 @@ fn migrate(is_source_far: bool, round_trip: Duration) {
     client.wait().succeeded();
     writer.assert_all_in(&pair.target, "t");
     pair.assert_equal();
+    pair.pgmi("rollback").succeeded();
     pair.pgmi("drop").succeeded();
 }
 

@@ -187,8 +187,17 @@ fn a_long_transaction_or_a_target_that_stands_still_is_named_before_the_fence() 
     open.sql("COMMIT");
 }
 
-const PHASES: [&str; 7] =
-    ["preparing", "reverse-slot", "prepared", "fenced", "drained", "finishing", "finished"];
+pub const PHASES: [&str; 9] = [
+    "preparing",
+    "reverse-slot",
+    "prepared",
+    "paused",
+    "fenced",
+    "drained",
+    "finishing",
+    "committing",
+    "finished",
+];
 
 fn kill_at(pair: &Pair, phase: &str) {
     let mut command = pair.command_from("failpoints", "cutover --fence --reverse --no-verify");
@@ -202,9 +211,9 @@ fn a_kill_in_each_phase_is_undone_by_abort() {
     let pair = Pair::streaming(TABLE);
     let mut client = pair.start("--no-copy");
     let writer = Writer::start(&pair.source, INSERT);
-    for phase in &PHASES[..6] {
+    for phase in &PHASES[..8] {
         kill_at(&pair, phase);
-        pair.pgmi("cutover").failed(&["--abort"]);
+        pair.pgmi("cutover --no-fence").failed(&["--abort"]);
         if *phase == "finishing" {
             pair.swapped("s_reverse", "run --publication s_reverse --no-copy")
                 .wait()
@@ -270,32 +279,109 @@ fn a_writer_that_the_fence_cannot_stop_is_noticed() {
     cutover.wait().failed(&["although the fence was up", "the fence is lifted"]);
 }
 
-/// The steps of docs/cutover.md.
 #[test]
-fn behind_pgbouncer_no_client_sees_an_error() {
-    let pair = Pair::streaming(TABLE);
-    let _client = pair.start("--no-copy");
-    let (_pooler, pooled) =
-        start_pooler(&pair.source_server, "pool_mode = transaction\nadmin_users = postgres");
-    let console = pooled.conninfo.replace("dbname=postgres", "dbname=pgbouncer");
-    let admin = |command: &str| {
-        Process::spawn(pair.source_server.tool("psql").args([&console, "-c", command]))
-            .wait()
-            .succeeded()
-    };
-    let writers = [(); 3].map(|()| Writer::start(&pooled, INSERT));
-    pair.pgmi("verify").succeeded();
-    admin("PAUSE postgres");
-    pair.pgmi("cutover --fence --reverse --no-verify").succeeded();
-    let file = pair.source_server.dir().join("pgbouncer.ini");
-    let [old, new] =
-        [&pair.source_server, &pair.target_server].map(|server| format!("port={}", server.port));
-    std::fs::write(&file, std::fs::read_to_string(&file).unwrap().replace(&old, &new)).unwrap();
-    admin("RELOAD");
-    admin("RESUME postgres");
-    for writer in writers {
-        writer.wait_for_more();
-        assert_eq!(writer.assert_all_in(&pair.target, "t"), [""; 0]);
+fn an_attempt_that_wakes_after_another_has_finished_leaves_the_fence_up() {
+    for phase in ["preparing", "paused", "fenced", "committing"] {
+        let mut pair = Pair::streaming(TABLE);
+        let _client = pair.start("--no-copy");
+        let first = pair.suspended_at(phase, "cutover --fence --reverse --max-pause 5m");
+        pair.target_server.crash().unwrap();
+        pair.target_server.resume().unwrap();
+        pair.pgmi("cutover --fence --reverse").succeeded();
+        first.signal(Signal::INT);
+        first.signal(Signal::CONT);
+        assert!(!first.wait().mentions("takes writes again"));
+        assert_fenced(&pair.source);
+        assert_eq!(pair.target.count("pg_replication_slots"), 1);
     }
-    assert!(pair.target.count("t") > pair.source.count("t"));
+}
+
+#[test]
+fn abort_ends_a_suspended_attempt_and_every_read_only_session() {
+    let mut pair = Pair::streaming(TABLE);
+    pair.catch_up();
+    let first = pair.suspended_at("committing", "cutover --fence --max-pause 5m");
+    pair.pgmi("cutover --fence").failed(&["another pgmi cutover is running", "--abort"]);
+    // Over a slow link, many sessions begin between any two of its statements.
+    let _link = Pair::delayed_link(
+        &pair.source_server,
+        &mut pair.source,
+        std::time::Duration::from_millis(60),
+    );
+    let (mut abort, mut pool) = (Process::spawn(&mut pair.command("cutover --abort")), Vec::new());
+    while abort.is_running()
+        && pair.source.session().try_rows("SELECT 1 / count(*) FROM pg_db_role_setting").is_ok()
+    {
+        pool.extend(pgmi_harness::connect(&pair.source.conninfo).ok().map(Session));
+        pool.drain(..pool.len().saturating_sub(20));
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    abort.wait().succeeded().says(&["the fence is lifted"]);
+    assert_eq!(pool.len(), 20);
+    assert!(
+        pool.iter_mut().all(|session| session.try_rows("SHOW transaction_read_only").ok()
+            != Some(vec!["on".into()]))
+    );
+    first.signal(Signal::CONT);
+    first.wait().exited(1);
+    assert_undone(&pair);
+}
+
+#[test]
+fn abort_gets_in_whatever_asks_for_a_writable_session() {
+    let pair = Pair::streaming(TABLE);
+    pair.catch_up();
+    let services = pair.source_server.dir().join("services");
+    std::fs::write(&services, "[rw]\ntarget_session_attrs=read-write\noptions=-c work_mem=5MB\n")
+        .unwrap();
+    for variable in [("PGTARGETSESSIONATTRS", "read-write"), ("PGSERVICE", "rw")] {
+        kill_at(&pair, "fenced");
+        let mut abort = pair.command("cutover --abort");
+        Process::spawn(abort.env("PGSERVICEFILE", &services).env(variable.0, variable.1))
+            .wait()
+            .succeeded();
+        assert_undone(&pair);
+    }
+    if !pair.needs(17) {
+        return;
+    }
+    kill_at(&pair, "fenced");
+    pair.source.sql(
+        "BEGIN READ WRITE; CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.t DEFAULT VALUES; END';
+         CREATE EVENT TRIGGER note ON login EXECUTE FUNCTION note(); COMMIT",
+    );
+    assert!(pgmi_harness::connect(&pair.source.conninfo).is_err());
+    pair.pgmi("cutover --abort").succeeded();
+    assert_undone(&pair);
+}
+
+#[test]
+fn a_restored_dump_of_the_old_server_takes_writes_and_can_be_moved() {
+    let mut pair = Pair::streaming(TABLE);
+    pair.catch_up();
+    pair.pgmi("cutover --fence").succeeded();
+    pair.pgmi("drop").succeeded();
+    let (file, old) = (pair.source_server.dir().join("dump"), pair.source.clone());
+    Process::spawn(
+        pair.source_server.tool("pg_dump").args(["-Fc", &old.conninfo, "-f"]).arg(&file),
+    )
+    .wait()
+    .succeeded();
+    let admin = Db::on(&pair.source_server, "template1");
+    admin.sql("CREATE DATABASE restored TEMPLATE template0");
+    (pair.source, pair.target) =
+        (Db::on(&pair.source_server, "restored"), Db::create(&pair.target_server, "again", ""));
+    Process::spawn(
+        pair.source_server.tool("pg_restore").args(["-d", &pair.source.conninfo]).arg(&file),
+    )
+    .wait()
+    .succeeded();
+    assert_eq!(pair.source.count("pg_trigger"), 1);
+    pair.source.sql(INSERT);
+    assert_fenced(&old);
+    pair.run("--copy-schema").succeeded();
+    kill_at(&pair, "fenced");
+    assert_fenced(&pair.source);
+    pair.pgmi("cutover --abort").succeeded();
+    assert_eq!(pair.source.count("pg_trigger"), 0);
 }

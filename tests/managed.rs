@@ -44,7 +44,7 @@ fn migrate(via: Via) {
     pair.pgmi("verify --repair").succeeded();
     pair.pgmi("resync orders").succeeded();
     app.sql("INSERT INTO orders (note) VALUES ('last')");
-    pair.pgmi("cutover").succeeded().says(&["cutover complete"]);
+    pair.pgmi("cutover --dry-run").succeeded();
     pair.pgmi("cutover --fence").succeeded();
     client.wait().succeeded();
     pair.pgmi("drop").succeeded();

@@ -25,9 +25,10 @@ fn usage_errors_exit_2_and_help_has_examples() {
     ] {
         pair.pgmi(arguments).exited(2);
     }
-    for command in
-        ["", "check", "run", "status", "verify", "cutover", "resync", "skip", "drop", "inspect"]
-    {
+    for command in [
+        "", "check", "run", "status", "verify", "cutover", "rollback", "resync", "skip", "drop",
+        "inspect",
+    ] {
         pair.pgmi(&format!("{command} --help")).succeeded().says(&["Example"]);
     }
     pair.pgmi("--version").succeeded().says(&[concat!("pgmi ", env!("CARGO_PKG_VERSION"))]);

@@ -126,7 +126,8 @@ fn the_fixes_for_a_missing_schema_and_for_a_partitions_columns_run() {
     let check = pair.pgmi(CHECK).exited(1);
     pair.target
         .sql(&(check.fix_of("NOT NULL with no default") + &check.fix_of("values are converted")));
-    assert!(!pair.pgmi(CHECK).succeeded().mentions("leaf"));
+    let check = pair.pgmi(CHECK).succeeded();
+    assert!(!check.mentions("NOT NULL with no default") && !check.mentions("values are converted"));
 }
 
 #[test]

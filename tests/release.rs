@@ -127,7 +127,7 @@ fn this_client_works_with_the_released_plugin() {
         assert_eq!(output.mentions("writes only format version 1"), release.is_first());
     }
     pair.assert_no_crash();
-    pair.pgmi("cutover").succeeded();
+    pair.pgmi("cutover --no-fence").succeeded();
 }
 
 #[test]
@@ -265,4 +265,22 @@ fn ddl_between_the_last_released_run_and_the_upgrade_is_seen() {
     pair.source.each("INSERT INTO leaving VALUES (1)\nALTER TABLE log ALTER n TYPE int USING n * 2\nGRANT SELECT ON log TO PUBLIC");
     pair.both("ALTER TABLE leaving RENAME TO staying");
     release.upgrade("").says(&["copying 1 table(s)", "copied public.log"]);
+}
+
+#[test]
+fn the_fence_and_the_way_back_of_the_release_take_a_rollback() {
+    let Some(release) = Release::new("") else { return };
+    if release.is_first() {
+        return skip("release 0.1 has no fence");
+    }
+    let pair = &release.pair;
+    pair.source.sql("ALTER PUBLICATION pub SET TABLE big, log, child, root, leaving");
+    release.run("").succeeded();
+    release.pgmi("cutover --fence --reverse").succeeded();
+    pair.target.each(TRAFFIC);
+    pair.pgmi("rollback").succeeded();
+    pair.assert_equal();
+    pair.pgmi("drop").succeeded();
+    pair.source.each(TRAFFIC);
+    assert_eq!(pair.source.count("pg_namespace WHERE nspname = 'pgmi'"), 0);
 }

@@ -54,7 +54,7 @@ fn run_fails_while_check_does_and_works_once_its_fixes_are_run() {
     }
     pair.run("--copy-schema").succeeded();
     pair.source.sql("INSERT INTO shop.t (v) VALUES ('b')");
-    pair.pgmi("cutover").succeeded().says(&["the schemas are equal"]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&["the schemas are equal"]);
     pair.assert_equal();
 }
 
@@ -65,7 +65,7 @@ fn with_no_owner_and_no_acl_the_target_needs_none_of_the_sources_roles() {
     pair.pgmi(&format!("{CHECK} --no-owner")).failed(&["or add --no-acl"]);
     pair.pgmi(&format!("{CHECK} --no-owner --no-acl")).succeeded();
     pair.run("--copy-schema --no-owner --no-acl").succeeded();
-    pair.pgmi("cutover").succeeded().says(&["the schemas are equal"]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&["the schemas are equal"]);
     assert_eq!(
         pair.target
             .value("SELECT relowner::regrole, relacl FROM pg_class WHERE oid = 'shop.t'::regclass"),
@@ -89,7 +89,7 @@ fn what_run_can_do_without_is_a_warning() {
     pair.pgmi(&format!("{CHECK} --no-owner")).succeeded().says(&words);
     pair.run("--copy-schema --no-owner").succeeded().says(&words);
     assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'by_id'"), 1);
-    pair.pgmi("cutover").succeeded().says(&["the target lacks event trigger watch"]);
+    pair.pgmi("cutover --no-fence").failed(&["the target lacks event trigger watch"]);
 }
 
 #[test]
@@ -186,5 +186,5 @@ fn an_index_function_that_needs_the_databases_search_path_works_or_is_named() {
     }
     pair.pgmi(CHECK).succeeded();
     pair.run("--copy-schema").succeeded();
-    pair.pgmi("cutover").succeeded().says(&["the schemas are equal"]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&["the schemas are equal"]);
 }

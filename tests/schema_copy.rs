@@ -177,7 +177,7 @@ fn the_column_versions_that_an_earlier_minor_pg_dump_writes_are_left_out() {
     pair.publish();
     pair.pgmi("check --publication pub --copy-schema").succeeded();
     pair.run("--copy-schema").succeeded();
-    pair.pgmi("cutover").succeeded().says(&["the schemas are equal"]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&["the schemas are equal"]);
     let options = "SELECT attname, option FROM pg_attribute, unnest(attoptions) AS option
         WHERE attrelid = 't'::regclass AND option !~ 'pg_attver'";
     assert_eq!(pair.target.rows(options), ["b|n_distinct=5"]);

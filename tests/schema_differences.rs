@@ -62,7 +62,7 @@ fn each_difference_is_a_warning_with_the_statement_that_mends_it() {
     changes.iter().for_each(|(change, _)| pair.source.sql(change));
     let words = changes.map(|(_, words)| words);
     pair.pgmi("verify").succeeded().says(&words);
-    let cutover = pair.pgmi("cutover").succeeded().says(&words).says(&["cutover complete"]);
+    let cutover = pair.pgmi("cutover --no-fence").failed(&words).says(&["is not complete"]);
     pair.target.sql(&cutover.fixes("target"));
     pair.pgmi("verify").succeeded().says(&["the schemas are equal"]);
     pair.assert_equal();

@@ -69,7 +69,7 @@ fn with_every_object() -> Pair {
 fn migrate(pair: &Pair) -> Output {
     pair.pgmi(CHECK).succeeded();
     pair.run("--copy-schema").succeeded();
-    pair.pgmi("cutover").succeeded()
+    pair.pgmi("cutover --no-fence").succeeded()
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn with_an_object_of_every_kind_the_dumps_are_equal_after_cutover() {
     pair.run("--copy-schema").succeeded();
     // The states that wait for the cutover are no difference.
     pair.pgmi("verify").succeeded().says(&[EQUAL]);
-    pair.pgmi("cutover").succeeded().says(&[EQUAL]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&[EQUAL]);
     assert_same_dumps(&pair);
     pair.assert_equal();
 }
@@ -109,7 +109,7 @@ fn a_schema_copy_that_is_killed_after_each_of_its_transactions_ends_whole() {
         }
     }
     assert!(kills > 5, "{kills}");
-    pair.pgmi("cutover").succeeded().says(&[EQUAL]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&[EQUAL]);
     assert_same_dumps(&pair);
     pair.assert_equal();
 }
@@ -127,7 +127,9 @@ fn the_databases_settings_grants_and_comment_move_and_the_rest_is_named() {
     pair.publish_as("FOR ALL TABLES");
     let stays = ["publication(s) audit", "default_transaction_read_only"];
     pair.pgmi(CHECK).succeeded().says(&stays);
-    pair.target.sql(&migrate(&pair).says(&stays).fix_of("lacks the setting"));
+    pair.run("--copy-schema").succeeded();
+    pair.target.sql(&pair.pgmi("cutover --no-fence").exited(1).fix_of("lacks the setting"));
+    pair.pgmi("cutover --no-fence").succeeded().says(&stays[..1]);
     let properties = "SELECT unnest(setconfig) FROM pg_db_role_setting UNION ALL \
         SELECT concat(shobj_description(oid, 'pg_database'), datacl) FROM pg_database WHERE datname = 'postgres' ORDER BY 1";
     assert_eq!(pair.target.rows(properties), pair.source.rows(properties));
@@ -199,7 +201,7 @@ fn hash_partitions_on_an_enum_are_copied_and_streamed_through_their_parent() {
     assert!(!pair.run("").succeeded().mentions("no row"));
     pair.assert_equal();
     pair.source.sql(&format!("TRUNCATE t; {MOODS}"));
-    pair.pgmi("cutover").succeeded().says(&[EQUAL]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&[EQUAL]);
     pair.assert_equal();
 }
 
@@ -231,13 +233,15 @@ fn a_check_that_reads_another_table_waits_for_the_cutover() {
     pair.run("--copy-schema").succeeded();
     pair.source.sql("INSERT INTO paints VALUES (2, 'c2'); INSERT INTO colours VALUES ('new'); INSERT INTO paints VALUES (3, 'new')");
     pair.pgmi("verify").succeeded().says(&[EQUAL]);
-    pair.pgmi("cutover").succeeded().says(&[EQUAL]);
+    pair.pgmi("cutover --no-fence").succeeded().says(&[EQUAL]);
     assert_same_dumps(&pair);
 }
 
 #[test]
 fn copied_triggers_write_nothing_until_the_cutover_or_drop() {
-    for last in [&["cutover", "cutover", "drop"][..], &["drop"]] {
+    for last in
+        [&["cutover --dry-run", "cutover --no-fence", "cutover --no-fence", "drop"][..], &["drop"]]
+    {
         let pair = Pair::new("");
         pair.source.sql(
             "CREATE TABLE t (id int PRIMARY KEY, p int REFERENCES t); CREATE TABLE audit (what text);

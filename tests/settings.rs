@@ -182,7 +182,9 @@ fn no_search_path_reaches_pgmis_own_sql() {
         pair.settle();
     }
     pair.assert_equal();
-    for command in ["verify", "resync --all", "status", "cutover"] {
+    for command in
+        ["verify", "resync --all", "status", "cutover --dry-run --leave-behind unpublished"]
+    {
         is_clean(pair.pgmi(command));
     }
     is_clean(client.stop());

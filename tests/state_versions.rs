@@ -38,7 +38,7 @@ fn a_state_of_each_version_resumes_where_it_stopped() {
             "3 resolved",
             "an old error",
         ]);
-        pair.pgmi("cutover").succeeded().says(&["copying 1 table(s)"]);
+        pair.pgmi("cutover --no-fence --ignore-schema").succeeded().says(&["copying 1 table(s)"]);
         pair.assert_equal();
         assert_eq!(pair.target.count("pg_indexes WHERE indexname = 'half_id'"), 1);
         assert_eq!(pair.target.rows("TABLE pgmi.version"), ["3"]);
@@ -95,4 +95,20 @@ fn a_newer_state_is_refused_by_name() {
         pair.pgmi(command).failed(&["schema has version 4", "upgrade pgmi"]);
     }
     assert_eq!(pair.source.count("pg_replication_slots"), 1);
+}
+
+#[test]
+fn after_a_plain_cutover_of_an_earlier_release_nothing_more_is_written() {
+    let pair = stopped_in_mid_copy(VERSION_2);
+    pair.target.sql("UPDATE pgmi.subscription SET cutover = 'complete', cutover_lsn = lsn");
+    for command in [
+        "run --publication pub --until now",
+        "verify --repair",
+        "resync --all",
+        "cutover --dry-run",
+    ] {
+        pair.pgmi(command).failed(&["has finished the subscription"]);
+    }
+    pair.pgmi("drop").failed(&["has changed since the cutover", "public.t was written to"]);
+    assert_eq!((pair.target.count("t"), pair.target.count("half")), (1, 1));
 }

@@ -62,7 +62,7 @@ fn source_and_target_may_be_two_databases_of_one_server_but_not_the_same_one() {
     pair.target = Db::create(&pair.source_server, "copy", "");
     pair.run("--copy-schema").succeeded();
     pair.source.sql("INSERT INTO t VALUES (2)");
-    pair.pgmi("cutover").succeeded();
+    pair.pgmi("cutover --no-fence").succeeded();
     pair.assert_equal();
 }
 

@@ -29,6 +29,8 @@ pub enum Scenario {
     Recovery,
     /// How long a writer is paused by cutover --fence --reverse
     Cutover,
+    /// The longest wait of a client behind PgBouncer in a cutover, with a materialized view that takes 5 s to refresh
+    Pooler,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]

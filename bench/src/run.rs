@@ -30,7 +30,9 @@ impl Run<'_> {
     /// A backlog is made once and every peer applies it. A live peer gets a source of its own.
     pub fn run(&self, servers: &mut Servers, announce: impl Fn(Peer)) -> Result<Vec<Sample>> {
         let start = match self.case.scenario {
-            Scenario::Live | Scenario::Latency | Scenario::Cutover => Start::Follow,
+            Scenario::Live | Scenario::Latency | Scenario::Cutover | Scenario::Pooler => {
+                Start::Follow
+            }
             Scenario::FirstCopy => Start::FirstCopy,
             _ => Start::Backlog,
         };
@@ -113,8 +115,10 @@ impl Run<'_> {
         if let Some(dump) = self.dump.filter(|_| self.case.options.citus && !is_source) {
             database.execute(&format!("SELECT create_distributed_table(attrelid, attname::text) FROM pg_attribute WHERE attrelid = {}::regclass AND attnum = 1", literal(&dump.table)))?;
         }
-        let is_filled = matches!(scenario, Scenario::Update | Scenario::Delete | Scenario::Cutover)
-            || (scenario == Scenario::FirstCopy && is_source);
+        let is_filled = matches!(
+            scenario,
+            Scenario::Update | Scenario::Delete | Scenario::Cutover | Scenario::Pooler
+        ) || (scenario == Scenario::FirstCopy && is_source);
         if let Some(dump) = self.dump.filter(|_| is_filled) {
             database.load(&mut database.connect()?, dump)?;
             database.execute(&format!("VACUUM ANALYZE {}", dump.table))?;
@@ -191,17 +195,25 @@ impl Run<'_> {
         }
         subscriber.start(target, &pgmi)?;
         subscriber.client.iter().for_each(|client| meter.memory.add_client(client.id()));
-        if !matches!(self.case.scenario, Scenario::Live | Scenario::Latency | Scenario::Cutover) {
+        if !matches!(
+            self.case.scenario,
+            Scenario::Live | Scenario::Latency | Scenario::Cutover | Scenario::Pooler
+        ) {
             return subscriber.wait_for(0, target).map(|()| began.elapsed());
         }
         let mut writer = source.connect()?;
         let mark = |n: i32| format!("INSERT INTO pgmi_bench_marker VALUES ({n})");
         writer.batch_execute(&mark(0))?;
         subscriber.wait_for(0, target)?;
-        if self.case.scenario == Scenario::Cutover {
+        if matches!(self.case.scenario, Scenario::Cutover | Scenario::Pooler) {
             let mut command = subscriber.command(&pgmi);
             command.args(["cutover", "--fence", "--reverse"]);
-            return cutover::time_pause(command, source, &subscriber.target);
+            return match self.case.scenario {
+                Scenario::Pooler => {
+                    cutover::time_longest_wait(command, (source, &subscriber.target), servers)
+                }
+                _ => cutover::time_pause(command, source, &subscriber.target),
+            };
         }
         if self.case.scenario == Scenario::Live {
             writer.batch_execute("BEGIN")?;

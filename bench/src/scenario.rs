@@ -34,7 +34,12 @@ impl<'a> Case<'a> {
                 {
                     false
                 }
-                _ if scenario == Cutover => {
+                _ if scenario == Pooler
+                    && (servers.source.cluster.is_none() || servers.target.cluster.is_none()) =>
+                {
+                    false
+                }
+                _ if matches!(scenario, Cutover | Pooler) => {
                     matches!(peer, Peer::Pgmi | Peer::Pgoutput | Peer::Relay)
                 }
                 Peer::Floor => matches!(scenario, CatchUp | FirstCopy | Reload | Recovery),

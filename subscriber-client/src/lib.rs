@@ -20,11 +20,9 @@ mod telemetry;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let command = cli::arguments::Cli::parse().command;
+    let command = cli::arguments::Cli::parse_or_exit().command;
     #[cfg(feature = "failpoints")]
     let _failpoints = fail::FailScenario::setup();
     let terminal = telemetry::start_logging();

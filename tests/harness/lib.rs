@@ -5,10 +5,12 @@ pub mod citus;
 mod cluster;
 mod install;
 mod link;
+mod pooler;
 
 pub use cluster::{Cluster, Role, connect, free_port};
 pub use install::{Install, target_dir};
 pub use link::{Link, Shape};
+pub use pooler::Pooler;
 
 use std::time::{Duration, Instant};
 

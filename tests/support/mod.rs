@@ -3,7 +3,7 @@
 
 mod citus;
 mod database;
-mod pooler;
+
 mod process;
 mod walsender;
 mod writer;
@@ -15,9 +15,9 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub use database::{Db, GATE, Session};
-use pgmi_harness::{Cluster, Install, Link, Role, Shape, target_dir};
+use pgmi_harness::{Cluster, Install, Link, Pooler, Role, Shape, target_dir};
 use pgmi_wire::{Batch, Change, Decoder, Message};
-pub use pooler::start_pooler;
+
 pub use process::{Output, Process};
 pub use walsender::Walsender;
 pub use writer::Writer;
@@ -77,6 +77,13 @@ pub fn start_cluster(role: Role, settings: &str) -> Cluster {
 pub fn start_cluster_of(install: &Install, role: Role, settings: &str) -> Cluster {
     let settings = format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\n{settings}");
     Cluster::start(install, role, &settings).unwrap()
+}
+
+/// Starts PgBouncer in front of the server's database `postgres`. `pool` has lines of its settings.
+pub fn start_pooler(server: &Cluster, pool: &str) -> (Pooler, Db) {
+    let pooler = Pooler::start(server, "postgres", pool).unwrap();
+    let conninfo = pooler.conninfo("shop");
+    (pooler, Db { for_pgmi: conninfo.clone(), conninfo })
 }
 
 /// A source and a target. The publication is `pub` and the slot is `s`.
@@ -241,6 +248,23 @@ impl Pair {
 
     pub fn pgmi(&self, arguments: &str) -> Output {
         Process::spawn(&mut self.command(arguments)).wait()
+    }
+
+    /// The client that has failure points, with these set.
+    pub fn failing(&self, points: &str, arguments: &str) -> Process {
+        Process::spawn(self.command_from("failpoints", arguments).env("FAILPOINTS", points))
+    }
+
+    /// As `failing`, once it has suspended itself at this point of a cutover.
+    #[track_caller]
+    pub fn suspended_at(&self, phase: &str, arguments: &str) -> Process {
+        let mut process = self.failing(&format!("cutover-{phase}=1*return(stop)"), arguments);
+        let status = format!("/proc/{}/status", process.pid());
+        wait(phase, || {
+            assert!(process.is_running(), "{phase} was not reached: {}", process.log());
+            std::fs::read_to_string(&status).unwrap().contains("T (stopped)")
+        });
+        process
     }
 
     /// The client with the servers swapped, for this slot.

@@ -4,15 +4,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
 use crate::model::error;
 use crate::model::name_map::{MapEntry, NameMap};
 use crate::model::options::{
-    OnConflict, Plugin, SchemaOptions, SubscriptionOptions, SwitchedOff, Until,
+    LeftBehind, OnConflict, Plugin, SchemaOptions, SubscriptionOptions, SwitchedOff, Until,
 };
+use crate::supervisor::cutover::Hooks;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,9 +36,17 @@ Examples:
 
 const CUTOVER_EXAMPLES: &str = "\
 Examples:
-  pgmi cutover --fence --reverse   # while the application writes; keeps a way back
-  pgmi cutover                     # once you have stopped the writes, or as a rehearsal
-  pgmi cutover --abort             # after a fenced one was killed";
+  pgmi cutover --dry-run --reverse   # make every check, and forecast the pause
+  pgmi cutover --fence --reverse     # while the application writes; keeps a way back
+  pgmi cutover --no-fence            # once you have stopped the writes yourself
+  pgmi cutover --abort               # after one was killed";
+
+const CUTOVER_MODES: &str = "\
+pgmi cutover needs one of these:
+  --dry-run    Rehearse: make every check and forecast the pause. Replication goes on.
+  --fence      Cut over while the application writes. The source is read-only afterwards.
+  --no-fence   Cut over once you have stopped the writes yourself. Replication ends.
+  --abort      Undo a cutover that has not finished.";
 
 const INSPECT_EXAMPLES: &str = "\
 Example:
@@ -49,6 +59,22 @@ Example:
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Cli {
+    /// clap would only list the modes of a cutover, and the choice between them needs an explanation.
+    pub fn parse_or_exit() -> Self {
+        let cli = Self::parse();
+        if let Command::Cutover(Cutover { fence, no_fence, reverse, handover, .. }) = &cli.command
+            && !(*fence || *no_fence || handover.dry_run || handover.abort)
+        {
+            let note = if *reverse { "\n--reverse goes with --fence or --dry-run." } else { "" };
+            Self::command()
+                .error(ErrorKind::MissingRequiredArgument, format!("{CUTOVER_MODES}{note}"))
+                .exit();
+        }
+        cli
+    }
 }
 
 #[derive(Subcommand)]
@@ -76,6 +102,9 @@ pub enum Command {
     /// Move to the target: verify, refresh materialized views, drain, copy sequences
     #[command(after_help = CUTOVER_EXAMPLES)]
     Cutover(Cutover),
+    /// Go back to the source after cutover --reverse, with the same --source and --target
+    #[command(after_help = "Examples:\n  pgmi rollback --dry-run\n  pgmi rollback")]
+    Rollback(Rollback),
     /// Empty these tables on the target and copy them again
     #[command(after_help = "Example:\n  pgmi resync public.orders '\"Sales\".items'")]
     Resync {
@@ -177,28 +206,57 @@ pub struct Verify {
 #[derive(Args)]
 pub struct Cutover {
     /// Do the slow work while the application writes, then block writes on the source for good
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["no_fence", "abort"])]
     pub fence: bool,
+    /// You have stopped the writes on the source yourself; this makes the same checks, and ends replication
+    #[arg(long, conflicts_with_all = ["reverse", "abort"])]
+    pub no_fence: bool,
     /// Set up the way back, as slot and publication SLOT_reverse on the target
-    #[arg(long, requires = "fence")]
+    #[arg(long, conflicts_with = "abort")]
     pub reverse: bool,
-    /// Lift the fence and exit 1 if writes have been blocked for this long
-    #[arg(long, value_name = "TIME", default_value = "10s", requires = "fence", value_parser = humantime::parse_duration)]
+    #[command(flatten)]
+    pub handover: Handover,
+    #[command(flatten)]
+    pub servers: Servers,
+}
+
+#[derive(Args)]
+pub struct Rollback {
+    #[command(flatten)]
+    pub handover: Handover,
+    #[command(flatten)]
+    pub servers: Servers,
+}
+
+// These are common to a cutover and a rollback. A doc comment here would become their help text.
+#[derive(Args)]
+pub struct Handover {
+    /// Make every check and forecast the pause, but change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Undo an attempt that has not finished, and end it if it is still there
+    #[arg(long, conflicts_with_all = ["dry_run", "no_verify", "ignore_schema", "jobs", "leave_behind", "no_refresh"])]
+    pub abort: bool,
+    /// Accept that this does not move: large-objects, unlogged or unpublished
+    #[arg(long, value_name = "KIND[,KIND]", value_delimiter = ',', value_parser = left_behind)]
+    pub leave_behind: Vec<LeftBehind>,
+    /// Lift the fence and exit 1 if writes have been paused for this long
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
     pub max_pause: Duration,
     /// Do not compare the rows
     #[arg(long)]
     pub no_verify: bool,
+    /// Do not refresh the materialized views
+    #[arg(long)]
+    pub no_refresh: bool,
     /// Accept differences between the schemas
     #[arg(long)]
     pub ignore_schema: bool,
     /// Compare N tables side by side
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub jobs: u16,
-    /// Undo a fenced cutover that has not finished
-    #[arg(long, conflicts_with_all = ["fence", "no_verify", "ignore_schema", "jobs"])]
-    pub abort: bool,
     #[command(flatten)]
-    pub servers: Servers,
+    pub hooks: Hooks,
 }
 
 #[derive(Args)]
@@ -209,6 +267,12 @@ pub struct DropArguments {
     /// Remove only the target's state, when the source is gone for good
     #[arg(long)]
     pub target_only: bool,
+    /// Also remove the way back that cutover --reverse has made
+    #[arg(long, conflicts_with = "keep_reverse")]
+    pub with_reverse: bool,
+    /// Keep that way back; its slot goes on keeping WAL on the target
+    #[arg(long)]
+    pub keep_reverse: bool,
     /// The source, as psql takes it: 'host=... dbname=...' or a URI
     #[arg(
         long,
@@ -325,6 +389,11 @@ fn slot_name(name: &str) -> Result<String, &'static str> {
         return Ok(name.to_owned());
     }
     Err("a slot's name has 1 to 63 lower-case letters, digits and underscores")
+}
+
+fn left_behind(text: &str) -> Result<LeftBehind, &'static str> {
+    let kind = LeftBehind::from_str(&text.trim().replace(['_', ' '], "-"), true);
+    kind.map_err(|_| "the kinds are large-objects, unlogged and unpublished")
 }
 
 fn until(text: &str) -> Result<Until, String> {

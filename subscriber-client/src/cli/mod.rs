@@ -4,7 +4,7 @@ pub mod arguments;
 mod check;
 mod cutover;
 mod inspect;
-mod leftovers;
+
 mod manage;
 mod manuals;
 mod remove;
@@ -21,6 +21,7 @@ use indicatif::MultiProgress;
 
 use crate::cli::arguments::{Command, Servers};
 use crate::model::error::{Result, Side};
+use crate::model::read_only;
 use crate::pg::Endpoints;
 use crate::pg::Server;
 use crate::relay;
@@ -41,6 +42,9 @@ pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
         ),
         Command::Cutover(arguments) => {
             cutover::cutover(endpoints(&arguments.servers)?, &arguments, terminal)
+        }
+        Command::Rollback(arguments) => {
+            cutover::rollback(endpoints(&arguments.servers)?, &arguments, terminal)
         }
         Command::Resync { servers, tables, all } => manage::resync(
             &mut Client::new(Role::StandIn, endpoints(&servers)?, terminal)?,
@@ -75,5 +79,10 @@ fn endpoints(servers: &Servers) -> Result<Endpoints> {
 
 /// Prints a result. A reader that has gone away is no reason to fail.
 fn say(line: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
+    let _ = writeln!(std::io::stdout(), "{}", read_only::adapt_fixes(line.to_string()));
+}
+
+fn say_servers(endpoints: &Endpoints) {
+    say(format!("source: {}", endpoints.source));
+    say(format!("target: {}", endpoints.target));
 }

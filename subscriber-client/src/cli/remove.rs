@@ -7,55 +7,163 @@ use crate::cli::arguments::DropArguments;
 use crate::model::ddl::Stage;
 use crate::model::error::{Error, Result, Side, SqlState};
 use crate::model::options::Plugin;
-use crate::pg::{Connection, Server};
+use crate::pg::{Connection, Endpoints, Server};
 use crate::schema::execute;
 use crate::source::fence::Fence;
+use crate::source::way_back::Publication;
 use crate::source::{Identity, ReplicationConnection, SourceInfo, capture, slot, slot_owner};
-use crate::store::deferred;
+use crate::store::cutover::Phase;
 use crate::store::{Holder, Origin, Subscription, SubscriptionLock, prepared, queue, schema};
-use crate::supervisor::cutover::reverse;
+use crate::store::{deferred, tables};
+use crate::supervisor::cutover::{self, reverse};
 
 const SLOT_RELEASE: Duration = Duration::from_secs(5);
 const SLOT_POLL: Duration = Duration::from_millis(50);
 
+/// A subscription's two servers. One that is gone for good is `None`.
+struct Removal {
+    source: Option<Server>,
+    target: Option<Server>,
+    slot: String,
+    /// Whether the user wants the way back removed too, if they have said.
+    with_reverse: Option<bool>,
+}
+
 pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
-    let (name, interrupt) = (&arguments.slot, signals::interrupt()?);
-    let server = |side: Side, conninfo: &Option<String>| {
-        Server::new(side, conninfo.as_deref().unwrap_or_default(), &interrupt)
+    let interrupt = signals::interrupt()?;
+    let server = |side: Side, conninfo: &Option<String>, is_gone: bool| {
+        (!is_gone)
+            .then(|| Server::new(side, conninfo.as_deref().unwrap_or_default(), &interrupt))
+            .transpose()
     };
-    if arguments.source_only {
-        drop_slot(&server(Side::Source, &arguments.source)?, name, None)?;
-        say("the target was left alone; if it still exists, run pgmi drop --target-only");
-        return Ok(true);
+    let removal = Removal {
+        source: server(Side::Source, &arguments.source, arguments.target_only)?,
+        target: server(Side::Target, &arguments.target, arguments.source_only)?,
+        slot: arguments.slot.clone(),
+        with_reverse: (arguments.with_reverse || arguments.keep_reverse)
+            .then_some(arguments.with_reverse),
+    };
+    removal.run().map(|()| true)
+}
+
+impl Removal {
+    fn way_back(&self) -> Self {
+        Self {
+            source: self.target.as_ref().map(Server::as_other_side),
+            target: self.source.as_ref().map(Server::as_other_side),
+            slot: reverse::name(&self.slot),
+            with_reverse: self.with_reverse,
+        }
     }
-    let target = server(Side::Target, &arguments.target)?;
-    let lock = SubscriptionLock::try_acquire(&target, name, Holder::Other)
-        .map_err(|error| if_gone(error, Side::Target))?
-        .ok_or_else(|| {
-            Error::stop(format!("a client is still running for slot {name}"), "stop pgmi run first")
-        })?;
-    let (session, mut target) = lock.open_session(&target, target.connect()?)?;
-    session.end_sync_connections(&mut target)?;
-    let saved = Subscription::load(&mut target, name)?;
-    if arguments.target_only {
-        say(
-            "the source was left alone; if it still exists, its slot keeps WAL until pgmi drop --source-only",
-        );
-    } else {
-        saved.iter().try_for_each(Subscription::check_not_in_cutover)?;
-        let source = server(Side::Source, &arguments.source)?;
+
+    /// What a rollback has used up is removed unasked.
+    fn remove_way_back(&self, server: &Server, target: &mut Connection) -> Result<()> {
+        if !reverse::publication(&self.slot).exists(target)? {
+            return Ok(());
+        }
+        let (name, is_live) =
+            (reverse::name(&self.slot), reverse::retained_wal(&self.slot, target)?.is_some());
+        match self.with_reverse {
+            None if is_live => Err(Error::stop(
+                format!("there is a way back, whose slot {name} keeps WAL on {server}"),
+                "remove it too with --with-reverse, or keep it with --keep-reverse",
+            )),
+            Some(false) => {
+                say(format!(
+                    "the way back stays, and its slot {name} keeps WAL on {server} until pgmi drop --with-reverse"
+                ));
+                Ok(())
+            }
+            _ => self.way_back().run(),
+        }
+    }
+
+    fn run(&self) -> Result<()> {
+        let name = &self.slot;
+        let Some(server) = &self.target else {
+            if let Some(source) = &self.source {
+                drop_slot(source, name, None)?;
+                if self.with_reverse == Some(true)
+                    && reverse::saved(name, &mut source.connect()?)?.is_some()
+                {
+                    self.way_back().run()?;
+                }
+            }
+            say(format!(
+                "the other server was left alone; if it still exists, its state for slot {name} stays until pgmi drop --target-only"
+            ));
+            return Ok(());
+        };
+        let lock = SubscriptionLock::try_acquire(server, name, Holder::Other)
+            .map_err(|error| if_gone(error, Side::Target))?
+            .ok_or_else(|| {
+                Error::stop(
+                    format!("a client is still running for slot {name}, into {server}"),
+                    "stop pgmi run first",
+                )
+            })?;
+        let (session, mut target) = lock.open_session(server, server.connect()?)?;
+        session.end_sync_connections(&mut target)?;
+        let saved = Subscription::load(&mut target, name)?;
+        if let Some(source) = &self.source {
+            saved.iter().try_for_each(Subscription::check_not_in_cutover)?;
+            check_is_own(source, name, saved.as_ref())?;
+            if let Some(saved) =
+                saved.as_ref().filter(|saved| saved.cutover == Some(Phase::Complete))
+            {
+                let endpoints = Endpoints {
+                    source: source.clone(),
+                    target: server.clone(),
+                    slot: name.clone(),
+                    relay: None,
+                };
+                check_unchanged(&endpoints, saved, &mut target)?;
+            }
+        }
+        self.remove_way_back(server, &mut target)?;
         let followed = match saved.as_ref().map(|saved| &saved.origin) {
             Some(Origin::Follows(followed)) => Some(followed.system_id.as_str()),
             _ => None,
         };
-        check_is_own(&source, name, saved.as_ref())?;
-        drop_slot(&source, name, followed)?;
+        match &self.source {
+            Some(source) => drop_slot(source, name, followed)?,
+            None => say(format!(
+                "the other server was left alone; if it still exists, its slot {name} keeps WAL until pgmi drop --source-only"
+            )),
+        }
+        match saved {
+            Some(saved) => {
+                remove_state(&mut target, &saved)?;
+                say(format!("removed the state for slot {name} on {server}; the tables stay"));
+            }
+            None => say(format!("{server} has no state for slot {name}")),
+        }
+        Ok(())
     }
-    match saved {
-        Some(saved) => remove_state(&mut target, &saved)?,
-        None => say(format!("the target has no state for slot {name}")),
-    }
-    Ok(true)
+}
+
+/// After a cutover with no fence, the slot is the only trace of a write that came too late.
+pub fn check_unchanged(
+    endpoints: &Endpoints,
+    saved: &Subscription,
+    target: &mut Connection,
+) -> Result<()> {
+    const GIVE_UP: &str = "run pgmi drop --source-only, and then pgmi drop --target-only";
+    let Endpoints { source, target: target_name, .. } = endpoints;
+    let change =
+        cutover::change_since_cutover(endpoints, saved, &tables::load(target, &saved.slot)?)
+            .map_err(|error| {
+                error
+                    .context(format!("cannot tell whether {source} has changed since the cutover"))
+                    .extend_hint(format!("To drop all the same, {GIVE_UP}"))
+            })?;
+    let Some(change) = change else { return Ok(()) };
+    Err(Error::stop(
+        format!("{source} has changed since the cutover, and {target_name} lacks that: {change}"),
+        format!(
+            "stop whatever writes there, and carry its changes over by hand. Then, or to give them up, {GIVE_UP}"
+        ),
+    ))
 }
 
 /// For an error from connecting to this side.
@@ -95,14 +203,14 @@ fn check_is_own(source: &Server, name: &str, saved: Option<&Subscription>) -> Re
 fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> {
     let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
     let Some(found) = SourceInfo::read(&mut connection, name)?.slot else {
-        say(format!("the source has no slot {name}"));
-        return remove_objects(&mut connection, name);
+        say(format!("{source} has no slot {name}"));
+        return remove_objects(source, &mut connection, name);
     };
     let mut replication = ReplicationConnection::open(source)?;
     let system_id = Identity::read(&mut replication)?.system_id;
     if followed.is_some_and(|followed| followed != system_id) {
         log::warn!(
-            "this source is not the one that the target followed, so its slot {name} is left alone"
+            "{source} is not the source that the target followed, so its slot {name} is left alone"
         );
         return Ok(());
     }
@@ -116,22 +224,28 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
         }
         source.interrupt.sleep(SLOT_POLL)?;
     }
-    say(format!("dropped slot {name} on the source"));
-    remove_objects(&mut connection, name)
+    say(format!("dropped slot {name} on {source}"));
+    remove_objects(source, &mut connection, name)
 }
 
-fn remove_objects(source: &mut Connection, name: &str) -> Result<()> {
+fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Result<()> {
     slot_owner::remove(source, name)?;
-    if reverse::drop_publication(source, name)? {
-        say(format!("dropped publication {name} on the source"));
+    let is_way_back = Publication { name: name.to_owned() }.remove(source)?;
+    if is_way_back {
+        say(format!("dropped publication {name} on {server}"));
     }
     if Fence::of(name).is_up(source)? == Some(true) {
-        say(
-            "the source stays read-only, against forgotten writers; pgmi cutover --abort lifts that fence",
-        );
+        let how = if is_way_back {
+            format!(" --slot {name}, with it as --source,")
+        } else {
+            String::new()
+        };
+        say(format!(
+            "{server} stays read-only, against forgotten writers; pgmi cutover --abort{how} lifts that fence"
+        ));
     }
     match capture::remove(source, name) {
-        Ok(true) => say(format!("removed the capture of DDL for slot {name}")),
+        Ok(true) => say(format!("removed the capture of DDL for slot {name} on {server}")),
         Ok(false) => {}
         // Whoever installed it has to remove it, and the rest need not wait for that.
         Err(error) if error.is_fatal() => log::warn!("{error}"),
@@ -171,6 +285,6 @@ fn remove_state(target: &mut Connection, saved: &Subscription) -> Result<()> {
         queue::truncate_if_empty(target)?;
         queue::vacuum(target)?;
     }
-    say(format!("removed the target's state for slot {name}; the tables stay"));
+
     Ok(())
 }

@@ -1,10 +1,15 @@
 //! How the two schemas differ, for `verify` and `cutover`.
 
+use std::collections::BTreeSet;
+
 use crate::model::ddl::Stage;
 use crate::model::error::Result;
-use crate::model::options::SubscriptionOptions;
+use crate::model::name_map::NameMap;
+use crate::model::options::{SchemaOptions, SubscriptionOptions};
 use crate::model::sql::TableName;
+use crate::pg::Connection;
 use crate::schema::compare::{self, Difference, Subject};
+use crate::source::PublishedTables;
 use crate::store::deferred;
 use crate::supervisor::stand_in::Client;
 
@@ -41,11 +46,49 @@ pub fn check(client: &mut Client) -> Result<Vec<String>> {
     Ok(differences.iter().filter(counts).map(|difference| difference.what.clone()).collect())
 }
 
-/// Returns how many there are.
-pub fn warn_of_each(client: &mut Client) -> Result<usize> {
-    let differences = read(client)?;
-    warn(&differences);
-    Ok(differences.len())
+/// Logs those that stop a cutover, and returns how many there are. On a way back, an object that only the new server
+/// has stops nothing, and is named if `is_last`.
+pub fn count_for_cutover(client: &mut Client, is_last: bool) -> Result<usize> {
+    let is_way_back = client.subscription.options.schema.is_way_back;
+    let (separate, others): (Vec<Difference>, Vec<Difference>) =
+        read(client)?.into_iter().partition(|difference| is_way_back && difference.is_separate);
+    if is_last || !others.is_empty() {
+        warn(&separate);
+    }
+    warn(&others);
+    if is_last && separate.is_empty() && others.is_empty() {
+        log::info!("the schemas are equal");
+    }
+    Ok(others.len())
+}
+
+/// The differences that there are now, in the words in which a rollback would find them.
+pub fn for_way_back(client: &Client, published: &PublishedTables) -> Result<BTreeSet<String>> {
+    let SubscriptionOptions { schema, map, .. } = &client.subscription.options;
+    let names: Vec<TableName> =
+        published.tables.iter().map(|table| map.apply(&table.name).into_owned()).collect();
+    let map = map.inverse(published.tables.iter().map(|table| &table.name));
+    let options = SchemaOptions { is_way_back: !schema.is_way_back, ..*schema };
+    let (mut old, mut new) =
+        (client.endpoints.source.connect()?, client.endpoints.target.connect()?);
+    old.silence_event_triggers()?;
+    let found = between((&mut new, &mut old), options, &map, &names)?;
+    Ok(found.into_iter().map(|difference| difference.what).collect())
+}
+
+/// `tables` are the published ones, which matter only under a map.
+fn between(
+    (source, target): (&mut Connection, &mut Connection),
+    options: SchemaOptions,
+    map: &NameMap,
+    tables: &[TableName],
+) -> Result<Vec<Difference>> {
+    if !map.is_empty() {
+        return compare::differences_of_mapped(&Vec::from_iter(tables), map, source, target);
+    }
+    let mut differences = compare::differences(Subject::Database, options, source, target)?;
+    differences.extend(compare::differences(Subject::Objects, options, source, target)?);
+    Ok(differences)
 }
 
 fn warn(differences: &[Difference]) {
@@ -55,31 +98,31 @@ fn warn(differences: &[Difference]) {
 }
 
 fn read(client: &mut Client) -> Result<Vec<Difference>> {
-    let (endpoints, SubscriptionOptions { schema, map, .. }) =
+    let (endpoints, SubscriptionOptions { schema, map, way_back, .. }) =
         (&client.endpoints, &client.subscription.options);
     let (mut source, mut target) = (endpoints.source.connect()?, endpoints.target.connect()?);
     target.silence_event_triggers()?;
     // What waits for the cutover is as it should be, and mending it now would do harm.
-    let bare = |sql: &str| sql.replace(|c: char| c.is_whitespace() || "'()".contains(c), "");
+    let bare = |sql: &str| {
+        sql.replace(" ONLY ", " ").replace(|c: char| c.is_whitespace() || "'()".contains(c), "")
+    };
     let waiting = deferred::of_schema(&mut target, &endpoints.slot)?;
     let waiting: Vec<String> = waiting
         .iter()
         .filter(|row| row.is_of(Stage::Cutover))
         .map(|row| bare(&row.script.sql))
         .collect();
-    let mut differences = Vec::new();
-    if map.is_empty() {
-        for subject in [Subject::Database, Subject::Objects] {
-            differences.extend(compare::differences(subject, *schema, &mut source, &mut target)?);
-        }
-    } else {
-        let published = client.published(&mut source)?;
-        let tables: Vec<&TableName> = published.tables.iter().map(|table| &table.name).collect();
-        differences = compare::differences_of_mapped(&tables, map, &mut source, &mut target)?;
+    let mut tables = Vec::new();
+    if !map.is_empty() {
+        tables.extend(client.published(&mut source)?.tables.iter().map(|table| table.name.clone()));
     }
+    let mut differences = between((&mut source, &mut target), *schema, map, &tables)?;
     differences.retain(|difference| {
         let statements = bare(&difference.statements);
         !waiting.iter().any(|script| script.contains(&statements))
+            && way_back
+                .as_ref()
+                .is_none_or(|way_back| !way_back.differences.contains(&difference.what))
     });
     Ok(differences)
 }

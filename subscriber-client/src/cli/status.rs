@@ -15,14 +15,18 @@ use crate::model::sql::TableName;
 use crate::model::table::{CopyMethod, TableRecord, TableState, TargetNames};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::SourceInfo;
+use crate::source::fence::Fence;
 use crate::store::cutover::Phase;
 use crate::store::queue::{self, Backlog};
 use crate::store::{Subscription, SubscriptionLock, notes, schema, table_sync, tables};
+use crate::supervisor::cutover::{self, reverse};
 use crate::target::read_names;
 
 /// The JSON of `--json`. Fields may be added, and none may go.
 #[derive(Serialize)]
 struct Status {
+    source: String,
+    target: String,
     slot: String,
     publications: Vec<String>,
     running: bool,
@@ -41,6 +45,10 @@ struct Status {
     ddl_statements: Option<u64>,
     cutover: Option<Phase>,
     changed_after_cutover: bool,
+    /// A rollback or a later cutover has put a fence on the target.
+    target_is_fenced: bool,
+    /// Only while there is a way back.
+    reverse_retained_wal_bytes: Option<u64>,
     last_error: Option<String>,
     last_error_at: Option<String>,
     source_error: Option<String>,
@@ -169,7 +177,14 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
     let saved = Subscription::require(&mut target, &endpoints.slot)?;
     let running = SubscriptionLock::is_held_by_anyone(&mut target, &endpoints.slot)?;
     let syncs = Syncs::read(&mut target, &endpoints.slot, running)?;
+    let change = (saved.cutover == Some(Phase::Complete) && !running).then(|| {
+        cutover::change_since_cutover(endpoints, &saved, &tables::load(&mut target, &saved.slot)?)
+    });
     let mut status = Status {
+        source: String::new(),
+        target: endpoints.target.to_string(),
+        target_is_fenced: Fence::is_any_up(&mut target)?,
+        reverse_retained_wal_bytes: reverse::retained_wal(&saved.slot, &mut target)?,
         running,
         tables: Table::all(&mut target, &saved, &syncs)?,
         stream_lag_seconds: None,
@@ -177,7 +192,8 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         ddl_statements: saved.ddl_statements.filter(|_| saved.options.ddl),
         cutover: saved.cutover,
         changed_after_cutover: saved.cutover_lsn.is_some()
-            && saved.last_change_lsn > saved.cutover_lsn,
+            && saved.last_change_lsn > saved.cutover_lsn
+            || matches!(change, Some(Ok(Some(_)))),
         slot: saved.slot,
         publications: saved.options.publications,
         streaming: false,
@@ -195,8 +211,10 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
     let oldest = syncs.backlogs.into_values().min_by_key(|backlog| backlog.lsn);
     if status.cutover != Some(Phase::Finished) {
         let asked = status.ask_source(endpoints, saved.source_time, oldest);
-        status.source_error = asked.err().map(|error| error.to_string());
+        status.source_error =
+            asked.err().or(change.and_then(Result::err)).map(|error| error.to_string());
     }
+    status.source = endpoints.source.to_string();
     if json {
         say(serde_json::to_string_pretty(&status).map_err(Error::unexpected)?);
     } else {
@@ -241,10 +259,39 @@ impl Status {
         Ok(())
     }
 
+    fn describe(&self, phase: Phase) -> String {
+        const IF_KILLED: &str = "if it was killed, run it again, or pgmi cutover --abort";
+        let Self { source, target, .. } = self;
+        match phase {
+            Phase::Complete | Phase::Finished if self.target_is_fenced => {
+                format!(
+                    "finished, and a rollback or a later cutover has since made {target} read-only"
+                )
+            }
+            Phase::Complete if self.changed_after_cutover => {
+                format!(
+                    "complete, but the source has changed since; the target is the primary, at {target}"
+                )
+            }
+            Phase::Complete => {
+                format!("complete, with no fence; the target is the primary, at {target}")
+            }
+            Phase::Finished => format!("finished; the target is the primary, at {target}"),
+            Phase::Preparing => format!("preparing; {IF_KILLED}"),
+            Phase::Fenced => format!("writes are blocked on {source}; {IF_KILLED}"),
+            Phase::ReversePreparing => {
+                "this is the way back from one that has not finished".to_owned()
+            }
+            Phase::ReverseReady => "this is the way back, and has not run yet".to_owned(),
+        }
+    }
+
     fn print(&self) {
         let bytes =
             |bytes: Option<u64>| bytes.map_or("unknown".to_owned(), |b| HumanBytes(b).to_string());
         let line = |label: &str, text: &str| say(format!("{label:<14}{text}"));
+        line("source", &self.source);
+        line("target", &self.target);
         line("slot", &self.slot);
         line("publications", &sql::list(&self.publications));
         line("client", if self.running { "running" } else { "not running" });
@@ -265,26 +312,12 @@ impl Status {
         self.ddl_statements
             .iter()
             .for_each(|count| line("DDL", &format!("{count} statement(s) applied")));
-        if let Some(phase) = self.cutover {
+        self.cutover.iter().for_each(|&phase| line("cutover", &self.describe(phase)));
+        if let Some(retained) = self.reverse_retained_wal_bytes {
+            let slot = reverse::name(&self.slot);
             line(
-                "cutover",
-                match phase {
-                    Phase::Complete if self.changed_after_cutover => {
-                        "complete, but the source has changed since"
-                    }
-                    Phase::Complete => "complete",
-                    Phase::Preparing => {
-                        "preparing; if it was killed, run it again, or pgmi cutover --abort"
-                    }
-                    Phase::Fenced => {
-                        "writes are blocked; if it was killed, run it again, or pgmi cutover --abort"
-                    }
-                    Phase::Finished => "finished; the target is the primary",
-                    Phase::ReversePreparing => {
-                        "this is the way back from one that has not finished"
-                    }
-                    Phase::ReverseReady => "this is the way back, and has not run yet",
-                },
+                "way back",
+                &format!("slot {slot} keeps {} of WAL on {}", HumanBytes(retained), self.target),
             );
         }
         let failure = self.last_error.as_ref().zip(self.last_error_at.as_ref());
@@ -292,7 +325,7 @@ impl Status {
             "last error",
             &failure.map_or("none".to_owned(), |(error, at)| format!("at {at}: {error}")),
         );
-        self.source_error.iter().for_each(|error| line("source", error));
+        self.source_error.iter().for_each(|error| line("source error", error));
         say("tables");
         for Table { schema, name, mapped_to, state, note, sync, .. } in &self.tables {
             let notes = sync.iter().map(SyncProgress::to_string).chain(note.clone());

@@ -11,6 +11,7 @@ pub mod name_map;
 pub mod oid;
 pub mod options;
 pub mod progress;
+pub mod read_only;
 pub mod replacement;
 pub mod sql;
 pub mod table;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
 use super::name_map::NameMap;
+use super::oid::SourceOid;
 use super::sql::TableName;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -91,6 +92,40 @@ pub struct SwitchedOff {
     pub acl: bool,
 }
 
+/// A kind of data that a cutover leaves on the source only if the user says so.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum LeftBehind {
+    /// All large objects
+    LargeObjects,
+    /// The rows of unlogged tables
+    Unlogged,
+    /// The tables, rows, columns and kinds of change that the publications leave out
+    Unpublished,
+}
+
+impl fmt::Display for LeftBehind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LargeObjects => "large-objects",
+            Self::Unlogged => "unlogged",
+            Self::Unpublished => "unpublished",
+        })
+    }
+}
+
+/// How the new server stood at the cutover. The subscription for the way back keeps this.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WayBack {
+    /// The tables that were no part of the move. Any other is published once it is seen.
+    pub left_out: Vec<SourceOid>,
+    /// Those of them that the old server does not have, so that their rows do not stop a rollback.
+    pub own_tables: Vec<SourceOid>,
+    /// The differences between the schemas, which do not stop a rollback either.
+    pub differences: BTreeSet<String>,
+}
+
 /// The target stores these, so that another command can stand in for the last `run`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -116,6 +151,11 @@ pub struct SubscriptionOptions {
     /// Those that a run has left out, and that still carry the backlog of the tables which it has kept.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub former_publications: Vec<PublicationLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub way_back: Option<WayBack>,
+    /// What the cutover that finished the subscription was allowed to leave. Release 0.2 did not ask.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_behind: Option<Vec<LeftBehind>>,
     #[serde(skip)]
     pub switched_off: SwitchedOff,
     /// Take the slot even if it is another target's.
@@ -135,6 +175,9 @@ impl SubscriptionOptions {
             self.schema.no_owner |= saved.schema.no_owner && !off.owner;
             self.schema.no_acl |= saved.schema.no_acl && !off.acl;
             self.schema.is_way_back = saved.schema.is_way_back;
+            self.way_back = saved.way_back.clone();
+            // The way back never copies the tables that were moved, and always those that are made later.
+            self.no_copy &= self.way_back.is_none();
         }
         let makes_tables = self.copy_schema && !self.no_copy;
         self.enum_hash_via_root = saved.map_or(makes_tables, |saved| saved.enum_hash_via_root);

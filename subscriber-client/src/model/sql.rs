@@ -7,6 +7,11 @@ pub use pgmi_wire::internal::quote_name as ident;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+/// Even a DROP SCHEMA that fails first locks what is in the schema, and could deadlock with a client that runs.
+pub const DROP_SCHEMA_IF_EMPTY: &str = "DO $$ BEGIN IF NOT EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass \
+    AND refobjid = to_regnamespace('pgmi')) THEN DROP SCHEMA IF EXISTS pgmi; END IF; \
+    EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN END $$";
+
 pub fn literal(text: impl fmt::Display) -> String {
     format!("'{}'", text.to_string().replace('\'', "''"))
 }

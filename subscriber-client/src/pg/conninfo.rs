@@ -48,13 +48,10 @@ impl Conninfo {
         })
     }
 
-    /// libpq takes a database behind a fence for one that does not satisfy `read-write`.
-    pub fn accept_fence(&mut self) {
-        for (keyword, value) in &mut self.0 {
-            if keyword == "target_session_attrs" && value == "read-write" {
-                *value = "primary".to_owned();
-            }
-        }
+    /// The value of a keyword in the string itself, or else in libpq's environment variable for it.
+    pub(super) fn value_of(&self, keyword: &str, variable: &str) -> Option<String> {
+        let given = self.pairs().filter(|&(own, _)| own == keyword).last();
+        given.map(|(_, value)| value.to_owned()).or_else(|| std::env::var(variable).ok())
     }
 
     pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {

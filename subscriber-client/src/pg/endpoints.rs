@@ -18,6 +18,16 @@ impl Endpoints {
         &self.target.interrupt
     }
 
+    /// The same two servers in each other's role, tied by another slot.
+    pub fn swapped(&self, slot: String) -> Self {
+        Self {
+            source: self.target.as_other_side(),
+            target: self.source.as_other_side(),
+            slot,
+            relay: None,
+        }
+    }
+
     pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
         Self {
             source: self.source.interrupted_by(interrupt),

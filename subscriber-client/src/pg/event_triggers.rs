@@ -15,9 +15,12 @@ impl Connection {
 }
 
 impl Transaction<'_> {
-    /// Runs statements with the others disabled too, where the role may. No other session sees that.
+    /// Runs `work` with the others disabled too, where the role may. No other session sees that.
     /// It is for DDL after a cutover, which has given copied triggers their true state.
-    pub fn execute_without_event_triggers(&mut self, statements: &str) -> Result<()> {
+    pub fn without_event_triggers<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let (disable, enable): (String, String) = self
             .column::<(String, String)>(
                 "SELECT json_build_array(format('ALTER EVENT TRIGGER %I DISABLE;', evtname), \
@@ -26,6 +29,15 @@ impl Transaction<'_> {
             )?
             .into_iter()
             .unzip();
-        self.execute(&format!("{disable} {statements}; {enable}")).map(drop)
+        if disable.is_empty() {
+            return work(self);
+        }
+        self.execute(&disable)?;
+        let value = work(self)?;
+        self.execute(&enable).map(|_| value)
+    }
+
+    pub fn execute_without_event_triggers(&mut self, statements: &str) -> Result<()> {
+        self.without_event_triggers(|own| own.execute(statements).map(drop))
     }
 }

@@ -50,12 +50,14 @@ pub struct Refusal {
     pub message: String,
     pub user: String,
     pub cause: Cause,
+    /// If the cause may be that the database is read-only by default: the `options` that libpq has resolved.
+    pub options_if_read_only: Option<String>,
 }
 
 /// Finds out why `failed` did not connect. That takes a second attempt, which may succeed.
 pub fn diagnose(mut failed: Raw) -> Result<Raw, Refusal> {
     let (message, user) = (failed.error_message(), failed.user());
-    let refusal = |cause: Cause| Refusal { message, user, cause };
+    let refusal = |cause: Cause| Refusal { message, user, cause, options_if_read_only: None };
     let names_several = ["host", "hostaddr"].iter().any(|key| failed.option(key).contains(','));
     let [(_, host), _, (_, port)] = failed.address();
     let host =
@@ -65,13 +67,19 @@ pub fn diagnose(mut failed: Raw) -> Result<Raw, Refusal> {
     }
     let Err(report) = failed.reconnect_for_sqlstates() else { return Ok(failed) };
     // A server that is of the wrong kind now may be promoted.
-    let wants_a_kind = !matches!(failed.option("target_session_attrs").as_str(), "" | "any");
-    Err(refusal(match refused_with(&report) {
+    let wanted = failed.option("target_session_attrs");
+    let wants_a_kind = !matches!(wanted.as_str(), "" | "any");
+    let cause = match refused_with(&report) {
         Some(sqlstate) => Cause::Refused(sqlstate),
         None if failed.needs_password() => Cause::NoPassword,
         None if names_several || wants_a_kind => Cause::NoAnswer,
         None => probe(&host, &port).err().unwrap_or(Cause::ClientSide),
-    }))
+    };
+    // A login trigger that writes gets this SQLSTATE.
+    let may_be_read_only = report.contains(&format!(":  {}", SqlState::READ_ONLY))
+        || cause == Cause::NoAnswer && wanted == "read-write";
+    let options_if_read_only = may_be_read_only.then(|| failed.option("options"));
+    Err(Refusal { options_if_read_only, ..refusal(cause) })
 }
 
 /// The SQLSTATE that decides, if every attempt in libpq's report ended with one. The report has a

@@ -1,8 +1,9 @@
 //! Opening connections, with the settings that every session of pgmi needs.
 
 use std::ffi::CString;
-use std::sync::Arc;
+use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::RecvTimeoutError;
 
@@ -11,8 +12,8 @@ use super::raw::Raw;
 use super::refusal::{self, Cause, Refusal};
 use super::{Connection, Conninfo, Query, bind, settings};
 use crate::model::error::{Error, Result, Side, SqlState};
-use crate::model::interrupt::{Interrupt, TICK, Task};
-use crate::model::sql;
+use crate::model::interrupt::{Interrupt, TICK, Task, lock};
+use crate::model::{read_only, sql};
 
 /// The user's connection string overrides these.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -21,6 +22,10 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("keepalives_interval", "5"),
     ("keepalives_count", "4"),
 ];
+
+/// With these from its start, a session passes `target_session_attrs=read-write` behind a fence, and a login
+/// trigger can write. They are sent only after a refusal, since a proxy may not take them.
+const PAST_FENCE: &str = "-c default_transaction_read_only=off -c pgmi.is_fencing=on";
 
 const OLDEST_MAJOR: i32 = 14;
 /// Every session of pgmi shares the advisory lock with this first key, by which a fence knows to spare it.
@@ -41,6 +46,28 @@ pub struct Server {
     pub conninfo: Conninfo,
     pub interrupt: Interrupt,
     was_reached: Arc<AtomicBool>,
+    /// The host, the port and the database of the latest connection.
+    address: Arc<Mutex<Option<[String; 3]>>>,
+}
+
+/// It prints as `host:port/database`.
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [host, port, database] = lock(&self.address).clone().unwrap_or_else(|| {
+            let value = |keyword: &str, variable: &str| self.conninfo.value_of(keyword, variable);
+            let host = value("host", "PGHOST").or_else(|| value("hostaddr", "PGHOSTADDR"));
+            let service = value("service", "PGSERVICE").map(|name| format!("(service {name})"));
+            let or_default = |value: Option<String>, default: &str| {
+                value.or(service.clone()).unwrap_or(default.to_owned())
+            };
+            [
+                or_default(host, "(local socket)"),
+                or_default(value("port", "PGPORT"), "5432"),
+                or_default(value("dbname", "PGDATABASE"), "(default database)"),
+            ]
+        });
+        write!(f, "{host}:{port}/{database}")
+    }
 }
 
 impl Server {
@@ -49,7 +76,13 @@ impl Server {
     }
 
     pub fn of(side: Side, conninfo: Conninfo, interrupt: &Interrupt) -> Self {
-        Self { side, conninfo, interrupt: interrupt.clone(), was_reached: Arc::default() }
+        Self {
+            side,
+            conninfo,
+            interrupt: interrupt.clone(),
+            was_reached: Arc::default(),
+            address: Arc::default(),
+        }
     }
 
     /// A failure to connect is then no longer taken for a mistake in the connection string.
@@ -59,6 +92,12 @@ impl Server {
 
     pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
         Self { interrupt: interrupt.clone(), ..self.clone() }
+    }
+
+    pub fn as_other_side(&self) -> Self {
+        let mut other = self.clone();
+        other.side = if self.side == Side::Source { Side::Target } else { Side::Source };
+        other
     }
 
     /// A connection for names and catalogs, in UTF-8.
@@ -129,7 +168,7 @@ impl Server {
             std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "15"));
         // libpq ignores an empty value, so it would not override an earlier one.
         let stands = |keyword: &str| overrides.iter().all(|&(other, _)| other != keyword);
-        let options: Vec<(CString, CString)> = (DEFAULTS.into_iter().chain(timeout))
+        let mut options: Vec<(CString, CString)> = (DEFAULTS.into_iter().chain(timeout))
             .chain(self.conninfo.pairs().filter(|(keyword, _)| stands(keyword)))
             .chain([("client_encoding", "SQL_ASCII"), ("replication", "false")])
             .chain(overrides.iter().copied())
@@ -138,14 +177,29 @@ impl Server {
         // Only libpq's blocking call applies connect_timeout to each of several hosts.
         let (sender, outcome) = crossbeam_channel::bounded(1);
         std::thread::spawn(move || {
-            if let Some(mut raw) = Raw::connect(&options) {
-                let _ =
-                    sender.send(if raw.make_ready() { Ok(raw) } else { refusal::diagnose(raw) });
-            }
+            let attempt = |options: &[(CString, CString)]| {
+                let mut raw = Raw::connect(options)?;
+                Some(if raw.make_ready() { Ok(raw) } else { refusal::diagnose(raw) })
+            };
+            let Some(first) = attempt(&options) else { return };
+            let resolved =
+                first.as_ref().err().and_then(|refusal| refusal.options_if_read_only.as_ref());
+            let past_fence =
+                resolved.and_then(|own| CString::new(format!("{own} {PAST_FENCE}")).ok());
+            let second = past_fence.and_then(|value| {
+                options.push((c"options".into(), value));
+                attempt(&options)?.ok()
+            });
+            let _ =
+                sender.send(second.map_or(first.map(|raw| (raw, false)), |raw| Ok((raw, true))));
         });
         loop {
             match outcome.recv_timeout(TICK) {
-                Ok(Ok(raw)) => {
+                Ok(Ok((raw, is_past_fence))) => {
+                    let is_read_only = raw.parameter(c"default_transaction_read_only") == "on";
+                    read_only::note(self.side, is_past_fence || is_read_only);
+                    let [(_, host), _, (_, port)] = raw.address();
+                    *lock(&self.address) = Some([host, port, raw.option("dbname")]);
                     self.note_reached();
                     return Ok(raw);
                 }

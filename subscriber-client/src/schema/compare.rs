@@ -48,7 +48,7 @@ struct Fact {
     /// `drop` and `create`.
     undo: Option<String>,
     redo: Option<String>,
-    /// It comes from how the server or pgmi's role was set up, and not from the application.
+    /// It comes from how the server or pgmi's role was set up, or from a failed statement, and not from the application.
     is_default: bool,
 }
 
@@ -69,6 +69,8 @@ pub struct Difference {
     pub statements: String,
     pub carry: Carry,
     pub is_only_on_target: bool,
+    /// The target lacks it, and nothing that both have behaves differently for that.
+    pub is_separate: bool,
 }
 
 impl Fact {
@@ -78,6 +80,15 @@ impl Fact {
 
     fn is_grant_to_all(&self) -> bool {
         self.kind == "grants" && self.name.ends_with(" to PUBLIC")
+    }
+
+    /// Whether it is neither a part of another object nor a setting. A plain index changes no result.
+    fn stands_alone(&self) -> bool {
+        match self.kind.as_str() {
+            "index" => !self.definition.starts_with("CREATE UNIQUE"),
+            "setting" | "grants" | "owner" => false,
+            _ => self.parent.is_none(),
+        }
     }
 
     fn is_partition(&self) -> bool {
@@ -210,7 +221,10 @@ fn compare(
             differences.push(only_on_target(extra, drop, target)?);
         }
     }
-    for fact in wanted.iter().filter(|fact| !(fact.is_default && fact.kind == "owner")) {
+    for fact in wanted
+        .iter()
+        .filter(|fact| !(fact.is_default && matches!(fact.kind.as_str(), "owner" | "index")))
+    {
         let twin = on_target.get(&fact.key());
         let is_new = |parent: &String| !on_target.contains_key(parent);
         let comes_with_parent = matches!(fact.kind.as_str(), "column" | "NOT NULL" | "DEFAULT")
@@ -230,7 +244,9 @@ fn compare(
             Some(twin) => twin.definition == fact.definition || prints_alike(fact, twin, target)?,
         };
         if !is_alike {
-            differences.push(unlike(fact, twin.copied(), user));
+            let is_separate =
+                twin.is_none() && (fact.parent.as_ref().is_some_and(is_new) || fact.stands_alone());
+            differences.push(Difference { is_separate, ..unlike(fact, twin.copied(), user) });
         }
     }
     Ok(differences)
@@ -246,6 +262,7 @@ fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Di
         statements: drop.to_owned(),
         carry: if fact.is_grant_to_all() { Carry::Last(drop.to_owned()) } else { Carry::Nothing },
         is_only_on_target: true,
+        is_separate: false,
     })
 }
 
@@ -262,6 +279,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
             statements: create,
             carry,
             is_only_on_target: false,
+            is_separate: false,
         };
     };
     let can_alter = fact.shape == twin.shape || fact.is_partition() || twin.is_partition();
@@ -282,6 +300,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
         statements,
         carry,
         is_only_on_target: false,
+        is_separate: false,
     }
 }
 

@@ -108,7 +108,8 @@ SELECT 'DEFAULT', 'of ' || full_name, 'column ' || full_name, coalesce(expressio
 FROM own_col WHERE coalesce(expression, identity) IS NOT NULL
 UNION ALL
 SELECT 'index', indexrelid::regclass::text, key, definition || indisvalid, NULL, replace(definition, ' ON ONLY ', ' ON ') || ';',
-    format('DROP INDEX %s;', indexrelid::regclass), NULL, NULL, false
+    -- pg_dump leaves out the index that a failed concurrent build has left, too.
+    format('DROP INDEX %s;', indexrelid::regclass), NULL, NULL, NOT indisvalid AND relkind <> 'p'
 FROM rel, LATERAL (
     SELECT *, pg_get_indexdef(indexrelid, 0, true) AS definition FROM pg_index WHERE indrelid = rel.oid
         AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = indexrelid OFFSET 0)
@@ -168,7 +169,7 @@ SELECT 'event trigger', name, NULL, definition, NULL, definition, format('DROP E
 FROM pg_event_trigger e, quote_ident(evtname) AS name, concat('CREATE EVENT TRIGGER ', name, ' ON ', evtevent,
     ' WHEN TAG IN (' || (SELECT string_agg(quote_literal(tag), ', ') FROM unnest(evttags) AS tag) || ')',
     ' EXECUTE FUNCTION ', evtfoid::regprocedure, ';') AS definition
-WHERE NOT starts_with(evtname, '!pgmi_ddl_') AND e.tableoid::int8 << 32 | e.oid::int8 NOT IN (TABLE foreign_object)
+WHERE evtname !~ '^(!pgmi_ddl|pgmi_way_back)_' AND e.tableoid::int8 << 32 | e.oid::int8 NOT IN (TABLE foreign_object)
 UNION ALL
 SELECT 'owner', 'of ' || label, parent, owner::regrole::text, NULL, format('ALTER %s OWNER TO %s;', owned, owner::regrole), NULL, '', NULL, false
 FROM securable WHERE $2 AND owned IS NOT NULL

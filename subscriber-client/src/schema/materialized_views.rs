@@ -5,61 +5,134 @@
 
 use std::collections::VecDeque;
 
+use serde::Deserialize;
+
 use super::explain::NAME_NOT_FOUND;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::name_map::NameMap;
 use crate::model::sql::TableName;
 use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, bind};
+use crate::pg::{Connection, Transaction, bind};
 
-/// Refreshes those that are populated on the source. Returns those that the target lacks.
+#[derive(Deserialize)]
+struct View {
+    name: TableName,
+    is_populated: bool,
+    /// The catalog shows that a populated one reads it.
+    is_needed: bool,
+}
+
+#[derive(Default)]
+pub struct Refreshed {
+    pub views: Vec<String>,
+    /// Those that the target lacks.
+    pub missing: Vec<String>,
+}
+
+/// Refreshes those that are populated on the source. One that they read, and that has been emptied there since, is
+/// filled for them and then emptied again. A dry run does all in one transaction, and rolls that back.
 pub fn refresh_all(
     map: &NameMap,
+    is_dry_run: bool,
     source: &mut Connection,
     target: &mut Connection,
     on_refresh: impl Fn(&str),
-) -> Result<Vec<String>> {
-    let views: Vec<TableName> = source.column(&format!( "WITH RECURSIVE reads (view, relation) AS ( \
-            SELECT oid, oid FROM pg_class WHERE relkind = 'm' AND relispopulated \
-            UNION SELECT view, refobjid FROM reads JOIN pg_rewrite r ON ev_class = relation \
-            JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid AND refclassid = 'pg_class'::regclass) \
-         SELECT {} FROM reads GROUP BY view ORDER BY count(*), view::regclass::text", TableName::as_json("view")))?;
-    let views: Vec<String> = views.iter().map(|view| map.apply(view).to_string()).collect();
-    let missing: Vec<String> = target.column(bind!(
-        "SELECT view FROM unnest($1::text[]) AS view WHERE to_regclass(view) IS NULL",
-        views
+) -> Result<Refreshed> {
+    let found: Vec<View> = source.select(&format!(
+        include_str!("materialized_views.sql"),
+        name = TableName::as_json("view")
     ))?;
-    let mut waiting: VecDeque<String> =
-        views.into_iter().filter(|view| !missing.contains(view)).collect();
+    let names = |is_wanted: fn(&View) -> bool| -> Vec<String> {
+        found
+            .iter()
+            .filter(|view| is_wanted(view))
+            .map(|view| map.apply(&view.name).to_string())
+            .collect()
+    };
+    let mut missing: Vec<String> = target.column(bind!(
+        "SELECT view FROM unnest($1::text[]) AS view WHERE to_regclass(view) IS NULL",
+        names(|_| true)
+    ))?;
+    let present = |names: Vec<String>| -> Vec<String> {
+        names.into_iter().filter(|view| !missing.contains(view)).collect()
+    };
+    let (views, needed) =
+        (present(names(|view| view.is_populated)), present(names(|view| view.is_needed)));
+    let spare = present(names(|view| !view.is_needed));
+    let report =
+        |view: &str| views.iter().filter(|own| *own == view).for_each(|own| on_refresh(own));
+    if is_dry_run {
+        let mut target = target.begin()?;
+        // The locks of earlier refreshes stay, so they tell nothing here. No result is kept, so that does no harm.
+        in_order(
+            needed,
+            spare,
+            |view| target.attempt(|target| refresh(view, target))?.map(|_| Vec::new()),
+            |_| {},
+        )?;
+    } else {
+        let refresh_one = |view: &str| {
+            let mut target = target.begin()?;
+            let read = refresh(view, &mut target)?;
+            target.commit().map(|()| read)
+        };
+        for view in in_order(needed, spare, refresh_one, report)?
+            .iter()
+            .filter(|view| !views.contains(view))
+        {
+            let mut target = target.begin()?;
+            target.execute_without_event_triggers(&format!(
+                "REFRESH MATERIALIZED VIEW {view} WITH NO DATA"
+            ))?;
+            target.commit()?;
+        }
+    }
+    let populated = names(|view| view.is_populated);
+    missing.retain(|view| populated.contains(view));
+    Ok(Refreshed { views, missing })
+}
+
+/// Returns those that it has refreshed. It turns to the `spare` ones only if a view cannot be refreshed without.
+fn in_order(
+    needed: Vec<String>,
+    mut spare: Vec<String>,
+    mut refresh: impl FnMut(&str) -> Result<Vec<TableName>>,
+    on_refresh: impl Fn(&str),
+) -> Result<Vec<String>> {
+    let (mut waiting, mut done) = (VecDeque::from(needed.clone()), Vec::new());
     // Once every view that waits has been put back, they read each other, and no order is better.
     let mut put_back = 0;
     while let Some(view) = waiting.pop_front() {
-        let is_too_early = match refresh(&view, target) {
-            Ok(read) => {
-                put_back < waiting.len()
-                    && read.iter().any(|other| waiting.contains(&other.to_string()))
+        let may_wait = put_back < waiting.len();
+        match refresh(&view) {
+            Ok(read)
+                if may_wait && read.iter().any(|other| waiting.contains(&other.to_string())) => {}
+            Ok(_) => {
+                on_refresh(&view);
+                done.push(view);
+                put_back = 0;
+                continue;
             }
             Err(error)
-                if put_back < waiting.len() && error.sqlstate() == Some(SqlState::NOT_IN_STATE) =>
+                if error.sqlstate() == Some(SqlState::NOT_IN_STATE)
+                    && (may_wait || !spare.is_empty()) =>
             {
-                true
+                if !may_wait {
+                    waiting.extend(spare.drain(..));
+                    put_back = 0;
+                }
             }
-            Err(error) => return Err(explain(error, &view, target)),
-        };
-        if is_too_early {
-            waiting.push_back(view);
-            put_back += 1;
-        } else {
-            on_refresh(&view);
-            put_back = 0;
+            Err(error) if error.is_fatal() && !needed.contains(&view) => continue,
+            Err(error) => return Err(error),
         }
+        waiting.push_back(view);
+        put_back += 1;
     }
-    Ok(missing)
+    Ok(done)
 }
 
 /// Returns the materialized views that it has read.
-fn refresh(view: &str, target: &mut Connection) -> Result<Vec<TableName>> {
-    let mut target = target.begin()?;
+fn refresh(view: &str, target: &mut Transaction) -> Result<Vec<TableName>> {
     // The view's query may depend on the settings that its users have, and above all its owner.
     let of_owner: Vec<String> = target.column(bind!(
         "SELECT format(', pg_catalog.set_config(%L, %L, true)', key, substr(setting, length(key) + 2)) \
@@ -74,12 +147,12 @@ fn refresh(view: &str, target: &mut Connection) -> Result<Vec<TableName>> {
         "SET LOCAL row_security TO DEFAULT; {}{}; REFRESH MATERIALIZED VIEW {view}; SET LOCAL search_path = ''",
         settings::user_settings(Scope::Transaction),
         of_owner.concat()
-    ))?;
+    )).map_err(|error| explain(error, view, target))?;
     target.fix_settings()?;
-    let read = target.column(
-        &format!("SELECT {} FROM pg_class c WHERE relkind = 'm' AND oid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid())", TableName::as_json("c.oid")),
-    )?;
-    target.commit().map(|()| read)
+    target.column(&format!(
+        "SELECT {} FROM pg_class c WHERE relkind = 'm' AND oid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid())",
+        TableName::as_json("c.oid")
+    ))
 }
 
 fn explain(error: Error, view: &str, target: &Connection) -> Error {

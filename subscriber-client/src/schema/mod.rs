@@ -21,6 +21,7 @@ pub mod refusals;
 pub mod renames;
 pub mod replay;
 pub mod sequences;
+pub mod statistics;
 mod steps;
 mod trial;
 

@@ -1,10 +1,14 @@
-//! Bringing the target's sequences up to the source's. None is ever moved back.
+//! Setting the target's sequences to the source's places.
+//!
+//! One that somebody has used on the target, and that is ahead, stays there, or it would hand out a value twice. That
+//! does not hold for one that has wrapped or was restarted before its start, since it is then not ahead but elsewhere.
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::name_map::NameMap;
+use crate::model::options::SubscriptionOptions;
 use crate::model::sql::TableName;
 use crate::model::sql::{self, literal};
 use crate::pg::{Connection, Json, bind};
@@ -12,6 +16,7 @@ use crate::pg::{Connection, Json, bind};
 /// A statement locks each sequence that it names.
 const SEQUENCES_PER_QUERY: usize = 500;
 
+#[derive(Default)]
 pub struct Copied {
     pub count: usize,
     /// The names of those that the target lacks.
@@ -40,6 +45,10 @@ struct Twin {
     place: usize,
     name: String,
     increment: i64,
+    start: i64,
+    min: i64,
+    max: i64,
+    cycles: bool,
     may_read: bool,
     may_set: bool,
 }
@@ -47,12 +56,17 @@ struct Twin {
 /// It remembers what it has copied, so a second time it sets only the sequences that have moved.
 pub struct Copier {
     map: NameMap,
+    /// The target was behind a fence, so nobody has used its sequences.
+    is_way_back: bool,
+    /// It makes every check, and sets none.
+    is_dry_run: bool,
     copied: FxHashMap<TableName, Value>,
 }
 
 impl Copier {
-    pub fn new(map: &NameMap) -> Self {
-        Self { map: map.clone(), copied: FxHashMap::default() }
+    pub fn new(options: &SubscriptionOptions, is_dry_run: bool) -> Self {
+        let is_way_back = options.schema.is_way_back;
+        Self { map: options.map.clone(), is_way_back, is_dry_run, copied: FxHashMap::default() }
     }
 
     pub fn copy(&mut self, source: &mut Connection, target: &mut Connection) -> Result<Copied> {
@@ -81,7 +95,10 @@ impl Copier {
         }
         let mut missing = Vec::new();
         for chunk in moved.chunks(SEQUENCES_PER_QUERY) {
-            let twins = set(chunk, &self.map, target)?;
+            let twins = find_twins(chunk, &self.map, target)?;
+            if !self.is_dry_run {
+                self.set(&twins, chunk, target)?;
+            }
             for (place, (sequence, value)) in chunk.iter().enumerate() {
                 if twins.iter().any(|twin| twin.place == place) {
                     self.copied.insert(sequence.name.clone(), *value);
@@ -92,9 +109,34 @@ impl Copier {
         }
         Ok(Copied { count: sequences.len() - missing.len(), missing })
     }
+
+    fn set(
+        &self,
+        twins: &[Twin],
+        values: &[(&Sequence, Value)],
+        target: &mut Connection,
+    ) -> Result<()> {
+        let statements = twins.iter().filter_map(|twin| {
+            let (sequence, value) = values.get(twin.place)?;
+            Some(twin.set_to(value, self.copied.get(&sequence.name), self.is_way_back))
+        });
+        let replies = target.run(&sql::join(statements, "; "))?;
+        for (Twin { name, .. }, _) in twins.iter().zip(replies).filter(|(_, reply)| reply.rows == 0)
+        {
+            log::info!(
+                "sequence {name} has been used on the target and is ahead there, so it is not moved back"
+            );
+        }
+        Ok(())
+    }
 }
 
-fn set(values: &[(&Sequence, Value)], map: &NameMap, target: &mut Connection) -> Result<Vec<Twin>> {
+/// Fails unless each can be set.
+fn find_twins(
+    values: &[(&Sequence, Value)],
+    map: &NameMap,
+    target: &mut Connection,
+) -> Result<Vec<Twin>> {
     let on_target = |name: &TableName| map.apply(name).quoted();
     let wanted = |(Sequence { name, owner_table, owner_column, kind }, _): &(&Sequence, Value)| {
         let (name, table) = (on_target(name), owner_table.as_ref().map(on_target));
@@ -109,14 +151,33 @@ fn set(values: &[(&Sequence, Value)], map: &NameMap, target: &mut Connection) ->
             format!("role {} may not set sequence {} on the target", target.user(), twin.name);
         return Err(Error::stop(cause, grant(target, "UPDATE")));
     }
-    let sets = twins.iter().filter_map(|twin| Some(twin.advance_to(&values.get(twin.place)?.1)));
-    target.execute(&sql::join(sets, "; ")).map(|_| twins)
+    for Twin { place, name, min, max, .. } in &twins {
+        let Some(&(_, Value { last_value, .. })) = values.get(*place) else { continue };
+        if !(*min..=*max).contains(&last_value) {
+            return Err(Error::stop(
+                format!(
+                    "the source's sequence is at {last_value}, which is outside the bounds of the target's {name}"
+                ),
+                "give it the source's type, MINVALUE and MAXVALUE with ALTER SEQUENCE",
+            ));
+        }
+    }
+    Ok(twins)
 }
 
 impl Twin {
-    /// A statement that sets it, if its own next value comes before the source's.
-    fn advance_to(&self, Value { last_value, is_called }: &Value) -> String {
-        let (name, increment) = (literal(&self.name), self.increment);
+    fn next_after(&self, Value { last_value, is_called }: &Value) -> i128 {
+        i128::from(*last_value) + i128::from(*is_called) * i128::from(self.increment)
+    }
+
+    /// A statement that sets it, and returns no row if it stays ahead. `copied` is what pgmi has set it to before.
+    fn set_to(&self, value: &Value, copied: Option<&Value>, is_forced: bool) -> String {
+        let (name, Self { increment, start, .. }) = (literal(&self.name), self);
+        let (Value { last_value, is_called }, next) = (value, self.next_after(value));
+        let is_before_start = (next - i128::from(*start)) * i128::from(increment.signum()) < 0;
+        if is_forced || self.cycles || is_before_start {
+            return format!("SELECT setval({name}, {last_value}, {is_called})");
+        }
         // The privilege to set a sequence lets a role take its next value and put it back, but not read it.
         let own = match self.may_read {
             true => self.name.clone(),
@@ -124,11 +185,12 @@ impl Twin {
                 "(SELECT setval({name}, nextval({name}), false) AS last_value, false AS is_called) AS own"
             ),
         };
-        let next = i128::from(*last_value) + i128::from(*is_called) * i128::from(increment);
         format!(
-            "SELECT setval({name}, {last_value}, {is_called}) FROM {own} \
-             WHERE last_value::numeric + is_called::int * ({increment}) {} {next}",
-            if increment > 0 { "<" } else { ">" }
+            "SELECT setval({name}, {last_value}, {is_called}) \
+             FROM (SELECT *, last_value::numeric + is_called::int * ({increment}) AS next FROM {own}) AS own \
+             WHERE next {} {next} OR next = {} OR (next < 0) <> ({next} < 0) OR NOT is_called AND last_value IN ({start}, 1, -1)",
+            if *increment > 0 { "<=" } else { ">=" },
+            copied.map_or(next, |copied| self.next_after(copied))
         )
     }
 }

@@ -10,7 +10,7 @@ use super::column_versions;
 use crate::model::ddl::{Address, SchemaObject, Script, Stage};
 use crate::model::options::SchemaOptions;
 use crate::model::sql::{ident, literal};
-use crate::source::{PLUGIN, capture, fence};
+use crate::source::{PLUGIN, capture, fence, way_back};
 
 /// These have a role's name in the dump, and no ALTER ... OWNER.
 const OWNERLESS: [&str; 6] = ["INDEX", "TRIGGER", "RULE", "POLICY", "USER MAPPING", "EXTENSION"];
@@ -64,9 +64,9 @@ fn is_left_out(entry: &Entry) -> bool {
     KINDS.contains(&subject.split(' ').next().unwrap_or_default())
         || subject == format!("EXTENSION {PLUGIN}")
         || subject.starts_with("FUNCTION pgmi_export(")
-        || subject
-            .strip_prefix("EVENT TRIGGER ")
-            .is_some_and(|name| name.starts_with(capture::TRIGGER_PREFIX))
+        || subject.strip_prefix("EVENT TRIGGER ").is_some_and(|name| {
+            name.starts_with(capture::TRIGGER_PREFIX) || name.starts_with(way_back::TRIGGER_PREFIX)
+        })
         || entry.kind == "TRIGGER"
             && entry
                 .name

@@ -1,6 +1,7 @@
 -- The target's sequences for those of the source in $1. A column's own sequence may have another name here,
 -- and a column may own several.
 SELECT place - 1 AS place, seqrelid::regclass AS name, seqincrement AS increment,
+    seqstart AS start, seqmin AS min, seqmax AS max, seqcycle AS cycles,
     has_sequence_privilege(seqrelid, 'SELECT') AS may_read, has_sequence_privilege(seqrelid, 'UPDATE') AS may_set
 FROM ROWS FROM (json_to_recordset($1) AS (name text, owner_table text, owner_column text, kind text))
     WITH ORDINALITY AS wanted (name, owner_table, owner_column, kind, place),

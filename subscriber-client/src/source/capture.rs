@@ -107,8 +107,10 @@ pub fn install(
         let statements =
             format!("DROP PUBLICATION IF EXISTS {}; {}", ident(&publication(slot)), script(slot));
         source.execute(&statements).map_err(|error| {
-            let by_hand =
-                format!("run pgmi capture-sql --slot {slot} | psql as a superuser on the source");
+            let by_hand = format!(
+                "run pgmi capture-sql --slot {slot} | psql as a superuser on the {}",
+                source.side()
+            );
             let fix = match error.sqlstate() {
                 Some(SqlState::READ_ONLY) => format!("{by_hand}'s primary"),
                 Some(state) if state.means_duplicate() => {

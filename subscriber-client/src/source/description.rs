@@ -36,6 +36,8 @@ pub struct SourceTable {
     pub is_partitioned: bool,
     /// The published columns. They may be out of date if nothing else about the table has changed.
     pub columns: Vec<SourceColumn>,
+    /// Whether a column list leaves out a column that the target cannot generate.
+    pub leaves_out_columns: bool,
     pub fingerprint: Fingerprint,
     pub column_facts: ColumnFacts,
     /// While one of its partitions is half detached, the statement that ends that.
@@ -213,10 +215,14 @@ impl Described {
             columns: Some(columns.iter().map(version).collect()),
             unlisted: None,
         };
+        let sent = choices.pop().unwrap_or_default();
         Ok(SourceTable {
             name,
+            leaves_out_columns: columns
+                .iter()
+                .any(|column| !column.is_generated() && !sent.contains(column)),
             is_partitioned: self.is_partitioned,
-            columns: choices.pop().unwrap_or_default(),
+            columns: sent,
             fingerprint,
             column_facts,
             pending_detach: self.pending_detach,

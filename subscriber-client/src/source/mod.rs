@@ -6,6 +6,7 @@ mod description;
 pub mod fence;
 mod identity;
 mod info;
+pub mod leftovers;
 mod pacing;
 mod partition_keys;
 mod pgoutput;
@@ -20,6 +21,7 @@ pub mod slot_owner;
 mod snapshot;
 mod stream_request;
 mod walsender;
+pub mod way_back;
 
 pub use change_stream::{ChangeStream, Event, Feed, Feedback, Outlet};
 pub use description::{ColumnFacts, SourceTable};

@@ -115,6 +115,11 @@ impl PublicationMonitor {
         Ok(self.tables())
     }
 
+    /// Lends its connection to the source.
+    pub fn with_source<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+        work(&mut lock(&self.source))
+    }
+
     /// The table that the source now has under this name, if none of its rows are published.
     pub fn find_unpublished(&self, name: &TableName) -> Result<Option<Unpublished>> {
         let found: Option<Unpublished> = lock(&self.source).select_one(bind!(

@@ -23,7 +23,7 @@ CREATE TABLE pgmi.subscription (
     ddl_statements bigint NOT NULL DEFAULT 0,
     skipped_statements text[] NOT NULL DEFAULT '{}',
     cutover text,                 -- its phase
-    cutover_lsn pg_lsn,           -- the drain point of the last plain one
+    cutover_lsn pg_lsn,           -- the drain point, if it had no fence
     id uuid NOT NULL DEFAULT gen_random_uuid(),  -- by which the source knows whose slot it is
     checked_xid xid8              -- table_state shows every rewrite by a source transaction before this
 );

@@ -1,17 +1,22 @@
 //! How far a subscription's cutover has come.
 
+use std::time::Duration;
+
 use pgmi_wire::Lsn;
 use serde::{Deserialize, Serialize};
 
 use super::locks::LockKind;
 use super::subscription::run_durably;
 use crate::model::error::{Error, Result};
-use crate::pg::{Connection, Json, Query, bind};
+use crate::model::options::LeftBehind;
+use crate::pg::{Connection, Json, Query, Transaction, bind};
+
+const END_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
-    /// Set by a plain `cutover`, after which replication goes on.
+    /// Set when `cutover --no-fence` hands over, and by a plain cutover of release 0.2. Nothing is applied afterwards.
     Complete,
     /// Set by `cutover --fence` before it changes anything on the source.
     Preparing,
@@ -25,24 +30,42 @@ pub enum Phase {
     ReverseReady,
 }
 
-/// The cause of an error about a subscription in `Phase::Finished`.
+impl Phase {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Complete | Self::Finished)
+    }
+}
+
+/// A condition on a row of `pgmi.subscription`, that no cutover has finished it.
+pub(super) const IS_UNFINISHED: &str = "coalesce(cutover, '') NOT IN ('complete', 'finished')";
+
+/// The cause of an error about a subscription that a cutover has finished.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "pgmi cutover --fence has finished the subscription for slot {0}, so the target is the primary now"
+    "a cutover has finished the subscription for slot {0}, so the source's data is no longer written to the target"
 )]
 pub struct Finished(pub String);
 
 pub fn set(target: &mut Connection, slot: &str, phase: Option<Phase>) -> Result<()> {
-    let statement = "UPDATE pgmi.subscription SET cutover = $2::json #>> '{}', cutover_lsn = NULL \
-                     WHERE slot = $1 AND cutover IS DISTINCT FROM 'finished'";
+    let statement = format!(
+        "UPDATE pgmi.subscription SET cutover = $2::json #>> '{{}}' WHERE slot = $1 AND {IS_UNFINISHED}"
+    );
     change(target, bind!(statement, slot, Json(phase)))
 }
 
-/// For a plain cutover that has drained up to `lsn`.
-pub fn set_complete(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<()> {
-    let statement = "UPDATE pgmi.subscription SET cutover = 'complete', cutover_lsn = $2 \
-                     WHERE slot = $1 AND coalesce(cutover, 'complete') = 'complete'";
-    run_durably(target, bind!(statement, slot, lsn)).map(drop)
+/// Decides the cutover, once this transaction commits. `drained` is where one with no fence has found the source quiet.
+pub fn finish(
+    target: &mut Transaction,
+    slot: &str,
+    drained: Option<Lsn>,
+    left_behind: &[LeftBehind],
+) -> Result<()> {
+    let phase = if drained.is_some() { Phase::Complete } else { Phase::Finished };
+    let statement = format!(
+        "UPDATE pgmi.subscription SET cutover = $2::json #>> '{{}}', cutover_lsn = $3, last_error = NULL, last_error_at = NULL, \
+         settings = settings || jsonb_build_object('left_behind', $4::jsonb) WHERE slot = $1 AND {IS_UNFINISHED}"
+    );
+    change(target, bind!(statement, slot, Json(phase), drained, Json(left_behind)))
 }
 
 /// Has the reverse subscription start at `lsn`.
@@ -64,15 +87,31 @@ pub fn try_lock(target: &mut Connection, slot: &str) -> Result<bool> {
     LockKind::Cutover.try_lock(target, slot)
 }
 
-/// For the running client. Fails once a cutover has finished. Returns the drain point of a plain one, if changes
-/// have been applied since.
-pub fn watch(target: &mut Connection, slot: &str) -> Result<Option<Lsn>> {
-    let reply = target.query(bind!(
-        "SELECT max(cutover), max(cutover_lsn) FILTER (WHERE applied_lsn > cutover_lsn) FROM pgmi.subscription WHERE slot = $1",
+/// Ends the connection that holds that lock. If its command stands in for the client, its open writes end too.
+pub fn end_holder(target: &mut Connection, slot: &str) -> Result<()> {
+    let holders = format!(
+        "{} UNION ({} UNION {}) EXCEPT ({2} AND NOT EXISTS ({1}))",
+        LockKind::Cutover.holders(),
+        LockKind::StandIn.holders(),
+        LockKind::Session.holders()
+    );
+    target.end_backends(bind!(holders, slot), END_TIMEOUT)
+}
+
+/// For the holder of the cutover's lock. It ends the connections to the source that earlier attempts have left,
+/// which may hold locks there, and marks this one for later attempts.
+pub fn take_over_source(source: &mut Connection, slot: &str) -> Result<()> {
+    source.end_backends(bind!(LockKind::CutoverSource.holders(), slot), END_TIMEOUT)?;
+    source.execute(LockKind::CutoverSource.lock_shared(slot)).map(drop)
+}
+
+/// Fails once a cutover has finished the subscription.
+pub fn check_unfinished(target: &mut Connection, slot: &str) -> Result<()> {
+    if target.holds(bind!(
+        format!("EXISTS (SELECT FROM pgmi.subscription WHERE slot = $1 AND NOT {IS_UNFINISHED})"),
         slot
-    ))?;
-    if reply.get::<String>(0)? == "finished" {
+    ))? {
         return Err(Error::fatal(Finished(slot.to_owned())));
     }
-    Ok(reply.get(1).ok())
+    Ok(())
 }

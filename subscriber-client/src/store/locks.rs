@@ -22,8 +22,10 @@ pub(super) enum LockKind {
     Sync,
     /// Held while a row is added to `pgmi.deferred_ddl`.
     DeferredDdl,
-    /// Held by `cutover --fence` and `cutover --abort`.
+    /// Held by the one command that may move a cutover on or undo it.
     Cutover,
+    /// Shared by that command's connection to the source. It is the only kind that is taken there.
+    CutoverSource,
 }
 
 impl LockKind {

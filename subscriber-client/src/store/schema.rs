@@ -152,9 +152,9 @@ pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
     }
     if target.holds("NOT EXISTS (SELECT FROM pgmi.subscription)")? {
         target.execute_without_event_triggers(&format!(
-            "DROP TABLE {}; DO $$ BEGIN DROP SCHEMA pgmi; \
-             EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN END $$",
-            sql::list(tables.iter().map(|table| format!("pgmi.{table}")))
+            "DROP TABLE {}; {}",
+            sql::list(tables.iter().map(|table| format!("pgmi.{table}"))),
+            sql::DROP_SCHEMA_IF_EMPTY
         ))?;
     }
     target.commit()

@@ -4,7 +4,7 @@ use pgmi_wire::Lsn;
 use serde::Deserialize;
 
 use super::SubscriptionLock;
-use super::cutover::{Finished, Phase};
+use super::cutover::{Finished, IS_UNFINISHED, Phase};
 use super::schema;
 use crate::model::error::{Error, Result};
 use crate::model::options::SubscriptionOptions;
@@ -55,7 +55,7 @@ pub struct Subscription {
     pub last_error: Option<String>,
     pub last_error_at: Option<String>,
     pub cutover: Option<Phase>,
-    /// The drain point of the last plain cutover.
+    /// The drain point of a cutover that had no fence.
     pub cutover_lsn: Option<Lsn>,
     /// It is equal only for this subscription in this database. `None` in a state of version 1 or 2.
     pub identity: Option<String>,
@@ -134,8 +134,8 @@ slot
     /// Fails if a cutover has ended the subscription, or has not yet given it a position.
     pub fn check_may_run(&self) -> Result<()> {
         match self.cutover {
-            Some(Phase::Finished) => Err(Error::fatal(Finished(self.slot.clone())).with_hint(
-                "remove it with pgmi drop; to work on the way back, swap the servers, and name the reverse slot",
+            Some(phase) if phase.is_finished() => Err(Error::fatal(Finished(self.slot.clone())).with_hint(
+                "remove it with pgmi drop, or after cutover --reverse go back with pgmi rollback",
             )),
             Some(Phase::ReversePreparing) => Err(Error::stop(
                 format!("slot {} is for the way back from a cutover that has not finished", self.slot),
@@ -143,6 +143,10 @@ slot
             )),
             _ => Ok(()),
         }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.cutover.is_some_and(Phase::is_finished)
     }
 
     /// Whether the target needs all DDL that the source has run since its position.
@@ -223,7 +227,7 @@ slot
         }
         let others: Vec<String> = target.column(bind!(
             "SELECT slot FROM pgmi.subscription s WHERE slot <> $1 AND settings->'ddl' = 'true' \
-         AND to_json(s)->>'cutover' IS DISTINCT FROM 'finished'",
+         AND coalesce(to_json(s)->>'cutover', '') NOT IN ('complete', 'finished')",
             slot
         ))?;
         let Some(other) = others.first() else { return Ok(()) };
@@ -307,7 +311,11 @@ slot
 
     pub fn record_error(target: &mut Connection, slot: &str, error: &str) -> Result<()> {
         if schema::version(target)?.is_some() {
-            let statement = "UPDATE pgmi.subscription SET last_error = $2, last_error_at = now() WHERE slot = $1";
+            // What a client meets once a cutover has finished is no fault. Version 1 lacks the column.
+            let statement = format!(
+                "UPDATE pgmi.subscription s SET last_error = $2, last_error_at = now() \
+                 WHERE slot = $1 AND (SELECT {IS_UNFINISHED} FROM (SELECT to_json(s)->>'cutover') AS own (cutover))"
+            );
             run_durably(target, bind!(statement, slot, error))?;
         }
         Ok(())
@@ -334,7 +342,7 @@ impl Advance<'_> {
         source_time = coalesce('2000-01-01 00:00+00'::timestamptz + $5::float8 * interval '1 us', source_time), \
         prepared = $6, conflicts = conflicts + $7, missing_rows = missing_rows + $8, \
         skip_lsn = CASE WHEN skip_lsn >= $3 THEN skip_lsn END, last_error = NULL, last_error_at = NULL \
-        WHERE slot = $1 AND lsn = $2 AND cutover IS DISTINCT FROM 'finished'::text";
+        WHERE slot = $1 AND lsn = $2 AND cutover IS DISTINCT FROM 'finished'::text AND cutover IS DISTINCT FROM 'complete'::text";
 
     pub fn parameters(&self) -> Vec<Option<String>> {
         let Self { slot, from, to, last_change_lsn, source_time, prepared, tally } = self;

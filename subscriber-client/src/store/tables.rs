@@ -6,7 +6,7 @@ use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{schema, table_sync};
+use super::{cutover, schema, table_sync};
 use crate::model::error::Result;
 use crate::model::fingerprint::{Fingerprint, Membership, Partition, RowFilter, Storage};
 use crate::model::gap::Gap;
@@ -175,6 +175,7 @@ pub fn save(
     }
     if !changed.is_empty() {
         target.execute(bind!(include_str!("save_tables.sql"), slot, Json(changed)))?;
+        cutover::check_unfinished(target, slot)?;
     }
     Ok(())
 }
@@ -219,7 +220,10 @@ pub fn streams_at(target: &mut Connection, slot: &str, table: SourceOid, lsn: Ls
     target.holds(bind!(condition, slot, table, lsn))
 }
 
-pub fn all_stream(target: &mut Connection, slot: &str) -> Result<bool> {
+/// Whether no table waits for a copy or a comparison. That holds until the transaction ends, and whoever then asks
+/// for one sees whether it has finished the subscription.
+pub fn all_stream(target: &mut Transaction, slot: &str) -> Result<bool> {
+    target.execute("LOCK pgmi.table_state IN SHARE MODE")?;
     target.holds(bind!("NOT EXISTS (SELECT FROM pgmi.table_state WHERE slot = $1 AND is_published AND (state <> 'ready' OR to_compare IS NOT NULL))", slot))
 }
 
@@ -237,6 +241,7 @@ pub fn mark_copying(target: &mut Transaction, slot: &str, tables: &[SourceOid]) 
     let statement = "UPDATE pgmi.table_state SET state = 'copying', note = NULL \
                      WHERE slot = $1 AND source_oid = ANY ($2)";
     target.execute(bind!(statement, slot, tables))?;
+    cutover::check_unfinished(target, slot)?;
     table_sync::forget(target, slot, tables)
 }
 

@@ -69,10 +69,8 @@ pub fn check_no_loop(
 
 fn is_live(other: &Subscription, target_system_id: &str) -> bool {
     matches!(&other.origin, Origin::Follows(followed) if followed.system_id == target_system_id)
-        && !matches!(
-            other.cutover,
-            Some(Phase::Finished | Phase::ReversePreparing | Phase::ReverseReady)
-        )
+        && !other.is_finished()
+        && !matches!(other.cutover, Some(Phase::ReversePreparing | Phase::ReverseReady))
 }
 
 fn refusal(other: &str, fix: &str) -> Error {

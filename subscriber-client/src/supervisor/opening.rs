@@ -5,8 +5,11 @@ use std::time::{Duration, Instant};
 
 use pgmi_wire::Lsn;
 
+use super::cutover::reverse;
 use super::head_start::describe_targets;
 use super::map_check::check_map;
+use crate::schema::replay::triggers;
+use crate::store::cutover::Phase;
 
 use super::resume::{Continuity, check_continuity, lost_slot};
 use super::session::{Descriptions, Inspected, Session};
@@ -82,6 +85,12 @@ impl Supervisor {
         self.options
             .subscription
             .inherit(saved.as_ref().map(|saved| &saved.subscription.options))?;
+        reverse::publish_new_tables(
+            &self.endpoints,
+            &self.options.subscription,
+            &mut source,
+            &mut control,
+        )?;
         let SubscriptionOptions { no_copy, copy_schema, ddl, .. } = self.options.subscription;
         if ddl {
             self.stream_options.add(StreamOption::Ordered(TableName {
@@ -508,6 +517,11 @@ impl Supervisor {
             (session.start_lsn, last_change_lsn),
             &options,
         )?;
+        if saved.is_some_and(|saved| saved.subscription.cutover == Some(Phase::ReverseReady)) {
+            let targets: Vec<TargetOid> =
+                tables.records().iter().filter_map(|record| record.target).collect();
+            triggers::suspend_on(&targets, slot, &mut control)?;
+        }
         // It must stay where it is until the rewrites since then have been dealt with. Those of a table that is being
         // copied are found only when its copy ends.
         let has_rewrites = tables.records().iter().any(|record| {

@@ -7,6 +7,7 @@ use pgmi_wire::Lsn;
 use rustc_hash::FxHashSet;
 
 use super::comparisons::{Attempts, Comparisons, check_all_compared};
+use super::cutover::reverse;
 use super::ddl::Listings;
 use super::reconcile::after_comparison;
 use super::resume::lost_slot;
@@ -15,7 +16,8 @@ use super::table_list::TableList;
 use super::{Supervisor, check_no_loop};
 use crate::apply::{ApplyOutcome, ApplyWorker, Captured, End, RelationMap, Setup};
 use crate::model::ddl::Stage;
-use crate::model::error::{Error, Result, ServerError, Side, SqlState, Warning};
+use crate::model::error::{Error, Result, ServerError, Side, SqlState};
+use crate::model::interrupt::Every;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::{Plugin, StreamOption, Until};
 use crate::model::sql::literal;
@@ -39,6 +41,7 @@ pub(super) const MIGRATION_WAIT: Duration = Duration::from_secs(5);
 pub(super) const MIGRATION_POLL: Duration = Duration::from_millis(200);
 /// DETACH CONCURRENTLY waits for the queries on the table, so a running client gives it this long.
 const DETACH_WAIT: Duration = Duration::from_secs(60);
+const BETWEEN_SEARCHES: Duration = Duration::from_secs(2);
 const COMPARISONS_BEFORE_END: u32 = 3;
 /// How far past the end of the WAL streaming stays off after a failure, whose transaction may still be open.
 const UNSTREAMED_BYTES: u64 = 64 << 20;
@@ -57,6 +60,8 @@ pub(super) struct Streaming {
     pub comparisons: Comparisons,
     /// Since when a partition has been half detached.
     detaching_since: Option<Instant>,
+    /// Only on a way back.
+    search_for_new_tables: Every,
     pub syncs: TableSyncs,
     pub have_syncs_failed: bool,
     /// The snapshot of a slot that this session made, until the first copies take it.
@@ -152,6 +157,7 @@ impl Supervisor {
             inspected: session.inspected,
             comparisons: self.comparisons(),
             detaching_since: None,
+            search_for_new_tables: Every::new(BETWEEN_SEARCHES),
             syncs,
             have_syncs_failed: false,
             held,
@@ -369,19 +375,15 @@ impl Supervisor {
         streaming.record_results(results)
     }
 
-    /// Ends the session after a fenced cutover, and warns of changes after a plain one.
+    /// Ends the session after a cutover, and keeps the publication of a way back up to date.
     fn follow_cutover(&mut self, streaming: &mut Streaming) -> Result<()> {
-        if let Some(drained) =
-            cutover::watch(&mut streaming.worker.relations.control, &self.endpoints.slot)?
-            && streaming.worker.has_applied_changes()
-        {
-            self.warn_once(Warning {
-                what: format!(
-                    "the source has changed after the cutover at {drained}, and those changes are applied; \
-                     they overwrite any that the application has made on the target"
-                ),
-                fix: "unless that cutover was a rehearsal, stop the writer on the source, and stop pgmi run".into(),
-            });
+        let (control, options) =
+            (&mut streaming.worker.relations.control, &self.options.subscription);
+        cutover::check_unfinished(control, &self.endpoints.slot)?;
+        if options.way_back.is_some() && streaming.search_for_new_tables.is_due() {
+            streaming.monitor.with_source(|source| {
+                reverse::publish_new_tables(&self.endpoints, options, source, control)
+            })?;
         }
         Ok(())
     }

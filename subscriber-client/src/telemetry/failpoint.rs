@@ -1,5 +1,17 @@
-/// A named place where the crash tests end the process. Without the `failpoints` feature, it is
-/// compiled out.
-pub fn crash_point(_name: &str) {
-    fail::fail_point!(_name, |_| std::process::abort());
+//! Named points at which the tests crash or suspend the process. Only the feature `failpoints` keeps them.
+
+use rustix::process::{Signal, getpid, kill_process};
+
+/// `FAILPOINTS=name=return` aborts the process here, and `name=return(stop)` suspends it until SIGCONT.
+pub fn crash_point(name: &str) {
+    let _ = name;
+    fail::fail_point!(name, act);
+}
+
+#[cfg_attr(not(feature = "failpoints"), expect(dead_code))]
+fn act(argument: Option<String>) {
+    match argument {
+        Some(_) => drop(kill_process(getpid(), Signal::STOP)),
+        None => std::process::abort(),
+    }
 }

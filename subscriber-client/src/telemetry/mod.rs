@@ -15,6 +15,8 @@ pub use metrics::{Metrics, Moment};
 pub use progress::{show_progress, summary};
 pub use sync_meters::{Amount, SyncMeter};
 
+use crate::model::read_only;
+
 /// Sends logs to standard error, above the progress bar if there is one.
 pub fn start_logging() -> MultiProgress {
     let logger = env_logger::Builder::new()
@@ -27,7 +29,8 @@ pub fn start_logging() -> MultiProgress {
                 Level::Warn => "warning: ",
                 _ => "",
             };
-            writeln!(out, "{} {level}{}", out.timestamp_seconds(), record.args())
+            let message = read_only::adapt_fixes(record.args().to_string());
+            writeln!(out, "{} {level}{message}", out.timestamp_seconds())
         })
         .build();
     let (terminal, filter) = (MultiProgress::new(), logger.filter());

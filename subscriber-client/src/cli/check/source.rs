@@ -5,11 +5,11 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::{Report, plugin};
-use crate::cli::leftovers;
 use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;
 use crate::model::options::{Plugin, SubscriptionOptions};
 use crate::pg::{Connection, Endpoints, bind};
+use crate::source::leftovers::{self, Leftovers};
 use crate::source::{PublishedTables, ReplicationConnection, SourceInfo, slot};
 
 /// What the target's checks need to know of the source.
@@ -213,8 +213,14 @@ fn check_tables(
     if report.failures == failures && !options.no_copy {
         report.check("the role may read every published table", Ok(()));
     }
-    for leftover in leftovers::find(source, published)? {
-        report.warn(&format!("{} would stay behind", leftover.what), leftover.fix);
+    for leftover in Leftovers::find(source, published, options)?.data {
+        let fix =
+            format!("{}\n  or give the cutover --leave-behind {}", leftover.fix, leftover.kind);
+        report
+            .warn(&format!("{} would stay behind, so a cutover would refuse", leftover.what), &fix);
+    }
+    for other in leftovers::replication_objects(source, published)? {
+        report.warn(&format!("{} would stay behind", other.what), &other.fix);
     }
     Ok(())
 }

@@ -16,6 +16,7 @@ use crate::schema::refusals::{self, TablePair};
 use crate::schema::{locale, mismatch};
 use crate::source::{HASHES_ENUM, Identity};
 use crate::store::{Origin, Subscription, prepared, schema, tables};
+use crate::supervisor::cutover::reverse;
 use crate::supervisor::{
     Notice, TableList, check_continuity, check_map, check_no_loop, check_slot_owner,
     records_to_start_over,
@@ -57,6 +58,17 @@ pub(super) fn check(
         report.require(check_slot_owner(&source.info, &endpoints.slot, identity));
     }
     report.require(source.published.check_no_pending_detach());
+    if !options.schema.is_way_back {
+        match reverse::check(
+            endpoints,
+            (&source.published, options),
+            (&mut source.connection, &mut target),
+        ) {
+            Ok(()) => drop(report.check("cutover --reverse can set up a way back", Ok(()))),
+            Err(error) if error.is_fatal() => report.warn_of(error.context("for the cutover")),
+            Err(error) => return Err(error),
+        }
+    }
     if options.ddl {
         let was_in_use = saved.as_ref().is_some_and(Subscription::relies_on_capture);
         super::ddl::check(

@@ -1,94 +1,120 @@
-//! `pgmi cutover`: the last step of a migration.
+//! `pgmi cutover` and `pgmi rollback`: the last step of a migration, and the same step the other way.
 
-mod fenced;
-mod plain;
+mod attempt;
+mod checks;
 
 use indicatif::MultiProgress;
 
-use super::arguments::Cutover;
-use super::{leftovers, say};
-use crate::model::ddl::Stage;
-use crate::model::error::Result;
-use crate::model::name_map::NameMap;
-use crate::pg::{Connection, Endpoints};
-use crate::schema::{execute, materialized_views, sequences};
-use crate::source::PublishedTables;
-use crate::store::cutover::Phase;
-use crate::supervisor::Role;
-use crate::supervisor::cutover::{self, Undone};
-use crate::supervisor::stand_in::Client;
+use self::attempt::Attempt;
+use super::arguments::{Cutover, Handover, Rollback};
+use super::{say, say_servers};
+use crate::model::error::{Error, Result};
+use crate::pg::Endpoints;
+use crate::store::Subscription;
+use crate::supervisor::cutover::{self, Options, Rival, Undone, reverse};
 
 pub fn cutover(
-    mut endpoints: Endpoints,
+    endpoints: Endpoints,
     arguments: &Cutover,
     terminal: &MultiProgress,
 ) -> Result<bool> {
-    endpoints.source.conninfo.accept_fence();
-    endpoints.target.conninfo.accept_fence();
-    if arguments.abort {
-        return abort(&endpoints);
+    let handover = &arguments.handover;
+    if handover.abort {
+        return abort(&endpoints, handover);
     }
-    let client = &mut Client::new(Role::StandIn, endpoints, terminal)?;
-    match client.subscription.cutover {
-        Some(Phase::Finished) => fenced::repeat(client, arguments),
-        _ if arguments.fence => fenced::cutover(client, arguments),
-        _ => plain::cutover(client, arguments),
+    let options = Options {
+        is_fenced: !arguments.no_fence,
+        reverse: arguments.reverse,
+        ..options_of(handover)
+    };
+    Attempt::new("cutover", endpoints, handover, terminal)?.run(options)
+}
+
+pub fn rollback(
+    endpoints: Endpoints,
+    arguments: &Rollback,
+    terminal: &MultiProgress,
+) -> Result<bool> {
+    let handover = &arguments.handover;
+    let back = endpoints.swapped(reverse::name(&endpoints.slot));
+    let forward = Subscription::load(&mut endpoints.target.connect()?, &endpoints.slot)?;
+    if let Some(forward) = forward.filter(|forward| !forward.is_finished()) {
+        forward.check_not_in_cutover()?;
+        return Err(Error::stop(
+            format!(
+                "no cutover has finished for slot {}, so {} is still the primary",
+                endpoints.slot, endpoints.source
+            ),
+            "there is nothing to roll back",
+        ));
+    }
+    if reverse::saved(&endpoints.slot, &mut endpoints.source.connect()?)?.is_none() {
+        return Err(Error::stop(
+            format!("{} has no way back for slot {}", endpoints.source, endpoints.slot),
+            "give the same --source, --target and --slot as to the cutover. If that had no --reverse, replicate into a new, empty database",
+        ));
+    }
+    say(
+        "the way back runs from the new server to the old one, so here they are the source and the target",
+    );
+    if handover.abort {
+        return abort(&back, handover);
+    }
+    Attempt::new("rollback", back, handover, terminal)?.run(options_of(handover))
+}
+
+fn options_of(handover: &Handover) -> Options {
+    Options {
+        is_fenced: true,
+        is_dry_run: handover.dry_run,
+        reverse: false,
+        max_pause: handover.max_pause,
+        leave_behind: handover.leave_behind.clone(),
     }
 }
 
-fn abort(endpoints: &Endpoints) -> Result<bool> {
-    say(match cutover::abort(endpoints)? {
-        Undone::Nothing => "there is no cutover to undo",
-        Undone::Preparations => "the cutover is undone; writes on the source were not blocked",
+/// After a cutover that has finished, it undoes a rollback that has not.
+fn abort(endpoints: &Endpoints, handover: &Handover) -> Result<bool> {
+    let mut hooks = handover.hooks.clone();
+    hooks.assume_paused();
+    let mut undone = cutover::abort(endpoints, Rival::IsEnded, &mut hooks)
+        .map(|undone| (undone, endpoints.clone()));
+    if matches!(undone, Ok((Undone::TooLate, _))) && has_rollback_begun(endpoints) {
+        let back = endpoints.swapped(reverse::name(&endpoints.slot));
+        say("a rollback has followed the cutover, so here the new server is the source");
+        undone = cutover::abort(&back, Rival::IsEnded, &mut hooks).map(|undone| (undone, back));
+    }
+    hooks.resume();
+    let (undone, endpoints) = undone?;
+    say_servers(&endpoints);
+    let Endpoints { source, target, .. } = &endpoints;
+    say(match undone {
+        Undone::Nothing => "there is no cutover to undo".to_owned(),
+        Undone::Preparations => {
+            format!("the cutover is undone; writes on {source} were not blocked")
+        }
         Undone::Fence => {
-            "the cutover is undone; the fence is lifted, and the source takes writes again"
+            format!("the cutover is undone; the fence is lifted, and {source} takes writes again")
+        }
+        Undone::TooLate => {
+            // The command that finished it may have been killed before it had done this.
+            cutover::end_read_only_sessions(&mut target.connect()?)?;
+            return Err(Error::stop(
+                format!(
+                    "it has finished, so {target} is the primary, and may hold writes that {source} lacks"
+                ),
+                "after cutover --reverse, go back with pgmi rollback;\n  \
+                 or, to give those writes up, run pgmi drop --with-reverse, and then this command again",
+            ));
         }
     });
-    Ok(true)
+    Ok(!hooks.has_failed)
 }
 
-/// What both kinds of cutover do on the target once it has caught up.
-struct Completion {
-    target: Connection,
-    map: NameMap,
-    has_keys: bool,
-    behind: Vec<String>,
-}
-
-impl Completion {
-    const LACKS_KEY: &str = "a foreign key could not be created; correct the rows, or delete its row in pgmi.deferred_ddl";
-
-    /// Call it after a drain, to get the settings that the schema copy has given the database.
-    fn begin(client: &Client) -> Result<Self> {
-        let (endpoints, map) = (&client.endpoints, client.subscription.options.map.clone());
-        let mut target = endpoints.target.connect()?;
-        target.silence_event_triggers()?;
-        let has_keys = execute::run(&mut target, &endpoints.slot, Stage::CaughtUp)?;
-        Ok(Self { target, map, has_keys, behind: Vec::new() })
-    }
-
-    fn copy_sequences(&mut self, source: &mut Connection) -> Result<usize> {
-        let copied = sequences::Copier::new(&self.map).copy(source, &mut self.target)?;
-        self.behind.extend(
-            copied.missing.iter().map(|name| format!("sequence {name}, which the target lacks")),
-        );
-        Ok(copied.count)
-    }
-
-    fn refresh_views(&mut self, source: &mut Connection) -> Result<()> {
-        let on_refresh = |view: &str| say(format!("refreshed materialized view {view}"));
-        let missing =
-            materialized_views::refresh_all(&self.map, source, &mut self.target, on_refresh)?;
-        self.behind.extend(
-            missing.iter().map(|view| format!("materialized view {view}, which the target lacks")),
-        );
-        Ok(())
-    }
-
-    fn list_leftovers(&self, source: &mut Connection, published: &PublishedTables) -> Result<()> {
-        let leftovers = leftovers::find(source, published)?;
-        let all = self.behind.iter().chain(leftovers.iter().map(|leftover| &leftover.what));
-        all.for_each(|what| say(format!("stayed behind: {what}")));
-        Ok(())
-    }
+fn has_rollback_begun(endpoints: &Endpoints) -> bool {
+    let saved = endpoints
+        .source
+        .connect()
+        .and_then(|mut source| reverse::saved(&endpoints.slot, &mut source));
+    saved.is_ok_and(|saved| saved.is_some_and(|saved| saved.is_in_cutover() || saved.is_finished()))
 }

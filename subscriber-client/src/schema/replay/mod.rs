@@ -14,6 +14,6 @@ pub mod outcome;
 pub mod own_objects;
 pub mod run;
 pub mod set_aside;
-mod triggers;
+pub mod triggers;
 
 pub use command::{Command, Gatherer};

@@ -4,15 +4,17 @@
 
 use serde::Deserialize;
 
-use super::Command;
+use super::{Command, outcome};
 use crate::model::ddl::{Address, SchemaObject, Script, Stage};
 use crate::model::error::Result;
+use crate::model::oid::TargetOid;
 use crate::pg::Transaction;
 use crate::store::deferred;
 
 #[derive(Deserialize)]
 struct Active {
     address: Address,
+    table: TargetOid,
     name: String,
     suspend: String,
     resume: String,
@@ -20,7 +22,7 @@ struct Active {
 
 fn active(target: &mut Transaction) -> Result<Vec<Active>> {
     target.select(
-        "SELECT json_build_array(catalog::int8, oid::int8) AS address, format('%s %s %s', lower(kind), relid::regclass, name) AS name, \
+        "SELECT json_build_array(catalog::int8, oid::int8) AS address, relid::int8 AS table, format('%s %s %s', lower(kind), relid::regclass, name) AS name, \
              format('ALTER TABLE ONLY %s %s %s %I;', relid::regclass, CASE state WHEN 'A' THEN 'ENABLE' ELSE 'DISABLE' END, kind, name) AS suspend, \
              format('ALTER TABLE ONLY %s ENABLE %s %s %I;', relid::regclass, CASE state WHEN 'A' THEN 'ALWAYS' ELSE 'REPLICA' END, kind, name) AS resume \
          FROM (SELECT tableoid, oid, 'TRIGGER', tgname, tgrelid, tgenabled FROM pg_trigger UNION ALL \
@@ -52,9 +54,22 @@ pub fn give_true_states(
 }
 
 pub fn suspend_again(own: &[Address], slot: &str, target: &mut Transaction) -> Result<()> {
-    for Active { name, suspend, resume, .. } in
-        active(target)?.into_iter().filter(|code| !own.contains(&code.address))
-    {
+    suspend(|code| !own.contains(&code.address), slot, target)
+}
+
+/// For the start of a way back, whose target has had its true states all along.
+pub fn suspend_on(tables: &[TargetOid], slot: &str, target: &mut Transaction) -> Result<()> {
+    let family = outcome::family(tables, &[], target)?;
+    target
+        .without_event_triggers(|target| suspend(|code| family.contains(&code.table), slot, target))
+}
+
+fn suspend(
+    is_wanted: impl Fn(&Active) -> bool,
+    slot: &str,
+    target: &mut Transaction,
+) -> Result<()> {
+    for Active { name, suspend, resume, .. } in active(target)?.into_iter().filter(is_wanted) {
         target.execute(&suspend)?;
         let object =
             SchemaObject { kind: SchemaObject::STATE.into(), name, ..SchemaObject::default() };

@@ -5,29 +5,30 @@
 //! therefore one statement for any number of tables. pgmi writes as a replica, for which it does not fire.
 
 mod sessions;
+mod state;
 
-pub use sessions::{Others, Writers};
-
+pub use self::sessions::{Others, Writers};
+use self::state::{FUNCTIONS, Fences, SETTING, State};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::oid::SourceOid;
-use crate::model::sql::{self, ident, literal};
-use crate::pg::{Connection, bind};
+use crate::model::sql::{self, literal};
+use crate::pg::{Connection, Transaction, bind};
 
 /// The OID of the fence's function follows it.
 pub const TRIGGER_PREFIX: &str = "pgmi_fence_";
-/// The functions of all fences, with `is_up`.
-const FENCES: &str = "(SELECT p.oid, proname, prosrc LIKE '%RAISE%' AS is_up FROM pg_proc p \
-    JOIN pg_namespace n ON n.oid = pronamespace WHERE nspname = 'pgmi' AND starts_with(proname, 'fence_')) AS fences";
-const SETTING: &str = "default_transaction_read_only";
-const DOWN: &str = "BEGIN RETURN NULL; END";
-/// The user's event triggers may write to a published table during pgmi's own statements.
-const UP: &str = "BEGIN IF pg_catalog.current_setting('pgmi.is_fencing', true) = 'on' THEN RETURN NULL; END IF; \
-    RAISE read_only_sql_transaction USING MESSAGE = 'this database has moved to another server, and pgmi has made it read-only'; END";
 const REMOVALS: usize = 5;
 
 /// One subscription's fence.
+#[derive(Clone)]
 pub struct Fence {
     function: String,
+}
+
+/// One attempt's hold on a fence. It ends when another attempt claims the fence.
+#[derive(Clone)]
+pub struct Claim {
+    fence: Fence,
+    attempt: String,
 }
 
 /// A table on which a statement can change published rows, and which has no trigger of the fence.
@@ -45,49 +46,56 @@ impl Fence {
 
     /// Those of any subscription.
     pub fn all(server: &mut Connection) -> Result<Vec<Self>> {
-        let names: Vec<String> =
-            server.column(&format!("SELECT proname FROM {FENCES} ORDER BY 1"))?;
-        Ok(names.into_iter().map(|function| Self { function }).collect())
+        Ok(Fences::read(server)?
+            .all
+            .into_iter()
+            .map(|State { function, .. }| Self { function })
+            .collect())
     }
 
     pub fn is_any_up(server: &mut Connection) -> Result<bool> {
-        server.holds(&format!("EXISTS (SELECT FROM {FENCES} WHERE is_up)"))
+        Ok(Fences::read(server)?.up().next().is_some())
     }
 
     fn signature(&self) -> String {
-        format!("pgmi.{}()", ident(&self.function))
+        state::signature(&self.function)
     }
 
     /// `None` if it is not installed.
     pub fn is_up(&self, server: &mut Connection) -> Result<Option<bool>> {
-        let query = format!("SELECT is_up FROM {FENCES} WHERE proname = $1::name");
-        Ok(server.column(bind!(query, self.function))?.pop())
+        let fences = Fences::read(server)?;
+        Ok(fences.find(&self.function).map(|state| fences.is_up(state)))
     }
 
-    fn define(&self, body: &str) -> String {
-        format!(
-            "SET pgmi.is_fencing = on; CREATE OR REPLACE FUNCTION {} RETURNS trigger LANGUAGE plpgsql AS {}",
-            self.signature(),
-            literal(body)
-        )
+    /// Takes it from any other attempt, and leaves it up or down. It is installed if it is missing.
+    pub fn claim(&self, server: &mut Connection) -> Result<Claim> {
+        let reply =
+            server.query("SELECT gen_random_uuid(), (to_regnamespace('pgmi') IS NULL)::text")?;
+        let (attempt, lacks_schema): (String, bool) = (reply.get(0)?, reply.get(1)?);
+        Fences::change(server, |fences| {
+            let state = fences.find(&self.function);
+            let is_up = state.is_some_and(|state| fences.is_up(state));
+            let schema = if lacks_schema { "CREATE SCHEMA IF NOT EXISTS pgmi;" } else { "" };
+            let mut statements =
+                format!("{schema} {}", fences.define(&self.function, is_up, Some(&attempt)));
+            // In a restored database, the comment is about another one's sessions.
+            if !is_up && !state.is_some_and(State::is_just_lifted) {
+                statements += &self.comment(None);
+            }
+            Some(statements)
+        })?;
+        Ok(Claim { fence: self.clone(), attempt })
     }
 
-    /// Creates the function, with the fence down unless it is up already.
-    pub fn install(&self, server: &mut Connection) -> Result<()> {
-        if self.is_up(server)?.is_some() {
-            return Ok(());
-        }
-        if server.holds("to_regnamespace('pgmi') IS NULL")? {
-            server.execute("CREATE SCHEMA pgmi")?;
-        }
-        server.execute(&self.define(DOWN)).map(drop)
+    fn comment(&self, text: Option<String>) -> String {
+        format!("COMMENT ON FUNCTION {} IS {};", self.signature(), sql::nullable(text))
     }
 
     /// Fails, with the fix, unless the fence could go up. It changes nothing.
     pub fn try_raising(&self, server: &mut Connection) -> Result<()> {
-        let (database, user) = (database(server)?, server.user());
+        let (database, user) = (Fences::read(server)?.database, server.user());
         let mut server = server.begin()?;
-        let tried = self.install(&mut server).and_then(|()| self.raise(&mut server));
+        let tried = self.claim(&mut server).and_then(|claim| claim.raise(&mut server));
         tried.map_err(|error| {
             let owner = format!("on the source, run: ALTER DATABASE {database} OWNER TO {user};\n  or name its owner in --source");
             (error.context("cannot block writes on the source"))
@@ -114,7 +122,7 @@ impl Fence {
             "SELECT oid::int8, oid::regclass AS name, \
                  has_table_privilege(oid, 'TRIGGER') AND has_schema_privilege(relnamespace, 'USAGE') AS may_guard \
              FROM pg_class WHERE relkind IN ('r', 'p') AND oid IN (SELECT unnest($1::oid[]) EXCEPT SELECT tgrelid FROM pg_trigger \
-                 WHERE tgenabled = 'O' AND tgfoid = (SELECT oid FROM {FENCES} WHERE proname = $2::name)) ORDER BY oid"
+                 WHERE tgenabled = 'O' AND tgfoid = (SELECT oid FROM {FUNCTIONS} AND proname = $2::name)) ORDER BY oid"
         );
         server.select(bind!(query, tables, self.function))
     }
@@ -145,55 +153,67 @@ impl Fence {
             tables = tables,
             statement = literal(statement)
         );
+        server.execute("SET pgmi.is_fencing = on")?;
         server.execute(&format!("DO {}", literal(block))).map(drop)
     }
 
-    /// The function's comment keeps what the database's setting was.
-    pub fn raise(&self, server: &mut Connection) -> Result<()> {
-        let reply = server.query(&format!(
-            "SELECT coalesce((SELECT obj_description(oid, 'pg_proc') FROM {FENCES} WHERE is_up LIMIT 1), \
-                 (SELECT setting FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) AS setting \
-                  WHERE datname = current_database() AND setrole = 0 AND starts_with(setting, '{SETTING}=')), '{SETTING}=default'), \
-             quote_ident(current_database())"
-        ))?;
-        let (before, database): (String, String) = (reply.get(0)?, reply.get(1)?);
-        let (define, function) = (self.define(UP), self.signature());
-        let statements = format!(
-            "{define}; COMMENT ON FUNCTION {function} IS {}; ALTER DATABASE {database} SET {SETTING} = on",
-            literal(before)
-        );
-        server.execute(&statements).map(drop)
-    }
-
-    /// Returns whether it was up. Sessions that began meanwhile stay read-only.
-    pub fn lift(&self, server: &mut Connection) -> Result<bool> {
-        let query = format!(
-            "SELECT json_build_array(split_part(coalesce(obj_description(oid, 'pg_proc'), ''), '=', 2), \
-                 (SELECT count(*) FROM {FENCES} WHERE is_up)) FROM {FENCES} WHERE is_up AND proname = $1::name"
-        );
-        let Some((before, fences)) =
-            server.column::<(String, u32)>(bind!(query, self.function))?.pop()
-        else {
-            return Ok(false);
-        };
-        let value = if matches!(before.as_str(), "" | "default") {
-            "DEFAULT".to_owned()
-        } else {
-            literal(before)
-        };
-        let mut statements = self.define(DOWN);
-        if fences == 1 {
-            statements +=
-                &format!("; ALTER DATABASE {} SET {SETTING} TO {value}", database(server)?);
+    fn lifting(&self, fences: &Fences) -> String {
+        let mut statements = fences.define(&self.function, false, None);
+        if fences.up().map(|state| &state.function).eq([&self.function]) {
+            let value = match fences.setting_before().split_once('=') {
+                None | Some((_, "" | "default")) => "DEFAULT".to_owned(),
+                Some((_, before)) => literal(before),
+            };
+            statements += &format!("ALTER DATABASE {} SET {SETTING} TO {value};", fences.database);
         }
-        server.execute(&statements).map(|_| true)
+        statements
     }
 
-    /// For a fence that is down. Its triggers do no harm, so a table that stays busy is only a warning.
+    /// For the transaction that makes this server the primary again. Call `end_read_only_sessions` after it.
+    pub fn lift_for_handover(&self, server: &mut Transaction) -> Result<()> {
+        let is_up = |fences: &Fences| fences.up().any(|state| state.function == self.function);
+        Fences::change(server, |fences| is_up(fences).then(|| self.lifting(fences))).map(drop)
+    }
+
+    /// A session reads the database's settings only when it starts. So this ends all that began before the fence was
+    /// lifted, unless that has been done.
+    pub fn end_read_only_sessions(&self, server: &mut Connection) -> Result<()> {
+        let is_due =
+            |fences: &Fences| fences.find(&self.function).is_some_and(State::is_just_lifted);
+        if !is_due(&Fences::read(server)?) {
+            return Ok(());
+        }
+        let others = Others::read_with_starting(server)?;
+        others.end(server)?;
+        let lasting =
+            sql::list(others.0.iter().filter(|other| !other.may_end).map(|other| other.pid));
+        if !lasting.is_empty() {
+            let (side, roles) = (server.side(), sql::list(others.lasting_roles()));
+            let what = format!(
+                "role {} may not end the sessions of {roles} on the {side}, and those that began behind the fence stay read-only",
+                server.user()
+            );
+            let fix = format!(
+                "as a superuser on the {side}, run: SELECT pg_terminate_backend(unnest(ARRAY[{lasting}]));"
+            );
+            log::warn!("{}", Error::stop(what, fix));
+        }
+        Fences::change(server, |fences| is_due(fences).then(|| self.comment(None))).map(drop)
+    }
+
+    /// It leaves a fence that is up or that an attempt owns. The triggers of one that is down do no harm, so a table
+    /// that stays busy is only a warning.
     pub fn remove(&self, server: &mut Connection) -> Result<()> {
         let drop_all = format!("DROP FUNCTION {} CASCADE;", self.signature());
+        let is_idle = |fences: &Fences| {
+            fences
+                .find(&self.function)
+                .is_some_and(|state| !fences.is_up(state) && state.owner().is_none())
+        };
+        let statements =
+            format!("SET LOCAL lock_timeout = '200ms'; {drop_all} {}", sql::DROP_SCHEMA_IF_EMPTY);
         for _ in 0..REMOVALS {
-            if self.is_up(server)? != Some(false) {
+            if !is_idle(&Fences::read(server)?) {
                 return Ok(());
             }
             self.on_each(
@@ -201,11 +221,7 @@ impl Fence {
                 "SELECT tgrelid FROM pg_trigger WHERE tgfoid = fence",
                 "DROP TRIGGER %2$I ON %1$s",
             )?;
-            let dropped = server.execute(&format!(
-                "SET LOCAL lock_timeout = '200ms'; {drop_all} DO $$ BEGIN DROP SCHEMA pgmi; \
-                 EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN END $$"
-            ));
-            match dropped {
+            match Fences::change(server, |fences| is_idle(fences).then(|| statements.clone())) {
                 Err(error) if error.server().is_some_and(|error| !error.ends_session) => {}
                 outcome => return outcome.map(drop),
             }
@@ -226,6 +242,36 @@ impl Fence {
     }
 }
 
-fn database(server: &mut Connection) -> Result<String> {
-    server.query("SELECT quote_ident(current_database())")?.get(0)
+impl Claim {
+    fn holds(&self, fences: &Fences) -> bool {
+        fences.find(&self.fence.function).and_then(State::owner) == Some(&self.attempt)
+    }
+
+    pub fn raise(&self, server: &mut Connection) -> Result<()> {
+        let raised = Fences::change(server, |fences| {
+            self.holds(fences).then(|| {
+                format!(
+                    "{} {} ALTER DATABASE {} SET {SETTING} = on",
+                    fences.define(&self.fence.function, true, Some(&self.attempt)),
+                    self.fence.comment(Some(fences.setting_before())),
+                    fences.database
+                )
+            })
+        })?;
+        if raised {
+            Ok(())
+        } else {
+            Err(Error::fatal("another command has taken this cutover over"))
+        }
+    }
+
+    /// Lifts the fence and gives it up. Returns whether it was up, or `None` if it is another attempt's by now.
+    pub fn lift(&self, server: &mut Connection) -> Result<Option<bool>> {
+        let was_up = self.fence.is_up(server)? == Some(true);
+        if !Fences::change(server, |fences| self.holds(fences).then(|| self.fence.lifting(fences)))?
+        {
+            return Ok(None);
+        }
+        self.fence.end_read_only_sessions(server).map(|()| Some(was_up))
+    }
 }

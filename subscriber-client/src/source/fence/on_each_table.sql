@@ -12,7 +12,9 @@ BEGIN
             EXCEPTION WHEN insufficient_privilege THEN
             END;
             SET LOCAL lock_timeout = '100ms';
-            EXECUTE format({statement}, id::regclass, {prefix} || fence, fence::regprocedure);
+            -- In a restored database, the trigger has the name that it had in the dumped one.
+            EXECUTE format({statement}, id::regclass, coalesce(
+                (SELECT min(tgname::text) FROM pg_trigger WHERE tgrelid = id AND tgfoid = fence), {prefix} || fence), fence::regprocedure);
         -- A table that has been dropped prints as a number.
         EXCEPTION WHEN lock_not_available OR deadlock_detected OR insufficient_privilege OR undefined_table OR syntax_error THEN
         END;

@@ -1,11 +1,14 @@
 //! The sessions and transactions that a fence has to wait for or end.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 
 use crate::model::error::Result;
 use crate::model::oid::SourceOid;
 use crate::pg::{Connection, SESSION_LOCK, bind};
 
+const POLL: Duration = Duration::from_millis(2);
 const DATABASE_OID: &str = "(SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// The database's sessions at one moment, but for pgmi's own and walsenders.
@@ -32,8 +35,19 @@ impl Others {
         server.select(&query).map(Self)
     }
 
+    /// As `read`, and sure to have each session that has read the database's settings by now.
+    pub fn read_with_starting(server: &mut Connection) -> Result<Self> {
+        let starting = Self::starting(server)?;
+        while !starting.is_empty()
+            && Self::starting(server)?.iter().any(|pid| starting.contains(pid))
+        {
+            std::thread::sleep(POLL);
+        }
+        Self::read(server)
+    }
+
     /// The sessions that are starting. They may have read the database's settings, and are not listed yet.
-    pub fn starting(server: &mut Connection) -> Result<Vec<i32>> {
+    fn starting(server: &mut Connection) -> Result<Vec<i32>> {
         server.column(&format!(
             "SELECT pid FROM pg_locks WHERE locktype = 'object' AND classid = 'pg_database'::regclass \
              AND objid = {DATABASE_OID} AND mode = 'RowExclusiveLock' AND pid IS NOT NULL"

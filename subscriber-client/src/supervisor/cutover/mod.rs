@@ -1,8 +1,14 @@
-//! The steps of `cutover --fence`, and undoing them.
+//! The steps of a cutover, and undoing them.
 //!
 //! Until one transaction on the target marks the subscription as finished, the source is the primary, and all can
-//! be undone. From then on the target is.
+//! be undone. From then on the target is. Only a connection that holds the cutover's lock runs that transaction.
+//!
+//! An attempt lifts the fence only under a `Claim`, which it gets by marking the fence as its own and then seeing,
+//! under that lock, that the subscription has not finished. Any later attempt marks the fence before it can finish.
+//! So an attempt that was suspended and has lost the lock finds the fence another's, and leaves it.
 
+mod afterwards;
+mod hooks;
 mod pause;
 mod preparation;
 pub mod reverse;
@@ -10,30 +16,43 @@ mod undo;
 
 use std::time::{Duration, Instant};
 
-pub use self::preparation::{FencedCutover, Options};
+pub use self::afterwards::{change_since_cutover, clean_up, end_read_only_sessions};
+pub use self::hooks::Hooks;
+
+pub use self::preparation::{Cutover, Options};
 pub use self::undo::{Undone, abort};
 use crate::model::error::{Error, Result};
 use crate::model::interrupt::TICK;
-use crate::model::sql;
-use crate::pg::{Connection, Endpoints, Transaction};
-use crate::source::fence::{Fence, Others};
-use crate::source::{ReplicationConnection, SourceInfo, slot, slot_owner};
-use crate::store::cutover;
+use crate::pg::{Connection, Endpoints};
+use crate::source::fence::{Claim, Fence};
+use crate::store::{Subscription, cutover};
 
 /// How long the connection of a command that was killed, or the walsender of a client that is ending, gets to go.
 const RELEASE: Duration = Duration::from_secs(3);
 
+/// What becomes of another command that keeps the cutover's lock.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rival {
+    Stays,
+    IsEnded,
+}
+
 /// A connection to the target that holds the cutover's lock.
-fn lock(endpoints: &Endpoints) -> Result<Connection> {
-    let (mut target, began) = (endpoints.target.connect()?, Instant::now());
+fn lock(endpoints: &Endpoints, mut rival: Rival) -> Result<Connection> {
+    let (mut target, mut began) = (endpoints.target.connect()?, Instant::now());
     while !cutover::try_lock(&mut target, &endpoints.slot)? {
-        if began.elapsed() > RELEASE {
+        if began.elapsed() <= RELEASE {
+            endpoints.interrupt().sleep(TICK)?;
+        } else if rival == Rival::IsEnded {
+            log::info!("another cutover is running or suspended, so its connections are ended");
+            cutover::end_holder(&mut target, &endpoints.slot)?;
+            (rival, began) = (Rival::Stays, Instant::now());
+        } else {
             return Err(Error::stop(
                 format!("another pgmi cutover is running for slot {}", endpoints.slot),
-                "let it end, or stop it with Ctrl-C",
+                "let it end, or end it with pgmi cutover --abort, as the role that it has on the target",
             ));
         }
-        endpoints.interrupt().sleep(TICK)?;
     }
     target.silence_event_triggers()?;
     Ok(target)
@@ -45,55 +64,11 @@ fn connect_to_source(endpoints: &Endpoints) -> Result<Connection> {
     Ok(source)
 }
 
-/// Lifts these fences in one transaction with `more`, and ends the sessions that they have made read-only.
-/// Returns whether any was up.
-fn lift_with(
-    fences: &[Fence],
-    server: &mut Connection,
-    more: impl FnOnce(&mut Transaction) -> Result<()>,
-) -> Result<bool> {
-    let (mut transaction, mut was_up) = (server.begin()?, false);
-    for fence in fences {
-        was_up |= fence.lift(&mut transaction)?;
+/// `target` holds the cutover's lock. Reading the subscription after the fence is marked proves that it still does.
+fn claim(slot: &str, source: &mut Connection, target: &mut Connection) -> Result<Claim> {
+    let claim = Fence::of(slot).claim(source)?;
+    match Subscription::load(target, slot)? {
+        Some(saved) if saved.is_finished() => Err(Error::fatal(cutover::Finished(slot.to_owned()))),
+        _ => Ok(claim),
     }
-    more(&mut transaction)?;
-    let read_only = was_up.then(|| Others::read(&mut transaction)).transpose()?;
-    transaction.commit()?;
-    let Some(read_only) = read_only else { return Ok(false) };
-    read_only.end(server)?;
-    let roles = read_only.lasting_roles();
-    if !roles.is_empty() {
-        let (side, roles) = (server.side(), sql::list(roles));
-        log::warn!(
-            "sessions of {roles} on the {side} that began behind the fence stay read-only until they reconnect"
-        );
-    }
-    Ok(true)
-}
-
-/// After a cutover has finished: frees the source's WAL, and removes the fences that were lifted on the target.
-pub fn clean_up(endpoints: &Endpoints) -> Result<()> {
-    let mut target = endpoints.target.connect()?;
-    target.silence_event_triggers()?;
-    for fence in Fence::all(&mut target)? {
-        fence.remove(&mut target)?;
-    }
-    let (mut source, began) = (endpoints.source.connect()?, Instant::now());
-    while let Some(found) = SourceInfo::read(&mut source, &endpoints.slot)?.slot {
-        found.check_ours(&endpoints.slot, None)?;
-        match found.active_pid {
-            None => slot::drop_slot(
-                &mut ReplicationConnection::open(&endpoints.source)?,
-                &endpoints.slot,
-            )?,
-            Some(pid) if began.elapsed() > RELEASE => {
-                return Err(Error::fatal(format!(
-                    "process {pid} is still reading slot {}",
-                    endpoints.slot
-                )));
-            }
-            Some(_) => endpoints.interrupt().sleep(TICK)?,
-        }
-    }
-    slot_owner::remove(&mut source, &endpoints.slot)
 }

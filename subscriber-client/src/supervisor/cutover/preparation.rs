@@ -1,22 +1,26 @@
-//! What a fenced cutover proves and sets up while the application still writes.
+//! What a cutover proves and sets up while the application still writes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use humantime::format_duration;
+use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{connect_to_source, lock, reverse};
-use crate::model::ddl::Stage;
+use super::pause::open_target;
+use super::{Rival, claim, connect_to_source, lock, reverse};
 use crate::model::error::{Error, Result};
 use crate::model::fingerprint::{Fingerprint, Partition};
 use crate::model::interrupt::TICK;
 use crate::model::oid::SourceOid;
+use crate::model::options::{LeftBehind, SubscriptionOptions};
 use crate::model::sql::{self, TableName};
 use crate::model::table::{Contents, TableRecord, TableState};
 use crate::pg::{Connection, Endpoints, bind};
-use crate::schema::{execute, sequences};
-use crate::source::fence::{Fence, Others, Writers};
+use crate::schema::sequences;
+use crate::source::fence::{Claim, Fence, Others, Writers};
+use crate::source::leftovers::{Leftover, Leftovers};
 use crate::source::{self, Identity, PublishedTables, SourceInfo, SourceTable};
 use crate::store::cutover::{self, Phase};
 use crate::store::pause::{self, Pause};
@@ -32,19 +36,29 @@ const SHORT_DRAIN: Duration = Duration::from_millis(200);
 const MAX_DRAINS: usize = 10;
 const MAX_NAMED: usize = 10;
 
-#[derive(Clone, Copy)]
 pub struct Options {
+    pub is_fenced: bool,
+    pub is_dry_run: bool,
     pub reverse: bool,
     pub max_pause: Duration,
+    pub leave_behind: Vec<LeftBehind>,
 }
 
-pub struct FencedCutover {
+/// One attempt.
+pub struct Cutover {
     pub(super) endpoints: Endpoints,
     pub(super) options: Options,
+    pub(super) subscription: SubscriptionOptions,
     pub(super) source: Connection,
     /// It holds the cutover's lock.
     pub(super) target: Connection,
     pub(super) fence: Fence,
+    /// From just before the fence goes up.
+    pub(super) claim: Option<Claim>,
+    /// With no fence, the point after which the user has promised that nothing changes.
+    pub quiet_since: Option<Lsn>,
+    /// Tables that are not published, and must stay empty.
+    empty_tables: Vec<SourceOid>,
     pub(super) sequences: sequences::Copier,
     pub published: Arc<PublishedTables>,
     /// The tables on which a statement can change published rows.
@@ -55,55 +69,86 @@ pub struct FencedCutover {
     pub(super) may_have_finished: bool,
 }
 
-impl FencedCutover {
-    /// Proves that each later step is permitted. It changes nothing.
+impl Cutover {
+    /// Takes the cutover's lock. It changes nothing.
     pub fn begin(client: &mut Client, options: Options) -> Result<Self> {
         let endpoints = client.endpoints.clone();
         client.max_wait = Some(MAX_WAIT);
-        let (mut target, mut source) = (lock(&endpoints)?, connect_to_source(&endpoints)?);
+        let (mut target, mut source) =
+            (lock(&endpoints, Rival::Stays)?, connect_to_source(&endpoints)?);
         let saved = Subscription::require(&mut target, &endpoints.slot)?;
         saved.check_may_run()?;
         check_is_followed(&saved, &mut source)?;
         schema::check_may_write(&mut target)?;
+        cutover::take_over_source(&mut source, &endpoints.slot)?;
+        if options.is_dry_run || !options.is_fenced {
+            saved.check_not_in_cutover()?;
+        }
         let fence = Fence::of(&endpoints.slot);
-        fence.try_raising(&mut source)?;
-        let is_resumed = fence.is_up(&mut source)? == Some(true);
-        if is_resumed && saved.cutover != Some(Phase::Fenced) {
+        let is_resumed = options.is_fenced && fence.is_up(&mut source)? == Some(true);
+        if is_resumed && !saved.is_in_cutover() {
             return Err(Error::stop(
                 "the source is still behind the fence of an earlier cutover",
-                "nobody can write there, so leave out --fence",
+                "nobody can write there, so use --no-fence",
             ));
         }
+        reverse::publish_new_tables(&endpoints, &saved.options, &mut source, &mut target)?;
         let published = Arc::new(client.published(&mut source)?);
-        let mut cutover = Self {
+        Ok(Self {
+            sequences: sequences::Copier::new(&saved.options, options.is_dry_run),
+            subscription: saved.options,
             endpoints,
             options,
             source,
             target,
             fence,
-            sequences: sequences::Copier::new(&saved.options.map),
+            claim: None,
+            quiet_since: None,
+            empty_tables: Vec::new(),
             published,
             reach: Vec::new(),
             is_resumed,
             may_have_finished: false,
-        };
-        cutover.check_fence_holds()?;
-        if options.reverse {
-            reverse::check(
-                &cutover.endpoints,
-                &cutover.published,
-                &mut cutover.source,
-                &mut cutover.target,
-            )?;
+        })
+    }
+
+    /// Fails if data would stay behind that the user has not named. Returns what stays.
+    pub fn check_leftovers(&mut self) -> Result<Vec<Leftover>> {
+        let found = Leftovers::find(&mut self.source, &self.published, &self.subscription)?;
+        let unaccepted =
+            found.empty_tables.iter().filter(|(_, kind)| !self.options.leave_behind.contains(kind));
+        self.empty_tables = unaccepted.map(|&(oid, _)| oid).collect();
+        found.check_accepted(&self.options.leave_behind).map(|()| found.data)
+    }
+
+    pub fn check_fence(&mut self) -> Result<()> {
+        if self.options.is_fenced {
+            self.fence.try_raising(&mut self.source)?;
         }
-        Ok(cutover)
+        self.check_fence_holds()
+    }
+
+    pub fn check_reverse(&mut self) -> Result<()> {
+        if !self.options.reverse {
+            return Ok(());
+        }
+        let servers = (&mut self.source, &mut self.target);
+        reverse::check(&self.endpoints, (&self.published, &self.subscription), servers)
     }
 
     /// A table with no trigger relies on the read-only default, which only new sessions get.
     fn check_fence_holds(&mut self) -> Result<()> {
-        let oids: Vec<SourceOid> =
-            self.published.tables.iter().flat_map(|table| table.fingerprint.oids()).collect();
+        let oids: Vec<SourceOid> = self
+            .published
+            .tables
+            .iter()
+            .flat_map(|table| table.fingerprint.oids())
+            .chain(self.empty_tables.iter().copied())
+            .collect();
         self.reach = Fence::reach(&mut self.source, &oids)?;
+        if !self.options.is_fenced {
+            return Ok(());
+        }
         let others = Others::read(&mut self.source)?;
         self.check_may_last(&others)
     }
@@ -173,45 +218,47 @@ impl FencedCutover {
             .collect())
     }
 
-    /// Sets up all that the pause needs, and waits until the target is close behind the source.
-    pub fn prepare(&mut self, client: &mut Client) -> Result<()> {
-        let slot = self.endpoints.slot.clone();
+    /// Sets up all that the pause needs, and waits until the target is close behind the source. `differences` are
+    /// those between the schemas, as the way back will see them.
+    pub fn prepare(&mut self, client: &mut Client, differences: BTreeSet<String>) -> Result<()> {
         self.try_finishing()?;
-        self.check_other_writers()?;
-
-        if !self.is_resumed {
-            cutover::set(&mut self.target, &slot, Some(Phase::Preparing))?;
-        }
-        crash_point("cutover-preparing");
-        reverse::remove(&self.endpoints, &mut self.source, &mut self.target)?;
-        if self.options.reverse {
-            let options = &client.subscription.options;
-            let servers = (&mut self.source, &mut self.target);
-            reverse::prepare(&self.endpoints, (&self.published, options), servers, MAX_WAIT)?;
+        if self.options.is_fenced {
+            self.check_other_writers()?;
         }
         self.wait_for_prepared()?;
-        self.fence.install(&mut self.source)?;
-        // A table that is busy now gets its trigger once its writers have been ended.
-        self.fence.guard(&mut self.source, &self.reach)?;
+        if self.options.is_fenced && !self.options.is_dry_run {
+            self.set_up(differences)?;
+        }
         self.sequences.copy(&mut self.source, &mut self.target)?;
         crash_point("cutover-prepared");
         self.catch_up(client)
     }
 
+    fn set_up(&mut self, differences: BTreeSet<String>) -> Result<()> {
+        let slot = &self.endpoints.slot;
+        if !self.is_resumed {
+            cutover::set(&mut self.target, slot, Some(Phase::Preparing))?;
+        }
+        crash_point("cutover-preparing");
+        self.claim = Some(claim(slot, &mut self.source, &mut self.target)?);
+        reverse::remove(&self.endpoints, &mut self.source, &mut self.target)?;
+        if self.options.reverse {
+            let (forward, servers) =
+                ((&*self.published, &self.subscription), (&mut self.source, &mut self.target));
+            reverse::prepare(&self.endpoints, forward, servers, differences, MAX_WAIT)?;
+        }
+        // A table that is busy now gets its trigger once its writers have been ended.
+        self.fence.guard(&mut self.source, &self.reach).map(drop)
+    }
+
     /// Tries the statements of the last transaction, and rolls them back.
-    fn try_finishing(&mut self) -> Result<()> {
-        let fences = Fence::all(&mut self.target)?;
+    pub(super) fn try_finishing(&mut self) -> Result<()> {
         let mut target = self.target.begin()?;
         target.execute(bind!(
             "SELECT set_config('lock_timeout', $1, true)",
             self.options.max_pause.as_millis().to_string()
         ))?;
-        for fence in fences {
-            fence
-                .lift(&mut target)
-                .map_err(|error| error.context("cannot lift the fence on the target"))?;
-        }
-        execute::run_within(&mut target, &self.endpoints.slot, Stage::Cutover)
+        open_target(&mut target, &self.endpoints.slot).map(drop)
     }
 
     fn check_other_writers(&mut self) -> Result<()> {

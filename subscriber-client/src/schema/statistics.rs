@@ -1,0 +1,42 @@
+//! Giving the planner the statistics that a copy's own ANALYZE leaves out.
+
+use serde::Deserialize;
+
+use crate::model::error::{Error, Result};
+use crate::model::oid::TargetOid;
+use crate::model::sql;
+use crate::pg::settings::{self, Scope};
+use crate::pg::{Connection, bind};
+
+#[derive(Deserialize)]
+struct Relation {
+    name: String,
+    may_analyze: bool,
+}
+
+/// Analyzes these materialized views, and whatever needs it among these tables, their parents and their partitions.
+/// Returns how many that were. The connection keeps the user's settings, since ANALYZE computes expressions.
+pub fn analyze(tables: &[TargetOid], views: &[String], mut target: Connection) -> Result<usize> {
+    let relations: Vec<Relation> =
+        target.select(bind!(include_str!("to_analyze.sql"), tables, views))?;
+    let (allowed, denied): (Vec<Relation>, Vec<Relation>) =
+        relations.into_iter().partition(|relation| relation.may_analyze);
+    target.execute(&settings::user_settings(Scope::Session))?;
+    for Relation { name, .. } in &allowed {
+        target
+            .execute(&format!("ANALYZE {name}"))
+            .map_err(|error| error.context(format!("cannot analyze {name}")))?;
+    }
+    if !denied.is_empty() {
+        let names = sql::list(denied.iter().map(|relation| &relation.name));
+        let what = format!(
+            "role {} may not analyze {names}, so queries on them may be slow",
+            target.user()
+        );
+        log::warn!(
+            "{}",
+            Error::stop(what, format!("as their owner on the target, run: ANALYZE {names};"))
+        );
+    }
+    Ok(allowed.len())
+}

@@ -1,0 +1,210 @@
+//! What the source holds that replication does not move.
+
+use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
+use serde::Deserialize;
+
+use super::capture::IS_PUBLICATION;
+use super::{PublishedTables, SourceTable};
+use crate::model::error::{Error, Result, Warning};
+use crate::model::fingerprint::RowFilter;
+use crate::model::oid::SourceOid;
+use crate::model::options::{LeftBehind, SubscriptionOptions};
+use crate::model::sql::{self, TableName};
+use crate::pg::{Connection, Query, bind};
+
+const MAX_NAMED: usize = 20;
+/// A transaction has room for the locks of only so many tables.
+const PROBES_PER_TRANSACTION: usize = 500;
+
+pub struct Leftover {
+    pub kind: LeftBehind,
+    pub what: String,
+    pub fix: String,
+}
+
+pub struct Leftovers {
+    pub data: Vec<Leftover>,
+    /// The tables that would be among `data` if they had rows.
+    pub empty_tables: Vec<(SourceOid, LeftBehind)>,
+}
+
+#[derive(Deserialize)]
+struct OtherTable {
+    oid: SourceOid,
+    name: TableName,
+    is_unlogged: bool,
+    has_blocks: bool,
+    may_read: bool,
+    /// For an extension's table, the WHERE clause for the rows that are the user's.
+    condition: String,
+}
+
+impl Leftovers {
+    pub fn find(
+        source: &mut Connection,
+        published: &PublishedTables,
+        options: &SubscriptionOptions,
+    ) -> Result<Self> {
+        let own = options.way_back.iter().flat_map(|way_back| way_back.own_tables.iter().copied());
+        let moved: Vec<SourceOid> =
+            published.tables.iter().flat_map(|table| table.fingerprint.oids()).chain(own).collect();
+        let others =
+            bind!(include_str!("other_tables.sql"), moved, STATE_SCHEMA, STATE_TABLES.as_slice());
+        let replies = source.run_all([
+            others.rows_as_json(),
+            "SELECT count(*) FROM pg_largeobject_metadata".into(),
+        ])?;
+        let [others, large_objects] = replies.as_slice() else {
+            return Err(Error::unexpected("too few results"));
+        };
+        let (others, large_objects): (Vec<OtherTable>, u64) =
+            (others.json()?, large_objects.get(0)?);
+        let (filled, empty) = split_by_rows(others, source)?;
+
+        let mut data = Vec::new();
+        let mut add = |kind: LeftBehind, what: &str, names: Vec<&TableName>, fix: String| {
+            let more =
+                names.len().checked_sub(MAX_NAMED + 1).map(|more| format!("and {} more", more + 1));
+            let named =
+                sql::list(names.iter().take(MAX_NAMED).map(ToString::to_string).chain(more));
+            data.extend((!names.is_empty()).then(|| Leftover {
+                kind,
+                what: format!("{what} {named}"),
+                fix,
+            }));
+        };
+        let of_kind = |is_unlogged: bool| -> Vec<&TableName> {
+            filled
+                .iter()
+                .filter(|table| table.is_unlogged == is_unlogged)
+                .map(|table| &table.name)
+                .collect()
+        };
+        let (unlogged, unpublished) = (of_kind(true), of_kind(false));
+        let set_logged =
+            sql::join(unlogged.iter().map(|name| format!("ALTER TABLE {name} SET LOGGED;")), " ");
+        add(
+            LeftBehind::Unlogged,
+            "the rows of unlogged table(s)",
+            unlogged,
+            format!("to move them, first on the target and then on the source, run: {set_logged}"),
+        );
+        let publication = published.arguments().into_iter().next().unwrap_or_default();
+        let publish =
+            format!("ALTER PUBLICATION {publication} ADD TABLE {};", sql::list(&unpublished));
+        let fix = match options.way_back {
+            Some(_) => {
+                "to move them, create them on the target, where they must be empty. If they are older than the cutover, then"
+            }
+            None => "to move them, give each a replica identity, and then",
+        };
+        add(
+            LeftBehind::Unpublished,
+            "the rows of unpublished table(s)",
+            unpublished,
+            format!("{fix} on the source, run: {publish}"),
+        );
+        type Applies = fn(&SourceTable) -> bool;
+        let partial: [(&str, Applies); 3] = [
+            ("the rows that a row filter leaves out of", |table| {
+                table.fingerprint.row_filter != RowFilter::None
+            }),
+            ("the columns that a column list leaves out of", |table| table.leaves_out_columns),
+            ("the kinds of change that are not published for", |table| {
+                !table.fingerprint.publishes_all_actions()
+            }),
+        ];
+        for (what, applies) in partial {
+            let names =
+                published.tables.iter().filter(|table| applies(table)).map(|table| &table.name);
+            let fix = "to move them, publish those tables whole, and run pgmi resync for them";
+            add(LeftBehind::Unpublished, what, names.collect(), fix.to_owned());
+        }
+        data.extend((large_objects > 0).then(|| Leftover {
+            kind: LeftBehind::LargeObjects,
+            what: format!("{large_objects} large object(s)"),
+            fix: "move them yourself once writes have stopped, with pg_dump --data-only --blobs --exclude-table-data='*.*'".into(),
+        }));
+        let kind = |table: &OtherTable| {
+            if table.is_unlogged { LeftBehind::Unlogged } else { LeftBehind::Unpublished }
+        };
+        Ok(Self {
+            data,
+            empty_tables: empty.iter().map(|table| (table.oid, kind(table))).collect(),
+        })
+    }
+
+    /// Fails unless the user has accepted the kind of each.
+    pub fn check_accepted(&self, accepted: &[LeftBehind]) -> Result<()> {
+        let refused: Vec<&Leftover> =
+            self.data.iter().filter(|leftover| !accepted.contains(&leftover.kind)).collect();
+        if refused.is_empty() {
+            return Ok(());
+        }
+        let mut kinds: Vec<LeftBehind> = self.data.iter().map(|leftover| leftover.kind).collect();
+        kinds.dedup();
+        let mut fixes: Vec<&str> = refused.iter().map(|leftover| leftover.fix.as_str()).collect();
+        fixes.dedup();
+        Err(Error::stop(
+            format!(
+                "this would stay behind on the source: {}",
+                sql::join(refused.iter().map(|leftover| &leftover.what), "; ")
+            ),
+            format!(
+                "{}\n  or accept that with --leave-behind {}",
+                fixes.join("\n  "),
+                sql::join(kinds, ",")
+            ),
+        ))
+    }
+}
+
+/// Returns the tables that have rows, and the others. One that cannot be read counts as having rows if it has blocks.
+fn split_by_rows(
+    tables: Vec<OtherTable>,
+    source: &mut Connection,
+) -> Result<(Vec<OtherTable>, Vec<OtherTable>)> {
+    let (to_probe, known): (Vec<OtherTable>, Vec<OtherTable>) =
+        tables.into_iter().partition(|table| table.has_blocks && table.may_read);
+    let (mut filled, mut empty): (Vec<OtherTable>, Vec<OtherTable>) =
+        known.into_iter().partition(|table| table.has_blocks);
+    let mut replies = Vec::new();
+    for chunk in to_probe.chunks(PROBES_PER_TRANSACTION) {
+        let probes = chunk.iter().map(|table| {
+            format!("SELECT FROM ONLY {} {} LIMIT 1", table.name.quoted(), table.condition)
+        });
+        let probes: Vec<String> = probes.collect();
+        replies.extend(source.run_all(probes.iter().map(Query::from))?);
+    }
+    for (table, reply) in to_probe.into_iter().zip(replies) {
+        if reply.rows > 0 { filled.push(table) } else { empty.push(table) }
+    }
+    filled.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok((filled, empty))
+}
+
+/// The source's own publications and subscriptions. They hold no data, so they stop no cutover.
+pub fn replication_objects(
+    source: &mut Connection,
+    published: &PublishedTables,
+) -> Result<Vec<Warning>> {
+    let publications: Vec<String> = source.column(bind!(
+        format!(
+            "SELECT quote_ident(pubname) FROM pg_publication WHERE pubname <> ALL ($1) AND NOT {IS_PUBLICATION} \
+             AND NOT starts_with(pubname, 'pgmi_slot_') ORDER BY 1"
+        ),
+        published.publications
+    ))?;
+    let subscriptions: Vec<String> = source.column(
+        "SELECT quote_ident(subname) FROM pg_subscription \
+         WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database()) ORDER BY 1",
+    )?;
+    let found = [("publication", publications), ("subscription", subscriptions)].into_iter();
+    Ok(found
+        .filter(|(_, names)| !names.is_empty())
+        .map(|(kind, names)| Warning {
+            what: format!("{kind}(s) {}", sql::list(&names)),
+            fix: "if they are still needed, create them on the target after the cutover; pg_dump --schema-only prints them".into(),
+        })
+        .collect())
+}

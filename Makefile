@@ -1,55 +1,53 @@
-# The server to build for and to test on. By default it is Debian's, which the targets install.
+# The server to build for and to test on. By default it is Debian's.
 DEFAULT_PG_CONFIG := $(shell scripts/default-server.sh)
 PG_CONFIG ?= $(DEFAULT_PG_CONFIG)
 export PG_CONFIG
 
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
-CARGO := cargo
+# Each gets what is missing, and runs the command that follows it.
+FOR_BUILD := scripts/setup.sh build
+FOR_TEST := scripts/setup.sh test
 RELEASE := --locked --release
-BENCH := $(CARGO) run $(RELEASE) --quiet -p pgmi-bench --
+BENCH := cargo run $(RELEASE) --quiet -p pgmi-bench --
 
 .NOTPARALLEL:
 .PHONY: build setup install demo bench lint test test-slow test-versions test-release fuzz package test-package
 
-build: setup
-	scripts/build-plugin.sh "$(PG_CONFIG)"
-	$(CARGO) build $(RELEASE) -p pgmi
+build:
+	$(FOR_BUILD) scripts/build-plugin.sh
+	$(FOR_BUILD) cargo build $(RELEASE) -p pgmi
 
 setup:
-	@scripts/setup.sh build
+	@$(FOR_BUILD) true
 
 install: build
-	scripts/install-plugin.sh "$(PG_CONFIG)" "$(DESTDIR)"
+	$(FOR_BUILD) scripts/install-plugin.sh "$(DESTDIR)"
 	@echo "The client is $(TARGET_DIR)/release/pgmi"
 
 demo: build
-	$(BENCH) --demo --scenarios catch-up --workloads lineitem --rows 600000 --peers native,pgmi --runs 1
+	$(FOR_BUILD) $(BENCH) --demo --scenarios catch-up --workloads lineitem --rows 600000 --peers native,pgmi --runs 1
 
+# It compares with pglogical and runs behind PgBouncer, as the tests do.
 bench: build
-	$(BENCH) --output $(TARGET_DIR)/bench $(ARGS)
+	$(FOR_TEST) $(BENCH) --output $(TARGET_DIR)/bench $(ARGS)
 
 lint:
-	@scripts/setup.sh lint
-	scripts/lint.sh
+	scripts/setup.sh lint scripts/lint.sh
 
 # ARGS goes to the test programs, as a filter for one.
 test:
-	@scripts/setup.sh test
-	scripts/test.sh $(ARGS)
+	$(FOR_TEST) scripts/test.sh $(ARGS)
 
 test-slow:
-	@scripts/setup.sh test
-	scripts/test.sh --ignored $(ARGS)
+	$(FOR_TEST) scripts/test.sh --ignored $(ARGS)
 
 test-versions:
-	@scripts/setup.sh test
-	scripts/test-versions.sh $(ARGS)
+	$(FOR_TEST) scripts/test-versions.sh $(ARGS)
 
 # Release 0.2. Release 0.1 is 5877b69.
 RELEASE_COMMIT ?= 59ca936
 test-release:
-	@scripts/setup.sh test
-	scripts/test-release.sh $(RELEASE_COMMIT)
+	$(FOR_TEST) scripts/test-release.sh $(RELEASE_COMMIT)
 
 FUZZ_SECONDS ?= 1200
 FUZZ_TARGETS ?= decode pgoutput
@@ -57,7 +55,7 @@ fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 package: build
-	scripts/package.sh "$(PG_CONFIG)"
+	$(FOR_BUILD) scripts/package.sh
 
 test-package: package
-	scripts/test-package.sh "$(PG_CONFIG)" $(RELEASE_COMMIT)
+	$(FOR_BUILD) scripts/test-package.sh $(RELEASE_COMMIT)

@@ -7,6 +7,25 @@ major_of() {
   "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'
 }
 
+# Prints the folder for fetched servers. It is not under the home directory, because root runs a server as another
+# user, who must read it.
+private_folder() {
+  local folder=${PGMI_SERVERS:-/var/tmp/pgmi-postgres-$EUID}
+  mkdir -p "$folder"
+  if [[ ! -O $folder || -L $folder ]]; then
+    echo "$folder is not a folder of yours, so its programs are not safe to run; set PGMI_SERVERS to another" >&2
+    return 1
+  fi
+  echo "$folder"
+}
+
+# Prints the directory that this option of pg_config names, as it is where the server is installed and not only unpacked.
+installed_dir() {
+  local dir
+  dir=$("${PG_CONFIG:?}" "$1")
+  echo "${dir#"${PGMI_UNPACKED:-}"}"
+}
+
 # Where build-plugin.sh leaves the plugin for this pg_config.
 plugin_of() {
   echo "$target_dir/plugin/$(major_of "$1")/pgmi_output.so"

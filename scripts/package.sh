@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Usage: package.sh PG_CONFIG
+# Usage: PG_CONFIG=... package.sh
 # Packs the plugin and the client that `make build` made, each as a tarball and as a .deb.
 set -euo pipefail
 source scripts/common.sh
 umask 022
 
-major=$(major_of "$1")
+major=$(major_of "$PG_CONFIG")
 out=$target_dir/package
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
@@ -40,8 +40,8 @@ CONTROL
 }
 
 plugin=postgresql-$major-pgmi
-scripts/install-plugin.sh "$1" "$stage/$plugin"
-pack "$plugin" "$("$1" --pkglibdir)/pgmi_output.so" ", postgresql-$major" \
+scripts/install-plugin.sh "$stage/$plugin"
+pack "$plugin" "$(installed_dir --pkglibdir)/pgmi_output.so" ", postgresql-$major" \
   "output plugin for pgmi, for PostgreSQL $major"
 
 usr=$stage/pgmi/usr

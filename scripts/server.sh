@@ -3,13 +3,13 @@
 # Prints the pg_config of that major version: Debian's if it is installed, or else conda-forge's,
 # which is fetched on first use.
 set -euo pipefail
+source scripts/common.sh
 
 if [[ -x /usr/lib/postgresql/$1/bin/postgres && -d /usr/include/postgresql/$1/server ]]; then
   echo "/usr/lib/postgresql/$1/bin/pg_config"
   exit
 fi
-# Not under the home directory: root runs the servers as another user, who must read them.
-prefix=${PGMI_SERVERS:-/var/tmp/pgmi-postgres-$EUID}/$1
+prefix=$(private_folder)/$1
 if [[ ! -x $prefix/bin/postgres ]]; then
   if ! command -v micromamba >/dev/null; then
     echo "PostgreSQL $1 comes from conda-forge; install micromamba, or postgresql-server-dev-$1" >&2

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: test-package.sh PG_CONFIG RELEASE_COMMIT
+# Usage: PG_CONFIG=... test-package.sh RELEASE_COMMIT
 # Outside the checkout, replicates a table with pgmi from the .deb files, from the tarballs, and
 # from `cargo install --git`. Then upgrades the last release's packages under writes. The packages
 # are unpacked into a temporary root, beside a copy of Debian's server, so nothing is installed on
@@ -7,12 +7,12 @@
 set -euo pipefail
 source scripts/common.sh
 
-pg_config=$1
 checkout=$PWD
-major=$(major_of "$1")
-bin=$("$1" --bindir)
-release=$(unpack_release "$2")
-CARGO_TARGET_DIR=$release make -C "$release/source" package PG_CONFIG="$1" >/dev/null
+major=$(major_of "$PG_CONFIG")
+bin=$("$PG_CONFIG" --bindir)
+release=$(unpack_release "$1")
+# An earlier release's own set-up could upgrade the server.
+CARGO_TARGET_DIR=$release make -C "$release/source" --old-file=setup package PG_CONFIG="$PG_CONFIG" >/dev/null
 work=$(mktemp -d)
 chmod 755 "$work"
 cd "$work"
@@ -29,10 +29,11 @@ sql() { "$bin/psql" -XAtq -v ON_ERROR_STOP=1 -d "$1" -c "$2"; }
 
 # Usage: start_server ROOT
 start_server() {
-  local root=$1 dir
-  for dir in "$bin" "$("$pg_config" --pkglibdir)" "$("$pg_config" --sharedir)"; do
-    mkdir -p "$root$dir"
-    tar --create --exclude 'pgmi_output*' --exclude bitcode --dereference -C "$dir" . | tar --extract -C "$root$dir"
+  local root=$1 option dir
+  for option in --bindir --pkglibdir --sharedir; do
+    dir=$root$(installed_dir "$option")
+    mkdir -p "$dir"
+    tar --create --exclude 'pgmi_output*' --exclude bitcode --dereference -C "$("$PG_CONFIG" "$option")" . | tar --extract -C "$dir"
   done
   rm -rf run && mkdir run && chown "$("${as_owner[@]}" id -u)" run
   "${as_owner[@]}" "$bin/initdb" --no-sync -A trust -U postgres -E UTF8 --locale=C run/data >/dev/null
@@ -40,7 +41,7 @@ start_server() {
   if grep -q output_plugin_libraries run/data/postgresql.conf; then
     echo "output_plugin_libraries = pgmi_output" >>run/data/postgresql.conf
   fi
-  "${as_owner[@]}" "$bin/pg_ctl" start -s -p "$root$bin/postgres" -l run/log -D "$work/run/data"
+  "${as_owner[@]}" "$bin/pg_ctl" start -s -p "$root$(installed_dir --bindir)/postgres" -l run/log -D "$work/run/data"
   sql postgres 'CREATE DATABASE copy'
 }
 

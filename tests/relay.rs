@@ -218,10 +218,13 @@ fn the_relays_own_source_replaces_the_clients_and_must_be_the_same_database() {
 
 #[test]
 fn a_relay_runs_behind_a_real_ssh_server() {
-    const SSHD: &str = "/usr/sbin/sshd";
-    if !fs::exists(SSHD).unwrap() {
+    // It only runs by its absolute path.
+    let folders = std::env::var_os("PATH").unwrap();
+    let Some(sshd) =
+        std::env::split_paths(&folders).map(|dir| dir.join("sshd")).find(|path| path.exists())
+    else {
         return skip("it needs openssh-server");
-    }
+    };
     if geteuid().is_root() {
         // sshd has this directory compiled in, and its service would have made it.
         fs::create_dir_all("/run/sshd").unwrap();
@@ -256,7 +259,7 @@ fn a_relay_runs_behind_a_real_ssh_server() {
         if geteuid().is_root() { "yes" } else { "no" }
     );
     fs::write(path("config"), settings).unwrap();
-    let _server = Process::spawn(Command::new(SSHD).args(["-D", "-e", "-f", &path("config")]));
+    let _server = Process::spawn(Command::new(sshd).args(["-D", "-e", "-f", &path("config")]));
     wait("sshd", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let ssh = |flags: &str| {
         format!(

@@ -26,10 +26,7 @@ impl Pooler {
              unix_socket_dir =\nauth_type = any\nadmin_users = postgres\n{pool}\n"
         );
         fs::write(&settings_file, settings)?;
-        // Debian has it in a folder that is not on every user's path.
-        let debian = Path::new("/usr/sbin/pgbouncer");
-        let mut command =
-            server.as_owner(if debian.exists() { debian } else { Path::new("pgbouncer") });
+        let mut command = server.as_owner(Path::new("pgbouncer"));
         let process = command.arg(&settings_file).stderr(Stdio::null()).spawn()?;
         let pooler = Self { port, settings_file, process };
         wait_until("PgBouncer to start", Duration::from_secs(60), || {

@@ -101,9 +101,17 @@ impl Publications {
             let covered = |&table: &Oid| {
                 covers_whole(&publication, table) || membership(&publication, table).is_some()
             };
+            // A partition's own row filter or column list only holds while it is sent under its own name.
+            let is_whole = || {
+                let own = terms(&publication, lineage[0]);
+                is_partitioned || own.filter.is_none() && own.column_list.is_none()
+            };
             match lineage.iter().rposition(covered) {
                 Some(highest) if publication.pubviaroot => senders.push((highest, publication)),
-                Some(highest) if let Some(level) = lineage[..=highest].iter().rposition(routes) => {
+                Some(highest)
+                    if let Some(level) = lineage[..=highest].iter().rposition(routes)
+                        && is_whole() =>
+                {
                     senders.push((level, publication));
                 }
                 Some(_) if !is_partitioned => senders.push((0, publication)),

@@ -202,9 +202,10 @@ fn targets_of(
         let found = match change {
             _ if !relations.is_streaming(relation, lsn) => return Ok(None),
             Change::Truncate(_) => relations.find_table(relation, lsn),
-            _ => relations
-                .find(relation, lsn)
-                .map(|found| found.map(|mapping| mapping.table.clone())),
+            // A transaction that has used a temporary table cannot be prepared.
+            _ => relations.find(relation, lsn).map(|found| {
+                found.filter(|mapping| !mapping.is_restricted).map(|mapping| mapping.table.clone())
+            }),
         };
         match found {
             // Triggers must see the other tables as they are at the commit.

@@ -7,7 +7,7 @@ use pgmi_wire::{Lsn, Relation};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::captured;
-use crate::model::error::Result;
+use crate::model::error::{Error, Result};
 use crate::model::name_map::NameMap;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::options::SubscriptionOptions;
@@ -277,6 +277,25 @@ impl RelationMap {
         // An older plugin sends the state tables that it does not know, if the source has any.
         if name.schema == STATE_SCHEMA && STATE_TABLES.contains(&name.name.as_str()) {
             return Ok(None);
+        }
+        // The plugin sends a routed partition under its own name for as long as that has a row filter or a column list.
+        let is_parent = |record: &&TableRecord| {
+            record.is_published
+                && record.state.applies_at(lsn)
+                && record.source.partitions.iter().any(|own| own.oid == oid && own.began_empty)
+        };
+        if let Some(TableRecord { name: parent, target: Some(target), .. }) =
+            self.records.values().find(is_parent)
+            && !self.no_copy
+            && let Some(table) = self.catalog.find(&mut self.control, *target)?
+            && table.family.iter().any(|member| member.is_hash_partitioned)
+        {
+            return Err(Error::stop(
+                format!(
+                    "for a while, {name} was published on other terms than its parent {parent}, which may lack rows now"
+                ),
+                format!("copy it again: pgmi resync {parent}"),
+            ));
         }
         // Under --ddl, the table's copy has these changes, once the stream reaches a listing with it.
         if captured::is_log(relation) || self.captured.is_some() && !self.no_copy {

@@ -183,6 +183,9 @@ pub struct Servers {
     /// Read the stream and the copies through pgmi relay, which this shell command starts near the source
     #[arg(long, value_name = "COMMAND", env = "PGMI_RELAY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
     pub relay: Option<String>,
+    /// The subscribers of any publication of all tables have the tables that pgmi makes, as its refusal has printed them
+    #[arg(long)]
+    pub other_subscribers_ready: bool,
 }
 
 #[derive(Args)]

@@ -69,9 +69,14 @@ pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
 
 fn endpoints(servers: &Servers) -> Result<Endpoints> {
     let interrupt = signals::interrupt()?;
+    let server = |side: Side, conninfo: &str| -> Result<Server> {
+        let mut server = Server::new(side, conninfo, &interrupt)?;
+        server.are_subscribers_ready = servers.other_subscribers_ready;
+        Ok(server)
+    };
     Ok(Endpoints {
-        source: Server::new(Side::Source, &servers.source, &interrupt)?,
-        target: Server::new(Side::Target, &servers.target, &interrupt)?,
+        source: server(Side::Source, &servers.source)?,
+        target: server(Side::Target, &servers.target)?,
         slot: servers.slot.clone(),
         relay: servers.relay.clone(),
     })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pgmi_wire::Relation;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::oid::SourceOid;
 use super::sql::TableName;
@@ -109,13 +109,17 @@ pub struct Statement {
     /// Among the text's statements that fire event triggers, from 1.
     pub place: usize,
     pub text_id: String,
-    /// `None` if the transaction's last statement had the same. It may hold secrets, so never print it.
+    /// Version 2 of the capture gives only the one statement. Version 1 gave the whole text, or `None` if the
+    /// transaction's last statement had the same. It may hold secrets, so never print it.
     pub text: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 pub struct Session {
     pub role: String,
+    /// Version 1 of the capture did not say.
+    #[serde(default)]
+    pub is_superuser: bool,
     pub path: Vec<String>,
     pub settings: BTreeMap<String, String>,
 }
@@ -146,6 +150,30 @@ pub struct Facts {
     pub is_attached_empty: bool,
     /// The table, name and definition of each CHECK on a partition that was detached concurrently.
     pub checks: Vec<(String, String, String)>,
+    /// Those of the statement's role, if it can create anything.
+    pub default_privileges: Option<Vec<DefaultPrivilege>>,
+    pub granted: Option<Granted>,
+}
+
+/// One way in which a role's default privileges differ from the built-in ones.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DefaultPrivilege {
+    pub schema: Option<String>,
+    pub kind: String,
+    /// `None` is PUBLIC.
+    pub grantee: Option<String>,
+    pub privilege: String,
+    pub is_grantable: bool,
+    pub is_added: bool,
+}
+
+/// What the names in a GRANT or a REVOKE stood for. Its event names no object.
+#[derive(Debug, Default, Deserialize)]
+pub struct Granted {
+    /// For each word that names a relation on the path, the schema in which it is found.
+    pub schemas: BTreeMap<String, String>,
+    /// For ALL ... IN SCHEMA: the schema and the name, as SQL writes it, of each such object in a schema that a word names.
+    pub members: Vec<(String, String)>,
 }
 
 #[derive(Debug, Deserialize)]

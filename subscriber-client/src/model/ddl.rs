@@ -45,6 +45,15 @@ impl SchemaObject {
     pub const STATE: &str = "STATE OF";
     pub const VALIDATION: &str = "VALIDATION OF FOREIGN KEY";
 
+    /// Whether it must commit with the script before it. Until then, a new object is that of pgmi's role, and anybody
+    /// may call a new function.
+    pub fn completes_previous(&self) -> bool {
+        let is_on_routine = ["FUNCTION ", "PROCEDURE ", "AGGREGATE "]
+            .iter()
+            .any(|kind| self.name.starts_with(kind));
+        self.is(Self::OWNER) || self.is("ACL") && is_on_routine
+    }
+
     pub fn is(&self, kind: &str) -> bool {
         self.kind == kind
     }

@@ -106,6 +106,9 @@ pub struct ServerError {
     pub statement: usize,
     pub constraint: Option<String>,
     pub column: Option<String>,
+    /// A statement that ran in a restricted operation raised it, and none of the functions that it called.
+    #[serde(default)]
+    pub is_of_restricted_statement: bool,
     pub message: String,
     /// The server's detail, hint and context.
     pub notes: Vec<String>,
@@ -314,6 +317,7 @@ mod tests {
             ends_session,
             sqlstate: SqlState::parse(code).unwrap(),
             statement: 0,
+            is_of_restricted_statement: false,
             constraint: None,
             column: None,
             message: "lost connection, too many, deadlock".into(),

@@ -8,7 +8,9 @@ use rustix::net::sockopt::set_socket_recv_buffer_size;
 use serde::de::DeserializeOwned;
 
 use super::citus;
+use super::conninfo::ForChild;
 use super::raw::{Raw, RawResult, Status, field};
+use super::restricted;
 use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
 use super::{Conninfo, Query, Reply, Server, Waker, bind};
@@ -105,6 +107,16 @@ impl Connection {
     /// The encoding in which pgmi reads this database's text. SQL_ASCII cannot be converted.
     pub fn default_client_encoding(&self) -> &'static str {
         if self.database_encoding() == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" }
+    }
+
+    /// Whether the user has said that the server's other subscribers have pgmi's tables.
+    pub fn are_subscribers_ready(&self) -> bool {
+        self.server.are_subscribers_ready
+    }
+
+    /// The text of a service file whose service `pgmi` makes this connection, and what does not fit in there.
+    pub fn conninfo_for_child(&self) -> ForChild {
+        self.server.conninfo.for_child(&self.raw)
     }
 
     pub fn conninfo_for_another_host(&self) -> Conninfo {
@@ -458,7 +470,14 @@ impl Connection {
         else {
             return self.lost();
         };
-        let notes = [field::DETAIL, field::HINT, field::CONTEXT];
+        let context = result.field(field::CONTEXT);
+        let is_of_restricted_statement =
+            context.as_deref().is_some_and(restricted::is_raised_by_statement);
+        let notes = [
+            result.field(field::DETAIL),
+            result.field(field::HINT),
+            context.and_then(restricted::without_own_frames),
+        ];
         let error = Error::from(ServerError {
             side: self.server.side,
             ends_session: result.field(field::SEVERITY).is_some_and(|level| level != "ERROR"),
@@ -467,7 +486,8 @@ impl Connection {
             constraint: result.field(field::CONSTRAINT),
             column: result.field(field::COLUMN),
             message: result.field(field::MESSAGE).unwrap_or_default(),
-            notes: notes.into_iter().filter_map(|code| result.field(code)).collect(),
+            notes: notes.into_iter().flatten().collect(),
+            is_of_restricted_statement,
         });
         let is_of_worker = self.loads_citus
             && citus::means_lost_worker(sqlstate, result.field(field::FILE).as_deref());

@@ -6,7 +6,20 @@ use serde::{Deserialize, Serialize};
 
 use super::raw::{self, Raw};
 use crate::model::error::{Error, Result, Side};
-use crate::model::sql;
+
+/// libpq 14 reads lines of up to 256 bytes from a service file.
+const MAX_SERVICE_VALUE: usize = 220;
+const PUBLIC: [&str; 9] = [
+    "host",
+    "hostaddr",
+    "port",
+    "dbname",
+    "user",
+    "application_name",
+    "sslcert",
+    "sslkey",
+    "sslrootcert",
+];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Conninfo(Vec<(String, String)>);
@@ -42,7 +55,9 @@ impl Conninfo {
         let parsed =
             raw::parse_conninfo(&CString::new(text).map_err(|_| invalid("it holds a NUL"))?);
         parsed.map(Self).map_err(|complaint| {
-            let may_hold_password = text.contains("pass") || text.contains('@');
+            let may_hold_password = ["pass", "secret", "key", "options", "@"]
+                .iter()
+                .any(|word| text.to_lowercase().contains(word));
             let before_quote = complaint.split('"').next().unwrap_or_default();
             invalid(if may_hold_password { before_quote } else { &complaint }.trim())
         })
@@ -85,14 +100,52 @@ impl Conninfo {
         Self(given.chain(added.filter(|(_, value)| !value.is_empty())).collect())
     }
 
-    /// For a child process: the string without secrets, since anyone can read its arguments, and
-    /// the password, to go into its environment.
-    pub fn for_child(&self) -> (String, Option<&str>) {
-        let public = self.pairs().filter(|(keyword, _)| !keyword.ends_with("password"));
-        let quoted = public.map(|(keyword, value)| {
-            format!("{keyword}='{}'", value.replace('\\', r"\\").replace('\'', r"\'"))
-        });
-        let password = self.pairs().find(|(keyword, _)| *keyword == "password");
-        (sql::join(quoted, " "), password.map(|(_, value)| value))
+    /// A service file cannot name another. So if the user has a service, this has what libpq has made of it, but for
+    /// defaults that an older libpq may not know.
+    pub(super) fn for_child(&self, connected: &Raw) -> ForChild {
+        const SET_BY_PGMI: [&str; 4] = ["service", "servicefile", "client_encoding", "replication"];
+        const DEFAULTS: [(&str, &str); 5] = [
+            ("sslnegotiation", "postgres"),
+            ("sslcertmode", "allow"),
+            ("gssdelegation", "0"),
+            ("load_balance_hosts", "disable"),
+            ("sslsni", "1"),
+        ];
+        let has_service = self.value_of("service", "PGSERVICE").is_some();
+        let is_given =
+            |keyword: &str| keyword == "options" || self.pairs().any(|(own, _)| own == keyword);
+        let mut child = ForChild {
+            service_file: "[pgmi]\n".into(),
+            argument: "service=pgmi".into(),
+            password: None,
+        };
+        for (keyword, value) in connected.options() {
+            let is_wanted =
+                is_given(&keyword) || has_service && !DEFAULTS.contains(&(&keyword, &value));
+            if !is_wanted || value.is_empty() || SET_BY_PGMI.contains(&keyword.as_str()) {
+                continue;
+            }
+            let fits = value.len() < MAX_SERVICE_VALUE
+                && !value.contains('\n')
+                && value.trim_end() == value;
+            if keyword == "password" {
+                child.password = Some(value);
+            } else if fits || !PUBLIC.contains(&keyword.as_str()) {
+                child.service_file += &format!("{keyword}={}\n", value.replace('\n', " "));
+            } else {
+                child.argument +=
+                    &format!(" {keyword}='{}'", value.replace('\\', r"\\").replace('\'', r"\'"));
+            }
+        }
+        child
     }
+}
+
+/// How a child process gets a connection string. Every local user can read its arguments, so those have no secret.
+pub struct ForChild {
+    /// For the file that PGSERVICEFILE names.
+    pub service_file: String,
+    pub argument: String,
+    /// For PGPASSWORD, since a token may be too long for a line of that file.
+    pub password: Option<String>,
 }

@@ -3,6 +3,7 @@
 pub mod citus;
 mod connection;
 mod conninfo;
+pub mod default_privileges;
 mod endpoints;
 mod event_triggers;
 mod query;
@@ -10,6 +11,7 @@ mod query;
 mod raw;
 mod refusal;
 mod reply;
+pub mod restricted;
 mod server;
 pub mod settings;
 mod stall;

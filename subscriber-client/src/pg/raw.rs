@@ -107,9 +107,13 @@ impl Raw {
 
     /// The value that the connection has for a keyword, from whichever source.
     pub fn option(&self, keyword: &str) -> String {
+        self.options().into_iter().find(|(name, _)| name == keyword).unwrap_or_default().1
+    }
+
+    /// All keywords that have a value, from whichever source.
+    pub fn options(&self) -> Vec<(String, String)> {
         // SAFETY: the connection is live, and the result is null or a new array.
-        let options = unsafe { take_options(PQconninfo(self.0.as_ptr())) };
-        options.into_iter().find(|(name, _)| name == keyword).unwrap_or_default().1
+        unsafe { take_options(PQconninfo(self.0.as_ptr())) }
     }
 
     fn text(&self, get: unsafe extern "C" fn(*const PGconn) -> *mut c_char) -> String {

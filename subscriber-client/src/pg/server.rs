@@ -45,6 +45,8 @@ pub struct Server {
     pub side: Side,
     pub conninfo: Conninfo,
     pub interrupt: Interrupt,
+    /// From `--other-subscribers-ready`.
+    pub are_subscribers_ready: bool,
     was_reached: Arc<AtomicBool>,
     /// The host, the port and the database of the latest connection.
     address: Arc<Mutex<Option<[String; 3]>>>,
@@ -80,6 +82,7 @@ impl Server {
             side,
             conninfo,
             interrupt: interrupt.clone(),
+            are_subscribers_ready: false,
             was_reached: Arc::default(),
             address: Arc::default(),
         }

@@ -105,12 +105,18 @@ fn set_config(name: &str, value: &str, scope: Scope) -> String {
 /// An expression that sets the server's own `search_path`. `pg_catalog` is taken out of it, so that
 /// it is searched first: a built-in type, or an operator whose types match exactly, then always
 /// wins. SQL that runs under this path must name the schema of any other function or operator.
+/// Schema `pgmi` goes to the end, or pgmi's tables would hide the user's from a role of that name.
 pub fn user_search_path(scope: Scope) -> String {
     let own = set_config("search_path", "NULL", Scope::Transaction);
     let catalog = literal(r#"(?<=^|,)\s*("pg_catalog"|pg_catalog)\s*(?=,|$)"#);
+    let state = r#"'(?:^|(?<=,))\s*("?pgmi"?', CASE WHEN current_user = 'pgmi'::pg_catalog.name THEN '|"\$user"' END, ')\s*(?:,|$)(.*)'"#;
+    let without_catalog = format!("pg_catalog.regexp_replace({own}, {catalog}, '\"\"', 'gi')");
+    let moved = format!(
+        r#"pg_catalog.regexp_replace(pg_catalog.concat({without_catalog}, ',""'), pg_catalog.concat({state}), '\2,\1')"#
+    );
     set_config(
         "search_path",
-        &format!("pg_catalog.regexp_replace({own}, {catalog}, '\"\"', 'gi')"),
+        &format!(r#"pg_catalog.regexp_replace({moved}, '^,|,""$', '')"#),
         scope,
     )
 }

@@ -180,6 +180,7 @@ mod tests {
             ends_session: false,
             sqlstate: SqlState::LOCK_NOT_AVAILABLE,
             statement: 3,
+            is_of_restricted_statement: false,
             constraint: None,
             column: None,
             message: "locked".into(),

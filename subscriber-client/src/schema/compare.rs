@@ -56,6 +56,12 @@ struct Fact {
 pub enum Carry {
     First(String),
     Last(String),
+    /// The grants to PUBLIC. `narrowing` takes only what the source does not give, and `is_wider` says that it gives more.
+    ToAll {
+        whole: String,
+        narrowing: Option<String>,
+        is_wider: bool,
+    },
     /// It could do harm, or would replace what the target was given on purpose.
     LeftToUser,
     /// Only the target has it.
@@ -260,10 +266,22 @@ fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Di
         object: fact.shown(),
         what: format!("only the target has {}{rows}", fact.shown()),
         statements: drop.to_owned(),
-        carry: if fact.is_grant_to_all() { Carry::Last(drop.to_owned()) } else { Carry::Nothing },
+        carry: if fact.is_grant_to_all() { to_all(None, Some(fact), drop) } else { Carry::Nothing },
         is_only_on_target: true,
         is_separate: false,
     })
+}
+
+fn to_all(wanted: Option<&Fact>, present: Option<&Fact>, whole: &str) -> Carry {
+    let privileges = |fact: Option<&Fact>| -> Vec<String> {
+        fact.iter().flat_map(|fact| fact.definition.split(' ')).map(str::to_owned).collect()
+    };
+    let (given, mut extra) = (privileges(wanted), privileges(present));
+    let is_wider = given.iter().any(|privilege| !extra.contains(privilege));
+    extra.retain(|privilege| !given.contains(privilege));
+    let revoke = present.and_then(|fact| fact.drop.as_ref()).filter(|_| !extra.is_empty());
+    let narrowing = revoke.map(|all| all.replacen("ALL", &sql::list(&extra), 1));
+    Carry::ToAll { whole: whole.to_owned(), narrowing, is_wider }
 }
 
 /// `twin` is the target's object of that name. `user` is pgmi's role there.
@@ -272,7 +290,11 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
     let Some(twin) = twin else {
         let setting = fact.name.split(' ').next().unwrap_or_default().to_lowercase();
         let is_copied = fact.kind != "setting" || !UNCOPIED_SETTINGS.contains(&setting.as_str());
-        let carry = if is_copied { Carry::First(create.clone()) } else { Carry::LeftToUser };
+        let carry = match is_copied {
+            _ if fact.is_grant_to_all() => to_all(Some(fact), None, &create),
+            true => Carry::First(create.clone()),
+            false => Carry::LeftToUser,
+        };
         return Difference {
             what: format!("the target lacks {object}"),
             object,
@@ -287,7 +309,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
     let redo = fact.redo.as_ref().filter(|_| can_alter).unwrap_or(&create);
     let statements = format!("{} {redo}", undo.map_or("", String::as_str)).trim().to_owned();
     let carry = match fact.kind.as_str() {
-        _ if fact.is_grant_to_all() => Carry::Last(statements.clone()),
+        _ if fact.is_grant_to_all() => to_all(Some(fact), Some(twin), &statements),
         "grants" => Carry::First(create),
         "owner" if fact.name == "of schema public" => Carry::First(statements.clone()),
         // A database that was made for another role keeps it.

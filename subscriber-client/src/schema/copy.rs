@@ -12,13 +12,14 @@ use super::compare::{self, Carry, Subject};
 use super::plan::{Facts, Planned, plan};
 use super::steps::{Step, StepMaker};
 
-use super::{catalog, dump, execute};
+use super::{catalog, code, dump, execute};
 use crate::model::ddl::{SchemaObject, Script, Stage};
 use crate::model::error::{Error, Result, Warning};
 use crate::model::oid::SourceOid;
 use crate::model::options::SchemaOptions;
 use crate::model::sql::{self, pretty};
 use crate::model::table::TableRecord;
+use crate::pg::default_privileges::Exchange;
 use crate::pg::{Connection, Server};
 use crate::source::capture::Lull;
 use crate::source::{self, Snapshot};
@@ -80,7 +81,9 @@ impl SchemaCopy<'_> {
 
     /// It changes nothing. With a snapshot, `catalog` is left inside it.
     pub fn plan(&self, catalog: &mut Connection, target: &mut Connection) -> Result<SchemaPlan> {
+        code::check_tables(self.records, self.options, catalog, target)?;
         let entries = dump::dump(self.source, catalog, self.snapshot)?;
+        code::check_constants(&entries, catalog, target)?;
         let catalogs: BTreeSet<u32> =
             entries.iter().filter_map(|entry| Some(entry.address?.0)).collect();
         self.snapshot.iter().try_for_each(|snapshot| snapshot.import(catalog))?;
@@ -111,6 +114,11 @@ impl SchemaCopy<'_> {
             tablespaces: &catalog::usable_tablespaces(target)?,
             objects: &facts.source,
             checks: &catalog::reading_checks(catalog)?,
+            default_privileges: &if self.options.no_acl {
+                Exchange::default()
+            } else {
+                Exchange::read(None, &[], target)?
+            },
         };
         let (steps, tablespaces) = maker.make(&entries);
         drop(entries);
@@ -122,6 +130,10 @@ impl SchemaCopy<'_> {
         let (mut planned, mut warnings) =
             if facts.is_first { self.database_steps(catalog, target)? } else { Default::default() };
         planned.extend(plan(&steps, &facts));
+        // Creating an object may need what is taken from everyone here.
+        planned.sort_by_key(|step| {
+            step.script.sql.starts_with("REVOKE") && step.is_any_of(&[SchemaObject::DATABASE])
+        });
         planned.sort_by_key(|step| step.stage);
         warnings.extend((!planned.is_empty() && !tablespaces.is_empty()).then(|| Warning {
             what: format!(
@@ -145,19 +157,37 @@ impl SchemaCopy<'_> {
         Ok(SchemaPlan { steps: planned, replaced, warnings })
     }
 
-    /// The settings, grants and comment of the database, and the owner and grants of schema public. They
-    /// take nothing from the target but what it gives to everyone, and that only after the rest.
+    /// The settings, grants and comment of the database, and the owner and grants of schema public. They take nothing
+    /// from the target but what it gives to everyone. They give everyone more only if nobody has chosen the target's grants.
     fn database_steps(
         &self,
         source: &mut Connection,
         target: &mut Connection,
     ) -> Result<(Vec<Planned>, Vec<Warning>)> {
         let (mut steps, mut warnings) = (Vec::new(), Vec::new());
+        let untouched: Vec<String> = target.column(
+            "SELECT 'the grants on the database to PUBLIC' FROM pg_database WHERE datname = current_database() AND datacl IS NULL \
+             UNION ALL SELECT 'the grants on schema public to PUBLIC' FROM pg_namespace n JOIN pg_init_privs \
+             ON (classoid, objoid) = (n.tableoid, n.oid) WHERE nspname = 'public' AND nspacl = initprivs",
+        )?;
         for difference in compare::differences(Subject::Database, self.options, source, target)? {
-            let (stage, sql) = match difference.carry {
+            let carry = match difference.carry {
+                Carry::ToAll { whole, .. } if untouched.contains(&difference.object) => {
+                    Carry::First(whole)
+                }
+                Carry::ToAll { narrowing, is_wider, .. } => {
+                    steps.extend(
+                        narrowing
+                            .map(|sql| database_step(&difference.object, Stage::BeforeRows, sql)),
+                    );
+                    if is_wider { Carry::LeftToUser } else { Carry::Nothing }
+                }
+                carry => carry,
+            };
+            let (stage, sql) = match carry {
                 Carry::First(sql) => (Stage::BeforeRows, sql),
                 Carry::Last(sql) => (Stage::CaughtUp, sql),
-                Carry::Nothing => continue,
+                Carry::Nothing | Carry::ToAll { .. } => continue,
                 Carry::LeftToUser => {
                     warnings.push(Warning {
                         what: format!("{} stays behind", difference.object),
@@ -169,22 +199,20 @@ impl SchemaCopy<'_> {
                     continue;
                 }
             };
-            let object = SchemaObject {
-                kind: SchemaObject::DATABASE.into(),
-                name: difference.object,
-                ..SchemaObject::default()
-            };
-            let script = Script { sql, object: Some(object), is_optional: true };
-            steps.push(Planned {
-                id: 0,
-                dependencies: Vec::new(),
-                stage,
-                script,
-                existing_table: None,
-            });
+            steps.push(database_step(&difference.object, stage, sql));
         }
         Ok((steps, warnings))
     }
+}
+
+fn database_step(name: &str, stage: Stage, sql: String) -> Planned {
+    let object = SchemaObject {
+        kind: SchemaObject::DATABASE.into(),
+        name: name.to_owned(),
+        ..SchemaObject::default()
+    };
+    let script = Script { sql, object: Some(object), is_optional: true };
+    Planned { id: 0, dependencies: Vec::new(), stage, script, existing_table: None }
 }
 
 /// A script of version 1 has several objects, which only pg_restore's comments name.

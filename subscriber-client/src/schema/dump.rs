@@ -1,9 +1,9 @@
 //! Running pg_dump on the source.
 
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::{Read, Seek, Write};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use pgmi_wire::internal::STATE_SCHEMA;
@@ -78,7 +78,10 @@ pub fn dump(
 ) -> Result<Vec<Entry>> {
     let (program, mut attempts) = (find_pg_dump(catalog.major_version())?, 0);
     let encoding = catalog.default_client_encoding();
-    let (conninfo, password) = source.conninfo.for_child();
+    let conninfo = catalog.conninfo_for_child();
+    // It has no name, so nothing is left of it after a kill.
+    let mut service_file = tempfile::tempfile().map_err(io_failure)?;
+    service_file.write_all(conninfo.service_file.as_bytes()).map_err(io_failure)?;
     let mut command = Command::new(&program);
     command
         .args([
@@ -91,10 +94,12 @@ pub fn dump(
         .arg(format!("--encoding={encoding}"))
         .arg(format!("--exclude-schema={STATE_SCHEMA}"))
         .arg(format!("--exclude-schema={CAPTURE_SCHEMA}"))
-        .arg(format!("--dbname={conninfo}"))
+        .arg(format!("--dbname={}", conninfo.argument))
         .args(snapshot.map(|snapshot| format!("--snapshot={}", snapshot.name)))
-        .envs(password.map(|password| ("PGPASSWORD", password)))
-        .stdin(Stdio::null());
+        .envs(conninfo.password.map(|password| ("PGPASSWORD", password)))
+        .env("PGSERVICEFILE", "/dev/stdin")
+        .env_remove("PGSERVICE")
+        .stdin(service_file);
     loop {
         let failure = match run(&mut command, &source.interrupt) {
             Err(error) if error.is_fatal() => error,

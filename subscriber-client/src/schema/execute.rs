@@ -16,6 +16,8 @@ use crate::telemetry::failpoint::crash_point;
 
 /// A transaction keeps a few locks for each object, and the server has room for some thousands.
 const SCRIPTS_PER_TRANSACTION: usize = 200;
+/// An object's owner and its grants may follow the last of those.
+const COMPLETING_SCRIPTS: usize = 2;
 /// After this long a transaction commits, so that an index that took hours is not lost with the next.
 const MAX_TRANSACTION_TIME: Duration = Duration::from_secs(2);
 
@@ -78,18 +80,27 @@ fn run_each(
     while !ids.is_empty() {
         let (began, mut done) = (Instant::now(), Vec::new());
         let mut target = begin(target)?;
-        let mut taken = &ids[..ids.len().min(SCRIPTS_PER_TRANSACTION)];
-        let mut failure = None;
-        for row in deferred::claim(&mut target, slot, taken)? {
+        let mut taken = &ids[..ids.len().min(SCRIPTS_PER_TRANSACTION + COMPLETING_SCRIPTS)];
+        let (mut failure, mut rows) =
+            (None, deferred::claim(&mut target, slot, taken)?.into_iter().enumerate().peekable());
+        let completes_previous = |row: &Deferred| {
+            row.script.object.as_ref().is_some_and(SchemaObject::completes_previous)
+        };
+        while let Some((place, row)) = rows.next() {
             match run_script(&mut target, &row.script)? {
                 Ok(()) => done.push(row.id),
                 Err(error) => match judge(error, &row, &mut target)? {
                     Failed::GivenUp => done.push(row.id),
                     Failed::Waits => have_all_run = false,
+                    Failed::Stops(error) if completes_previous(&row) => return Err(error),
                     Failed::Stops(error) => failure = Some(error),
                 },
             }
-            if failure.is_some() || began.elapsed() > MAX_TRANSACTION_TIME {
+            let is_enough =
+                place + 1 >= SCRIPTS_PER_TRANSACTION || began.elapsed() > MAX_TRANSACTION_TIME;
+            if failure.is_some()
+                || is_enough && !rows.peek().is_some_and(|(_, next)| completes_previous(next))
+            {
                 taken = taken.split_inclusive(|&id| id == row.id).next().unwrap_or(taken);
                 break;
             }
@@ -160,8 +171,18 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
     const DATABASE_PATH: &str = "SELECT pg_catalog.set_config('search_path', pg_catalog.substr(setting, 13), true) \
         FROM pg_catalog.pg_db_role_setting JOIN pg_catalog.pg_database d ON d.oid = setdatabase, pg_catalog.unnest(setconfig) AS setting \
         WHERE datname = pg_catalog.current_database() AND setrole = 0::pg_catalog.oid AND setting LIKE 'search_path=%'";
-    let Err(error) = attempt(target, &script.sql)? else { return Ok(Ok(())) };
     let object = script.object.as_ref();
+    // Validating a constraint runs its code as whoever adds it.
+    let owner = object
+        .filter(|object| object.is("CHECK CONSTRAINT"))
+        .and_then(|object| object.owner.as_ref());
+    let role = owner.map(|owner| target.find_untrusted(owner)).transpose()?.flatten();
+    let attempt = |target: &mut Transaction, statements: &str| match role {
+        Some(role) => target
+            .attempt(|target| target.execute_restricted(role, &[statements.to_owned()]).map(drop)),
+        None => attempt(target, statements),
+    };
+    let Err(error) = attempt(target, &script.sql)? else { return Ok(Ok(())) };
     // Someone has created it by hand, or it is an index that was missing only for a load.
     let is_second_key = object.is_some_and(|object| object.is("CONSTRAINT"))
         && error.sqlstate() == Some(SqlState::INVALID_TABLE_DEFINITION);

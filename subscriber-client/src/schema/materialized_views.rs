@@ -13,6 +13,7 @@ use crate::model::name_map::NameMap;
 use crate::model::sql::TableName;
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, Transaction, bind};
+use crate::target::code;
 
 #[derive(Deserialize)]
 struct View {
@@ -59,6 +60,7 @@ pub fn refresh_all(
     let (views, needed) =
         (present(names(|view| view.is_populated)), present(names(|view| view.is_needed)));
     let spare = present(names(|view| !view.is_needed));
+    check_authors(&needed, target)?;
     let report =
         |view: &str| views.iter().filter(|own| *own == view).for_each(|own| on_refresh(own));
     if is_dry_run {
@@ -90,6 +92,25 @@ pub fn refresh_all(
     let populated = names(|view| view.is_populated);
     missing.retain(|view| populated.contains(view));
     Ok(Refreshed { views, missing })
+}
+
+/// The server refreshes a view as its owner, which must not lend its rights to another role's function.
+fn check_authors(views: &[String], target: &mut Connection) -> Result<()> {
+    let found: Vec<(String, String, String, String)> = target.column(bind!(
+        "WITH RECURSIVE uses (view, catalog, id) AS ( \
+             SELECT view, 'pg_class'::regclass::oid, view::oid FROM unnest($1::text[]::regclass[]) AS view \
+             UNION SELECT view, refclassid, refobjid FROM uses JOIN pg_rewrite r ON catalog = 'pg_class'::regclass AND ev_class = id \
+             JOIN pg_class c ON c.oid = id AND (c.oid = view OR relkind = 'v') JOIN pg_depend ON classid = r.tableoid AND objid = r.oid) \
+         SELECT json_build_array(view, 'function ' || p.oid::regprocedure, proowner::regrole, relowner::regrole) \
+         FROM uses JOIN pg_class c ON c.oid = view \
+         JOIN pg_proc p ON p.oid = CASE catalog WHEN 'pg_proc'::regclass THEN id \
+             WHEN 'pg_operator'::regclass THEN (SELECT oprcode::oid FROM pg_operator WHERE oid = id) END \
+         WHERE NOT prosecdef AND NOT pg_has_role(proowner, relowner, 'MEMBER') AND NOT pg_has_role(proowner, current_user, 'MEMBER') LIMIT 1",
+        views
+    ))?;
+    let Some((view, function, author, owner)) = found.first() else { return Ok(()) };
+    Err(code::refusal_of_author(&format!("refreshing {view}"), function, author, owner)
+        .extend_hint("Or leave the views out with --no-refresh"))
 }
 
 /// Returns those that it has refreshed. It turns to the `spare` ones only if a view cannot be refreshed without.

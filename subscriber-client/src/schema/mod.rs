@@ -6,6 +6,7 @@
 
 mod archive;
 mod catalog;
+mod code;
 mod column;
 mod column_versions;
 pub mod compare;

@@ -7,6 +7,8 @@ use crate::model::oid::SourceOid;
 use crate::model::sql::{self, TableName, pretty};
 use crate::pg::types::Types;
 use crate::pg::{Connection, bind};
+use crate::source::fence::Fence;
+use crate::source::publishing::Needs;
 use crate::source::{SourceTable, keys_unique_per_partition};
 use crate::target::{MemberKind, TargetTable, is_narrower};
 
@@ -27,25 +29,92 @@ pub fn find(
     let mut refusals = Vec::new();
     for &TablePair { source: table, target: copy } in pairs {
         let generated = generated_columns(table, copy, source, target)?;
-        let all =
-            of_target(copy).into_iter().chain(generated).chain(narrower_types(table, types, copy));
+        let code =
+            copy.restriction(|name| table.columns.iter().any(|column| column.name == name)).err();
+        let all = of_target(copy)
+            .into_iter()
+            .chain(code)
+            .chain(generated)
+            .chain(narrower_types(table, types, copy));
         refusals.extend(all.map(|error| (table.oid(), error)));
     }
     let oids: FxHashMap<&TableName, SourceOid> =
         tables.iter().map(|table| (&table.name, table.oid())).collect();
     for (name, partitions) in keys_unique_per_partition(tables, source)? {
-        let alters =
-            partitions.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
+        let publications: Vec<String> =
+            source.column("SELECT quote_ident(pubname) FROM pg_publication WHERE pubviaroot")?;
+        let names: Vec<String> = partitions.iter().map(ToString::to_string).collect();
+        let fix = Needs::read(Some(&names), true, source)?.fix(&publications, "", source)?;
         let error = Error::stop(
             format!(
                 "{name} is published through its root, and its partitions' keys do not include the partition key. \
                  An UPDATE or DELETE does not name its partition, so it could take another partition's row"
             ),
-            format!("on the source, run: {}", sql::join(alters, " ")),
+            fix,
         );
         refusals.extend(oids.get(&name).map(|&oid| (oid, error)));
     }
+    refusals.extend(rows_hidden_only_on_source(pairs, source, target)?);
+    if let Some(jobs) =
+        tables.iter().find(|table| table.name.schema == "cron" && table.name.name == "job")
+    {
+        refusals.extend(running_cron_jobs(source, target)?.map(|error| (jobs.oid(), error)));
+    }
     Ok(refusals)
+}
+
+/// Tables that have row security on the source, and that a role could read without it on the target.
+fn rows_hidden_only_on_source(
+    pairs: &[TablePair],
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<Vec<(SourceOid, Error)>> {
+    if pairs.is_empty() {
+        return Ok(Vec::new());
+    }
+    let secured: Vec<SourceOid> =
+        source.column("SELECT oid::int8 FROM pg_class WHERE relrowsecurity")?;
+    let mut refusals = Vec::new();
+    for pair in pairs.iter().filter(|pair| secured.contains(&pair.source.oid())) {
+        let readers: Vec<String> = target.column(bind!(
+            "SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM pg_class c, \
+                 LATERAL (SELECT relacl UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = c.oid) AS own (acl), aclexplode(nullif(acl, '{}')) \
+             WHERE c.oid = $1 AND NOT relrowsecurity AND privilege_type = 'SELECT' AND grantee NOT IN (relowner, (SELECT oid FROM pg_roles WHERE rolname = current_user)) \
+                 AND NOT EXISTS (SELECT FROM pg_roles WHERE oid = grantee AND (rolsuper OR rolbypassrls))",
+            pair.target.oid
+        ))?;
+        let (name, readers) = (&pair.target.name, sql::list(readers));
+        refusals.extend((!readers.is_empty()).then(|| {
+            let cause = format!("{name} has row security only on the source, so on the target {readers} could read the rows that it hides");
+            let fix = format!("on the target, run: ALTER TABLE {name} ENABLE ROW LEVEL SECURITY;\n  and create the policies that it is to have there");
+            (pair.source.oid(), Error::stop(cause, fix))
+        }));
+    }
+    Ok(refusals)
+}
+
+/// A condition, that the server's pg_cron starts no job.
+pub const HOLDS_CRON_JOBS: &str = "EXISTS (SELECT FROM pg_settings \
+    WHERE (name, setting) IN (('cron.launch_active_jobs', 'off'), ('cron.max_running_jobs', '0')))";
+
+/// pg_cron's jobs are rows, and both servers would run them. Behind a fence they can do nothing.
+fn running_cron_jobs(source: &mut Connection, target: &mut Connection) -> Result<Option<Error>> {
+    if !source.holds("EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_cron')")?
+        || target.holds(HOLDS_CRON_JOBS)?
+        || Fence::is_any_up(target)?
+    {
+        return Ok(None);
+    }
+    let fix = match target
+        .holds("EXISTS (SELECT FROM pg_settings WHERE name = 'cron.launch_active_jobs')")?
+    {
+        true => "on the target, set cron.launch_active_jobs = off and reload",
+        false => "on the target, set cron.max_running_jobs = 0 and restart it",
+    };
+    Ok(Some(Error::stop(
+        "cron.job is published, so the target's pg_cron would run the source's jobs a second time",
+        format!("{fix}. Undo that after the cutover"),
+    )))
 }
 
 /// What is wrong with a target table, whatever the source's is.

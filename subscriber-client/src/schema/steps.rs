@@ -9,11 +9,28 @@ use super::catalog::{Object, PG_CLASS, PG_CONSTRAINT, ReadingCheck};
 use super::column_versions;
 use crate::model::ddl::{Address, SchemaObject, Script, Stage};
 use crate::model::options::SchemaOptions;
-use crate::model::sql::{ident, literal};
+use crate::model::sql::{self, ident, literal};
+use crate::pg::default_privileges::Exchange;
 use crate::source::{PLUGIN, capture, fence, way_back};
 
 /// These have a role's name in the dump, and no ALTER ... OWNER.
 const OWNERLESS: [&str; 6] = ["INDEX", "TRIGGER", "RULE", "POLICY", "USER MAPPING", "EXTENSION"];
+
+/// Default privileges apply to these, or to the objects that they make.
+const GETTING_PRIVILEGES: [&str; 12] = [
+    "SCHEMA",
+    "TABLE",
+    "VIEW",
+    "MATERIALIZED VIEW",
+    "FOREIGN TABLE",
+    "SEQUENCE",
+    "FUNCTION",
+    "PROCEDURE",
+    "AGGREGATE",
+    "TYPE",
+    "DOMAIN",
+    "EXTENSION",
+];
 
 /// The order of a stage's steps. Within each, they keep the dump's order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +68,8 @@ pub struct StepMaker<'a> {
     pub tablespaces: &'a [String],
     pub objects: &'a FxHashMap<Address, Object>,
     pub checks: &'a [ReadingCheck],
+    /// It keeps the default privileges of pgmi's role from the new objects, to which the dump gives all their grants.
+    pub default_privileges: &'a Exchange,
 }
 
 /// All else is copied, so that a kind of object that pgmi does not know is too. The database's own
@@ -125,9 +144,10 @@ impl StepMaker<'_> {
         }
         let (mut steps, mut unusable) = (Vec::new(), BTreeSet::new());
         let mut next_id = entries.iter().map(|entry| entry.id).max().unwrap_or_default();
-        for entry in entries.iter().filter(|entry| !is_left_out(entry)) {
+        for entry in with_grants_after_their_routines(entries) {
             let is_grant = matches!(entry.kind.as_str(), "ACL" | "DEFAULT ACL");
             if is_grant && self.options.no_acl {
+                steps.extend(self.closing_of_routine(entry));
                 continue;
             }
             let code = entry.address.and_then(|address| self.objects.get(&address));
@@ -139,8 +159,15 @@ impl StepMaker<'_> {
             let create = stripped.as_ref().map_or(&entry.create[..], String::as_bytes);
             let create = as_sql(create, has_standard_strings);
             let mut step = self.step(entry, self.placed(entry, create, &mut unusable));
+            if GETTING_PRIVILEGES.contains(&entry.kind.as_str()) {
+                step.sql = self.default_privileges.around(&step.sql);
+            }
             step.sql.extend(code.and_then(|code| Some(format!("\n{}", code.suspend.as_ref()?))));
-            if is_grant {
+            // Until its permissive policies come, a table with row security shows no row at all.
+            if is_grant && !step.object.completes_previous()
+                || entry.kind == "POLICY" && !is_restrictive(entry)
+                || entry.kind == "COMMENT" && entry.name.starts_with("POLICY ")
+            {
                 step.rank = Rank::Grants;
             }
             if checks.iter().any(|check| !check.is_valid) {
@@ -189,10 +216,20 @@ impl StepMaker<'_> {
         (steps, unusable)
     }
 
+    /// Even with no grants, a function that not everybody may call on the source stays so.
+    fn closing_of_routine(&self, entry: &Entry) -> Option<Step> {
+        let text = String::from_utf8_lossy(&entry.create);
+        let revoke = text
+            .lines()
+            .find(|line| line.starts_with("REVOKE ") && line.ends_with(" FROM PUBLIC;"))?;
+        Some(self.step(entry, revoke.to_owned())).filter(|step| step.object.completes_previous())
+    }
+
     fn step(&self, entry: &Entry, sql: String) -> Step {
         let Entry { kind, schema, name, owner, address, .. } = entry;
         let earliest = match kind.as_str() {
             "FK CONSTRAINT" | "EVENT TRIGGER" => Stage::CaughtUp,
+            "ROW SECURITY" => Stage::BeforeRows,
             _ if entry.follows_rows => Stage::AllCopied,
             _ => Stage::BeforeRows,
         };
@@ -249,6 +286,31 @@ impl StepMaker<'_> {
                 .concat();
         Some(as_sql(&statement, true))
     }
+}
+
+fn is_restrictive(policy: &Entry) -> bool {
+    let text = String::from_utf8_lossy(&policy.create);
+    let unquoted = sql::join(text.split('"').step_by(2), "");
+    unquoted.split(" USING ").next().is_some_and(|head| head.contains(" AS RESTRICTIVE"))
+}
+
+/// The entries that are copied. A dump has all grants at its end.
+fn with_grants_after_their_routines(entries: &[Entry]) -> Vec<&Entry> {
+    let is_routine =
+        |entry: &&Entry| ["FUNCTION", "PROCEDURE", "AGGREGATE"].contains(&entry.kind.as_str());
+    let routines: FxHashMap<u32, usize> = entries
+        .iter()
+        .enumerate()
+        .filter(|(_, entry)| is_routine(entry))
+        .map(|(at, entry)| (entry.id, at))
+        .collect();
+    let mut placed: Vec<(usize, &Entry)> =
+        entries.iter().enumerate().filter(|(_, entry)| !is_left_out(entry)).collect();
+    for (at, entry) in placed.iter_mut().filter(|(_, entry)| entry.kind == "ACL") {
+        *at = entry.dependencies.iter().find_map(|id| routines.get(id)).copied().unwrap_or(*at);
+    }
+    placed.sort_by_key(|&(at, _)| at);
+    placed.into_iter().map(|(_, entry)| entry).collect()
 }
 
 /// The source never checked its old rows again when the table that the constraint reads changed.

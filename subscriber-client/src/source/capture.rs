@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::slot;
+use super::{other_subscribers, slot};
 use crate::model::captured::{CAPTURE_SCHEMA, GUARDED_KINDS, OLD_ROWS_VALUE, SETTINGS};
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::interrupt::{Every, Interrupt, TICK};
 use crate::model::oid::SourceOid;
 use crate::model::sql::{self, ident, literal};
+use crate::pg::default_privileges;
 use crate::pg::{Connection, Transaction, bind};
 
 /// The names of the event triggers start with this.
@@ -56,6 +57,10 @@ fn state(source: &mut Connection, slot: &str) -> Result<State> {
 fn functions() -> String {
     let settings = SETTINGS.map(|name| format!("'{name}', pg_catalog.current_setting('{name}')"));
     include_str!("capture.sql")
+        .replace("FINDING_STATEMENTS", include_str!("capture_statement.sql"))
+        .replace("HOLDING_EVENTS", include_str!("capture_holding.sql"))
+        .replace("DEFAULT_PRIVILEGES", &default_privileges::query("role"))
+        .replace("OTHER_READERS", &other_subscribers::readers_of("publication"))
         .replace("OLD_ROWS_VALUE", OLD_ROWS_VALUE)
         .replace("GUARDED_KINDS", &sql::list(GUARDED_KINDS.map(literal)))
         .replace("VERSION", &literal(VERSION))
@@ -102,6 +107,10 @@ pub fn install(
         if source.holds("NOT pg_is_in_recovery()")? {
             source.execute(&functions())?;
         }
+    }
+    if found.log.is_none() {
+        let log = "CREATE SCHEMA pgmi_ddl; CREATE TABLE pgmi_ddl.log (xid int8, depth int, event bytea, PRIMARY KEY (xid, depth));";
+        other_subscribers::check(source, slot, log)?;
     }
     if is_new {
         let statements =
@@ -210,15 +219,4 @@ impl Lull {
             interrupt.sleep(TICK)?;
         }
     }
-}
-
-/// The publications that take the log table in with all others, and the slots that may read them.
-pub fn other_readers(source: &mut Connection, slot: &str) -> Result<(Vec<String>, Vec<String>)> {
-    let publications = source
-        .column("SELECT quote_ident(pubname) FROM pg_publication WHERE puballtables ORDER BY 1")?;
-    let slots = source.column(bind!(
-        "SELECT slot_name FROM pg_replication_slots WHERE database = current_database() AND slot_name <> $1 AND NOT temporary ORDER BY 1",
-        slot
-    ))?;
-    Ok((publications, slots))
 }

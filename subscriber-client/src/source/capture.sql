@@ -1,27 +1,24 @@
 -- The functions that record DDL. A later release replaces them in place.
-CREATE OR REPLACE FUNCTION pgmi_ddl.count_statement(of_text regclass, counter regclass, id int8) RETURNS int8 LANGUAGE plpgsql AS $$
-DECLARE
-    place int8 := 1;
-BEGIN
-    BEGIN
-        IF currval(of_text) = id THEN
-            place := currval(counter) + 1;
-        END IF;
-    EXCEPTION WHEN object_not_in_prerequisite_state THEN
-    END;
-    PERFORM setval(of_text, id);
-    RETURN setval(counter, place);
-END $$;
+SET LOCAL client_min_messages = warning;
+
+FINDING_STATEMENTS
+HOLDING_EVENTS
 
 CREATE OR REPLACE FUNCTION pgmi_ddl.write(event json, at_depth int DEFAULT 0) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     written tid;
 BEGIN
-    INSERT INTO pgmi_ddl.log VALUES (pg_current_xact_id()::text::int8, at_depth,
-        convert_to(event::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END))
-    RETURNING ctid INTO written;
-    IF at_depth = 0 THEN
-        DELETE FROM pgmi_ddl.log WHERE ctid = written;
+    IF at_depth = 0 AND current_setting('pgmi_ddl.is_holding', true) = 'on' THEN
+        -- pgmi knows an open transaction with DDL by this lock.
+        LOCK pgmi_ddl.log IN ROW EXCLUSIVE MODE;
+        INSERT INTO pgmi_ddl.held SELECT count(*), NULL, write.event, pgmi_ddl.count_changes() FROM pgmi_ddl.held;
+    ELSE
+        INSERT INTO pgmi_ddl.log VALUES (pg_current_xact_id()::text::int8, at_depth,
+            convert_to(event::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END))
+        RETURNING ctid INTO written;
+        IF at_depth = 0 THEN
+            DELETE FROM pgmi_ddl.log WHERE ctid = written;
+        END IF;
     END IF;
     PERFORM setval('pgmi_ddl.last_change', (extract(epoch FROM clock_timestamp()) * 1e6)::int8);
 END $$;
@@ -57,8 +54,32 @@ BEGIN
         FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = id AND relkind IN ('r', 'p'));
 END $$;
 
+-- What the names in a GRANT or a REVOKE stand for.
+CREATE OR REPLACE FUNCTION pgmi_ddl.describe_grant(query text, path name[]) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    words name[] := ARRAY(
+        SELECT coalesce(replace(hit[1], '""', '"'), translate(hit[2], 'ABCDEFGHIJKLMNOPQRSTUVWXYZ', 'abcdefghijklmnopqrstuvwxyz'))
+        FROM regexp_matches(query, '"((?:[^"]|"")+)"|([^\s,.()";]+)', 'g') AS hit);
+    kind text := CASE WHEN 'in' = ANY (words) THEN (
+        SELECT word FROM unnest(words) AS word WHERE word IN ('tables', 'sequences', 'functions', 'procedures', 'routines') LIMIT 1) END;
+BEGIN
+    RETURN json_build_object(
+        'schemas', (SELECT coalesce(json_object_agg(relname, nspname), '{}') FROM (
+            SELECT DISTINCT ON (relname) relname, nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE relname = ANY (words) AND (nspname = ANY (path) OR n.oid = pg_my_temp_schema())
+            ORDER BY relname, array_position(path, nspname) NULLS FIRST) AS found),
+        'members', ARRAY(
+            SELECT json_build_array(nspname, name) FROM pg_namespace n, LATERAL (
+                SELECT format('%I.%I', nspname, relname) FROM pg_class WHERE relnamespace = n.oid
+                    AND (kind = 'tables' AND relkind IN ('r', 'p', 'v', 'm', 'f') OR kind = 'sequences' AND relkind = 'S')
+                UNION ALL
+                SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = n.oid
+                    AND (kind = 'routines' OR kind = CASE prokind WHEN 'p' THEN 'procedures' ELSE 'functions' END)
+            ) AS own (name) WHERE kind IS NOT NULL AND nspname = ANY (words)));
+END $$;
+
 -- What the statement that is ending has touched. NULL if that is nothing which is replicated.
-CREATE OR REPLACE FUNCTION pgmi_ddl.describe_objects(tag text, query text, path name[]) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgmi_ddl.describe_objects(tag text, query text, path name[], role name) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     command record;
     other oid;
@@ -107,6 +128,11 @@ BEGIN
             END IF;
         END IF;
     END LOOP;
+    IF tag IN ('GRANT', 'REVOKE') THEN
+        facts := facts || jsonb_build_object('granted', pgmi_ddl.describe_grant(query, path));
+    ELSIF facts IS NOT NULL AND tag ~ '^(CREATE|SELECT|IMPORT|ALTER TABLE|ALTER EXTENSION)' THEN
+        facts := facts || jsonb_build_object('default_privileges', ARRAY(DEFAULT_PRIVILEGES));
+    END IF;
     -- Such a statement has a transaction to itself, and may leave a CHECK on the partition.
     IF tag = 'ALTER TABLE' AND length(query) < 10000 AND query ~* 'detach.*(concurrently|finalize)' THEN
         facts := facts || jsonb_build_object('checks', ARRAY(
@@ -128,17 +154,24 @@ BEGIN
     RETURN facts || jsonb_build_object('tables', ARRAY(SELECT t FROM unnest(tables) AS t WHERE t IS NOT NULL));
 END $$;
 
--- The next function cannot see who ran the statement, or under which settings. This one runs as that role
--- right before it, and replaces whatever the role has put into the setting. It has the role's
--- search_path, so it names the schema of all that it uses.
-CREATE OR REPLACE FUNCTION pgmi_ddl.note_session() RETURNS event_trigger LANGUAGE plpgsql AS $$
+-- The capture cannot see who ran the statement, or under which settings. The second of these functions runs as that
+-- role right before it, and replaces whatever the role has put into the setting. It leaves all that it can to the first,
+-- since the role may lack the right to call a built-in function.
+CREATE OR REPLACE FUNCTION pgmi_ddl.store_session(role name, path name[]) RETURNS void LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM pg_catalog.set_config('pgmi_ddl.session', pg_catalog.json_build_object(
-        'role', current_user, 'path', pg_catalog.current_schemas(false), 'settings', pg_catalog.json_build_object(SETTINGS)
-    )::pg_catalog.text, true);
+    PERFORM set_config('pgmi_ddl.session', json_build_object('role', role, 'path', path,
+        'is_superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = role), 'settings', json_build_object(SETTINGS))::text, true);
 END $$;
 
--- Any role can set pgmi_ddl.in_extension, .has_dropped and .last_text. They only spare work: a wrong
+CREATE OR REPLACE FUNCTION pgmi_ddl.note_session() RETURNS event_trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgmi_ddl.store_session(current_user, pg_catalog.current_schemas(false));
+EXCEPTION WHEN OTHERS THEN
+    SET LOCAL pgmi_ddl.session = '';
+END $$;
+
+-- Any role can set pgmi_ddl.in_extension, .has_dropped and .is_holding. They only spare work: a wrong
 -- value cannot put other words or another role into a row.
 CREATE OR REPLACE FUNCTION pgmi_ddl.capture() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on SET quote_all_identifiers = off
@@ -147,10 +180,8 @@ SET array_nulls = on SET row_security = on SET jit = off SET enable_seqscan = of
 DECLARE
     extensions int := 0;
     frames text;
-    is_nested bool;
+    session json;
     query text;
-    text_id text;
-    place int8;
     facts jsonb;
 BEGIN
     IF current_setting('pgmi_ddl.in_extension', true) = 'on' THEN
@@ -177,6 +208,7 @@ BEGIN
         RETURN;
     END IF;
     IF tg_event = 'sql_drop' THEN
+        PERFORM pgmi_ddl.await_publication(object_name) FROM pg_event_trigger_dropped_objects() WHERE object_type = 'publication';
         PERFORM pgmi_ddl.write(json_build_object('event', 'drop', 'is_complete', true, 'has_others', has_others, 'objects', objects)),
             set_config('pgmi_ddl.has_dropped', 'on', true)
         FROM (
@@ -195,23 +227,24 @@ BEGIN
     IF tg_tag = 'REINDEX' THEN
         RETURN;
     END IF;
-    -- The first frame is this function's own.
-    GET DIAGNOSTICS frames = PG_CONTEXT;
-    is_nested := strpos(frames, E'\n') > 0;
-    IF is_nested THEN
-        query := substr(frames, strpos(frames, E'\n') + 1);
-        text_id := encode(sha256(convert_to(query, getdatabaseencoding())), 'hex');
-        place := pgmi_ddl.count_statement('pgmi_ddl.nested_text', 'pgmi_ddl.nested_count',
-            hashtextextended(text_id || statement_timestamp(), 0));
-    ELSE
-        query := current_query();
-        text_id := (extract(epoch FROM statement_timestamp()) * 1e6)::int8;
-        place := pgmi_ddl.count_statement('pgmi_ddl.top_text', 'pgmi_ddl.top_count', text_id::int8);
+    -- An upgrade of this function is followed by the grants on pgmi's own objects.
+    IF tg_tag IN ('GRANT', 'REVOKE') AND (SELECT xmin FROM pg_proc WHERE oid = 'pgmi_ddl.capture'::regproc) = pg_current_xact_id()::xid THEN
+        RETURN;
     END IF;
+-- The first frame is this function's own.
+    GET DIAGNOSTICS frames = PG_CONTEXT;
     -- A fault here must stop pgmi, and not the application.
     BEGIN
-        facts := pgmi_ddl.describe_objects(tg_tag, query,
-            ARRAY(SELECT json_array_elements_text(current_setting('pgmi_ddl.session')::json->'path')));
+        session := nullif(current_setting('pgmi_ddl.session', true), '')::json;
+        query := pgmi_ddl.find_statement(tg_tag, substr(frames, nullif(strpos(frames, E'\n'), 0) + 1),
+            session->'settings'->>'standard_conforming_strings' IS DISTINCT FROM 'off');
+        facts := pgmi_ddl.describe_objects(tg_tag, coalesce(query, ''), ARRAY(SELECT json_array_elements_text(session->'path')), session->>'role');
+        IF session IS NULL AND facts IS NOT NULL THEN
+            RAISE 'its role may not call current_schemas';
+        END IF;
+        IF tg_tag = 'ALTER PUBLICATION' AND query ~* '\mrename\s+to\M' THEN
+            PERFORM pgmi_ddl.await_publication((parse_ident(regexp_replace(query, '^\s*alter\s+publication', '', 'i'), false))[1]);
+        END IF;
     EXCEPTION WHEN OTHERS THEN
         facts := jsonb_build_object('failure', SQLERRM);
     END;
@@ -222,9 +255,14 @@ BEGIN
     END IF;
     PERFORM pgmi_ddl.write(json_build_object(
         'event', 'statement', 'xid', pg_current_xact_id()::text::int8, 'tag', tg_tag, 'facts', facts,
-        'session', current_setting('pgmi_ddl.session')::json, 'is_nested', is_nested, 'place', place, 'text_id', text_id,
-        'text', CASE WHEN current_setting('pgmi_ddl.last_text', true) IS DISTINCT FROM text_id THEN query END));
-    PERFORM set_config('pgmi_ddl.last_text', text_id, true), set_config('pgmi_ddl.has_dropped', '', true);
+        'session', coalesce(session, '{"role": "", "path": [], "settings": {}}'), 'is_nested', false, 'place', 1, 'text_id', '',
+        -- pgmi does not run the text of these, which may have a password or values in it.
+        'text', CASE WHEN tg_tag !~ 'SUBSCRIPTION|PUBLICATION|TABLE AS|SELECT INTO|REFRESH' THEN coalesce(query, '') ELSE '' END));
+    PERFORM set_config('pgmi_ddl.has_dropped', '', true);
+    IF current_setting('pgmi_ddl.is_holding', true) = 'on' THEN
+        PERFORM pgmi_ddl.release_events()
+        WHERE NOT EXISTS (SELECT FROM pgmi_ddl.held WHERE awaited NOT IN (SELECT pubname FROM pg_publication));
+    END IF;
 END $$;
 
 -- pgmi reads the frames of PG_CONTEXT in English.
@@ -233,5 +271,30 @@ BEGIN
     ALTER FUNCTION pgmi_ddl.capture SET lc_messages = 'C';
 EXCEPTION WHEN insufficient_privilege THEN
 END $$;
+
+DROP FUNCTION IF EXISTS pgmi_ddl.count_statement, pgmi_ddl.describe_objects(text, text, name[]);
+
+-- A member of pg_write_all_data lacks this privilege. Row security would keep it out too, but would fail a pg_dump.
+ALTER TABLE pgmi_ddl.log DISABLE ROW LEVEL SECURITY, DROP CONSTRAINT IF EXISTS is_written_by_pgmi,
+    ADD CONSTRAINT is_written_by_pgmi CHECK (has_table_privilege('pgmi_ddl.log', 'TRUNCATE'));
+DO $$
+DECLARE
+    statement text;
+BEGIN
+    -- Default privileges may have opened these to other roles.
+    FOR statement IN
+        SELECT DISTINCT format('REVOKE ALL ON SCHEMA pgmi_ddl FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA pgmi_ddl FROM %1$s; '
+            'REVOKE ALL ON ALL SEQUENCES IN SCHEMA pgmi_ddl FROM %1$s; REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgmi_ddl FROM %1$s', role)
+        FROM (SELECT 'PUBLIC' UNION SELECT grantee::regrole::text FROM pg_default_acl, aclexplode(nullif(defaclacl, '{}'))
+              WHERE grantee NOT IN (0, (SELECT nspowner FROM pg_namespace WHERE nspname = 'pgmi_ddl'))) AS roles (role)
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
+-- No row of these tables is ever committed, and anybody's pg_dump has to read them.
+GRANT USAGE ON SCHEMA pgmi_ddl TO PUBLIC;
+GRANT SELECT ON ALL TABLES IN SCHEMA pgmi_ddl TO PUBLIC;
+GRANT SELECT ON ALL SEQUENCES IN SCHEMA pgmi_ddl TO PUBLIC;
+GRANT EXECUTE ON FUNCTION pgmi_ddl.store_session TO PUBLIC;
 
 COMMENT ON FUNCTION pgmi_ddl.capture IS VERSION;

@@ -5,11 +5,10 @@ COMMENT ON SCHEMA pgmi_ddl IS 'Captures DDL for pgmi run --ddl. pgmi drop remove
 
 -- A row whose depth is not 0 stays while an extension's script runs.
 CREATE TABLE pgmi_ddl.log (xid int8, depth int, event bytea NOT NULL, PRIMARY KEY (xid, depth));
--- With no policy, this also keeps out pg_write_all_data.
-ALTER TABLE pgmi_ddl.log ENABLE ROW LEVEL SECURITY;
+
 
 -- After setval, currval is private to the session and outlives a rollback. Each pair holds a query
--- string's id, and how many of its statements have run. nextval would change the session's lastval().
+-- string's id, and where its next statement begins. nextval would change the session's lastval().
 CREATE SEQUENCE pgmi_ddl.top_text MINVALUE -9223372036854775808;
 CREATE SEQUENCE pgmi_ddl.top_count;
 CREATE SEQUENCE pgmi_ddl.nested_text MINVALUE -9223372036854775808;

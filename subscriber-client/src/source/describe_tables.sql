@@ -12,7 +12,7 @@ SELECT oid, nspname AS schema, relname AS name, digest, relkind = 'p' AS is_part
     CASE WHEN relkind = 'p' THEN (
         SELECT min(format('ALTER TABLE %s DETACH PARTITION %s FINALIZE;', inhparent::regclass, inhrelid::regclass))
         FROM pg_inherits WHERE inhparent = ANY (members) AND inhdetachpending
-    ) END AS pending_detach
+    ) END AS pending_detach, filtered_partition
 FROM digested t, LATERAL (
     SELECT CASE WHEN relkind = 'p' THEN ARRAY(SELECT (p->>'oid')::oid FROM json_array_elements(partitions) AS p) END || t.oid OFFSET 0
 ) AS own (members), LATERAL (

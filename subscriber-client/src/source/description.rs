@@ -133,6 +133,8 @@ pub(super) struct Described {
     partitions: Vec<Partition>,
     columns: Option<Vec<SourceColumn>>,
     old_rows_values: Option<FxHashMap<String, String>>,
+    /// A partition that a publication names with a row filter or a column list of its own.
+    filtered_partition: Option<String>,
     pending_detach: Option<String>,
 }
 
@@ -140,6 +142,18 @@ impl Described {
     /// Combines the publications' terms, by the same rules as the plugin's.
     pub fn resolve(self, types: &Types) -> Result<SourceTable> {
         let name = TableName { schema: self.schema, name: self.name };
+        let needs_routing = self.coverage.iter().any(|row| row.is_routing && !row.via_root);
+        if let Some(partition) = self.filtered_partition.filter(|_| needs_routing) {
+            return Err(Error::stop(
+                format!(
+                    "{name} is partitioned by the hash of an enum, so its rows must come through it, where the row filter or \
+                     column list of {partition} would not apply"
+                ),
+                format!(
+                    "on the source, give that filter or list to {name} itself, in a publication with publish_via_partition_root"
+                ),
+            ));
+        }
         let (mut columns, key) = (self.columns.unwrap_or_default(), self.key.unwrap_or_default());
         columns.sort_by_key(|column| column.number);
         columns.iter_mut().for_each(|column| column.is_key = key.contains(&column.number));
@@ -227,7 +241,7 @@ impl Described {
             column_facts,
             pending_detach: self.pending_detach,
             filter_rows,
-            needs_routing: self.coverage.iter().any(|row| row.is_routing && !row.via_root),
+            needs_routing,
             unpublished_key: unpublished_key.map(|column| column.name.clone()),
             digest: self.digest,
         })

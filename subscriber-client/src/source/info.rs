@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::PLUGIN;
 use super::slot_owner;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, Side};
 use crate::model::options::Plugin;
 use crate::model::sql;
 use crate::pg::{Connection, Query, Reply, bind};
@@ -73,6 +73,8 @@ impl Slot {
 /// The facts about the source that one round trip brings.
 #[derive(Debug, Clone, Deserialize)]
 pub struct SourceInfo {
+    /// Whether any walsender counts as a synchronous standby.
+    pub takes_any_standby: bool,
     pub slot: Option<Slot>,
     pub is_standby: bool,
     /// Whether the role may record the slot's owner.
@@ -117,7 +119,7 @@ impl SourceInfo {
               FROM pg_replication_slots s LEFT JOIN pg_publication p ON pubname = $2 WHERE slot_name = $1) AS slot, \
              pg_snapshot_xmin(pg_current_snapshot())::text::int8 AS oldest_xid, \
              has_database_privilege(current_database(), 'CREATE') AND NOT pg_is_in_recovery() AS may_create, \
-             pg_is_in_recovery() AS is_standby, current_setting('wal_level') AS wal_level, \
+             pg_is_in_recovery() AS is_standby, {TAKES_ANY_STANDBY} AS takes_any_standby, current_setting('wal_level') AS wal_level, \
              {WAL_END} AS wal_end, {THIS_DATABASE} AS database, \
              (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8 \
                  AS sender_timeout_ms, \
@@ -163,6 +165,21 @@ impl SourceInfo {
             "on the source, run ALTER SYSTEM SET wal_level = logical; and restart it",
         ))
     }
+}
+
+pub(super) const TAKES_ANY_STANDBY: &str =
+    "current_setting('synchronous_standby_names') LIKE '%*%' AND NOT pg_is_in_recovery()";
+
+/// Every commit on that server would wait for pgmi, and would count as safe without any real standby.
+pub fn standby_refusal(side: Side) -> Error {
+    Error::stop(
+        format!(
+            "the {side} has * in synchronous_standby_names, so it would take pgmi for a synchronous standby, and hold up the commits of every database"
+        ),
+        format!(
+            "on the {side}, list the real standbys by their names in synchronous_standby_names, and reload"
+        ),
+    )
 }
 
 /// Committing a message flushes every earlier commit, even an asynchronous one, and gives the

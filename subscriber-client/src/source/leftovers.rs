@@ -4,6 +4,7 @@ use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use serde::Deserialize;
 
 use super::capture::IS_PUBLICATION;
+use super::publishing::Needs;
 use super::{PublishedTables, SourceTable};
 use crate::model::error::{Error, Result, Warning};
 use crate::model::fingerprint::RowFilter;
@@ -81,29 +82,41 @@ impl Leftovers {
                 .collect()
         };
         let (unlogged, unpublished) = (of_kind(true), of_kind(false));
-        let set_logged =
-            sql::join(unlogged.iter().map(|name| format!("ALTER TABLE {name} SET LOGGED;")), " ");
-        add(
-            LeftBehind::Unlogged,
-            "the rows of unlogged table(s)",
-            unlogged,
-            format!("to move them, first on the target and then on the source, run: {set_logged}"),
-        );
-        let publication = published.arguments().into_iter().next().unwrap_or_default();
-        let publish =
-            format!("ALTER PUBLICATION {publication} ADD TABLE {};", sql::list(&unpublished));
-        let fix = match options.way_back {
-            Some(_) => {
-                "to move them, create them on the target, where they must be empty. If they are older than the cutover, then"
-            }
-            None => "to move them, give each a replica identity, and then",
-        };
-        add(
-            LeftBehind::Unpublished,
-            "the rows of unpublished table(s)",
-            unpublished,
-            format!("{fix} on the source, run: {publish}"),
-        );
+        let publications = published.arguments();
+        if !unlogged.is_empty() {
+            let set_logged = sql::join(
+                unlogged.iter().map(|name| format!("ALTER TABLE {name} SET LOGGED;")),
+                " ",
+            );
+            let fix = Needs::of(unlogged.iter().copied(), source)?.fix(
+                &publications,
+                &set_logged,
+                source,
+            )?;
+            let fix = format!("to move them, make them LOGGED on the target too, and {fix}");
+            add(LeftBehind::Unlogged, "the rows of unlogged table(s)", unlogged, fix);
+        }
+        if let Some(publication) = publications.first().filter(|_| !unpublished.is_empty()) {
+            let publish =
+                format!("ALTER PUBLICATION {publication} ADD TABLE {};", sql::list(&unpublished));
+            let fix = Needs::of(unpublished.iter().copied(), source)?.fix(
+                &publications[..1],
+                &publish,
+                source,
+            )?;
+            let first = match options.way_back {
+                Some(_) => {
+                    "to move them, create them on the target, where they must be empty. If they are older than the cutover, then"
+                }
+                None => "to move them,",
+            };
+            add(
+                LeftBehind::Unpublished,
+                "the rows of unpublished table(s)",
+                unpublished,
+                format!("{first} {fix}"),
+            );
+        }
         type Applies = fn(&SourceTable) -> bool;
         let partial: [(&str, Applies); 3] = [
             ("the rows that a row filter leaves out of", |table| {

@@ -11,9 +11,10 @@ use pgmi_wire::Lsn;
 
 use super::SourceTable;
 use super::capture::Lull;
-use super::info::{IS_INVALID, WAL_END, mark};
+use super::info::{IS_INVALID, TAKES_ANY_STANDBY, WAL_END, mark, standby_refusal};
 use super::published_tables::{PublishedTables, schema_memberships};
-use crate::model::error::{Error, Result};
+use super::publishing::Needs;
+use crate::model::error::{Error, ErrorKind, Result, Side};
 use crate::model::interrupt::{Every, Interrupt, Task, lock};
 use crate::model::oid::SourceOid;
 use crate::model::sql::{TableName, literal};
@@ -60,7 +61,10 @@ pub struct Listing {
 pub struct Unpublished {
     /// The table, and all below it.
     pub family: Vec<SourceOid>,
-    pub is_unlogged: bool,
+    is_unlogged: bool,
+    /// The fix that publishes it.
+    #[serde(skip)]
+    pub fix: String,
 }
 
 impl Listing {
@@ -130,11 +134,21 @@ impl PublicationMonitor {
             name.schema,
             name.name
         ))?;
-        let Some(found) = found else { return Ok(None) };
+        let Some(mut found) = found else { return Ok(None) };
         let is_in_family = |table: &Arc<SourceTable>| {
             table.fingerprint.oids().any(|oid| found.family.contains(&oid))
         };
-        Ok((!self.refresh()?.tables.iter().any(is_in_family)).then_some(found))
+        let published = self.refresh()?;
+        if published.tables.iter().any(is_in_family) {
+            return Ok(None);
+        }
+        let (publications, source) = (published.arguments(), &mut lock(&self.source));
+        let statement = match publications.first().filter(|_| !found.is_unlogged) {
+            Some(publication) => format!("ALTER PUBLICATION {publication} ADD TABLE {name};"),
+            None => format!("ALTER TABLE {name} SET LOGGED;"),
+        };
+        found.fix = Needs::of([name], source)?.fix(&publications, &statement, source)?;
+        Ok(Some(found))
     }
 
     /// As `refresh`, for a source that captures its DDL.
@@ -173,7 +187,7 @@ impl PublicationMonitor {
                 SELECT concat(inhrelid, ' ', xmin) FROM pg_inherits UNION ALL \
                 SELECT concat(oid, ' ', xmin) FROM pg_class \
                 WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p') AS facts (fact)), \
-             EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = {} AND NOT {IS_INVALID})::text",
+             EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = {} AND NOT {IS_INVALID})::text, ({TAKES_ANY_STANDBY})::text",
             literal(slot)
         ))?;
         let (mut last_digest, mut started_at): (Option<(String, String)>, _) = (None, None);
@@ -183,6 +197,9 @@ impl PublicationMonitor {
             if !reply.get::<bool>(3)? {
                 self.slot_loss.raise();
                 return Ok(());
+            }
+            if reply.get(4)? {
+                return Err(standby_refusal(Side::Source).into_kind(ErrorKind::Transient));
             }
             let now = Moment { lsn: reply.get(0)?, time: reply.get(1)? };
             let started_at = *started_at.get_or_insert(now.time - INTERVAL.as_micros() as i64);

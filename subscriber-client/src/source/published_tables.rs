@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::SourceTable;
 use super::description::Described;
+use super::publishing::Needs;
 use crate::model::error::{Error, Result};
 use crate::model::oid::SourceOid;
 use crate::model::options::{Plugin, SubscriptionOptions};
@@ -85,7 +86,11 @@ impl PublishedTables {
             .map(str::to_owned)
             .collect();
         if !exact.iter().all(|name| existing.contains(name)) {
-            return Err(error);
+            let missing = published.publications.iter().find(|name| !existing.contains(name));
+            let missing = sql::pretty(missing.map_or("", String::as_str));
+            return Err(
+                error.with_hint(Needs::read(None, false, source)?.fix_with_new(&missing, source)?)
+            );
         }
         let exact = Self { publications: exact, ..Self::empty(options) };
         exact.parse_some(&source.run_all(exact.describe(source.major_version(), None))?)
@@ -124,7 +129,8 @@ impl PublishedTables {
         let [_, existing, changed] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
         };
-        self.check_exist(&existing.json()?)?;
+        self.check_exist(&existing.json()?)
+            .map_err(|error| error.with_hint("create it again; pgmi check prints how"))?;
         let changed: Vec<ChangedBucket> = changed.json()?;
         if changed.is_empty() && known.len() == self.tables.len() {
             return Ok(None);
@@ -182,10 +188,7 @@ impl PublishedTables {
             names => format!(" (it has {})", sql::list(names.iter().map(|name| sql::pretty(name)))),
         };
         let missing = sql::pretty(missing);
-        Err(Error::stop(
-            format!("the source's database has no publication {missing}{others}"),
-            format!("on the source, run: CREATE PUBLICATION {missing} FOR ALL TABLES;"),
-        ))
+        Err(Error::fatal(format!("the source's database has no publication {missing}{others}")))
     }
 
     /// The stream sends the changes of a half detached partition under its own name or not at all, and it is neither

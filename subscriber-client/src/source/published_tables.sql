@@ -58,7 +58,12 @@ WITH RECURSIVE publication AS MATERIALIZED (
                         AND a.xmin = ctid.xmin AND a.cmin = ctid.cmin))
             FROM pg_class m WHERE m.oid = descendant.oid
         ) ORDER BY oid), '[]') FROM descendant
-    ) END AS partitions
+    ) END AS partitions, CASE WHEN relkind = 'p' THEN (
+        SELECT min(prrelid::regclass::text) FROM pg_publication_rel r JOIN publication p ON p.oid = prpubid,
+            LATERAL (SELECT {filter_and_list}) AS terms (filter, column_list)
+        WHERE NOT pubviaroot AND (filter IS NOT NULL OR column_list IS NOT NULL)
+            AND c.oid IN (SELECT relid FROM pg_partition_ancestors(prrelid))
+    ) END AS filtered_partition
     FROM covered, LATERAL (
         SELECT oid, xmin AS version, relname, relkind, relfilenode, reltoastrelid, reltablespace, relreplident,
             (SELECT nspname FROM pg_namespace WHERE oid = relnamespace)
@@ -71,7 +76,7 @@ WITH RECURSIVE publication AS MATERIALIZED (
         SELECT sum(hashtextextended(concat(attnum, ' ', atttypid), attrelid::int8))
         FROM pg_class JOIN pg_attribute ON attrelid = oid WHERE relkind = 'c') AS attributes
 ), digested AS MATERIALIZED (
-    SELECT *, hashtextextended(concat(oid, ' ', version, nspname, coverage, partitions, (
+    SELECT *, hashtextextended(concat(oid, ' ', version, nspname, coverage, partitions, filtered_partition, (
         SELECT concat(
             sum(hashtextextended(attname, attnum)), CASE WHEN bool_or(atttypid >= 16384) THEN (SELECT t::text FROM user_types t) END)
         FROM pg_attribute WHERE attrelid = published.oid AND attnum > 0

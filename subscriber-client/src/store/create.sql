@@ -55,6 +55,8 @@ CREATE TABLE pgmi.deferred_ddl (
     script text NOT NULL,
     object jsonb,                 -- its kind, schema, name and owner
     is_optional boolean NOT NULL DEFAULT false,  -- if it fails, that is only a warning
+    -- pgmi runs these scripts, so a member of pg_write_all_data must not write one. It lacks this privilege.
+    CONSTRAINT is_written_by_pgmi CHECK (has_table_privilege('pgmi.deferred_ddl', 'TRUNCATE')),
     PRIMARY KEY (slot, id)
 );
 CREATE INDEX ON pgmi.deferred_ddl (slot, source_oid);

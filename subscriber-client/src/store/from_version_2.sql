@@ -6,6 +6,7 @@ ALTER TABLE pgmi.subscription
     ADD checked_xid xid8;
 
 ALTER TABLE pgmi.table_state ADD history jsonb;
+ALTER TABLE pgmi.deferred_ddl ADD CONSTRAINT is_written_by_pgmi CHECK (has_table_privilege('pgmi.deferred_ddl', 'TRUNCATE'));
 
 -- Version 2 did not record who had asked for a copy. One that has not begun is made in place, which destroys
 -- nothing, unless pgmi resync --all has asked for it.

@@ -1,5 +1,6 @@
 //! All SQL on the target's schema `pgmi`, and the locks that say who may change it.
 
+pub mod access;
 pub mod cutover;
 pub mod deferred;
 mod heartbeat;

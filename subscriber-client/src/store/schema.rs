@@ -2,10 +2,13 @@
 
 use pgmi_wire::internal::STATE_TABLES;
 
+use super::access;
 use super::locks::LockKind;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql;
+use crate::pg::default_privileges::Exchange;
 use crate::pg::{Connection, Transaction, bind};
+use crate::source::other_subscribers;
 
 const NEWEST_VERSION: usize = 3;
 const CREATE: &str = concat!(
@@ -60,10 +63,18 @@ pub fn version(target: &mut Connection) -> Result<Option<usize>> {
 /// Fails, with the fix, unless `create_or_migrate` would be allowed.
 pub fn check_may_write(target: &mut Connection) -> Result<()> {
     match version(target)? {
-        None => check_may_create(target),
-        Some(version) if version < NEWEST_VERSION => check_may_migrate(target),
-        Some(_) => Ok(()),
+        None => check_may_create(target)?,
+        Some(version) if version < NEWEST_VERSION => check_may_migrate(target)?,
+        Some(_) => return Ok(()),
     }
+    let code = sql::join(
+        CREATE.lines().filter_map(|line| line.split("--").next()).flat_map(str::split_whitespace),
+        " ",
+    );
+    let tables = code
+        .split_inclusive(';')
+        .filter(|statement| statement.trim_start().starts_with("CREATE TABLE"));
+    other_subscribers::check(target, "", &format!("CREATE SCHEMA pgmi; {}", sql::join(tables, "")))
 }
 
 fn check_may_create(target: &mut Connection) -> Result<()> {
@@ -110,14 +121,21 @@ fn lock(target: &mut Transaction) -> Result<()> {
 pub fn create_or_migrate(target: &mut Transaction) -> Result<()> {
     lock(target)?;
     let found = version(target)?;
+    if found == Some(NEWEST_VERSION) {
+        return Ok(());
+    }
+    let no_defaults = Exchange::read(None, &[], target)?;
     if found.is_none() {
-        if target.holds("to_regnamespace('pgmi') IS NULL")? {
-            target.execute("CREATE SCHEMA pgmi")?;
-        }
-        target.execute(CREATE)?;
-    } else if let Some(version @ ..NEWEST_VERSION) = found {
+        let schema = if target.holds("to_regnamespace('pgmi') IS NULL")? {
+            "CREATE SCHEMA pgmi;"
+        } else {
+            ""
+        };
+        target.execute(&no_defaults.around(&format!("{schema}{CREATE}")))?;
+    } else if let Some(version) = found {
+        access::close(target)?;
         for (_, script) in MIGRATIONS.iter().skip(version.saturating_sub(1)) {
-            target.execute(*script)?;
+            target.execute(&no_defaults.around(script))?;
         }
         // The roles of other subscriptions need the new tables as they do the old ones.
         let grants: Vec<String> = target.column(bind!(

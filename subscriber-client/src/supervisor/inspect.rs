@@ -40,6 +40,9 @@ impl Supervisor {
             }
             return Err(error);
         }
+        if self.has_saved_state {
+            crate::store::access::adjust(control)?;
+        }
         let mut pairs = Vec::new();
         for (source, record) in tables.iter() {
             let seen = (record.target, source.digest);

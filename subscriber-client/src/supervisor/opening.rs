@@ -16,7 +16,7 @@ use super::session::{Descriptions, Inspected, Session};
 use super::table_list::{TableList, records_to_start_over};
 use super::{Supervisor, check_no_loop, check_slot_owner};
 use crate::model::captured::{CAPTURE_SCHEMA, LOG_TABLE};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result, Side};
 use crate::model::gap::Gap;
 use crate::model::interrupt::Task;
 use crate::model::oid::{SourceOid, TargetOid};
@@ -25,10 +25,12 @@ use crate::model::sql::TableName;
 use crate::model::table::TableRecord;
 use crate::pg::{Connection, Query, Reply, Server, bind};
 use crate::schema::find_pg_dump;
+use crate::source::standby_refusal;
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, Snapshot, SourceInfo, mark_queries, marked,
     slot,
 };
+use crate::store::access;
 use crate::store::{
     FollowedSource, Origin, Subscription, SubscriptionLock, TargetSession, prepared, schema,
     table_sync, tables,
@@ -300,6 +302,11 @@ impl Supervisor {
         let info = SourceInfo::parse(
             replies.get(info_at).ok_or_else(|| Error::unexpected("too few results"))?,
         )?;
+        if info.takes_any_standby {
+            // Patroni sets this for as long as it has no standby, so a running client waits.
+            let kind = if self.has_saved_state { ErrorKind::Transient } else { ErrorKind::Fatal };
+            return Err(standby_refusal(Side::Source).into_kind(kind));
+        }
         if !self.options.subscription.adopts_slot || self.has_saved_state {
             let name = &self.endpoints.slot;
             info.slot
@@ -540,6 +547,7 @@ impl Supervisor {
             _ => tables.save(&mut control, slot, saved.map_or(&[], |saved| &saved.records))?,
         }
         control.commit()?;
+        access::adjust(&mut session.control)?;
         tables.announce();
         self.has_saved_state = true;
         Ok(())

@@ -11,7 +11,7 @@ use crate::model::error::Result;
 use crate::schema::{SchemaCopy, execute};
 use crate::source::Snapshot;
 use crate::source::capture::Lull;
-use crate::store::{Subscription, TargetSession, deferred};
+use crate::store::{Subscription, TargetSession, access, deferred};
 use crate::target::Writer;
 
 impl Supervisor {
@@ -115,6 +115,8 @@ impl Streaming {
         if !due.is_empty() {
             self.worker.prepare_for_ddl();
             execute::run_these(&mut self.target_session.connect()?, slot, &due)?;
+            // The database may have another owner now.
+            access::adjust(&mut self.worker.relations.control)?;
             Subscription::make_durable(&mut self.worker.relations.control, slot, applied_lsn)?;
         }
         self.deferred_stage = Some(stage);

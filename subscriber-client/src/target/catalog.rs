@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
+use super::code::Code;
 use super::distribution::Distribution;
 use super::equality::{self, DefaultEquality, Equality};
 use super::{TargetTable, description};
@@ -61,11 +62,14 @@ impl Catalog {
         self.tables.retain(|&oid, table| names.name_of(oid) == Some(&table.name));
     }
 
-    /// Whether a replica trigger or rule has been added or dropped since the last call.
+    /// Whether a replica trigger or rule has been added or dropped since the last call, or a partition's expression.
     pub fn have_triggers_changed(&mut self, target: &mut Connection) -> Result<bool> {
         let now = target.query(
             "SELECT concat((SELECT sum(oid::int8) FROM pg_trigger WHERE tgenabled IN ('R', 'A')), ' ', \
-             (SELECT sum(oid::int8) FROM pg_rewrite WHERE ev_enabled IN ('R', 'A')))",
+             (SELECT sum(oid::int8) FROM pg_rewrite WHERE ev_enabled IN ('R', 'A')), ' ', \
+             (SELECT sum(hashtext(tree)) FROM pg_inherits, (SELECT conrelid, conbin::text FROM pg_constraint WHERE conbin IS NOT NULL \
+                 UNION ALL SELECT indrelid, concat(indexprs, indpred) FROM pg_index WHERE indexprs IS NOT NULL OR indpred IS NOT NULL) \
+              AS own (id, tree) WHERE id = inhrelid))",
         )?;
         let before = self.triggers.replace(now.get(0)?);
         Ok(before.is_some() && before != self.triggers)
@@ -122,8 +126,9 @@ impl Catalog {
             members,
             columns,
             types::query(column_types),
+            Code::query(&oids, false),
         ])?;
-        let [_, members, columns, types] = replies.as_slice() else {
+        let [_, members, columns, types, code] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
         };
         let types = types::by_oid(types.json()?);
@@ -134,6 +139,7 @@ impl Catalog {
             .flat_map(|index| index.keys.iter().flatten());
         let scalars = types.values().flat_map(|kind| kind.scalars.iter().copied());
         self.load_equalities(target, scalars.collect(), classes.map(|key| key.class).collect())?;
+        let mut code = Code::parse(code)?;
         let mut distributions = Distribution::read(&oids, target)?;
         // Before 17, the binary form of an infinite interval reads as a finite one.
         let misreads_intervals = self.source_major >= 17 && target.major_version() < 17;
@@ -144,6 +150,7 @@ impl Catalog {
         let types: FxHashMap<u32, Arc<Type>> = types.into_iter().map(share).collect();
         for mut table in tables {
             table.distribution = distributions.remove(&table.oid);
+            table.code = code.remove(&table.oid);
             for key in (table.unique_indexes.iter_mut().chain(&mut table.other_indexes))
                 .flat_map(|index| index.keys.iter_mut().flatten())
             {

@@ -29,7 +29,11 @@ impl<'a> ChangedKeys<'a> {
         writer: &mut Writer,
     ) -> Result<Self> {
         let keys = Self { mapping, columns: key.iter().map(|&at| mapping.column(at)).collect() };
-        let columns = keys.each(|at, column| format!("k{at} {}", column.stored_type()));
+        let columns = sql::list(
+            key.iter()
+                .enumerate()
+                .map(|(at, &index)| format!("k{at} {}", mapping.staged_type(index))),
+        );
         writer.turn_to_with(mapping, &ValueSetting::ALL)?;
         writer.execute(&format!("CREATE TEMPORARY TABLE {TABLE} ({columns}) ON COMMIT DROP"))?;
         Ok(keys)

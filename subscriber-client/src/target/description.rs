@@ -101,6 +101,7 @@ fn new_table(row: &MemberRow, mut columns: Vec<TargetColumn>) -> TargetTable {
         triggers: None,
         has_rules: false,
         distribution: None,
+        code: None,
     }
 }
 

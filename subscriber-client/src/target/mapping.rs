@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use pgmi_wire::{Cell, Column, Identity, Operation, Relation, Row};
 
 use super::Conversion;
+use super::code::Restriction;
 use super::set_rules::SetRules;
 use super::table::{Index, TargetColumn, TargetTable};
+use crate::model::error;
 use crate::pg::settings::ValueSetting;
 use crate::pg::types::share_binary_form;
 
@@ -48,6 +50,8 @@ pub struct RelationMapping {
     /// The columns that may not hold a value unchanged, by their indexes among the relation's.
     pub(super) conversions: Vec<(usize, Conversion)>,
     pub on_missing: OnMissing,
+    /// Whether writing its rows runs code of an untrusted role. `restriction` says how that is done.
+    pub is_restricted: bool,
 }
 
 impl RelationMapping {
@@ -76,6 +80,13 @@ impl RelationMapping {
         if !relation.text && conversions.iter().any(|(_, conversion)| conversion.needs_text()) {
             return Err(SchemaMismatch::NeedsText);
         }
+        // Only as text can such a value get to the role that may check it.
+        if !relation.text && targets.iter().any(|&at| table.runs_code_on_input(&table.columns[at]))
+        {
+            return Err(SchemaMismatch::NeedsText);
+        }
+        let is_sent = |name: &str| relation.columns.iter().any(|column| column.name == name);
+        let is_restricted = !matches!(table.restriction(is_sent), Ok(None));
         let keys: Vec<usize> = (0..targets.len()).filter(|&at| relation.columns[at].key).collect();
         let lookup_index = table.unique_indexes.iter().position(|index| {
             let is_sent = |name: &str| relation.key_columns().any(|key| key.name == name);
@@ -91,8 +102,14 @@ impl RelationMapping {
         let mut fixed_settings =
             if table.is_of_citus() { ValueSetting::ALL.to_vec() } else { Vec::new() };
         for (source, &at) in relation.columns.iter().zip(&targets) {
-            fixed_settings.extend(settings_for(&relation, source, &table.columns[at]));
+            fixed_settings.extend(settings_for(
+                relation.text || is_restricted,
+                source,
+                &table.columns[at],
+            ));
         }
+        // Restricted statements take their values as text.
+        fixed_settings.extend(is_restricted.then_some(ValueSetting::ExtraFloatDigits));
         // As in native replication, a value with no time zone is read in the target's.
         if conversions.iter().any(|(_, conversion)| conversion.adds_zone()) {
             fixed_settings.retain(|&setting| setting != ValueSetting::TimeZone);
@@ -109,6 +126,7 @@ impl RelationMapping {
             rules: None,
             conversions,
             on_missing: OnMissing::default(),
+            is_restricted,
         };
         mapping.rules = SetRules::of(&mapping);
         Ok(mapping)
@@ -128,6 +146,30 @@ impl RelationMapping {
             OnMissing::PassOver => true,
             OnMissing::Restore => operation == Operation::Delete,
             OnMissing::CopyAgain => false,
+        }
+    }
+
+    pub(super) fn restriction(&self) -> error::Result<Option<Restriction>> {
+        if self.is_restricted {
+            self.table.restriction(|name| self.cell_of(name).is_some())
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// The type in which pgmi's own role can hold the values of the column at `index`, without running any code.
+    pub(super) fn staged_type(&self, index: usize) -> &str {
+        let column = self.column(index);
+        if self.table.runs_code_on_input(column) { "text" } else { column.stored_type() }
+    }
+
+    /// The value for the column at `index`, from an expression of its `staged_type`.
+    pub(super) fn unstaged(&self, index: usize, staged: String) -> String {
+        let column = self.column(index);
+        if self.table.runs_code_on_input(column) {
+            format!("{staged}::{}", column.type_info.base.name)
+        } else {
+            staged
         }
     }
 
@@ -278,8 +320,8 @@ pub fn spread<'a>(
 }
 
 /// The source prints text forms under fixed settings. Most read the same under any others.
-fn settings_for(relation: &Relation, source: &Column, target: &TargetColumn) -> Vec<ValueSetting> {
-    let has = |names: &[&str]| relation.text && target.type_info.contains_any_of(names);
+fn settings_for(is_text: bool, source: &Column, target: &TargetColumn) -> Vec<ValueSetting> {
+    let has = |names: &[&str]| is_text && target.type_info.contains_any_of(names);
     let is_converted = source.type_name != target.type_name;
     let had = |prefix: &str| source.type_shape.split(' ').any(|part| part.starts_with(prefix));
 

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod changed_keys;
+pub mod code;
 mod conversion;
 mod copy_format;
 mod description;

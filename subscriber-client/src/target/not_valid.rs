@@ -11,6 +11,7 @@ use super::TargetTable;
 use crate::model::error::{Error, Result, SqlState};
 use crate::model::sql::{ident, pretty};
 use crate::pg::Query;
+use crate::pg::restricted;
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, bind};
 
@@ -110,11 +111,21 @@ impl NotValid {
                     format!("ROW(t.*)::text::{} IS NOT DISTINCT FROM NULL", table.name.quoted())
                 }
             };
-            let found = target.execute(&format!(
-                "{}; SELECT 1 FROM {} t WHERE {is_broken} LIMIT 1",
+            let (own_settings, query) = (
                 settings::user_settings(Scope::Transaction),
-                table.own_rows()
-            ));
+                format!("SELECT 1 FROM {} t WHERE {is_broken} LIMIT 1", table.own_rows()),
+            );
+            let found = match table.restriction(|_| true)? {
+                Some(own) => {
+                    let all = [bind!(own_settings)]
+                        .into_iter()
+                        .chain(restricted::queries(own.role, &[query]));
+                    target
+                        .run_all(all)
+                        .and_then(|mut replies| replies.pop().unwrap_or_default().get(0))
+                }
+                None => target.execute(&format!("{own_settings}; {query}")),
+            };
             match found {
                 Ok(0) => {}
                 Err(error) if !Self::may_explain(&error) => return Err(error),

@@ -7,16 +7,19 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::code::{NEW_CODE, Restriction};
 use super::copy_format::{BINARY_HEADER, BINARY_TRAILER};
 use super::set_writer::SetKind;
-use super::statements::{Kind, Parameter};
+use super::statements::{Kind, Parameter, TEXT_OID};
 use crate::model::error::{Error, Result};
-use crate::pg::{Connection, Reply};
+use crate::model::sql::literal;
+use crate::pg::{Connection, Reply, restricted};
 use crate::store::Activity;
 
 const MAX_QUEUED: usize = 1000;
 /// libpq buffers whatever the socket does not take, so sending waits for the target after this much.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
+const MAX_STORED: usize = 200;
 const MAX_PREPARED: usize = 2000;
 const MAX_USED_ONCE: usize = 16 * MAX_PREPARED;
 
@@ -48,6 +51,8 @@ pub enum Expect {
     },
     /// It is kept for `take_kept`.
     Kept,
+    /// It is the outcome of a restricted operation, and stands for the reply of its last statement.
+    Restricted,
 }
 
 /// A statement's text, and the types of its parameters.
@@ -87,6 +92,14 @@ pub struct Pipeline {
     /// The statements that exist only if what is queued succeeds.
     unconfirmed: Vec<Key>,
     unsent_bytes: usize,
+    /// The statements that wait in the server's settings, to run as another role before anything else does.
+    stored: Option<Stored>,
+}
+
+struct Stored {
+    restriction: Restriction,
+    calls: usize,
+    bytes: usize,
 }
 
 impl Pipeline {
@@ -103,6 +116,7 @@ impl Pipeline {
             kept: Vec::new(),
             unconfirmed: Vec::new(),
             unsent_bytes: 0,
+            stored: None,
         }
     }
 
@@ -118,8 +132,14 @@ impl Pipeline {
     /// Waits for all that was sent, and returns the last reply.
     pub fn finish(&mut self) -> Result<Reply> {
         self.end_copy()?;
+        self.run_stored()?;
         let expected = std::mem::take(&mut self.expected);
-        let replies = self.connection.sync()?;
+        let replies = self.connection.sync().map_err(|error| match error.server() {
+            Some(own) if own.message.contains(NEW_CODE) => Error::concurrent_ddl(
+                "a table on the target has got a new constraint, index, default or trigger".into(),
+            ),
+            _ => error,
+        })?;
         self.unconfirmed.clear();
         let mut last = Reply::default();
         for (reply, expect) in replies.into_iter().zip(expected) {
@@ -133,6 +153,10 @@ impl Pipeline {
                     return Err(Error::fatal(UnexpectedRows));
                 }
                 Expect::Kept => self.kept.push(reply),
+                Expect::Restricted => {
+                    last = Reply::default();
+                    last.rows = reply.get(0).map_err(|_| Error::fatal(UnexpectedRows))?;
+                }
                 _ => last = reply,
             }
         }
@@ -147,6 +171,7 @@ impl Pipeline {
     /// Ends what is in flight, whatever its outcome, so that it can be rolled back.
     pub fn abandon(&mut self) -> Result<()> {
         self.expected.clear();
+        self.stored = None;
         self.kept.clear();
         self.unconfirmed.drain(..).for_each(|key| drop(self.prepared.remove(&key)));
         let outcome = match self.copy.take() {
@@ -165,6 +190,7 @@ impl Pipeline {
         key: Key,
         build: impl FnOnce() -> (Sql, Vec<Parameter>),
     ) -> Result<Arc<Prepared>> {
+        self.run_stored()?;
         if let Some(prepared) = self.prepared.get(&key) {
             return Ok(prepared.clone());
         }
@@ -197,8 +223,83 @@ impl Pipeline {
 
     /// Prepares the unnamed statement, for the next `send`.
     pub fn prepare_once(&mut self, sql: Sql) -> Result<Prepared> {
+        self.run_stored()?;
         self.queue_prepare(c"", &sql)?;
         Ok(Prepared { name: CString::default(), parameters: Vec::new() })
+    }
+
+    /// Queues a statement that runs as another role. `send` queues one that `Statement::stored_for_later` has made, and
+    /// gets the values of its two last parameters. Statements in a row share one restricted operation.
+    pub fn store(
+        &mut self,
+        restriction: &Restriction,
+        expect: Expect,
+        send: impl FnOnce(&mut Self, [Option<&[u8]>; 2]) -> Result<usize>,
+    ) -> Result<()> {
+        let can_join = |stored: &Stored| {
+            stored.restriction == *restriction
+                && stored.calls < MAX_STORED
+                && stored.bytes < MAX_UNSENT_BYTES
+        };
+        if !self.stored.as_ref().is_some_and(can_join) {
+            self.run_stored()?;
+            // The calls last only as long as their transaction, which may end with the next wait for replies.
+            if self.expected.len() + 3 * MAX_STORED >= MAX_QUEUED {
+                self.finish()?;
+            }
+        }
+        let mut stored = self.stored.take().unwrap_or(Stored {
+            restriction: restriction.clone(),
+            calls: 0,
+            bytes: 0,
+        });
+        if let Some(before) = restriction.before().filter(|_| stored.calls == 0) {
+            self.store_text(&mut stored, &before)?;
+        }
+        stored.calls += 1;
+        let rows =
+            if let Expect::Rows(rows) = expect { format!("{rows}:") } else { ":".to_owned() };
+        stored.bytes += send(
+            self,
+            [Some(restricted::setting(stored.calls).as_bytes()), Some(rows.as_bytes())],
+        )?;
+        self.stored = Some(stored);
+        Ok(())
+    }
+
+    /// As `store`, for a statement that has no parameters.
+    pub fn store_plain(&mut self, restriction: &Restriction, statement: &str) -> Result<()> {
+        let sql =
+            format!("SELECT FROM pg_catalog.set_config($1, $2 || {}, true)", literal(statement));
+        self.store(restriction, Expect::Anything, |own, place| {
+            own.prepare_once((sql, vec![TEXT_OID; 2]))?;
+            own.send(c"", &place, false, Expect::Anything).map(|()| statement.len())
+        })
+    }
+
+    /// A call that starts with a dash does not count as the last one.
+    fn store_text(&mut self, stored: &mut Stored, statement: &str) -> Result<()> {
+        stored.calls += 1;
+        let (setting, call) =
+            (literal(restricted::setting(stored.calls)), literal(format!("-:{statement}")));
+        self.send_once(
+            format!("SELECT FROM pg_catalog.set_config({setting}, {call}, true)"),
+            Expect::Anything,
+        )
+    }
+
+    fn run_stored(&mut self) -> Result<()> {
+        let Some(mut stored) = self.stored.take() else { return Ok(()) };
+        if let Some(after) = stored.restriction.after() {
+            self.store_text(&mut stored, &after)?;
+        }
+        self.send_once(restricted::SET_UP.clone(), Expect::Anything)?;
+        self.send_once(restricted::entry(stored.restriction.role, stored.calls), Expect::Restricted)
+    }
+
+    fn send_once(&mut self, statement: String, expect: Expect) -> Result<()> {
+        self.queue_prepare(c"", &(statement, Vec::new()))?;
+        self.send(c"", &[], false, expect)
     }
 
     fn queue_prepare(&mut self, name: &CStr, (text, types): &Sql) -> Result<()> {

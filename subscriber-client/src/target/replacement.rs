@@ -86,8 +86,7 @@ impl<'a> Replacement<'a> {
         key: Option<Vec<usize>>,
         writer: &mut Writer,
     ) -> Result<Self> {
-        let columns =
-            (0..mapping.width()).map(|at| format!("c{at} {}", mapping.column(at).stored_type()));
+        let columns = (0..mapping.width()).map(|at| format!("c{at} {}", mapping.staged_type(at)));
         writer.turn_to(mapping)?;
         writer.execute(&format!(
             "CREATE TEMPORARY TABLE {STAGED} ({}) ON COMMIT DROP",
@@ -176,6 +175,9 @@ impl<'a> Replacement<'a> {
                 table.own_rows()
             ));
         }
+        if !statements.is_empty() {
+            writer.execute(&std::mem::take(&mut statements).join("; "))?;
+        }
         let has_places = table.distribution.as_ref().is_none_or(Distribution::has_one_copy);
         let is_wrong = if has_places { is_wrong } else { self.has_wrong_digest() };
         statements.push(format!("DELETE FROM {} t WHERE {is_wrong}", table.own_rows()));
@@ -185,8 +187,8 @@ impl<'a> Replacement<'a> {
             statements.push(self.insert(&own, &format!("JOIN {KEPT} USING (place)")));
             statements.push(self.insert(&[], "WHERE place IS NULL"));
         }
-        writer.turn_to(mapping)?;
-        writer.execute(&statements.join("; ")).map(drop)
+        let read = [STAGED, WRONG, KEPT];
+        writer.execute_on(mapping, &statements, &read[..if own.is_empty() { 2 } else { 3 }])
     }
 
     fn stored(&self, at: usize) -> String {
@@ -222,7 +224,10 @@ impl<'a> Replacement<'a> {
 
     /// Inserts those of the staged rows that were missing or different, and that `rest` of the query leaves.
     fn insert(&self, own: &[&TargetColumn], rest: &str) -> String {
-        let sent = self.mapping.assigned().map(|at| (self.mapping.column(at), format!("c{at}")));
+        let sent = self
+            .mapping
+            .assigned()
+            .map(|at| (self.mapping.column(at), self.mapping.unstaged(at, format!("c{at}"))));
         let own = own.iter().enumerate().map(|(at, &column)| (column, format!("own{at}")));
         let (names, values): (Vec<String>, Vec<String>) =
             sent.chain(own).map(|(column, value)| (ident(&column.name), value)).unzip();

@@ -56,7 +56,7 @@ impl SetRules {
     /// `None` if each change needs a statement of its own.
     pub(super) fn of(mapping: &RelationMapping) -> Option<Self> {
         let table = &mapping.table;
-        if table.observes_order() {
+        if table.observes_order() || mapping.is_restricted {
             return None;
         }
         let find_by = match (mapping.relation.identity, mapping.lookup_index()) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use super::code::{Code, Restriction};
 use super::distribution::Distribution;
 use super::equality::Equality;
 use super::row_set::Place;
@@ -143,6 +144,8 @@ pub struct TargetTable {
     pub has_rules: bool,
     /// `None` unless Citus manages it.
     pub distribution: Option<Distribution>,
+    /// `None` if no untrusted role owns anything in the database.
+    pub code: Option<Code>,
 }
 
 impl TargetTable {
@@ -226,6 +229,24 @@ impl TargetTable {
     /// Whether code on the target can see in which order rows arrive.
     pub fn observes_order(&self) -> bool {
         self.triggers.is_some() || self.has_rules
+    }
+
+    /// For writes that give a value to the columns that meet `is_sent`. It fails if no role is safe to write as.
+    pub fn restriction(&self, is_sent: impl Fn(&str) -> bool) -> Result<Option<Restriction>> {
+        let Some(code) = &self.code else { return Ok(None) };
+        let name = self.name.to_string();
+        let is_sent = |number: i16| {
+            self.columns.iter().any(|column| column.number == number && is_sent(&column.name))
+        };
+        match code.restriction(&name, is_sent)? {
+            Some(_) if self.is_of_citus() => Err(code.refusal_under_citus(&name)),
+            restriction => Ok(restriction),
+        }
+    }
+
+    /// Whether reading a value of this column's type runs code of an untrusted role, even without the column's own domain.
+    pub fn runs_code_on_input(&self, column: &TargetColumn) -> bool {
+        self.code.as_ref().is_some_and(|code| code.is_nested_in(column.number))
     }
 
     /// Whether code on the target can change or drop a row as it arrives.

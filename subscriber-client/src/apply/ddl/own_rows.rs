@@ -124,17 +124,11 @@ impl DdlTables<'_> {
             let is_empty = !find_empty(target, described.as_slice())?.is_empty();
             target.execute("SET LOCAL search_path = ''")?;
             if !is_empty {
-                let publication =
-                    self.setup.options.publications.first().map_or("", String::as_str);
-                let fix = match found.is_unlogged {
-                    true => format!("ALTER TABLE {name} SET LOGGED;"),
-                    false => format!("ALTER PUBLICATION {publication} ADD TABLE {name};"),
-                };
                 return Err(Error::stop(
                     format!(
                         "the source has replaced {name} by a table that is not published, so the target's would be empty"
                     ),
-                    format!("on the source, run: {fix}"),
+                    found.fix,
                 ));
             }
         }

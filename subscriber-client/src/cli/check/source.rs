@@ -5,11 +5,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::{Report, plugin};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, Side};
 use crate::model::oid::SourceOid;
 use crate::model::options::{Plugin, SubscriptionOptions};
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::leftovers::{self, Leftovers};
+use crate::source::publishing::Needs;
+use crate::source::standby_refusal;
 use crate::source::{PublishedTables, ReplicationConnection, SourceInfo, slot};
 
 /// What the target's checks need to know of the source.
@@ -33,6 +35,9 @@ pub(super) fn check(
     report.require(
         info.slot.iter().try_for_each(|found| found.check_ours(&endpoints.slot, options.plugin)),
     );
+    if info.takes_any_standby {
+        report.fail(&standby_refusal(Side::Source));
+    }
     let room = check_room(&mut connection, &info, report);
     let (has_slot, has_sender) = report.require(room)?;
     let limits = check_slot_limits(&mut connection, report);
@@ -166,31 +171,23 @@ fn check_tables(
         schema: String,
         may_read: bool,
         hides_rows: bool,
-        has_identity: bool,
     }
     let fingerprints = || published.tables.iter().map(|table| &table.fingerprint);
-    let changing = fingerprints().filter(|table| table.actions.contains(['u', 'd']));
-    let changing = changing.flat_map(|table| table.oids());
-    let (oids, changing): (Vec<SourceOid>, Vec<SourceOid>) =
-        (fingerprints().map(|table| table.oid).collect(), changing.collect());
+    let oids: Vec<SourceOid> = fingerprints().map(|table| table.oid).collect();
     // pg_dump locks every table, which takes the privilege to read it.
     let tables: Vec<Table> = source.select(bind!(
         "SELECT oid::regclass AS name, relnamespace::regnamespace AS schema, \
-         NOT (is_published AND $3 OR $4 AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl')) \
+         NOT (is_published AND $2 OR $3 AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl')) \
              OR has_schema_privilege(relnamespace, 'USAGE') AND has_any_column_privilege(oid, 'SELECT') AS may_read, \
-         is_published AND $3 AND row_security_active(oid) AS hides_rows, \
-         oid NOT IN (SELECT unnest($2::oid[])) OR relkind = 'p' OR relreplident = 'f' OR EXISTS ( \
-             SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid \
-             AND (indisreplident OR indisprimary AND relreplident = 'd')) AS has_identity \
+         is_published AND $2 AND row_security_active(oid) AS hides_rows \
          FROM pg_class c, LATERAL (SELECT oid IN (SELECT unnest($1::oid[]))) AS p (is_published) \
          WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 ORDER BY oid::regclass::text",
         oids,
-        changing,
         !options.no_copy,
         options.copy_schema,
     ))?;
     let (user, failures) = (source.user(), report.failures);
-    for Table { name, schema, may_read, hides_rows, has_identity } in &tables {
+    for Table { name, schema, may_read, hides_rows } in &tables {
         if !may_read {
             report.fail(&Error::stop(
                 format!("role {user} may not read {name} on the source"),
@@ -203,10 +200,20 @@ fn check_tables(
                 format!("on the source, run: ALTER ROLE {user} BYPASSRLS;"),
             ));
         }
-        if !has_identity {
+    }
+    let changing =
+        published.tables.iter().filter(|table| table.fingerprint.actions.contains(['u', 'd']));
+    let publications = published.arguments();
+    for (name, needs) in Needs::of(changing.map(|table| &table.name), source)?.each() {
+        if !needs.are_met_by(&publications, source)? {
+            let why = if needs.lacks_identity() {
+                "has no replica identity"
+            } else {
+                "has a generated column in its replica identity that is not published"
+            };
             report.warn(
-                &format!("{name} has no replica identity, so UPDATE and DELETE on it fail while it is published"),
-                &format!("on the source, add a primary key that is not deferrable, or run: ALTER TABLE {name} REPLICA IDENTITY FULL;"),
+                &format!("{name} {why}, so UPDATE and DELETE on it fail while it is published"),
+                &needs.fix(&publications, "", source)?,
             );
         }
     }

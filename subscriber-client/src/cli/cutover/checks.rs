@@ -11,7 +11,7 @@ use crate::model::error::{Error, Result};
 use crate::model::oid::TargetOid;
 use crate::model::sql::TableName;
 use crate::pg::Connection;
-use crate::schema::{execute, materialized_views, sequences, statistics};
+use crate::schema::{execute, materialized_views, refusals, sequences, statistics};
 use crate::source::leftovers;
 use crate::supervisor::cutover::Cutover;
 use crate::supervisor::stand_in::Client;
@@ -77,6 +77,9 @@ impl<'a> Checks<'a> {
         if !execute::run(&mut target, &self.client.endpoints.slot, Stage::CaughtUp)? {
             let fix = "correct the rows, or delete its row in pgmi.deferred_ddl";
             self.require::<()>(Err(Error::stop("a foreign key could not be created", fix)))?;
+        }
+        if target.holds(refusals::HOLDS_CRON_JOBS)? {
+            say("pg_cron starts no job on the target; switch it on there after the cutover");
         }
         // The schemas are compared on both sides of the slow work: to fail early, and since DDL may run meanwhile.
         if !self.arguments.dry_run {

@@ -30,15 +30,6 @@ impl Command {
         self.statement.as_ref().is_some_and(|statement| statement.find(words).is_some())
     }
 
-    /// Whether it is a GRANT or REVOKE with nothing to do if the object that it names is missing.
-    pub fn grants_on_one_object(&self) -> bool {
-        self.statement.as_ref().filter(|_| self.is_grant()).is_some_and(|statement| {
-            let objects = statement.find("on").zip(statement.find("to").or(statement.find("from")));
-            objects
-                .is_some_and(|(on, end)| !statement.find_all(",").any(|at| (on..end).contains(&at)))
-        })
-    }
-
     /// Whether it may drop a table, a column, a view or a function.
     pub fn may_drop(&self) -> bool {
         let drops_a_property = |statement: &Lexed, at: usize| {
@@ -53,6 +44,14 @@ impl Command {
                         .find_all("drop")
                         .any(|at| !drops_a_property(statement, at) || self.has_words("cascade"))
                 })
+    }
+
+    /// Everybody may call a new function, so even with no grants this must follow.
+    fn closes_routine(&self) -> bool {
+        ["function", "procedure", "routine", "functions", "procedures", "routines"]
+            .iter()
+            .any(|kind| self.has_words(kind))
+            && self.grant().is_some_and(|grant| grant.is_only_revoke_from_all())
     }
 
     /// The name of the partition that it attaches or detaches, as it was typed.
@@ -92,7 +91,9 @@ impl Command {
                     .iter()
                     .any(|on| self.has_words(on))
             || self.tag == "ALTER LARGE OBJECT"
-            || options.no_acl && (self.is_grant() || self.tag == "ALTER DEFAULT PRIVILEGES");
+            || options.no_acl
+                && (self.is_grant() && !self.closes_routine()
+                    || self.tag == "ALTER DEFAULT PRIVILEGES");
         if is_left_out {
             return Ok(None);
         }
@@ -100,6 +101,9 @@ impl Command {
             return Err(Error::fatal(format!(
                 "the source could not describe its objects: {failure}"
             )));
+        }
+        if let Some(grant) = self.grant() {
+            return Ok((!grant.objects.is_empty()).then(|| grant.on(&grant.objects)));
         }
         if self.fills_new_table() {
             return Ok(self.facts.tables.iter().find(|table| table.is_created).map(create_table));
@@ -304,18 +308,6 @@ mod tests {
                 .sql(SchemaOptions { no_owner: true, no_acl: true, is_way_back: false }, None)
                 .unwrap();
             assert_eq!(sql.as_deref(), expected);
-        }
-    }
-
-    #[test]
-    fn a_grant_on_several_objects_is_told_from_one_on_a_single_object() {
-        for (tag, text, expected) in [
-            ("GRANT", "GRANT SELECT (a, b), INSERT ON t TO x, y", true),
-            ("REVOKE", "REVOKE EXECUTE ON FUNCTION f(int, int) FROM x, y", true),
-            ("REVOKE", "REVOKE ALL ON scratch, secrets FROM x", false),
-            ("ALTER TABLE", "ALTER TABLE t OWNER TO x", false),
-        ] {
-            assert_eq!(command(tag, text).grants_on_one_object(), expected, "{text}");
         }
     }
 

@@ -7,8 +7,8 @@ use crate::model::captured::Table;
 use crate::model::error::Result;
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, ident};
-use crate::pg::settings::{self, Scope};
 use crate::pg::{Connection, bind};
+use crate::target::code;
 
 /// The names of some tables' columns, by table and number.
 #[derive(Default)]
@@ -58,8 +58,8 @@ impl Columns {
             if tables.is_empty() {
                 continue;
             }
-            let differing: Vec<(String, bool)> = target.column(bind!(
-                "SELECT json_build_array(c.oid::regclass, atthasmissing) FROM pg_class c JOIN pg_attribute ON attrelid = c.oid \
+            let differing: Vec<(TargetOid, String, bool)> = target.column(bind!(
+                "SELECT json_build_array(c.oid::int8, c.oid::regclass, atthasmissing) FROM pg_class c JOIN pg_attribute ON attrelid = c.oid \
                  WHERE c.oid = ANY ($1) AND relkind = 'r' AND attname = $2 AND (attmissingval::text::text[])[1] IS DISTINCT FROM $3",
                 tables,
                 column.name,
@@ -68,20 +68,17 @@ impl Columns {
             // If the new column has no default, the value that the source has recorded is that child's.
             let had_child =
                 self.0.iter().any(|(own, name)| *name == column.name && before.0.contains_key(own));
-            for (name, has_default) in differing {
+            for (oid, name, has_default) in differing {
                 if had_child && !has_default {
                     is_certain = false;
                     continue;
                 }
-                target.run_all([
-                    bind!(format!("SELECT {}", settings::user_search_path(Scope::Transaction))),
-                    bind!(format!(
-                        "UPDATE ONLY {name} SET {} = {}",
-                        ident(&column.name),
-                        sql::nullable(column.old_rows_value.as_ref())
-                    )),
-                    "SET LOCAL search_path = ''".into(),
-                ])?;
+                let value = sql::nullable(column.old_rows_value.as_ref());
+                code::execute_on(
+                    oid,
+                    vec![format!("UPDATE ONLY {name} SET {} = {value}", ident(&column.name))],
+                    target,
+                )?;
             }
         }
         Ok(is_certain)

@@ -8,6 +8,7 @@
 mod adapt;
 pub mod columns;
 mod command;
+mod grants;
 pub(super) mod lexer;
 mod names;
 pub mod outcome;

@@ -7,7 +7,8 @@ use crate::model::captured::Table;
 use crate::model::error::{Error, Result};
 use crate::model::oid::TargetOid;
 use crate::model::sql::{self, TableName, ident, pretty};
-use crate::pg::{Connection, Query, Transaction, bind};
+use crate::pg::{Connection, Transaction, bind};
+use crate::target::code;
 use crate::target::{Distribution, IdentityColumns, truncate_statements};
 
 #[derive(Deserialize)]
@@ -108,11 +109,11 @@ pub fn empty(tables: &[TargetOid], target: &mut Transaction) -> Result<()> {
     for (oid, name) in names {
         let table = (name.clone(), distributions.get(&oid));
         if let Some(statements) = truncate_statements(&[table], IdentityColumns::Continue)
-            && target.attempt(|target| target.run_all(statements.iter().map(Query::from)))?.is_ok()
+            && target.attempt(|target| code::execute_on(oid, statements, target))?.is_ok()
         {
             continue;
         }
-        target.execute(&format!("DELETE FROM {name}"))?;
+        code::execute_on(oid, vec![format!("DELETE FROM {name}")], target)?;
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use crate::model::oid::TargetOid;
 use crate::model::sql;
 use crate::pg::settings::{self, Scope};
 use crate::pg::{Query, Transaction, bind};
+use crate::target::code;
 
 /// Each table that stores rows, with the numbers of its stored columns.
 #[derive(Default)]
@@ -60,13 +61,10 @@ impl SetAside {
                     sql::list(columns.iter().map(|(.., number)| format!("c{number}")))
                 )
             });
-            run_as_user(
-                insert
-                    .into_iter()
-                    .chain([format!("DROP TABLE pg_temp.pgmi_aside_{oid}")])
-                    .collect(),
-                target,
-            )?;
+            // Only this session can see a temporary table, and it is gone before any other table's code runs.
+            target.execute(&format!("GRANT SELECT ON pg_temp.pgmi_aside_{oid} TO PUBLIC"))?;
+            code::execute_on(oid, insert.into_iter().collect(), target)?;
+            target.execute(&format!("DROP TABLE pg_temp.pgmi_aside_{oid}"))?;
         }
         Ok(())
     }

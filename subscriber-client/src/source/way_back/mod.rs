@@ -7,6 +7,7 @@
 use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use serde::Deserialize;
 
+use super::publishing::{HAS_KEY, HAS_VIRTUAL_COLUMN};
 use super::slot;
 use crate::model::error::{Result, SqlState};
 use crate::model::oid::SourceOid;
@@ -18,10 +19,7 @@ pub const TRIGGER_PREFIX: &str = "pgmi_way_back";
 /// It marks the publication as pgmi's, and with it the slot, which is made after it and dropped before it. The
 /// OID and the former setting of each table that has got REPLICA IDENTITY FULL follow.
 const COMMENT: &str = "The way back from a pgmi cutover. pgmi drop removes it.";
-/// These two are conditions on a row `c` of `pg_class`.
-const HAS_KEY: &str = "EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid \
-    AND (indisreplident AND relreplident = 'i' OR indisprimary AND relreplident = 'd'))";
-const HAS_VIRTUAL_COLUMN: &str = "EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)";
+
 /// What follows FROM, for the tables `c` in the comment of the publication `$1`. `own[2]` is the former setting.
 const GIVEN_FULL: &str = "regexp_matches((SELECT obj_description(oid, 'pg_publication') FROM pg_publication WHERE pubname = $1::text), \
     ' ([0-9]+)([a-z])', 'g') AS own JOIN pg_class c ON c.oid = own[1]::oid WHERE relreplident = 'f'";

@@ -16,13 +16,14 @@ use crate::model::sql::{self, TableName};
 use crate::model::table::TableState;
 use crate::pg::{Connection, Endpoints, bind};
 use crate::source::slot::{self, Creation};
+use crate::source::standby_refusal;
 use crate::source::way_back::{self, Publication, Unlisted};
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, SourceInfo, SourceTable, capture,
     pgoutput_limits,
 };
 use crate::store::cutover::{self, Phase};
-use crate::store::{FollowedSource, Subscription, schema, tables};
+use crate::store::{FollowedSource, Subscription, access, schema, tables};
 use crate::supervisor::TableList;
 use crate::target::{Catalog, Writer, read_names};
 use crate::telemetry::failpoint::crash_point;
@@ -105,6 +106,9 @@ fn check_server(
     if info.wal_level != "logical" {
         let fix = "on the target, run ALTER SYSTEM SET wal_level = logical; and restart it";
         return refuse(format!("the target has wal_level = {}", info.wal_level), fix);
+    }
+    if info.takes_any_standby {
+        return Err(standby_refusal(target.side()));
     }
     let is_taken = info.slot.is_some()
         || target.holds(bind!("$1 IN (SELECT pubname FROM pg_publication)", name))?;
@@ -295,12 +299,13 @@ pub(super) fn prepare(
         timeline: identity.timeline,
         is_standby: false,
     };
-    let mut source = source.begin()?;
-    schema::create_or_migrate(&mut source)?;
-    Subscription::save(&mut source, &name, &followed, (identity.wal_end, None), &options)?;
-    tables.save(&mut source, &name, &[])?;
-    cutover::set(&mut source, &name, Some(Phase::ReversePreparing))?;
-    source.commit()
+    let mut transaction = source.begin()?;
+    schema::create_or_migrate(&mut transaction)?;
+    Subscription::save(&mut transaction, &name, &followed, (identity.wal_end, None), &options)?;
+    tables.save(&mut transaction, &name, &[])?;
+    cutover::set(&mut transaction, &name, Some(Phase::ReversePreparing))?;
+    transaction.commit()?;
+    access::adjust(source)
 }
 
 /// Records the target's tables that are no part of the move. A partitioned table is a part if one of its partitions is.

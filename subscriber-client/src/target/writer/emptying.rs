@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::Writer;
 use crate::model::error::{Result, SqlState};
 use crate::model::sql;
-use crate::pg::citus;
+use crate::pg::{citus, restricted};
+use crate::target::code::Restriction;
 use crate::target::{Distribution, TargetTable};
 
 /// How tables were emptied.
@@ -55,16 +56,45 @@ impl Writer {
         self.finish()?;
         let named: Vec<(String, Option<&Distribution>)> =
             tables.iter().map(|table| (table.own_rows(), table.distribution.as_ref())).collect();
-        if let Some(statements) = truncate_statements(&named, identity) {
+        // Only a trigger runs code here. Tables that refer to each other must be truncated together, so as one role.
+        let restrictions = tables.iter().map(|table| {
+            if table.observes_order() { table.restriction(|_| true) } else { Ok(None) }
+        });
+        let restrictions: Vec<Option<Restriction>> = restrictions.collect::<Result<_>>()?;
+        let role = restrictions
+            .iter()
+            .flatten()
+            .next()
+            .map(|own| Restriction { forced_table: None, ..own.clone() });
+        let is_one_role = restrictions
+            .iter()
+            .flatten()
+            .all(|own| Some(own.role) == role.as_ref().map(|first| first.role));
+        if let Some(statements) = truncate_statements(&named, identity).filter(|_| is_one_role) {
             let truncate = |writer: &mut Self| {
-                statements.iter().try_for_each(|statement| writer.execute(statement).map(drop))
+                statements
+                    .iter()
+                    .try_for_each(|statement| writer.execute_under(role.as_ref(), statement))
             };
             match self.attempt(truncate)? {
                 Err(error) if error.sqlstate() == Some(SqlState::FEATURE_NOT_SUPPORTED) => {}
+                Err(error) if restricted::lacks_privilege(&error) => {}
                 outcome => return outcome.map(|()| Emptied::Truncated),
             }
         }
-        let deletes = tables.iter().map(|table| format!("DELETE FROM {}", table.own_rows()));
-        self.execute(&sql::join(deletes, "; ")).map(|_| Emptied::Deleted)
+        for (table, restriction) in tables.iter().zip(&restrictions) {
+            self.execute_under(restriction.as_ref(), &format!("DELETE FROM {}", table.own_rows()))?;
+        }
+        Ok(Emptied::Deleted)
+    }
+
+    fn execute_under(&mut self, restriction: Option<&Restriction>, statement: &str) -> Result<()> {
+        match restriction {
+            Some(restriction) => self
+                .pipeline
+                .store_plain(restriction, statement)
+                .and_then(|()| self.finish().map(drop)),
+            None => self.execute(statement).map(drop),
+        }
     }
 }

@@ -53,7 +53,12 @@ impl Writer {
             || bytes > COPY_BYTES
             || continues_copy
             || mapping.table.has_rules;
-        if has_columns && suits_copy && !suits_set {
+        // Making the temporary table costs as much as this many statements.
+        let is_few = rows.len() < MIN_COPIED_OVER_SET && bytes <= MAX_INSERT_SET_BYTES;
+        if has_columns && mapping.is_restricted && !is_few {
+            return self.load_restricted(mapping, rows);
+        }
+        if has_columns && suits_copy && !suits_set && !mapping.is_restricted {
             return self.copy(mapping, rows);
         }
         let (mut cells, mut set) = (Vec::new(), RowSet::new(mapping));

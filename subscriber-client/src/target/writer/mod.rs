@@ -3,13 +3,14 @@
 mod converted_values;
 mod emptying;
 mod inserts;
+mod restricted;
 mod workers;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use pgmi_wire::Cell;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::converted_values::ChangedValue;
 pub use self::emptying::{Emptied, IdentityColumns, truncate_statements};
@@ -50,6 +51,10 @@ pub struct Writer {
     fixed: FixedSettings,
     /// The tables that the open transaction has written to, with the digests of their names.
     written: FxHashMap<TargetOid, i64>,
+    /// Those whose code it has looked at, under a lock that it still holds.
+    checked: FxHashSet<TargetOid>,
+    /// Whether the target's own DateStyle prints a time with an offset, and not with a zone's ambiguous abbreviation.
+    prints_offsets: bool,
     /// `None` unless the server loads Citus.
     workers: Option<Workers>,
     /// By mapping, for the open transaction, whose locks keep them true.
@@ -88,6 +93,7 @@ impl Writer {
                 differing.push(setting);
             }
         }
+        let prints_offsets = own.get::<String>(0)?.starts_with("ISO");
         let workers = connection.loads_citus.then(Workers::default);
 
         let pipeline = Pipeline::new(connection, activity);
@@ -96,6 +102,8 @@ impl Writer {
             differing,
             fixed: FixedSettings::NeverAny,
             written: FxHashMap::default(),
+            checked: FxHashSet::default(),
+            prints_offsets,
             workers,
             unique_expressions: FxHashMap::default(),
         })
@@ -286,6 +294,15 @@ impl Writer {
     pub fn make_way(&mut self, mapping: &RelationMapping, cells: &[Cell]) -> Result<()> {
         let statement = self.unique_expressions(mapping)?.statement(mapping, cells);
         self.turn_to(mapping)?;
+        if let Some(restriction) = mapping.restriction()? {
+            return self.queue_restricted(
+                (mapping, &restriction),
+                None,
+                || statement,
+                cells,
+                Expect::Anything,
+            );
+        }
         let values: Vec<_> = values(&statement.parameters, cells).collect();
         let prepared = self.pipeline.prepare_once((statement.sql.clone(), statement.types()))?;
         self.pipeline.send(&prepared.name, &values, !mapping.relation.text, Expect::Anything)
@@ -344,6 +361,12 @@ impl Writer {
 
     /// Comes before every statement on the mapping's table.
     pub(super) fn turn_to(&mut self, mapping: &RelationMapping) -> Result<()> {
+        if mapping.is_restricted && !self.prints_offsets {
+            return self.turn_to_with(
+                mapping,
+                &[&mapping.fixed_settings[..], &[ValueSetting::DateStyle]].concat(),
+            );
+        }
         self.turn_to_with(mapping, &mapping.fixed_settings)
     }
 
@@ -358,6 +381,7 @@ impl Writer {
 
     fn note_written(&mut self, table: &TargetTable) -> Result<()> {
         self.written.insert(table.oid, table.name_digest);
+        self.check_for_new_code(table)?;
         self.prepare_workers(table)
     }
 
@@ -372,6 +396,7 @@ impl Writer {
             )
         });
         self.queue_distribution_check()?;
+        self.checked.clear();
         self.unique_expressions.clear();
         if self.written.is_empty() {
             return Ok(());
@@ -386,6 +411,7 @@ impl Writer {
 
     fn undo(&mut self, rollback: &str) -> Result<()> {
         self.pipeline.abandon()?;
+        self.checked.clear();
         self.workers.iter_mut().for_each(|workers| workers.are_set_up = false);
         self.unique_expressions.clear();
         if self.fixed != FixedSettings::NeverAny {
@@ -419,7 +445,12 @@ impl Writer {
         cells: &[Cell],
         expect: Expect,
     ) -> Result<()> {
-        self.turn_to(mapping)?;
+        // This one does not name the table, and also runs after a rollback.
+        if kind == Kind::ShowKey {
+            self.fix_settings(&mapping.fixed_settings)?;
+        } else {
+            self.turn_to(mapping)?;
+        }
         let kind = if kind == Kind::Update && mapping.may_need_new_row(cells) {
             Kind::Replace
         } else {
@@ -430,9 +461,19 @@ impl Writer {
         } else {
             Vec::new()
         };
-        let prepared = self.pipeline.prepare(Key::Row(mapping.id, kind, unchanged), || {
-            let statement = Statement::new(mapping, kind, cells);
-            ((statement.sql.clone(), statement.types()), statement.parameters)
+        let (key, build) =
+            (Key::Row(mapping.id, kind, unchanged), || Statement::new(mapping, kind, cells));
+        if let Some(restriction) = mapping.restriction()?.filter(|_| kind != Kind::ShowKey) {
+            return self.queue_restricted((mapping, &restriction), Some(key), build, cells, expect);
+        }
+        let prepared = self.pipeline.prepare(key, || {
+            let statement = build();
+            let types = if mapping.is_restricted {
+                statement.harmless_types(mapping)
+            } else {
+                statement.types()
+            };
+            ((statement.sql, types), statement.parameters)
         })?;
         let values: Vec<_> = values(&prepared.parameters, cells).collect();
         self.pipeline.send(&prepared.name, &values, !mapping.relation.text, expect)

@@ -1,8 +1,8 @@
 //! A prefix and a suffix that all values share, and what lies between them.
 
-use super::bytes::{self, Pattern, tag};
+use super::bytes;
 use super::list::ByteList;
-use super::{Reader, Writer};
+use super::shared::{Pattern, Reader, Writer, common_affix, tag};
 use crate::Layout;
 use crate::cursor::Put;
 use crate::error::Result;
@@ -15,13 +15,6 @@ pub(super) struct Affix<'a> {
     suffix: &'a [u8],
 }
 
-pub(super) fn shared<'a>(
-    a: impl Iterator<Item = &'a u8>,
-    b: impl Iterator<Item = &'a u8>,
-) -> usize {
-    a.zip(b).take_while(|(a, b)| a == b).count()
-}
-
 /// The length that nearly all of the sample reaches, so that one outlier does not decide it.
 fn common_length(sample: &[&[u8]], length: impl Fn(&[u8]) -> usize) -> usize {
     let mut lengths: Vec<usize> = sample.iter().map(|value| length(value)).collect();
@@ -32,11 +25,11 @@ fn common_length(sample: &[&[u8]], length: impl Fn(&[u8]) -> usize) -> usize {
 impl<'a> Affix<'a> {
     pub fn of(sample: &[&'a [u8]]) -> Option<Self> {
         let like = |model: &'a [u8]| {
-            let prefix = common_length(sample, |value| shared(model.iter(), value.iter()));
+            let prefix = common_length(sample, |value| common_affix(model.iter(), value.iter()));
             // Digits are left with the rest of their number, which `Decimal` takes whole.
             let digits = model[..prefix].iter().rev().take_while(|byte| byte.is_ascii_digit());
             let (prefix, rest) = model.split_at(prefix - digits.count());
-            let suffix = common_length(sample, |v| shared(rest.iter().rev(), v.iter().rev()));
+            let suffix = common_length(sample, |v| common_affix(rest.iter().rev(), v.iter().rev()));
             Self { prefix, suffix: &rest[rest.len() - suffix..] }
         };
         // Two models, since one of them may be the outlier.

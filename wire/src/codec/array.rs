@@ -1,8 +1,9 @@
 //! Arrays in their binary form: their headers, their lengths, and all their elements as a column.
 
-use super::bytes::{self, Pattern, tag};
+use super::bytes;
+use super::ints;
 use super::list::ByteList;
-use super::{Reader, Writer, ints};
+use super::shared::{Pattern, Reader, Writer, tag};
 use crate::column::{ColumnData, NULL, VALUE};
 use crate::error::{Error, Result};
 use crate::limits::BATCH_ROWS;

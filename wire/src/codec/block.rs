@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use zstd::zstd_safe::{CCtx, DCtx};
 
-use super::{Reader, Writer};
+use super::shared::{Reader, Writer};
 use crate::cursor::Put;
 use crate::error::{Error, Result};
 use crate::limits::BLOCK_BYTES;

@@ -1,26 +1,10 @@
 //! Lists of byte strings: the choice of a codec from a sample, and the codecs that only route.
 
 use super::list::ByteList;
-use super::{Reader, Writer, sample_positions};
+use super::shared::{Pattern, Reader, Writer, sample_positions, tag};
 use super::{affix, array, block, decimal, dictionary, front, hex, ints, lanes, numeric, padded};
 use crate::Layout;
 use crate::error::{Error, Result};
-
-pub(super) mod tag {
-    pub const PLAIN: u8 = 0;
-    pub const CONSTANT: u8 = 1;
-    pub const SPLIT: u8 = 2;
-    pub const DICTIONARY: u8 = 3;
-    pub const NUMERIC: u8 = 4;
-    pub const LANES: u8 = 5;
-    pub const DECIMAL: u8 = 6;
-    pub const HEX: u8 = 7;
-    pub const UUID_TEXT: u8 = 8;
-    pub const PADDED: u8 = 9;
-    pub const AFFIX: u8 = 10;
-    pub const FRONT: u8 = 11;
-    pub const ARRAY: u8 = 12;
-}
 
 const SAMPLE_SIZE: usize = 32;
 /// With fewer values a sample says little, and a codec's tables cost more than they save.
@@ -28,18 +12,6 @@ const MIN_SAMPLED: usize = 16;
 /// A few arrays of this size hold enough elements for the codecs.
 const LONG_ARRAY_BYTES: usize = 1024;
 const DEEPEST_CHOICE: usize = 4;
-
-/// A codec for values of one form. The values that do not have it are split off.
-pub(super) trait Pattern {
-    fn fits(&self, value: &[u8]) -> bool;
-
-    /// Writes nothing and gives `None` unless every value fits.
-    fn write(&self, values: &ByteList, writer: &mut Writer) -> Option<()>;
-
-    fn fits_most(&self, sample: &[&[u8]]) -> bool {
-        sample.iter().filter(|value| self.fits(value)).count() * 4 >= sample.len() * 3
-    }
-}
 
 pub(crate) fn write(values: &ByteList, layout: Layout, writer: &mut Writer) {
     if values.len() == 0 {

@@ -1,8 +1,9 @@
 //! Text that is a whole number, perhaps padded with zeros to a fixed width.
 
-use super::bytes::{self, Pattern, tag};
+use super::bytes;
+use super::ints;
 use super::list::ByteList;
-use super::{Reader, Writer, ints};
+use super::shared::{Pattern, Reader, Writer, tag};
 use crate::error::{Error, Result};
 
 const MAX_DIGITS: usize = 18;

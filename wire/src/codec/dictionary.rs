@@ -2,9 +2,10 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::bytes::{self, tag};
+use super::bytes;
+use super::ints;
 use super::list::ByteList;
-use super::{Reader, Writer, ints, sample_positions};
+use super::shared::{Reader, Writer, sample_positions, tag};
 use crate::Layout;
 use crate::cursor::Put;
 use crate::error::{Error, Result};

@@ -1,10 +1,10 @@
 //! Front coding, for sorted keys and paths: how much each value shares with the one before it,
 //! and the rest.
 
-use super::affix::shared;
-use super::bytes::{self, tag};
+use super::bytes;
+use super::ints;
 use super::list::ByteList;
-use super::{Reader, Writer, ints, sample_positions};
+use super::shared::{Reader, Writer, common_affix, sample_positions, tag};
 use crate::Layout;
 use crate::error::{Error, Result};
 
@@ -13,7 +13,7 @@ const SAMPLED_PAIRS: usize = 32;
 fn neighbours_share_most(values: &ByteList) -> bool {
     let (mut common, mut total) = (0, 0);
     for index in sample_positions(values.len() - 1, SAMPLED_PAIRS) {
-        common += shared(values.get(index).iter(), values.get(index + 1).iter());
+        common += common_affix(values.get(index).iter(), values.get(index + 1).iter());
         total += values.get(index + 1).len();
     }
     common * 3 > total * 2
@@ -25,7 +25,7 @@ pub(super) fn write(values: &ByteList, writer: &mut Writer) -> Option<()> {
         let mut lengths = Vec::with_capacity(values.len());
         let mut rests = ByteList::default();
         for value in values.iter() {
-            let length = shared(previous.iter(), value.iter());
+            let length = common_affix(previous.iter(), value.iter());
             lengths.push(length as i64);
             rests.push(&value[length..]);
             previous = value;

@@ -4,9 +4,10 @@ use faster_hex::{
     CheckCase, hex_check_with_case, hex_decode_with_case, hex_encode, hex_encode_upper,
 };
 
-use super::bytes::{self, Pattern, tag};
+use super::bytes;
 use super::list::ByteList;
-use super::{Reader, Writer, block, ints};
+use super::shared::{Pattern, Reader, Writer, tag};
+use super::{block, ints};
 use crate::Layout;
 use crate::error::{Error, Result};
 

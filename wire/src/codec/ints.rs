@@ -1,6 +1,7 @@
 //! Lists of integers: the values of number columns, and the lengths and indexes of other codecs.
 
-use super::{Reader, Writer, pco};
+use super::pco;
+use super::shared::{Reader, Writer};
 use crate::Layout;
 use crate::cursor::{Put, within};
 use crate::error::{Error, Result};

@@ -1,8 +1,8 @@
 //! Values made of big-endian integers, such as intervals and UUIDs, as one list per field.
 
-use super::bytes::{Pattern, tag};
+use super::ints;
 use super::list::ByteList;
-use super::{Reader, Writer, ints};
+use super::shared::{Pattern, Reader, Writer, tag};
 use crate::Layout;
 use crate::cursor::Put;
 use crate::error::{Error, Result};

@@ -1,8 +1,9 @@
 //! `numeric` values as a display scale and a scaled integer.
 
-use super::bytes::{self, Pattern, tag};
+use super::bytes;
+use super::ints;
 use super::list::ByteList;
-use super::{Reader, Writer, ints};
+use super::shared::{Pattern, Reader, Writer, tag};
 use crate::error::{Error, Result};
 
 const BASE: u64 = 10_000;

@@ -1,8 +1,9 @@
 //! Text that ends in spaces, as `char(n)` does: the full lengths, and the text without them.
 
-use super::bytes::{self, tag};
+use super::bytes;
+use super::ints;
 use super::list::ByteList;
-use super::{Reader, Writer, ints};
+use super::shared::{Reader, Writer, tag};
 use crate::Layout;
 use crate::error::{Error, Result};
 

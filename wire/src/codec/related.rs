@@ -1,7 +1,8 @@
 //! A column in terms of an earlier one: integers as differences, bytes as the values that differ.
 
 use super::list::ByteList;
-use super::{Reader, Writer, bytes, ints, sample_positions};
+use super::shared::{Reader, Writer, sample_positions};
+use super::{bytes, ints};
 use crate::Layout;
 use crate::column::ColumnData;
 use crate::error::Result;

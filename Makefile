@@ -44,10 +44,10 @@ test-slow:
 test-versions:
 	$(FOR_TEST) scripts/test-versions.sh $(ARGS)
 
-# Release 0.2. Release 0.1 is 5877b69.
-RELEASE_COMMIT ?= 59ca936
+# The commits of releases 0.1 and 0.2.
+RELEASES ?= 5877b69 59ca936
 test-release:
-	$(FOR_TEST) scripts/test-release.sh $(RELEASE_COMMIT)
+	$(FOR_TEST) scripts/test-release.sh $(RELEASES)
 
 FUZZ_SECONDS ?= 1200
 FUZZ_TARGETS ?= decode pgoutput
@@ -58,4 +58,4 @@ package: build
 	$(FOR_BUILD) scripts/package.sh
 
 test-package: package
-	$(FOR_BUILD) scripts/test-package.sh $(RELEASE_COMMIT)
+	$(FOR_BUILD) scripts/test-package.sh $(lastword $(RELEASES))

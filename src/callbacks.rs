@@ -178,7 +178,8 @@ unsafe extern "C-unwind" fn stream_abort(
     }
 }
 
-/// Lists the subtransactions that survived, since the server can omit the abort of one.
+/// Lists the subtransactions that survived, since the server sends no abort for one that was spilled to disk and then
+/// streamed in one piece.
 #[pg_guard]
 unsafe extern "C-unwind" fn stream_commit(
     decoding: *mut Decoding,

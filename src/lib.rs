@@ -2,6 +2,12 @@
 //!
 //! A change enters at `callbacks`. `session` finds its table in `cache`, reads its values through
 //! `values`, and adds them to the buffers of `pgmi-wire`, which encode them.
+//!
+//! Batches go by table and not by statement, so any way of inserting fills them. The order across tables matters only
+//! to replica triggers, so a client asks for it only around the tables that have one.
+//!
+//! Flushing a batch must not read the system catalogs. After a concurrent abort the server still calls the plugin to
+//! end the block, with no snapshot, and the buffered rows may belong to a parent transaction that commits.
 
 mod cache;
 mod callbacks;

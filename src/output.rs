@@ -1,4 +1,6 @@
 //! Sends the encoder's frames to the reader, and holds small transactions back to send them together.
+//!
+//! It does that only within a run of WAL that is already there, so a lone transaction never waits for another.
 
 use pgmi_wire::internal::Encoder;
 use pgrx::pg_sys;

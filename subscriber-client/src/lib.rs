@@ -1,28 +1,32 @@
-//! The `pgmi` command. Its interface is the command line; to read a slot from Rust, use
-//! `pgmi-wire`.
+//! The `pgmi` command. Its interface is the command line; to read a slot from Rust, use `pgmi-wire`.
 //!
-//! Each module imports only from those before it: `model`, `pg`, `telemetry`, `source`, `store`,
-//! `target`, `schema`, `relay`, `apply`, `tablesync`, `supervisor`, `cli`. `docs/architecture.md` explains them.
+//! Each folder is one feature, and its `mod.rs` explains it. `docs/architecture.md` has their order, which
+//! `tests/project/imports.rs` enforces.
 #![deny(unsafe_code)]
 
 mod apply;
 mod cli;
-mod model;
+mod copy;
+mod cutover;
+mod ddl;
 mod pg;
+mod preflight;
 mod relay;
 mod schema;
 mod source;
 mod store;
-mod supervisor;
-mod tablesync;
+mod subscription;
 mod target;
 mod telemetry;
+mod verify;
 
 use std::process::ExitCode;
 
+use crate::cli::Cli;
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let command = cli::arguments::Cli::parse_or_exit().command;
+    let command = Cli::parse_or_exit().command;
     #[cfg(feature = "failpoints")]
     let _failpoints = fail::FailScenario::setup();
     let terminal = telemetry::start_logging();

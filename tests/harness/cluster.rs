@@ -7,7 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -51,11 +53,21 @@ pub fn connect(conninfo: &str) -> Result<Client> {
 pub struct Cluster {
     pub install: Install,
     pub port: u16,
-    dir: TempDir,
+    dir: Arc<TempDir>,
     postgres: PathBuf,
     libraries: PathBuf,
     server: Option<Child>,
+    /// The role and the settings, if another test may have this cluster afterwards.
+    kind: Option<String>,
+    /// Whoever has reached the server's files or its process may have changed what no SQL can put right.
+    is_touched: AtomicBool,
+    /// Where the present user's part of the log begins.
+    log_start: usize,
+    undertaker: Option<Child>,
 }
+
+/// The clusters that wait for their next test.
+static IDLE: Mutex<Vec<Cluster>> = Mutex::new(Vec::new());
 
 impl Cluster {
     /// `settings` are lines for postgresql.conf.
@@ -70,6 +82,57 @@ impl Cluster {
         ))?;
         cluster.resume()?;
         Ok(cluster)
+    }
+
+    /// As `start`, but it takes a cluster that an earlier test has neither stopped nor reconfigured, if there is one.
+    /// Only one test has a cluster at a time, since a new slot waits for open transactions in any database.
+    pub fn reuse_or_start(install: &Install, role: Role, settings: &str) -> Result<Self> {
+        let kind = Some(format!("{} {role:?} {settings}", install.bin_dir.display()));
+        let idle = IDLE
+            .lock()
+            .ok()
+            .and_then(|mut idle| idle.extract_if(.., |cluster| cluster.kind == kind).next());
+        if let Some(cluster) = idle {
+            return Ok(cluster);
+        }
+        let mut cluster = Self::start(install, role, settings)?;
+        cluster.kind = kind;
+        *cluster.is_touched.get_mut() = false;
+        Ok(cluster)
+    }
+
+    /// Makes the server as good as new, and leaves it to the next test.
+    fn make_idle(&mut self) -> Result<()> {
+        ensure!(
+            !*self.is_touched.get_mut() && !self.log().contains("terminated by signal"),
+            "it was touched"
+        );
+        reset(&self.conninfo("template1"), self.install.major)?;
+        let server = self.server.as_ref().context("it is stopped")?.id().to_string();
+        // Nothing drops a static, so this process ends the server once the tests' own has closed its input.
+        let script = r#"read -r _; kill -QUIT "$1"; while [ -e "$2/data/postmaster.pid" ] && kill -0 "$1"; do sleep 0.1; done; rm -rf "$2""#;
+        let mut undertaker = Command::new("sh");
+        undertaker
+            .args(["-c", script, "sh", &server])
+            .arg(self.dir.path())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0);
+        let idle = Self {
+            install: self.install.clone(),
+            port: self.port,
+            dir: self.dir.clone(),
+            postgres: self.postgres.clone(),
+            libraries: self.libraries.clone(),
+            undertaker: Some(self.undertaker.take().map_or_else(|| undertaker.spawn(), Ok)?),
+            log_start: self.whole_log().len(),
+            server: self.server.take(),
+            kind: self.kind.take(),
+            is_touched: false.into(),
+        };
+        IDLE.lock().unwrap_or_else(PoisonError::into_inner).push(idle);
+        Ok(())
     }
 
     /// A stopped copy of this cluster: a standby of it, or else a backup.
@@ -91,10 +154,14 @@ impl Cluster {
         let cluster = Self {
             install: install.clone(),
             port: free_port(),
-            dir,
+            dir: dir.into(),
             postgres,
             libraries,
             server: None,
+            kind: None,
+            is_touched: true.into(),
+            log_start: 0,
+            undertaker: None,
         };
         fs::set_permissions(cluster.dir(), Permissions::from_mode(0o755))?;
         cluster.hand_over(cluster.dir())?;
@@ -129,6 +196,7 @@ impl Cluster {
     }
 
     pub fn dir(&self) -> &Path {
+        self.is_touched.store(true, Relaxed);
         self.dir.path()
     }
 
@@ -161,6 +229,7 @@ impl Cluster {
 
     /// Connections that are opened from now on load this build of the plugin.
     pub fn replace_plugin(&self, plugin: &Path) -> Result<()> {
+        self.is_touched.store(true, Relaxed);
         run(Command::new("install").arg(plugin).arg(self.libraries.join("pgmi_output.so")))
     }
 
@@ -176,11 +245,17 @@ impl Cluster {
     }
 
     pub fn pid(&self) -> Option<u32> {
+        self.is_touched.store(true, Relaxed);
         self.server.as_ref().map(Child::id)
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.dir().join("log")).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(self.whole_log().get(self.log_start..).unwrap_or_default())
+            .into_owned()
+    }
+
+    fn whole_log(&self) -> Vec<u8> {
+        fs::read(self.dir.path().join("log")).unwrap_or_default()
     }
 
     /// Starts the stopped server, and waits until it takes connections.
@@ -210,6 +285,11 @@ impl Cluster {
     }
 
     fn end(&mut self, signal: Signal) -> Result<()> {
+        *self.is_touched.get_mut() = true;
+        if let Some(mut undertaker) = self.undertaker.take() {
+            undertaker.kill()?;
+            undertaker.wait()?;
+        }
         let Some(server) = &mut self.server else { return Ok(()) };
         if server.try_wait()?.is_none() {
             kill_process(Pid::from_child(server), signal)?;
@@ -224,6 +304,9 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
+        if !std::thread::panicking() && self.make_idle().is_ok() {
+            return;
+        }
         let _ = self.crash();
         if std::thread::panicking() {
             let log = self.log();
@@ -234,6 +317,38 @@ impl Drop for Cluster {
                 .for_each(|line| eprintln!("{line:.300}"));
         }
     }
+}
+
+/// Ends all sessions, and removes the slots, the databases and the roles. It fails if anything else is left.
+fn reset(conninfo: &str, major: u32) -> Result<()> {
+    let mut client = connect(conninfo)?;
+    let mut column = |query: &str| -> Result<Vec<String>> {
+        Ok(client.query(query, &[])?.iter().map(|row| row.get(0)).collect())
+    };
+    let left = column(
+        "SELECT gid FROM pg_prepared_xacts UNION ALL SELECT subname::text FROM pg_subscription \
+         UNION ALL SELECT spcname::text FROM pg_tablespace WHERE oid >= 16384 \
+         UNION ALL SELECT name FROM pg_file_settings WHERE sourcefile LIKE '%auto.conf' \
+         UNION ALL SELECT name FROM pg_settings WHERE sourcefile LIKE '%auto.conf' \
+         UNION ALL SELECT 'a setting' FROM pg_db_role_setting WHERE setdatabase = 0 AND setrole < 16384 \
+         UNION ALL SELECT rolname::text FROM pg_authid WHERE oid < 16384 AND xmin::text::int8 >= (SELECT xmin::text::int8 FROM pg_database WHERE datname = 'postgres')",
+    )?;
+    ensure!(left.is_empty(), "it has {left:?}");
+    let others = "SELECT pg_terminate_backend(pid)::text FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND backend_type IN ('client backend', 'walsender')";
+    wait_until("the sessions to end", Duration::from_secs(2), || Ok(column(others)?.is_empty()))?;
+    let mut statements = column(
+        "SELECT format('SELECT pg_drop_replication_slot(%L)', slot_name) FROM pg_replication_slots \
+         UNION ALL SELECT format('DROP DATABASE %I', datname) FROM pg_database WHERE NOT datistemplate \
+         UNION ALL SELECT format('DROP ROLE %I', rolname) FROM pg_roles WHERE oid >= 16384",
+    )?;
+    statements.push(format!(
+        "CREATE DATABASE postgres TEMPLATE template0{}",
+        if major >= 15 { " STRATEGY file_copy" } else { "" }
+    ));
+    statements.push(
+        "COMMENT ON DATABASE postgres IS 'default administrative connection database'".into(),
+    );
+    statements.iter().try_for_each(|statement| Ok(client.batch_execute(statement)?))
 }
 
 fn run(command: &mut Command) -> Result<()> {

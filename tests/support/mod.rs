@@ -75,8 +75,18 @@ pub fn start_cluster(role: Role, settings: &str) -> Cluster {
 }
 
 pub fn start_cluster_of(install: &Install, role: Role, settings: &str) -> Cluster {
-    let settings = format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\n{settings}");
-    Cluster::start(install, role, &settings).unwrap()
+    // A cluster with rarer settings would wait in vain for its next test.
+    let start = if ["", SMALL_BLOCKS].contains(&settings) {
+        Cluster::reuse_or_start
+    } else {
+        Cluster::start
+    };
+    start(
+        install,
+        role,
+        &format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\n{settings}"),
+    )
+    .unwrap()
 }
 
 /// Starts PgBouncer in front of the server's database `postgres`. `pool` has lines of its settings.

@@ -1,11 +1,11 @@
 //! Sorts the stream's messages into transactions.
 
+use pgmi_core::model::error::Result;
 use pgmi_wire::{Change, Commit, Decoder, Message};
 use rustc_hash::FxHashMap;
 
 use super::spool::{Spool, SpoolDir};
-use super::transaction::Transaction;
-use crate::model::error::Result;
+use super::transaction::SourceTransaction;
 
 /// A streamed transaction's xid, or `None` for the one that is being sent whole.
 pub type Owner = Option<u32>;
@@ -14,7 +14,7 @@ pub type Owner = Option<u32>;
 pub enum StreamEvent {
     Change(Owner, Change),
     Abort { xid: u32, subxid: u32 },
-    Commit(Transaction),
+    Commit(SourceTransaction),
 }
 
 pub struct TransactionBuffer {
@@ -69,8 +69,8 @@ impl TransactionBuffer {
         Ok(None)
     }
 
-    fn close(&mut self, commit: Commit) -> Transaction {
+    fn close(&mut self, commit: Commit) -> SourceTransaction {
         let spool = self.open.remove(&commit.streamed_xid).unwrap_or_else(|| Spool::new(&self.dir));
-        Transaction { commit, spool }
+        SourceTransaction { commit, spool }
     }
 }

@@ -1,33 +1,29 @@
 //! Applies a table's changes from the queue. Each is removed in the transaction that applies it.
 
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::options::RunOptions;
+use pgmi_core::model::tally::Tally;
+use pgmi_core::plan::Method;
 use pgmi_wire::internal::{Compression, Encoder};
 use pgmi_wire::{Change, Commit, Decoder, FORMAT_VERSION, Lsn, Message};
 
-use super::batcher::{Approach, ChangeBatcher};
 use super::buffer::{StreamEvent, TransactionBuffer};
-use super::mismatched::MismatchedTables;
+use super::executor::{Executor, WriteRules};
+use super::relation_map::RelationMap;
 use super::spool::SpoolDir;
-use super::transaction::Transaction;
-use super::{RelationMap, serial};
-use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::oid::SourceOid;
-use crate::model::options::OnConflict;
-use crate::model::tally::Tally;
-use crate::store::queue::{self, Key, Reading};
-use crate::store::{Subscription, notes};
+use super::transaction::SourceTransaction;
+use crate::store::queue::{self, QueueBatch, QueueKey};
+use crate::store::{SubscriptionRow, notes};
 use crate::target::{Expect, Writer};
-use crate::telemetry::Metrics;
-use crate::telemetry::failpoint::crash_point;
-
-/// The queue has values in binary form, and the target's types have since come to need text.
-#[derive(Debug, thiserror::Error)]
-#[error("its types on the target changed, and the queued values do not fit them")]
-pub struct NeedsText;
+use crate::telemetry::{Metrics, crash_point};
 
 /// The transactions in one row of the queue, each with its changes.
 pub fn queued_changes(frames: &[u8]) -> Result<Vec<(Commit, Vec<Change>)>> {
     let read = || {
-        let (mut decoder, mut changes, mut all) = (Decoder::with_mixed_batches(), vec![], vec![]);
+        let mut decoder = Decoder::with_mixed_batches();
+        let mut changes = vec![];
+        let mut all = vec![];
         decoder.push(frames);
         while let Some(message) = decoder.next_message()? {
             match message {
@@ -45,14 +41,6 @@ pub fn queued_changes(frames: &[u8]) -> Result<Vec<(Commit, Vec<Change>)>> {
     })
 }
 
-/// How the transactions of one reading are written. Each is tried if the one before has failed.
-#[derive(Clone, Copy, PartialEq)]
-enum Method {
-    Sets,
-    SetsAfterLookup,
-    Serial,
-}
-
 /// What one transaction has taken from the queue.
 #[derive(Default)]
 pub struct Pass {
@@ -60,14 +48,19 @@ pub struct Pass {
     pub may_have_more: bool,
 }
 
+pub enum PassOutcome {
+    Applied(Pass),
+    /// The queue has values in binary form, and the target's types have since come to need text.
+    NeedsText,
+}
+
 pub struct CatchUp {
     slot: String,
     table: SourceOid,
-    policy: OnConflict,
+    rules: WriteRules,
     metrics: Metrics,
-    mismatched: MismatchedTables,
     /// The last row that was applied.
-    applied: Key,
+    applied: QueueKey,
     /// The last of its skipped transactions that the open one has passed over.
     skipped: Option<Lsn>,
     /// The rows are joined into one stream, so that they share its relations and their mappings.
@@ -79,17 +72,16 @@ impl CatchUp {
     pub fn new(
         slot: &str,
         table: SourceOid,
-        policy: OnConflict,
+        options: &RunOptions,
         spool_dir: &SpoolDir,
         metrics: &Metrics,
     ) -> Self {
         Self {
             slot: slot.to_owned(),
             table,
-            policy,
+            rules: WriteRules::of(options),
             metrics: metrics.clone(),
-            mismatched: MismatchedTables::default(),
-            applied: Key::default(),
+            applied: QueueKey::default(),
             skipped: None,
             joiner: Encoder::new(FORMAT_VERSION, Compression::None, ""),
             buffer: TransactionBuffer::new(spool_dir.clone()),
@@ -98,18 +90,18 @@ impl CatchUp {
 
     /// Applies the next rows in one transaction, which ends with one of the source's. `relations` must have the
     /// table as streaming from its snapshot. After an error, roll the writer back.
-    pub fn apply_next(&mut self, relations: &mut RelationMap, writer: &mut Writer) -> Result<Pass> {
+    pub fn apply_next(
+        &mut self,
+        relations: &mut RelationMap,
+        writer: &mut Writer,
+    ) -> Result<PassOutcome> {
         let mut method = Method::Sets;
         loop {
             let error = match self.apply_by(method, relations, writer) {
                 Ok(pass) => return Ok(pass),
                 Err(error) => error,
             };
-            method = match method {
-                Method::Sets if MismatchedTables::may_explain(&error) => Method::SetsAfterLookup,
-                _ if method != Method::Serial && error.is_of_this_transaction() => Method::Serial,
-                _ => return Err(error),
-            };
+            method = method.after(&error).ok_or(error)?;
             writer.roll_back()?;
             relations.forget_target_of(self.table);
         }
@@ -120,51 +112,35 @@ impl CatchUp {
         method: Method,
         relations: &mut RelationMap,
         writer: &mut Writer,
-    ) -> Result<Pass> {
-        let (mut last, mut rows) = (self.applied, 0);
-        let (mut pass, mut tally) = (Pass::default(), Tally::default());
-        let mut batcher = ChangeBatcher::new(Approach {
-            mismatched: self.mismatched.clone(),
-            looks_up_all: method == Method::SetsAfterLookup,
-            policy: Some(self.policy),
-        });
+    ) -> Result<PassOutcome> {
+        let mut last = self.applied;
+        let mut rows = 0;
+        let mut pass = Pass::default();
+        let mut executor = Executor::new(method, &self.rules);
         loop {
-            let reading = queue::read(&mut relations.control, &self.slot, self.table, last)?;
+            let reading = queue::read(relations.connection(), &self.slot, self.table, last)?;
             if reading.count() == 0 && rows == 0 {
-                return Ok(pass);
+                return Ok(PassOutcome::Applied(pass));
             }
             if rows == 0 {
                 writer.queue("BEGIN")?;
             }
-            for transaction in self.decode(&reading, &mut last, relations)? {
-                if method == Method::Serial {
-                    tally += &serial::write(
-                        &transaction,
-                        self.policy,
-                        relations,
-                        writer,
-                        &mut batcher.reports,
-                    )?;
-                } else {
-                    batcher.add_transaction(&transaction, 0, relations, writer, &mut tally)?;
-                }
-                // Such a trigger must not see the rows of a later transaction.
-                if std::mem::take(&mut batcher.has_deferrable_trigger) {
-                    batcher.finish(writer)?;
-                    writer.queue("SET CONSTRAINTS ALL IMMEDIATE")?;
-                    writer.queue("SET CONSTRAINTS ALL DEFERRED")?;
-                }
+            let transactions = self.decode(&reading, &mut last, relations)?;
+            if need_text(&transactions, relations)? {
+                return writer.roll_back().map(|()| PassOutcome::NeedsText);
+            }
+            for transaction in &transactions {
+                executor.add(transaction, relations, writer)?;
             }
             rows += reading.count() as u64;
             pass = Pass { bytes: pass.bytes + reading.bytes(), may_have_more: reading.is_full() };
             if !reading.is_full()
-                || !queue::is_split_after(&mut relations.control, &self.slot, self.table, last)?
+                || !queue::is_split_after(relations.connection(), &self.slot, self.table, last)?
             {
                 break;
             }
         }
-        batcher.finish(writer)?;
-        let tally = batcher.reports.added_to(&tally);
+        let tally = executor.finish(writer)?;
         writer.queue_query(
             queue::removal(&self.slot, self.table, self.applied, last),
             Expect::Rows(rows),
@@ -173,24 +149,24 @@ impl CatchUp {
             writer.queue_query(notes::of_skip(&self.slot, &[self.table], lsn), Expect::Anything)?;
         }
         writer.count_rows(&self.slot, &tally.growth)?;
-        writer.queue_query(Subscription::counting(&self.slot, &tally), Expect::Anything)?;
+        writer.queue_query(SubscriptionRow::counting(&self.slot, &tally), Expect::Anything)?;
         writer.commit_copy()?;
         crash_point("after-apply-queue");
         (self.applied, self.skipped) = (last, None);
         // The transactions were counted when they were queued.
         self.metrics.record(&Tally { transactions: 0, ..tally });
-        batcher.reports.log();
-        Ok(pass)
+        executor.log_reports();
+        Ok(PassOutcome::Applied(pass))
     }
 
     /// Sets `last` to the key of the last row.
     fn decode(
         &mut self,
-        reading: &Reading,
-        last: &mut Key,
+        reading: &QueueBatch,
+        last: &mut QueueKey,
         relations: &mut RelationMap,
-    ) -> Result<Vec<Transaction>> {
-        let skipped = Subscription::skipped_lsns(&mut relations.control, &self.slot)?;
+    ) -> Result<Vec<SourceTransaction>> {
+        let skipped = SubscriptionRow::skipped_lsns(relations.connection(), &self.slot)?;
         let mut transactions = Vec::new();
         for row in reading.iter() {
             let (key, frames) = row?;
@@ -215,13 +191,17 @@ impl CatchUp {
             }
             *last = key;
         }
-        for Transaction { commit, spool } in &transactions {
-            for relation in spool.relations() {
-                if relations.needs_text(relation, commit.lsn)? {
-                    return Err(Error::new(ErrorKind::ConcurrentDdl, NeedsText));
-                }
-            }
-        }
         Ok(transactions)
     }
+}
+
+fn need_text(transactions: &[SourceTransaction], relations: &mut RelationMap) -> Result<bool> {
+    for SourceTransaction { commit, spool } in transactions {
+        for relation in spool.relations() {
+            if relations.needs_text(relation, commit.lsn)? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }

@@ -2,18 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use super::RelationMap;
-use super::batcher::{Approach, ChangeBatcher};
+use pgmi_core::model::error::Result;
+use pgmi_core::plan::Method;
+
 use super::early_apply::EarlyApply;
+use super::executor::{Executor, WriteRules};
 use super::position::Position;
-use super::transaction::Transaction;
-use crate::model::error::Result;
-use crate::model::tally::Tally;
+use super::relation_map::RelationMap;
+use super::transaction::SourceTransaction;
 use crate::target::Writer;
 
-/// A group takes no more transactions past any of these.
+/// A group takes no more transactions past any of these, or past its share of the `Budget`.
 const MAX_TRANSACTIONS: usize = 32_768;
-const MAX_BYTES: u64 = 8 << 20;
+
 /// The target cannot prune the versions of a row until they commit, and each lookup passes them all.
 const MAX_UNCOLLAPSED: usize = 1000;
 const MAX_AGE: Duration = Duration::from_millis(250);
@@ -24,17 +25,17 @@ const BACKLOG_WAIT: Duration = Duration::from_millis(10);
 const BACKLOG_WAIT_PER_TABLE: Duration = Duration::from_micros(100);
 
 pub struct CommitGroup {
-    pub transactions: Vec<Transaction>,
-    batcher: ChangeBatcher,
-    tally: Tally,
+    transactions: Vec<SourceTransaction>,
+    executor: Executor,
     bytes: u64,
+    max_bytes: u64,
     began: Instant,
 }
 
 impl CommitGroup {
     pub fn begin(
         writer: &mut Writer,
-        approach: Approach,
+        rules: &WriteRules,
         early_apply: &EarlyApply,
     ) -> Result<Self> {
         writer.queue("BEGIN")?;
@@ -43,47 +44,35 @@ impl CommitGroup {
         }
         Ok(Self {
             transactions: Vec::new(),
-            batcher: ChangeBatcher::new(approach),
-            tally: Tally::default(),
+            executor: Executor::new(Method::Sets, rules),
             bytes: 0,
+            max_bytes: rules.budget.commit_group_bytes,
             began: Instant::now(),
         })
+    }
+
+    pub fn into_transactions(self) -> Vec<SourceTransaction> {
+        self.transactions
     }
 
     /// Keeps the transaction even if writing it fails.
     pub fn add(
         &mut self,
-        transaction: Transaction,
+        transaction: SourceTransaction,
         relations: &mut RelationMap,
         writer: &mut Writer,
     ) -> Result<()> {
-        let written =
-            self.batcher.add_transaction(&transaction, 0, relations, writer, &mut self.tally);
+        let written = self.executor.add(&transaction, relations, writer);
         self.bytes += transaction.spool.bytes();
         self.transactions.push(transaction);
         written
     }
 
-    /// Writes and commits the transactions of a group that failed. It keeps them all if it fails too.
-    pub fn apply_all(
-        &mut self,
-        transactions: Vec<Transaction>,
-        relations: &mut RelationMap,
-        writer: &mut Writer,
-        position: &mut Position,
-    ) -> Result<()> {
-        self.transactions = transactions;
-        for transaction in &self.transactions {
-            self.batcher.add_transaction(transaction, 0, relations, writer, &mut self.tally)?;
-        }
-        self.commit(relations, writer, position)
-    }
-
     pub fn is_full(&self) -> bool {
-        self.bytes >= MAX_BYTES
+        self.bytes >= self.max_bytes
             || self.transactions.len() >= MAX_TRANSACTIONS
-            || self.batcher.uncollapsed >= MAX_UNCOLLAPSED
-            || self.batcher.has_deferrable_trigger
+            || self.executor.batcher().uncollapsed() >= MAX_UNCOLLAPSED
+            || self.executor.batcher().has_deferrable_trigger()
     }
 
     pub fn is_overdue(&self, has_backlog: bool) -> bool {
@@ -91,7 +80,8 @@ impl CommitGroup {
     }
 
     pub fn backlog_wait(&self) -> Duration {
-        (BACKLOG_WAIT + BACKLOG_WAIT_PER_TABLE * self.batcher.waiting_tables() as u32).min(MAX_AGE)
+        (BACKLOG_WAIT + BACKLOG_WAIT_PER_TABLE * self.executor.batcher().waiting_tables() as u32)
+            .min(MAX_AGE)
     }
 
     pub fn commit(
@@ -100,16 +90,9 @@ impl CommitGroup {
         writer: &mut Writer,
         position: &mut Position,
     ) -> Result<()> {
-        self.batcher.finish(writer)?;
-        let reports = &self.batcher.reports;
-        position.commit(
-            writer,
-            &self.transactions,
-            relations,
-            &reports.added_to(&self.tally),
-            &[],
-        )?;
-        reports.log();
+        let tally = self.executor.finish(writer)?;
+        position.commit(writer, &self.transactions, relations, &tally, &[])?;
+        self.executor.log_reports();
         Ok(())
     }
 }

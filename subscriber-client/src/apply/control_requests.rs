@@ -2,14 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use pgmi_core::model::error::Result;
 use pgmi_wire::Lsn;
 
-use super::RelationMap;
-use crate::model::error::Result;
-use crate::model::interrupt::{Every, TICK};
-use crate::pg::Connection;
+use super::relation_map::RelationMap;
+use crate::pg::{Connection, Every, TICK};
 use crate::store::pause::{self, Pause};
-use crate::store::{Subscription, TargetSession};
+use crate::store::{SubscriptionRow, TargetSession};
 
 const POLL: Duration = Duration::from_millis(200);
 const SLOW_POLL: Duration = Duration::from_secs(1);
@@ -21,9 +20,9 @@ pub struct ControlRequests {
     target_session: TargetSession,
     next_poll: Instant,
     slow_poll: Every,
-    pub pause: Option<Pause>,
+    pause: Option<Pause>,
     /// The commit LSN of the transaction to pass over.
-    pub skip: Option<Lsn>,
+    skip: Option<Lsn>,
 }
 
 impl ControlRequests {
@@ -35,8 +34,17 @@ impl ControlRequests {
             pause: None,
             skip: None,
         };
-        requests.read_requests(&mut relations.control)?;
+        requests.read_requests(relations.connection())?;
         Ok(requests)
+    }
+
+    pub fn pause(&self) -> Option<Pause> {
+        self.pause
+    }
+
+    /// Whether `pgmi skip` has named the transaction that commits here.
+    pub fn skips(&self, commit_lsn: Lsn) -> bool {
+        self.skip == Some(commit_lsn)
     }
 
     /// Reads them again if it is time. Returns whether the target's replica triggers have changed.
@@ -45,15 +53,14 @@ impl ControlRequests {
         if began < self.next_poll {
             return Ok(false);
         }
-        self.read_requests(&mut relations.control)?;
+        self.read_requests(relations.connection())?;
         let took = began.elapsed();
         // Whoever has asked for a pause is waiting, so those readings come closer together.
         let rest = if self.pause.is_some() { TICK.max(took) } else { POLL.max(took * REST_FACTOR) };
         let mut have_triggers_changed = false;
         if self.pause.is_none() && self.slow_poll.is_due() {
-            self.target_session.check(&mut relations.control)?;
-            have_triggers_changed =
-                relations.catalog.have_triggers_changed(&mut relations.control)?;
+            self.target_session.check(relations.connection())?;
+            have_triggers_changed = relations.have_triggers_changed()?;
         }
         self.next_poll = Instant::now() + rest;
         Ok(have_triggers_changed)
@@ -62,7 +69,7 @@ impl ControlRequests {
     fn read_requests(&mut self, control: &mut Connection) -> Result<()> {
         let slot = &self.target_session.slot;
         let has_pauses;
-        (self.skip, has_pauses) = Subscription::requests(control, slot)?;
+        (self.skip, has_pauses) = SubscriptionRow::requests(control, slot)?;
         self.pause = if has_pauses { pause::take(control, slot)? } else { None };
         Ok(())
     }

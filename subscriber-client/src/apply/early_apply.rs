@@ -1,21 +1,20 @@
 //! Which open transaction is applied before its commit, and what becomes of that at its end.
 
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql::literal;
 use pgmi_wire::{Change, Lsn};
 
-use super::RelationMap;
-use super::batcher::{Approach, ChangeBatcher};
+use super::batcher::{ChangeBatcher, LookupPolicy};
 use super::buffer::Owner;
 use super::early_load::{EarlyLoad, Loaders};
-use super::mismatched::MismatchedTables;
+use super::executor::WriteRules;
 use super::position::Position;
+use super::relation_map::RelationMap;
 use super::spool::Spool;
-use super::transaction::Transaction;
-use crate::model::error::{Error, Result};
-use crate::model::sql::literal;
+use super::transaction::SourceTransaction;
 use crate::store::{TargetSession, prepared};
 use crate::target::Writer;
-use crate::telemetry::Metrics;
-use crate::telemetry::failpoint::crash_point;
+use crate::telemetry::{Metrics, crash_point};
 
 /// A transaction that is not streamed is applied early from this many rows on.
 const MIN_ROWS: usize = 8192;
@@ -33,15 +32,17 @@ impl EarlyApply {
     pub fn new(
         target_session: &TargetSession,
         encoding: &str,
-        jobs: usize,
-        mismatched: &MismatchedTables,
+        rules: &WriteRules,
         metrics: &Metrics,
     ) -> Self {
         let loaders = Loaders {
             target_session: target_session.clone(),
             encoding: encoding.to_owned(),
-            jobs,
-            approach: Approach { mismatched: mismatched.clone(), ..Approach::default() },
+            budget: rules.budget,
+            lookup_policy: LookupPolicy {
+                mismatched: rules.mismatched.clone(),
+                ..LookupPolicy::default()
+            },
             idle: Vec::new(),
         };
         Self { open: None, loaders, considered: Vec::new(), metrics: metrics.clone() }
@@ -52,12 +53,12 @@ impl EarlyApply {
     }
 
     pub fn is_on(&self, owner: Owner) -> bool {
-        self.open.as_ref().is_some_and(|load| load.owner == owner)
+        self.open.as_ref().is_some_and(|load| load.owner() == owner)
     }
 
     /// True once per transaction, when it is large enough to apply before its commit.
     pub fn should_begin(&mut self, owner: Owner, spool: &Spool) -> bool {
-        let is_large = owner.is_some() || spool.rows >= MIN_ROWS;
+        let is_large = owner.is_some() || spool.rows() >= MIN_ROWS;
         if self.is_open() || !is_large || self.considered.contains(&owner) {
             return false;
         }
@@ -123,20 +124,21 @@ impl EarlyApply {
     /// Applies the rest of the transaction and commits. Returns false if it was rolled back instead.
     pub fn commit(
         &mut self,
-        transaction: &Transaction,
+        transaction: &SourceTransaction,
         relations: &mut RelationMap,
         position: &mut Position,
     ) -> Result<bool> {
         let Some(load) = self.open.take() else { return Ok(false) };
-        let (taken, mut tally, are_mappings_current) =
-            (load.taken, load.tally.clone(), load.are_mappings_current(relations));
+        let (taken, mut tally) = load.progress();
+        let are_mappings_current = load.are_mappings_current(relations);
         let loaded = load.collect(&transaction.commit).and_then(|mut writers| {
             if !are_mappings_current {
                 return Err(Error::fatal(
                     "a table has another target than when its rows were loaded",
                 ));
             }
-            let mut batcher = ChangeBatcher::new(self.loaders.approach.clone());
+            let mut batcher =
+                ChangeBatcher::new(self.loaders.lookup_policy.clone(), &self.loaders.budget);
             if let Some(leader) = writers.first_mut() {
                 batcher.add_transaction(transaction, taken, relations, leader, &mut tally)?;
                 batcher.finish(leader)?;

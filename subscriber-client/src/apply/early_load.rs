@@ -5,26 +5,29 @@
 //! meanwhile off those rows. So if one does meet them on the target, it waits, and this is rolled back.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Select, Sender};
+use pgmi_core::model::budget::Budget;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::{SourceOid, TargetOid};
+use pgmi_core::model::tally::Tally;
+use pgmi_core::plan::may_need_lookup;
+use pgmi_core::sql::TargetTable;
 use pgmi_wire::{Change, Commit, Lsn};
 use rustc_hash::FxHashSet;
 
-use super::RelationMap;
-use super::batcher::{Approach, ChangeBatcher};
+use super::batcher::{ChangeBatcher, LookupPolicy};
 use super::buffer::Owner;
-use super::mismatched::MismatchedTables;
+use super::relation_map::RelationMap;
 use super::routing::Router;
 use super::spool::Spool;
 use super::transaction::{Step, check_complete};
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::{Every, Interrupt, TICK, Task};
-use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::tally::Tally;
+use crate::pg::{Every, Interrupt, TICK, Task};
 use crate::store::TargetSession;
-use crate::target::{TargetTable, Writer};
+use crate::target::Writer;
 
 /// How often a loader checks whether anyone waits for its locks.
 const BLOCKING_POLL: Duration = Duration::from_secs(1);
@@ -33,15 +36,15 @@ const BLOCKING_POLL: Duration = Duration::from_secs(1);
 pub struct Loaders {
     pub target_session: TargetSession,
     pub encoding: String,
-    pub jobs: usize,
+    pub budget: Budget,
     /// It has no policy. The source's locks do not cover a row that only the target has.
-    pub approach: Approach,
+    pub lookup_policy: LookupPolicy,
     pub idle: Vec<Writer>,
 }
 
 /// Dropping it rolls the load back.
 pub struct EarlyLoad {
-    pub owner: Owner,
+    owner: Owner,
     /// One for each connection. `None` says that the transaction has committed.
     queues: Vec<Sender<Option<Step>>>,
     router: Router,
@@ -49,36 +52,38 @@ pub struct EarlyLoad {
     has_failed: Arc<AtomicBool>,
     interrupt: Interrupt,
     /// How many of the transaction's first changes were loaded.
-    pub taken: usize,
+    taken: usize,
     /// Set at the first change that cannot be loaded early. The rest waits for the commit.
     is_closed: bool,
     xids: FxHashSet<u32>,
     tables: FxHashSet<(SourceOid, TargetOid)>,
-    pub tally: Tally,
+    tally: Tally,
 }
 
 impl EarlyLoad {
     /// `spool` has the transaction's changes so far.
     pub fn begin(owner: Owner, spool: &Spool, loaders: &mut Loaders) -> Self {
-        let connections = if spool.has_truncate { 1 } else { loaders.jobs };
+        let connections = if spool.has_truncate() { 1 } else { loaders.budget.apply_jobs };
         let (queues, receivers): (Vec<_>, Vec<_>) =
             (0..connections).map(|_| crossbeam_channel::bounded(1)).unzip();
         let has_failed = Arc::new(AtomicBool::new(false));
         let interrupt = loaders.target_session.target.interrupt.clone();
         let tasks = receivers.into_iter().map(|queue| {
-            let (idle, approach, has_failed) =
-                (loaders.idle.pop(), loaders.approach.clone(), has_failed.clone());
-            let (target_session, encoding, outer) =
-                (loaders.target_session.clone(), loaders.encoding.clone(), interrupt.clone());
+            let idle = loaders.idle.pop();
+            let lookup_policy = loaders.lookup_policy.clone();
+            let has_failed = has_failed.clone();
+            let target_session = loaders.target_session.clone();
+            let encoding = loaders.encoding.clone();
+            let outer = interrupt.clone();
+            let batcher = ChangeBatcher::new(lookup_policy.clone(), &loaders.budget);
             Task::spawn(&interrupt, move |own| {
                 let connect = || Writer::connect(&target_session.interrupted_by(&own), &encoding);
                 let writer = idle.map_or_else(connect, Ok);
                 let mut tables = FxHashSet::default();
-                let outcome = writer.and_then(|writer| {
-                    load(writer, &approach, &queue, &mut tables, (&own, &outer))
-                });
-                if outcome.as_ref().is_err_and(MismatchedTables::may_explain) {
-                    tables.into_iter().for_each(|table| approach.mismatched.add(table));
+                let outcome = writer
+                    .and_then(|writer| load(writer, batcher, &queue, &mut tables, (&own, &outer)));
+                if outcome.as_ref().is_err_and(may_need_lookup) {
+                    tables.into_iter().for_each(|table| lookup_policy.mismatched.add(table));
                 }
                 has_failed.fetch_or(outcome.is_err(), Relaxed);
                 outcome
@@ -87,7 +92,7 @@ impl EarlyLoad {
         Self {
             owner,
             queues,
-            router: Router::new(connections, spool.has_only_inserts),
+            router: Router::new(connections, spool.has_only_inserts()),
             tasks: tasks.collect(),
             has_failed,
             interrupt,
@@ -99,6 +104,15 @@ impl EarlyLoad {
         }
     }
 
+    pub fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    /// How many of the transaction's first changes were loaded, and what those have done.
+    pub fn progress(&self) -> (usize, Tally) {
+        (self.taken, self.tally.clone())
+    }
+
     /// Whether a change may be loaded early, now that the stream has reached `lsn`.
     pub fn can_take(change: &Change, relations: &mut RelationMap, lsn: Lsn) -> Result<bool> {
         Ok(targets_of(change, relations, lsn)?.is_some())
@@ -107,7 +121,8 @@ impl EarlyLoad {
     /// Loads the transaction's next change, if it and all before it can be.
     pub fn apply(&mut self, change: &Change, relations: &mut RelationMap, lsn: Lsn) -> Result<()> {
         let tables = if self.is_closed { None } else { targets_of(change, relations, lsn)? };
-        let (is_parallel, mut steps) = (self.queues.len() > 1, Vec::new());
+        let is_parallel = self.queues.len() > 1;
+        let mut steps = Vec::new();
         match (change, change.relations(), &tables) {
             (Change::Truncate(truncate), _, Some(tables)) if !is_parallel => {
                 self.xids.insert(truncate.xid);
@@ -225,7 +240,7 @@ fn targets_of(
 /// `tables` gets each table that it writes rows to.
 fn load(
     mut writer: Writer,
-    approach: &Approach,
+    mut batcher: ChangeBatcher,
     queue: &Receiver<Option<Step>>,
     tables: &mut FxHashSet<TargetOid>,
     (own, outer): (&Interrupt, &Interrupt),
@@ -233,8 +248,8 @@ fn load(
     writer.connection()?.interrupt_by(own);
     writer.queue("BEGIN")?;
     writer.limit_lock_waits()?;
-    writer.load_shards_in_parallel()?;
-    let mut batcher = ChangeBatcher::new(approach.clone());
+    writer.expect_bulk_load()?;
+
     let mut poll = Every::new(BLOCKING_POLL);
     loop {
         own.check()?;

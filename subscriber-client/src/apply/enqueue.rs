@@ -3,20 +3,19 @@
 //! A row of the queue holds one table's changes from the transactions of one commit on the target, or a
 //! part of them. It is a stream of its own, so any row can be read or removed without the others.
 
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::SourceOid;
 use pgmi_wire::internal::{Compression, Encoder};
 use pgmi_wire::{Change, Commit, FORMAT_VERSION, Lsn};
 use rustc_hash::FxHashMap;
 
-use super::RelationMap;
-use super::transaction::Transaction;
-use crate::model::error::Result;
-use crate::model::oid::SourceOid;
-use crate::store::queue::{Key, NewRow};
+use super::relation_map::RelationMap;
+use super::transaction::SourceTransaction;
+use crate::store::queue::{NewRow, QueueKey};
 use crate::target::Writer;
 
-/// A row takes no more changes past this, and all rows are written once they take `MAX_BYTES`.
+/// A row takes no more changes past this.
 const ROW_BYTES: usize = 512 << 10;
-const MAX_BYTES: usize = 8 << 20;
 
 struct OpenRow {
     row: NewRow,
@@ -30,21 +29,25 @@ struct Enqueuer<'a> {
     writer: &'a mut Writer,
     open: FxHashMap<SourceOid, OpenRow>,
     bytes: usize,
+    /// All rows are written once they take this much.
+    max_bytes: usize,
     parts: i32,
 }
 
 /// Call it in the target transaction that moves the position past these transactions.
 pub fn enqueue(
-    transactions: &[Transaction],
+    transactions: &[SourceTransaction],
     relations: &RelationMap,
     slot: &str,
+    max_bytes: usize,
     writer: &mut Writer,
 ) -> Result<()> {
     if !relations.has_syncing() {
         return Ok(());
     }
-    let mut enqueuer = Enqueuer { slot, writer, open: FxHashMap::default(), bytes: 0, parts: 0 };
-    for Transaction { commit, spool } in transactions {
+    let mut enqueuer =
+        Enqueuer { slot, writer, open: FxHashMap::default(), bytes: 0, max_bytes, parts: 0 };
+    for SourceTransaction { commit, spool } in transactions {
         if !spool.relations().any(|relation| relations.is_syncing(relation)) {
             continue;
         }
@@ -69,7 +72,7 @@ impl Enqueuer<'_> {
             }
             let open = self.open.entry(table).or_insert_with(|| {
                 self.parts += 1;
-                OpenRow::new(table, Key { lsn: commit.lsn, part: self.parts }, commit)
+                OpenRow::new(table, QueueKey { lsn: commit.lsn, part: self.parts }, commit)
             });
             let before = open.encoder.queued_bytes();
             if open.commit.lsn != commit.lsn {
@@ -87,7 +90,7 @@ impl Enqueuer<'_> {
                 self.write(table)?;
             }
         }
-        if self.bytes >= MAX_BYTES { self.write_all() } else { Ok(()) }
+        if self.bytes >= self.max_bytes { self.write_all() } else { Ok(()) }
     }
 
     fn write(&mut self, table: SourceOid) -> Result<()> {
@@ -103,7 +106,7 @@ impl Enqueuer<'_> {
 }
 
 impl OpenRow {
-    fn new(table: SourceOid, key: Key, commit: &Commit) -> Self {
+    fn new(table: SourceOid, key: QueueKey, commit: &Commit) -> Self {
         // The subscription's source says what the encoding is.
         let mut encoder = Encoder::new(FORMAT_VERSION, Compression::default(), "");
         let mut frames = Vec::new();

@@ -1,25 +1,34 @@
-//! Applying the stream: which transaction goes when, and by which path.
+//! Committing the stream's transactions on the target.
 //!
-//! Committed transactions join a `commit_group`, whose changes the `batcher` writes with few
-//! statements and no savepoints. If the target's rows are not as they expect, the group is written
-//! again with a lookup first. If it still fails, its transactions are retried one at a time (`serial`),
-//! which resolves what is left or names the row. A large transaction may be applied before its commit
-//! arrives (`early_apply`). Changes to a table that is being copied go to the queue (`enqueue`), from
-//! which they are applied later (`catch_up`). One that has DDL goes on its own (`ddl`).
+//! The `Applier` is a pipeline. The `TransactionBuffer` sorts frames into transactions, and spools them. Committed ones
+//! join a `CommitGroup`. Its `Executor` gathers their changes in a `WriteSet`, and writes that with few statements. The
+//! `Position` then commits with the rows.
+//!
+//! A position is first received, then applied, then flushed, and only then acknowledged. The applier returns to the
+//! coordinator only between two commits, so the tables never change in the middle of one.
+//!
+//! The fast path has no savepoints. A group assumes that the target's rows are as the source's were, and checks that by
+//! row counts. If they are not, it is written again after a lookup, which settles conflicts and missing rows in sets. If
+//! that fails too, each transaction is written alone by `serial`, which splits a failing batch until one row is left.
+//!
+//! A large transaction is applied before its commit arrives, by the threads of an `EarlyLoad`. It is also spooled. Its
+//! blocks do not arrive in the order of their locks, and no deadlock detector sees a wait between two of the client's
+//! connections. So any error, wait or rolled-back row ends the early load, and the transaction is applied at its commit.
+//!
+//! Changes to a table that is being copied go to the queue (`enqueue`), and are applied from there later (`catch_up`).
 
+mod applier;
 mod batcher;
 mod buffer;
 mod catch_up;
 mod commit_group;
 mod control_requests;
-mod ddl;
 mod early_apply;
 mod early_load;
 mod enqueue;
+mod executor;
 mod mismatched;
 mod old_rows;
-mod pending;
-mod plan;
 mod planned_write;
 mod position;
 mod relation_map;
@@ -30,10 +39,12 @@ mod serial;
 mod spool;
 mod table_write;
 mod transaction;
-mod worker;
 
-pub use catch_up::{CatchUp, NeedsText, queued_changes};
-pub use ddl::{DdlSetup, DdlTables, Need};
-pub use relation_map::{Captured, RelationMap};
-pub use spool::SpoolDir;
-pub use worker::{ApplyOutcome, ApplyWorker, DdlOutcome, End, Setup};
+pub use self::applier::{Applier, ApplyOutcome, ApplySetup, Limits};
+pub use self::catch_up::{CatchUp, PassOutcome, queued_changes};
+pub use self::old_rows::DroppedConstraints;
+pub use self::relation_map::{DdlLog, RelationMap, Unready};
+pub use self::reports::Reports;
+pub use self::serial::{SerialApply, failure_at};
+pub use self::spool::SpoolDir;
+pub use self::transaction::SourceTransaction;

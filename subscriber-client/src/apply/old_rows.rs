@@ -1,10 +1,13 @@
 //! Changes to rows that are older than a NOT VALID constraint, and break it.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::sql::{RelationMapping, RowStatement};
 use pgmi_wire::{Cell, Operation};
 
-use crate::model::error::{Error, Result};
-use crate::pg::{Server, bind};
-use crate::target::{Kind, NotValid, RelationMapping, Writer};
+use crate::pg::Server;
+use crate::target::not_valid::NotValid;
+use crate::target::{Writer, rows};
 
 /// The constraints that one target transaction has dropped, and must add again before its commit.
 pub struct DroppedConstraints {
@@ -43,7 +46,8 @@ impl DroppedConstraints {
         };
         let is_shared = self.is_on_source(&constraint, mapping)?;
         if !is_shared {
-            let recheck = |writer: &mut Writer| writer.run(mapping, Kind::Recheck, cells);
+            let recheck =
+                |writer: &mut Writer| rows::run(writer, mapping, RowStatement::Recheck, cells);
             let was_broken = operation != Operation::Insert
                 && writer.try_and_undo(recheck)?.is_err_and(|error| constraint.raised(&error));
             if !was_broken {

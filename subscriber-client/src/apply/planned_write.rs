@@ -2,11 +2,13 @@
 
 use std::iter::repeat_n;
 
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::plan::{ChangeId, Changes, Found, KeyId, Plan, Round, RowOrigin, Update};
+use pgmi_core::sql::{FindBy, RelationMapping, RowSet, RowVersionId};
 use pgmi_wire::{Cell, Operation, RowChanges, Rows};
 
-use super::plan::{ChangeId, Changes, Found, KeyId, Origin, Plan, Round, Update};
-use crate::model::error::{Error, Result};
-use crate::target::{FindBy, FoundBy, Place, RelationMapping, RowSet, UnexpectedRows, Writer};
+use crate::target::set_writer::{self, FoundBy};
+use crate::target::{Writer, inserts, upsert};
 
 pub struct PlannedWrite<'w> {
     pub mapping: &'w RelationMapping,
@@ -33,7 +35,11 @@ impl PlannedWrite<'_> {
     pub fn look_up(&mut self, changes: &Changes) -> Result<Found> {
         let rules = changes.rules;
         let by_key = if rules.find_by == FindBy::UniqueKey {
-            self.writer.find_keys(self.mapping, &self.keys(changes, 0..changes.key_count()))?
+            set_writer::find_keys(
+                self.writer,
+                self.mapping,
+                &self.keys(changes, 0..changes.key_count()),
+            )?
         } else {
             let mut wanted = vec![0; changes.key_count()];
             for key in changes.list.iter().filter_map(|change| change.old_key) {
@@ -48,10 +54,10 @@ impl PlannedWrite<'_> {
                 || changes.first_uses.iter().enumerate().filter(|(_, (index, _))| *index == at);
             let mut set = RowSet::new(self.mapping);
             uses().for_each(|(_, &(_, change))| set.push(row(changes, Some(change), None), ""));
-            for ((value, _), places) in
-                uses().zip(self.writer.find_holders(self.mapping, unique, &set)?)
+            for ((value, _), version_ids) in
+                uses().zip(set_writer::find_holders(self.writer, self.mapping, unique, &set)?)
             {
-                by_value[value] = places;
+                by_value[value] = version_ids;
             }
         }
         Ok(Found { by_key, by_value })
@@ -65,9 +71,9 @@ impl PlannedWrite<'_> {
     ) -> Result<std::result::Result<Found, Vec<Cell<'a>>>> {
         let mut wanted = vec![0; changes.key_count()];
         for round in &plan.rounds {
-            let updated = round.updates.iter().map(|update| Origin::Key(update.key));
+            let updated = round.updates.iter().map(|update| RowOrigin::Key(update.key));
             for origin in round.deletes.iter().copied().chain(updated) {
-                if let Origin::Key(key) = origin {
+                if let RowOrigin::Key(key) = origin {
                     wanted[key] += 1;
                 }
             }
@@ -89,7 +95,7 @@ impl PlannedWrite<'_> {
         };
         plan.free_values.iter().any(|free| free.is_proved_in_order)
             && !self.mapping.table.is_partitioned
-            && !self.mapping.table.is_of_citus()
+            && self.mapping.table.dialect.keeps_plans()
             && plan.rounds.iter().all(is_one_statement)
     }
 
@@ -100,7 +106,8 @@ impl PlannedWrite<'_> {
         in_order: bool,
     ) -> Result<()> {
         if !plan.absent_keys.is_empty() {
-            self.writer.expect_no_keys(
+            set_writer::expect_no_keys(
+                self.writer,
                 self.mapping,
                 &self.keys(changes, plan.absent_keys.iter().copied()),
             )?;
@@ -116,7 +123,7 @@ impl PlannedWrite<'_> {
                     set.push(row(changes, Some(change), free.own_key), "");
                 }
             }
-            self.writer.expect_no_holders(self.mapping, unique, &set)?;
+            set_writer::expect_no_holders(self.writer, self.mapping, unique, &set)?;
         }
         Ok(())
     }
@@ -137,39 +144,48 @@ impl PlannedWrite<'_> {
             changes.rules.find_by,
             changes.rules.uniques.len(),
         );
-        let mut taken = vec![0; if changes.rules.needs_places() { changes.key_count() } else { 0 }];
+        let mut taken =
+            vec![0; if changes.rules.needs_version_ids() { changes.key_count() } else { 0 }];
         // `None` for a row that is written by its key.
-        let mut place_of = |origin: Origin| {
-            let place = match origin {
-                Origin::Key(_) if !changes.rules.needs_places() => return Ok(None),
-                Origin::Key(key) => {
+        let mut version_id_of = |origin: RowOrigin| {
+            let version_id = match origin {
+                RowOrigin::Key(_) if !changes.rules.needs_version_ids() => return Ok(None),
+                RowOrigin::Key(key) => {
                     taken[key] += 1;
                     found.as_ref().and_then(|found| found.by_key[key].get(taken[key] - 1))
                 }
-                Origin::Holder(value) => {
+                RowOrigin::Holder(value) => {
                     found.as_ref().and_then(|found| found.by_value[value].first())
                 }
             };
-            place.map(Some).ok_or_else(|| Error::fatal(UnexpectedRows))
+            version_id.map(Some).ok_or_else(Error::unexpected_rows)
         };
         for round in &plan.rounds {
-            let (mut by_key, mut by_place) = (RowSet::new(self.mapping), RowSet::new(self.mapping));
+            let mut by_key = RowSet::new(self.mapping);
+            let mut by_version_id = RowSet::new(self.mapping);
             for &origin in &round.deletes {
-                let key = if let Origin::Key(key) = origin { Some(key) } else { None };
-                match place_of(origin)? {
-                    Some(Place(place)) => by_place.push(row(changes, None, key), place),
+                let key = if let RowOrigin::Key(key) = origin { Some(key) } else { None };
+                match version_id_of(origin)? {
+                    Some(RowVersionId(version_id)) => {
+                        by_version_id.push(row(changes, None, key), version_id)
+                    }
                     None => by_key.push(row(changes, None, key), ""),
                 }
             }
-            self.writer.delete_set(self.mapping, FoundBy::Key, &by_key)?;
-            self.writer.delete_set(self.mapping, FoundBy::Place, &by_place)?;
+            set_writer::delete_set(self.writer, self.mapping, FoundBy::Key, &by_key)?;
+            set_writer::delete_set(
+                self.writer,
+                self.mapping,
+                FoundBy::RowVersionId,
+                &by_version_id,
+            )?;
             if self.upsert(changes, round)? {
                 continue;
             }
             let placed = round
                 .updates
                 .iter()
-                .map(|&update| Ok((update, place_of(Origin::Key(update.key))?)));
+                .map(|&update| Ok((update, version_id_of(RowOrigin::Key(update.key))?)));
             self.update(changes, placed.collect::<Result<_>>()?, in_order)?;
             let mut inserts = Rows::default();
             round
@@ -177,7 +193,7 @@ impl PlannedWrite<'_> {
                 .iter()
                 .for_each(|&change| inserts.push_cells(changes.new_cells(change).iter().copied()));
             if !inserts.is_empty() {
-                self.writer.insert(self.mapping, &inserts)?;
+                inserts::insert(self.writer, self.mapping, &inserts)?;
             }
         }
         Ok(())
@@ -187,7 +203,7 @@ impl PlannedWrite<'_> {
     pub fn as_changes(&self, changes: &Changes, round: &Round) -> RowChanges {
         let mut kept = RowChanges::default();
         for origin in &round.deletes {
-            if let Origin::Key(key) = origin {
+            if let RowOrigin::Key(key) = origin {
                 kept.push_cells(Operation::Delete, changes.key_cells(*key));
             }
         }
@@ -203,7 +219,7 @@ impl PlannedWrite<'_> {
     /// Whether the update assigns the key, and which cells it leaves alone.
     fn columns_of(&self, changes: &Changes, update: &Update) -> (bool, Vec<usize>) {
         (
-            update.changes_key || changes.rules.needs_places(),
+            update.changes_key || changes.rules.needs_version_ids(),
             self.mapping.unchanged_cells(changes.cells(update.change)),
         )
     }
@@ -212,7 +228,7 @@ impl PlannedWrite<'_> {
     fn upsert(&mut self, changes: &Changes, round: &Round) -> Result<bool> {
         let Round { updates, inserts, .. } = round;
         let suits = !inserts.is_empty()
-            && self.writer.suits_upsert(self.mapping, updates.len(), inserts.len())
+            && upsert::suits_upsert(self.writer, self.mapping, updates.len(), inserts.len())
             && updates.iter().all(|update| self.columns_of(changes, update) == (false, Vec::new()));
         if !suits {
             return Ok(false);
@@ -221,20 +237,21 @@ impl PlannedWrite<'_> {
         for change in updates.iter().map(|update| update.change).chain(inserts.iter().copied()) {
             set.push(row(changes, Some(change), None), "");
         }
-        self.writer.upsert_set(self.mapping, &set, updates.len()).map(|()| true)
+        upsert::upsert_set(self.writer, self.mapping, &set, updates.len()).map(|()| true)
     }
 
     /// A statement assigns the same columns in all its rows.
     fn update(
         &mut self,
         changes: &Changes,
-        updates: Vec<(Update, Option<&Place>)>,
+        updates: Vec<(Update, Option<&RowVersionId>)>,
         in_order: bool,
     ) -> Result<()> {
-        let by = if changes.rules.needs_places() { FoundBy::Place } else { FoundBy::Key };
+        let by =
+            if changes.rules.needs_version_ids() { FoundBy::RowVersionId } else { FoundBy::Key };
         let mut updates: Vec<_> = updates
             .into_iter()
-            .map(|(update, place)| (self.columns_of(changes, &update), update, place))
+            .map(|(update, version_id)| (self.columns_of(changes, &update), update, version_id))
             .collect();
         if changes.rules.ordered_by.is_none() {
             updates.sort_by(|a, b| a.0.cmp(&b.0));
@@ -242,14 +259,14 @@ impl PlannedWrite<'_> {
         for alike in updates.chunk_by(|a, b| a.0 == b.0) {
             let mut set = RowSet::new(self.mapping);
             set.is_ordered = in_order;
-            for (_, update, place) in alike {
+            for (_, update, version_id) in alike {
                 set.push(
                     row(changes, Some(update.change), Some(update.key)),
-                    place.map_or("", |place| &place.0),
+                    version_id.map_or("", |version_id| &version_id.0),
                 );
             }
             let ((changes_key, _), ..) = alike[0];
-            self.writer.update_set(self.mapping, by, changes_key, &set)?;
+            set_writer::update_set(self.writer, self.mapping, by, changes_key, &set)?;
         }
         Ok(())
     }
@@ -261,14 +278,24 @@ impl PlannedWrite<'_> {
     }
 
     /// For each key, up to as many rows as are `wanted`.
-    fn find_identical(&mut self, changes: &Changes, wanted: &[usize]) -> Result<Vec<Vec<Place>>> {
+    fn find_identical(
+        &mut self,
+        changes: &Changes,
+        wanted: &[usize],
+    ) -> Result<Vec<Vec<RowVersionId>>> {
         let keys = || (0..wanted.len()).filter(|&key| wanted[key] > 0);
-        let (set, counts) =
-            (self.keys(changes, keys()), keys().map(|key| wanted[key]).collect::<Vec<_>>());
+        let set = self.keys(changes, keys());
+        let counts = keys().map(|key| wanted[key]).collect::<Vec<_>>();
         let mut by_key = vec![Vec::new(); wanted.len()];
         if !counts.is_empty() {
-            let found = self.writer.find_identical(self.mapping, changes.rules, &set, &counts)?;
-            keys().zip(found).for_each(|(key, places)| by_key[key] = places);
+            let found = set_writer::find_identical(
+                self.writer,
+                self.mapping,
+                changes.rules,
+                &set,
+                &counts,
+            )?;
+            keys().zip(found).for_each(|(key, version_ids)| by_key[key] = version_ids);
         }
         Ok(by_key)
     }

@@ -2,19 +2,19 @@
 
 use std::time::{Duration, Instant};
 
+use pgmi_core::model::budget::Budget;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::tally::Tally;
 use pgmi_wire::{Commit, Lsn};
 
-use super::RelationMap;
 use super::enqueue::enqueue;
-use super::transaction::Transaction;
-use crate::model::error::Result;
-use crate::model::tally::Tally;
+use super::relation_map::RelationMap;
+use super::transaction::SourceTransaction;
 use crate::pg::Connection;
 use crate::source::{ChangeStream, PublicationMonitor};
-use crate::store::{Advance, Subscription};
+use crate::store::{Advance, SubscriptionRow};
 use crate::target::Writer;
-use crate::telemetry::Metrics;
-use crate::telemetry::failpoint::crash_point;
+use crate::telemetry::{Metrics, crash_point};
 
 const BETWEEN_FLUSHES: Duration = Duration::from_secs(1);
 /// On a distant target, the flushes are also this many times as far apart as one takes.
@@ -30,25 +30,33 @@ pub enum Urgency {
 }
 
 pub struct Position {
-    pub slot: String,
+    slot: String,
+    queue_bytes: usize,
     monitor: PublicationMonitor,
     metrics: Metrics,
     /// Every commit before this has been received, and is applied or in the open transaction.
-    pub received_lsn: Lsn,
+    received_lsn: Lsn,
     /// Committed on the target.
-    pub applied_lsn: Lsn,
+    applied_lsn: Lsn,
     /// Durable on the target.
     flushed_lsn: Lsn,
     flushed_at: Instant,
     between_flushes: Duration,
-    pub has_applied_changes: bool,
+    has_applied_changes: bool,
 }
 
 impl Position {
-    pub fn new(slot: &str, start: Lsn, monitor: &PublicationMonitor, metrics: &Metrics) -> Self {
+    pub fn new(
+        slot: &str,
+        start: Lsn,
+        budget: &Budget,
+        monitor: &PublicationMonitor,
+        metrics: &Metrics,
+    ) -> Self {
         metrics.position.set(start.0);
         Self {
             slot: slot.to_owned(),
+            queue_bytes: budget.queue_bytes,
             monitor: monitor.clone(),
             metrics: metrics.clone(),
             received_lsn: start,
@@ -60,6 +68,22 @@ impl Position {
         }
     }
 
+    pub fn slot(&self) -> &str {
+        &self.slot
+    }
+
+    pub fn received_lsn(&self) -> Lsn {
+        self.received_lsn
+    }
+
+    pub fn applied_lsn(&self) -> Lsn {
+        self.applied_lsn
+    }
+
+    pub fn has_applied_changes(&self) -> bool {
+        self.has_applied_changes
+    }
+
     pub fn advance_received(&mut self, lsn: Lsn) {
         self.received_lsn = self.received_lsn.max(lsn);
     }
@@ -69,13 +93,15 @@ impl Position {
     pub fn commit(
         &mut self,
         writer: &mut Writer,
-        transactions: &[Transaction],
+        transactions: &[SourceTransaction],
         relations: &RelationMap,
         tally: &Tally,
         prepared: &[String],
     ) -> Result<()> {
-        let Some(Transaction { commit: last, .. }) = transactions.last() else { return Ok(()) };
-        enqueue(transactions, relations, &self.slot, writer)?;
+        let Some(SourceTransaction { commit: last, .. }) = transactions.last() else {
+            return Ok(());
+        };
+        enqueue(transactions, relations, &self.slot, self.queue_bytes, writer)?;
         self.store(writer, last.end_lsn, Some(last), tally, prepared)?;
         crash_point("after-commit");
         self.has_applied_changes = true;
@@ -90,7 +116,8 @@ impl Position {
         stream: &ChangeStream,
         urgency: Urgency,
     ) -> Result<()> {
-        let (waited, is_behind) = (self.flushed_at.elapsed(), self.flushed_lsn < self.received_lsn);
+        let waited = self.flushed_at.elapsed();
+        let is_behind = self.flushed_lsn < self.received_lsn;
         if !(is_behind && (urgency == Urgency::Now || waited >= self.between_flushes)
             || waited >= BETWEEN_IDLE_STORES)
         {
@@ -120,10 +147,10 @@ impl Position {
         target: &mut Connection,
         stream: &ChangeStream,
     ) -> Result<()> {
-        Subscription::make_durable(target, &self.slot, self.applied_lsn)?;
+        SubscriptionRow::make_durable(target, &self.slot, self.applied_lsn)?;
         (self.flushed_lsn, self.flushed_at) = (self.applied_lsn, Instant::now());
         crash_point("before-acknowledge");
-        stream.feedback.acknowledge(self.flushed_lsn);
+        stream.feedback().acknowledge(self.flushed_lsn);
         Ok(())
     }
 

@@ -2,25 +2,23 @@
 
 use std::sync::Arc;
 
+use pgmi_core::model::captured;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::{SourceOid, TargetOid};
+use pgmi_core::model::options::{StreamOption, StreamOptions};
+use pgmi_core::model::sql::TableName;
+use pgmi_core::sql::{OnMissing, RelationMapping, SchemaMismatch, TargetTable};
+use pgmi_core::tables::{CopyMethod, RowFacts, TableRecord, TableSet, may_replace};
 use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use pgmi_wire::{Lsn, Relation};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::captured;
-use crate::model::error::{Error, Result};
-use crate::model::name_map::NameMap;
-use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::options::SubscriptionOptions;
-use crate::model::options::{StreamOption, StreamOptions};
-use crate::model::replacement::{Facts, may_replace};
-use crate::model::sql::TableName;
-use crate::model::table::{CopyMethod, TableRecord, TargetNames};
 use crate::pg::{Connection, Server};
 use crate::schema::mismatch;
-use crate::target::{Catalog, OnMissing, RelationMapping, SchemaMismatch, TargetTable, read_names};
+use crate::target::{Catalog, read_names};
 
 /// What must happen before a relation's changes can be applied.
-pub enum Obstacle {
+pub enum Unready {
     /// It is not in the table list, which may be out of date.
     UnknownTable,
     NeedsOption(StreamOption),
@@ -28,26 +26,23 @@ pub enum Obstacle {
 
 /// Where the source's DDL is, under `--ddl`.
 #[derive(Clone, Copy)]
-pub struct Captured {
+pub struct DdlLog {
     pub log: SourceOid,
     /// The copied schema already shows all DDL before this.
     pub from: Lsn,
 }
 
 pub struct RelationMap {
-    pub captured: Option<Captured>,
-    /// The session's connection for names and state.
-    pub control: Connection,
-    pub catalog: Catalog,
-    pub source: Server,
-    /// As the running stream has them.
+    ddl_log: Option<DdlLog>,
+    /// It reads the target's catalog and state beside the writer's transaction.
+    connection: Connection,
+    catalog: Catalog,
+    source: Server,
+    /// These are the options that the running stream has.
     options: StreamOptions,
-    no_copy: bool,
-    map: NameMap,
-    records: FxHashMap<SourceOid, TableRecord>,
+    tables: Arc<TableSet>,
     /// The tables whose changes go to the queue.
     syncing: FxHashSet<SourceOid>,
-    names: TargetNames,
     /// By the address of the relation, which the mapping keeps alive.
     mappings: FxHashMap<usize, Arc<RelationMapping>>,
     /// The tables that were reported as unknown since the list was last read.
@@ -58,24 +53,16 @@ pub struct RelationMap {
 }
 
 impl RelationMap {
-    pub fn new(
-        control: Connection,
-        catalog: Catalog,
-        source: &Server,
-        options: &StreamOptions,
-        subscription: &SubscriptionOptions,
-    ) -> Self {
+    /// It knows no table until `set_tables`.
+    pub fn new(connection: Connection, catalog: Catalog, source: &Server) -> Self {
         Self {
-            captured: None,
-            control,
+            ddl_log: None,
+            connection,
             catalog,
             source: source.clone(),
-            options: options.clone(),
-            no_copy: subscription.no_copy,
-            map: subscription.map.clone(),
-            records: FxHashMap::default(),
+            options: StreamOptions::default(),
+            tables: Arc::default(),
             syncing: FxHashSet::default(),
-            names: TargetNames::default(),
             mappings: FxHashMap::default(),
             reported: FxHashMap::default(),
             unlisted: FxHashSet::default(),
@@ -83,18 +70,53 @@ impl RelationMap {
         }
     }
 
-    /// Takes a new table list. Only the mappings of tables whose target has changed are dropped.
-    pub fn set_tables(&mut self, records: &[TableRecord], names: &TargetNames) {
-        self.records = records.iter().map(|record| (record.oid(), record.clone())).collect();
-        self.syncing = records.iter().filter(|r| r.is_syncing()).map(TableRecord::oid).collect();
-        self.names = names.clone();
+    /// For the changes of a running stream, and not those of the queue.
+    pub fn for_stream(self, options: &StreamOptions, ddl_log: Option<DdlLog>) -> Self {
+        Self { options: options.clone(), ddl_log, ..self }
+    }
+
+    pub fn connection(&mut self) -> &mut Connection {
+        &mut self.connection
+    }
+
+    /// The descriptions of the target's tables. Whoever else reads them shares this cache.
+    pub fn catalog(&mut self) -> &mut Catalog {
+        &mut self.catalog
+    }
+
+    pub fn describe(&mut self, table: TargetOid) -> Result<Option<Arc<TargetTable>>> {
+        self.catalog.find(&mut self.connection, table)
+    }
+
+    pub fn have_triggers_changed(&mut self) -> Result<bool> {
+        self.catalog.have_triggers_changed(&mut self.connection)
+    }
+
+    pub fn source(&self) -> &Server {
+        &self.source
+    }
+
+    pub fn tables(&self) -> &Arc<TableSet> {
+        &self.tables
+    }
+
+    /// Only the mappings of tables whose target has changed are dropped.
+    pub fn set_tables(&mut self, tables: &Arc<TableSet>) {
+        self.tables = tables.clone();
+        self.syncing = tables
+            .records()
+            .iter()
+            .filter(|record| record.is_syncing())
+            .map(TableRecord::oid)
+            .collect();
         self.unlisted.extend(self.reported.drain().map(|(oid, _)| oid));
-        self.catalog.keep_if_named(names);
+        self.catalog.keep_if_named(tables.names());
         self.mappings.retain(|_, mapping| {
-            let record = self.records.get(&SourceOid(mapping.relation.oid));
+            let record = self.tables.get(SourceOid(mapping.relation.oid));
             let table = record.and_then(|record| self.catalog.get(record.target?));
             table.is_some_and(|table| Arc::ptr_eq(table, &mapping.table))
-                && on_missing(record, &mapping.table, self.no_copy) == mapping.on_missing
+                && on_missing(record, &mapping.table, self.tables.rules().no_copy)
+                    == mapping.on_missing
         });
     }
 
@@ -104,22 +126,18 @@ impl RelationMap {
         self.mappings.clear();
     }
 
-    pub fn take_mappings(&mut self) -> Vec<Arc<RelationMapping>> {
-        self.mappings.drain().map(|(_, mapping)| mapping).collect()
-    }
-
     /// As `forget`, for one table.
     pub fn forget_target_of(&mut self, table: SourceOid) {
-        let target = self.records.get(&table).and_then(|record| record.target);
+        let target = self.tables.get(table).and_then(|record| record.target);
         target.into_iter().for_each(|target| self.catalog.forget(target));
         self.mappings.retain(|_, mapping| mapping.relation.oid != table.0);
     }
 
     pub fn streaming_target(&self, table: SourceOid) -> Option<TargetOid> {
-        self.records.get(&table).filter(|record| record.state.is_streaming())?.target
+        self.tables.get(table).filter(|record| record.state().is_streaming())?.target
     }
 
-    /// The tables of the last `Obstacle::UnknownTable`.
+    /// The tables of the last `Unready::UnknownTable`.
     pub fn unknown_tables(&self) -> Vec<(SourceOid, TableName)> {
         self.reported.clone().into_iter().collect()
     }
@@ -128,7 +146,7 @@ impl RelationMap {
     pub fn unread_targets(&self, relations: &[Arc<Relation>]) -> Vec<TargetOid> {
         let targets = relations
             .iter()
-            .filter_map(|relation| self.records.get(&SourceOid(relation.oid))?.target);
+            .filter_map(|relation| self.tables.get(SourceOid(relation.oid))?.target);
         targets.filter(|&target| self.catalog.get(target).is_none()).collect()
     }
 
@@ -138,7 +156,7 @@ impl RelationMap {
         mut relations: impl Iterator<Item = &'a Arc<Relation>>,
         lsn: Lsn,
     ) -> bool {
-        self.captured.is_some_and(|Captured { log, from }| {
+        self.ddl_log.is_some_and(|DdlLog { log, from }| {
             lsn >= from && relations.any(|relation| relation.oid == log.0)
         })
     }
@@ -153,30 +171,30 @@ impl RelationMap {
 
     /// Whether the table is known, and its changes apply from `lsn` on.
     pub fn is_streaming(&self, relation: &Relation, lsn: Lsn) -> bool {
-        self.records
-            .get(&SourceOid(relation.oid))
-            .is_some_and(|record| record.state.applies_at(lsn))
+        self.tables
+            .get(SourceOid(relation.oid))
+            .is_some_and(|record| record.state().applies_at(lsn))
     }
 
     /// Call this before `find`. All unknown tables are reported at once, so that one reading of the
     /// table list settles them.
-    pub fn obstacle<'a>(
+    pub fn unready<'a>(
         &mut self,
         relations: impl Iterator<Item = &'a Arc<Relation>>,
         lsn: Lsn,
-    ) -> Result<Option<Obstacle>> {
+    ) -> Result<Option<Unready>> {
         let unmapped: Vec<&Arc<Relation>> =
             relations.filter(|relation| !self.mappings.contains_key(&address(relation))).collect();
         self.reported = (unmapped.iter().filter(|relation| !captured::is_log(relation)))
             .map(|relation| (SourceOid(relation.oid), relation))
-            .filter(|(oid, _)| !self.records.contains_key(oid) && !self.unlisted.contains(oid))
+            .filter(|(oid, _)| self.tables.get(*oid).is_none() && !self.unlisted.contains(oid))
             .map(|(oid, relation)| (oid, TableName::of(relation)))
             .collect();
         if !self.reported.is_empty() {
-            return Ok(Some(Obstacle::UnknownTable));
+            return Ok(Some(Unready::UnknownTable));
         }
         let mut needs = unmapped.into_iter().map(|relation| self.needed_option(relation, lsn));
-        Ok(needs.find_map(Result::transpose).transpose()?.map(Obstacle::NeedsOption))
+        Ok(needs.find_map(Result::transpose).transpose()?.map(Unready::NeedsOption))
     }
 
     fn needed_option(
@@ -205,9 +223,9 @@ impl RelationMap {
         relation: &Relation,
         lsn: Lsn,
     ) -> Result<Option<Arc<TargetTable>>> {
-        let record = self.records.get(&SourceOid(relation.oid));
+        let record = self.tables.get(SourceOid(relation.oid));
         let found = match record.filter(|record| record.is_syncing()).and_then(|r| r.target) {
-            Some(target) => self.catalog.find(&mut self.control, target),
+            Some(target) => self.catalog.find(&mut self.connection, target),
             None => self.find_table(relation, lsn),
         };
         match found {
@@ -243,20 +261,20 @@ impl RelationMap {
         relation: &Relation,
         lsn: Lsn,
     ) -> Result<Option<Arc<TargetTable>>> {
-        let Some(record) = self.records.get(&SourceOid(relation.oid)) else {
+        let Some(record) = self.tables.get(SourceOid(relation.oid)) else {
             return self.find_unlisted(relation, lsn);
         };
-        if !record.state.applies_at(lsn) {
+        if !record.state().applies_at(lsn) {
             return Ok(None);
         }
         let table = record
             .target
-            .map(|oid| self.catalog.find(&mut self.control, oid))
+            .map(|oid| self.catalog.find(&mut self.connection, oid))
             .transpose()?
             .flatten();
         match table {
             // Which table the rows belong in is for `reconcile` to say.
-            Some(table) if self.names.name_of(table.oid) != Some(&table.name) => {
+            Some(table) if self.tables.names().name_of(table.oid) != Some(&table.name) => {
                 Err(table.changed())
             }
             Some(table) => Ok(Some(table)),
@@ -266,28 +284,34 @@ impl RelationMap {
                 let mut present = relation.clone();
                 (present.schema, present.name) =
                     (record.name.schema.clone(), record.name.name.clone());
-                Err(mismatch::missing_table(&present, &self.map, &self.source, &mut self.control))
+                Err(mismatch::missing_table(
+                    &present,
+                    self.tables.map(),
+                    &self.source,
+                    &mut self.connection,
+                ))
             }
         }
     }
 
     /// For a table that came and went between two readings of the table list.
     fn find_unlisted(&mut self, relation: &Relation, lsn: Lsn) -> Result<Option<Arc<TargetTable>>> {
-        let (oid, name) = (SourceOid(relation.oid), TableName::of(relation));
-        // An older plugin sends the state tables that it does not know, if the source has any.
+        let oid = SourceOid(relation.oid);
+        let name = TableName::of(relation);
+        // pgoutput sends pgmi's own state, if the source is another subscription's target and publishes all tables.
         if name.schema == STATE_SCHEMA && STATE_TABLES.contains(&name.name.as_str()) {
             return Ok(None);
         }
         // The plugin sends a routed partition under its own name for as long as that has a row filter or a column list.
         let is_parent = |record: &&TableRecord| {
             record.is_published
-                && record.state.applies_at(lsn)
+                && record.state().applies_at(lsn)
                 && record.source.partitions.iter().any(|own| own.oid == oid && own.began_empty)
         };
         if let Some(TableRecord { name: parent, target: Some(target), .. }) =
-            self.records.values().find(is_parent)
-            && !self.no_copy
-            && let Some(table) = self.catalog.find(&mut self.control, *target)?
+            self.tables.records().iter().find(is_parent)
+            && !self.tables.rules().no_copy
+            && let Some(table) = self.catalog.find(&mut self.connection, *target)?
             && table.family.iter().any(|member| member.is_hash_partitioned)
         {
             return Err(Error::stop(
@@ -298,29 +322,29 @@ impl RelationMap {
             ));
         }
         // Under --ddl, the table's copy has these changes, once the stream reaches a listing with it.
-        if captured::is_log(relation) || self.captured.is_some() && !self.no_copy {
+        if captured::is_log(relation) || self.ddl_log.is_some() && !self.tables.rules().no_copy {
             return Ok(None);
         }
-        let wanted = self.map.apply(&name);
-        let named = read_names(&mut self.control, [&*wanted].into_iter(), &[])?.named(&wanted);
+        let wanted = self.tables.map().apply(&name);
+        let named = read_names(&mut self.connection, [&*wanted].into_iter(), &[])?.named(&wanted);
         let is_owner = |record: &&TableRecord| {
             record.is_published && record.target.is_some() && record.target == named
         };
-        let target: Option<TargetOid> = match self.records.values().find(is_owner) {
+        let target: Option<TargetOid> = match self.tables.records().iter().find(is_owner) {
             // A later table has replaced it, and takes over its rows unless a copy has.
-            Some(owner) => named.filter(|_| owner.oid() > oid && owner.state.applies_at(lsn)),
-            None if self.no_copy && named.is_none() => {
+            Some(owner) => named.filter(|_| owner.oid() > oid && owner.state().applies_at(lsn)),
+            None if self.tables.rules().no_copy && named.is_none() => {
                 return Err(mismatch::missing_table(
                     relation,
-                    &self.map,
+                    self.tables.map(),
                     &self.source,
-                    &mut self.control,
+                    &mut self.connection,
                 ));
             }
-            None => named.filter(|_| self.no_copy),
+            None => named.filter(|_| self.tables.rules().no_copy),
         };
         if let Some(target) = target {
-            return self.catalog.find(&mut self.control, target);
+            return self.catalog.find(&mut self.connection, target);
         }
         // Safe to skip: a table that is published again gets a full copy.
         if self.warned.insert(oid) {
@@ -341,8 +365,11 @@ impl RelationMap {
         {
             return Ok(mapping.clone());
         }
-        let on_missing =
-            on_missing(self.records.get(&SourceOid(relation.oid)), &table, self.no_copy);
+        let on_missing = on_missing(
+            self.tables.get(SourceOid(relation.oid)),
+            &table,
+            self.tables.rules().no_copy,
+        );
         let mapping =
             Arc::new(RelationMapping::new(relation.clone(), table)?.with_on_missing(on_missing));
         self.mappings.insert(address(relation), mapping.clone());
@@ -354,8 +381,8 @@ fn on_missing(record: Option<&TableRecord>, table: &TargetTable, no_copy: bool) 
     let Some(record) = record.filter(|record| record.is_published) else {
         return OnMissing::PassOver;
     };
-    let facts = Facts { alters_rows: table.alters_rows(), ..Facts::of(record, no_copy) };
-    match record.state.possible_gap() {
+    let facts = RowFacts { alters_rows: table.alters_rows(), ..RowFacts::of(record, no_copy) };
+    match record.state().possible_gap() {
         Some(gap) if may_replace(CopyMethod::InPlace(gap), &facts).is_ok() => OnMissing::CopyAgain,
         _ if facts.is_only_streamed || !record.source.actions.contains('i') => OnMissing::PassOver,
         _ => OnMissing::Restore,

@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::sql::TargetTable;
 use rustc_hash::FxHashMap;
 
-use crate::model::error::Result;
-use crate::model::oid::TargetOid;
-use crate::target::{RebuildableIndex, TargetTable, Writer};
+use crate::target::{RebuildableIndex, Writer};
 
 /// A smaller load does not repay the DDL.
 const MIN_ROWS: usize = 16_384;

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::sql::{self, pretty};
+use pgmi_core::model::tally::{Growth, Tally};
+use pgmi_core::plan::Mismatch;
+use pgmi_core::sql::RelationMapping;
 use pgmi_wire::{Lsn, Operation};
-
-use super::plan::Finding;
-use crate::model::oid::TargetOid;
-use crate::model::sql::{self, pretty};
-use crate::model::tally::{Growth, Tally};
-use crate::target::RelationMapping;
 
 /// Per source transaction. The rest are only counted.
 const MAX_NAMED: usize = 10;
@@ -26,14 +25,14 @@ impl Reports {
         &mut self,
         lsn: Lsn,
         (table, operation): (TargetOid, Operation),
-        finding: Finding,
+        finding: Mismatch,
     ) -> bool {
         match finding {
-            Finding::Missing | Finding::MissingAndInserted => self.tally.missing_rows += 1,
-            Finding::Skipped | Finding::Overwrote => self.tally.conflicts += 1,
+            Mismatch::Missing | Mismatch::MissingAndInserted => self.tally.missing_rows += 1,
+            Mismatch::Skipped | Mismatch::Overwrote => self.tally.conflicts += 1,
         }
         // The row that stays is not pgmi's.
-        if (finding, operation) == (Finding::Skipped, Operation::Insert) {
+        if (finding, operation) == (Mismatch::Skipped, Operation::Insert) {
             self.tally.grow(table, Growth::by(-1));
         }
         let (count, _) = self.transactions.entry(lsn).or_default();
@@ -42,14 +41,14 @@ impl Reports {
     }
 
     /// `change` is from `describe`.
-    pub fn name(&mut self, lsn: Lsn, finding: Finding, change: &str) {
+    pub fn name(&mut self, lsn: Lsn, finding: Mismatch, change: &str) {
         let what = match finding {
-            Finding::Missing => "found no row on the target",
-            Finding::MissingAndInserted => {
+            Mismatch::Missing => "found no row on the target",
+            Mismatch::MissingAndInserted => {
                 "found no row on the target, so the new row was inserted"
             }
-            Finding::Skipped => "hit a conflict and was skipped",
-            Finding::Overwrote => "hit a conflict and overwrote the target's row",
+            Mismatch::Skipped => "hit a conflict and was skipped",
+            Mismatch::Overwrote => "hit a conflict and overwrote the target's row",
         };
         self.transactions
             .entry(lsn)

@@ -5,17 +5,17 @@
 
 use std::hash::{Hash, Hasher};
 
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::sql::RelationMapping;
+use pgmi_core::sql::key_range::integer;
 use pgmi_wire::{Cell, Operation, RowChanges};
 use rustc_hash::{FxHashMap, FxHasher};
-
-use crate::model::oid::TargetOid;
-use crate::target::{RelationMapping, integer};
 
 /// Integer keys that differ only in this many low bits stay together, as their rows mostly do.
 const BLOCK_BITS: u32 = 12;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Route {
+enum TableRoute {
     /// It has had only inserts, each batch on any connection.
     Any,
     /// For the mapping with this id.
@@ -27,7 +27,7 @@ pub struct Router {
     connections: usize,
     /// Whether the transaction began with nothing but inserts.
     is_load: bool,
-    routes: FxHashMap<TargetOid, Route>,
+    routes: FxHashMap<TargetOid, TableRoute>,
 }
 
 impl Router {
@@ -48,15 +48,15 @@ impl Router {
         let is_insert = changes.only_operation() == Some(Operation::Insert);
         let known = self.routes.get(&mapping.table.oid).copied();
         let (route, parts) = match known {
-            None | Some(Route::Any) if is_insert && self.is_load => {
-                (Route::Any, vec![(None, changes)])
+            None | Some(TableRoute::Any) if is_insert && self.is_load => {
+                (TableRoute::Any, vec![(None, changes)])
             }
-            Some(Route::First) => (Route::First, vec![(Some(0), changes)]),
+            Some(TableRoute::First) => (TableRoute::First, vec![(Some(0), changes)]),
             None => match self.by_key(mapping, &changes) {
-                Some(parts) => (Route::ByKey(mapping.id), parts),
-                None => (Route::First, vec![(Some(0), changes)]),
+                Some(parts) => (TableRoute::ByKey(mapping.id), parts),
+                None => (TableRoute::First, vec![(Some(0), changes)]),
             },
-            Some(route) if route == Route::ByKey(mapping.id) => {
+            Some(route) if route == TableRoute::ByKey(mapping.id) => {
                 (route, self.by_key(mapping, &changes).unwrap_or_default())
             }
             Some(route) => (route, Vec::new()),
@@ -79,16 +79,19 @@ impl Router {
             .iter()
             .map(|&at| !mapping.relation.text && mapping.column(at).is_integer())
             .collect();
-        let (mut parts, mut cells) = (vec![RowChanges::default(); self.connections], Vec::new());
+        let mut parts = vec![RowChanges::default(); self.connections];
+        let mut cells = Vec::new();
         for (operation, row) in changes.iter() {
             mapping.spread(operation, row, &mut cells);
-            let (mut hasher, mut blocks) = (FxHasher::default(), 0i64);
-            for &place in &rules.identifying {
-                let (new, old) = (cells[mapping.keys[place]], cells[mapping.width() + place]);
+            let mut hasher = FxHasher::default();
+            let mut blocks = 0i64;
+            for &key_number in &rules.identifying {
+                let new = cells[mapping.keys[key_number]];
+                let old = cells[mapping.width() + key_number];
                 if new != Cell::Unchanged && new != old {
                     return None;
                 }
-                match integer(old).filter(|_| is_integer[place]) {
+                match integer(old).filter(|_| is_integer[key_number]) {
                     Some(key) => blocks = blocks.wrapping_add(key >> BLOCK_BITS),
                     None => old.hash(&mut hasher),
                 }

@@ -3,48 +3,29 @@
 
 use std::sync::Arc;
 
+use pgmi_core::model::budget::Budget;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::options::OnConflict;
+use pgmi_core::model::sql::{self, TableName};
+use pgmi_core::model::tally::Tally;
+use pgmi_core::plan::Mismatch;
+use pgmi_core::sql::{OnMissing, RelationMapping, RowStatement};
 use pgmi_wire::{Cell, Identity, Lsn, Operation, RowChanges};
 
-use super::RelationMap;
-use super::batcher::{Approach, ChangeBatcher};
+use super::batcher::{ChangeBatcher, LookupPolicy};
 use super::old_rows::DroppedConstraints;
-use super::plan::Finding;
-use super::position::Position;
+use super::relation_map::RelationMap;
 use super::reports::{Reports, describe};
-use super::transaction::{Step, Transaction};
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::gap::NeedsCopy;
-use crate::model::oid::SourceOid;
-use crate::model::options::OnConflict;
-use crate::model::sql;
-use crate::model::sql::TableName;
-use crate::model::tally::Tally;
+use super::transaction::{SourceTransaction, Step};
 use crate::schema::mismatch;
-use crate::target::{Kind, OnMissing, RelationMapping, Writer};
+use crate::target::{Writer, converted_values, emptying, rows};
 
 const PIECES: usize = 32;
 
-/// Applies and commits one transaction, and reports the conflicts and missing rows in it.
-pub fn apply(
-    transaction: &Transaction,
-    policy: OnConflict,
-    relations: &mut RelationMap,
-    writer: &mut Writer,
-    position: &mut Position,
-) -> Result<()> {
-    writer.queue("BEGIN")?;
-    let mut reports = Reports::default();
-    let tally = write(transaction, policy, relations, writer, &mut reports)?;
-    let transactions = std::slice::from_ref(transaction);
-    (position.commit(writer, transactions, relations, &reports.added_to(&tally), &[]))
-        .map_err(|error| error.context(failure_at(transaction.commit.lsn)))?;
-    reports.log();
-    Ok(())
-}
-
 /// Writes one transaction inside the writer's.
 pub fn write(
-    transaction: &Transaction,
+    transaction: &SourceTransaction,
     policy: OnConflict,
     relations: &mut RelationMap,
     writer: &mut Writer,
@@ -52,7 +33,7 @@ pub fn write(
 ) -> Result<Tally> {
     let lsn = transaction.commit.lsn;
     let mut tally = Tally { transactions: 1, ..Tally::default() };
-    let mut dropped = DroppedConstraints::new(&relations.source);
+    let mut dropped = DroppedConstraints::new(relations.source());
     let written = transaction.for_each_step(0, relations, |step| {
         step.count(&mut tally);
         SerialApply { writer, dropped: &mut dropped, policy, lsn, reports }.apply(step)
@@ -87,7 +68,7 @@ impl SerialApply<'_> {
             Step::Rows(mapping, changes) => self.apply_rows(&mapping, &changes),
             Step::Truncate { tables, identity } => {
                 let names = sql::list(tables.iter().map(|table| &table.name));
-                let emptied = self.writer.empty(&tables, identity);
+                let emptied = emptying::empty(self.writer, &tables, identity);
                 emptied
                     .map(drop)
                     .map_err(|error| error.context(format!("TRUNCATE of {names} failed")))
@@ -96,7 +77,9 @@ impl SerialApply<'_> {
     }
 
     fn apply_rows(&mut self, mapping: &Arc<RelationMapping>, changes: &RowChanges) -> Result<()> {
-        let (mut batcher, rows) = (ChangeBatcher::new(Approach::default()), changes.rows().len());
+        // The rows are one batch, so no budget is needed to bound them.
+        let mut batcher = ChangeBatcher::new(LookupPolicy::default(), &Budget::default());
+        let rows = changes.rows().len();
         let together = |writer: &mut Writer| {
             batcher.add_rows(mapping, changes, self.lsn, writer)?;
             batcher.finish(writer)
@@ -134,14 +117,18 @@ impl SerialApply<'_> {
         let can_ask =
             !table.observes_order() && table.unique_indexes.iter().all(|index| index.is_immediate);
         let kind = match operation {
-            Operation::Insert if policy != OnConflict::Stop && can_ask => Kind::InsertIfNew,
-            Operation::Insert => Kind::Insert,
-            Operation::Update => Kind::Update,
-            Operation::Delete => Kind::Delete,
+            Operation::Insert if policy != OnConflict::Stop && can_ask => RowStatement::InsertIfNew,
+            Operation::Insert => RowStatement::Insert,
+            Operation::Update => RowStatement::Update,
+            Operation::Delete => RowStatement::Delete,
         };
         let run = |writer: &mut Writer| {
-            writer.check_values(mapping, std::iter::once(cells.iter().copied()))?;
-            Ok(writer.run(mapping, kind, cells)?.rows)
+            converted_values::check_values(
+                writer,
+                mapping,
+                std::iter::once(cells.iter().copied()),
+            )?;
+            Ok(rows::run(writer, mapping, kind, cells)?.rows)
         };
         let outcome = self.attempt(mapping, operation, cells, run)?;
         let does_not_fit = match &outcome {
@@ -149,7 +136,7 @@ impl SerialApply<'_> {
             Err(error) => is_conflict(error),
         };
         if may_have_gap && does_not_fit {
-            return Err(Error::fatal(NeedsCopy(SourceOid(mapping.relation.oid))));
+            return Err(Error::needs_copy(SourceOid(mapping.relation.oid)));
         }
         let uses_key = operation != Operation::Insert || policy == OnConflict::Overwrite;
         // An error proves nothing here: two rows that got the same values can pass for a conflict.
@@ -157,7 +144,7 @@ impl SerialApply<'_> {
             self.check_one_match(mapping, operation, cells, *outcome.as_ref().unwrap_or(&0))?;
         }
         let failure = match outcome {
-            Ok(rows) if rows > 0 || kind == Kind::Insert => return Ok(()),
+            Ok(rows) if rows > 0 || kind == RowStatement::Insert => return Ok(()),
             Ok(_) if operation != Operation::Insert => {
                 self.on_missing(mapping, operation, cells)?
             }
@@ -213,7 +200,9 @@ impl SerialApply<'_> {
             && mapping.relation.identity == Identity::Key
             && mapping.lookup_index().is_none()
         {
-            let found = self.writer.attempt(|writer| writer.run(mapping, Kind::Find, cells))?;
+            let found = self
+                .writer
+                .attempt(|writer| rows::run(writer, mapping, RowStatement::Find, cells))?;
             rows = found.map_or(0, |reply| reply.rows);
         }
         if rows <= 1 {
@@ -241,7 +230,9 @@ impl SerialApply<'_> {
         cells: &[Cell],
     ) -> Result<()> {
         let Some(widen) = mismatch::widen_keys(mapping) else { return Ok(()) };
-        let found = self.writer.attempt(|writer| writer.run(mapping, Kind::FindRounded, cells))?;
+        let found = self
+            .writer
+            .attempt(|writer| rows::run(writer, mapping, RowStatement::FindRounded, cells))?;
         if !found.is_ok_and(|reply| reply.rows > 0) {
             return Ok(());
         }
@@ -270,18 +261,18 @@ impl SerialApply<'_> {
         let overwrites = self.policy == OnConflict::Overwrite && is_whole;
         // A trigger that has the update skipped leaves no sign but the count.
         let is_there = |writer: &mut Writer| {
-            Ok::<bool, Error>(writer.run(mapping, Kind::Find, cells)?.rows > 0)
+            Ok::<bool, Error>(rows::run(writer, mapping, RowStatement::Find, cells)?.rows > 0)
         };
         if !overwrites
             && (mapping.passes_over(operation)
                 || mapping.table.alters_rows() && is_there(self.writer)?)
         {
-            return self.report(mapping, operation, cells, Finding::Missing).map(Ok);
+            return self.report(mapping, operation, cells, Mismatch::Missing).map(Ok);
         }
         if !is_whole {
-            return Ok(Err(Error::fatal(NeedsCopy(SourceOid(mapping.relation.oid)))));
+            return Ok(Err(Error::needs_copy(SourceOid(mapping.relation.oid))));
         }
-        self.report(mapping, operation, cells, Finding::MissingAndInserted)?;
+        self.report(mapping, operation, cells, Mismatch::MissingAndInserted)?;
         let as_insert: Vec<Cell> =
             new.iter().copied().chain(mapping.keys.iter().map(|&at| new[at])).collect();
         if overwrites {
@@ -297,9 +288,9 @@ impl SerialApply<'_> {
         cells: &[Cell],
     ) -> Result<Result<()>> {
         if self.policy == OnConflict::Skip {
-            return self.report(mapping, operation, cells, Finding::Skipped).map(Ok);
+            return self.report(mapping, operation, cells, Mismatch::Skipped).map(Ok);
         }
-        self.report(mapping, operation, cells, Finding::Overwrote)?;
+        self.report(mapping, operation, cells, Mismatch::Overwrote)?;
         self.overwrite(mapping, operation, cells)
     }
 
@@ -311,11 +302,12 @@ impl SerialApply<'_> {
         cells: &[Cell],
     ) -> Result<Result<()>> {
         self.attempt(mapping, operation, cells, |writer| {
-            writer.make_way(mapping, cells)?;
+            rows::delete_collisions(writer, mapping, cells)?;
             let has_key = mapping.relation.identity != Identity::Nothing;
-            let updated = has_key && writer.run(mapping, Kind::Update, cells)?.rows > 0;
+            let updated =
+                has_key && rows::run(writer, mapping, RowStatement::Update, cells)?.rows > 0;
             if !updated && operation == Operation::Insert {
-                writer.run(mapping, Kind::Insert, cells)?;
+                rows::run(writer, mapping, RowStatement::Insert, cells)?;
             }
             Ok(())
         })
@@ -326,7 +318,7 @@ impl SerialApply<'_> {
         mapping: &RelationMapping,
         operation: Operation,
         cells: &[Cell],
-        finding: Finding,
+        finding: Mismatch,
     ) -> Result<()> {
         if self.reports.count(self.lsn, (mapping.table.oid, operation), finding) {
             let change = self.describe(mapping, operation, cells)?;
@@ -341,7 +333,8 @@ impl SerialApply<'_> {
         operation: Operation,
         cells: &[Cell],
     ) -> Result<String> {
-        let show = |writer: &mut Writer| writer.run(mapping, Kind::ShowKey, cells)?.get(0);
+        let show =
+            |writer: &mut Writer| rows::run(writer, mapping, RowStatement::ShowKey, cells)?.get(0);
         let key = if mapping.keys.is_empty() { None } else { self.writer.attempt(show)?.ok() };
         Ok(describe(mapping, operation, key))
     }

@@ -9,13 +9,13 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
+use pgmi_core::model::error::{Error, Result};
 use pgmi_wire::internal::write_frames;
 use pgmi_wire::{Change, Decoder, Message, Operation, Relation};
 use rustc_hash::FxHashMap;
-
-use crate::model::error::{Error, Result};
 
 /// What all spools together keep in memory, and what one of them keeps once that is used up.
 const SHARED_MEMORY: usize = 32 << 20;
@@ -66,9 +66,9 @@ pub struct Spool {
     /// The changes that follow those in the file.
     recent: Vec<Change>,
     recent_bytes: usize,
-    pub rows: usize,
-    pub has_only_inserts: bool,
-    pub has_truncate: bool,
+    rows: usize,
+    has_only_inserts: bool,
+    has_truncate: bool,
 }
 
 impl Spool {
@@ -142,7 +142,8 @@ impl Spool {
     /// The changes in order.
     pub fn changes(&self) -> impl Iterator<Item = Result<Change>> {
         let mut reader = self.file.as_ref().map(|file| (file, self.decoder.fork()));
-        let (mut offset, mut ready) = (0, VecDeque::new());
+        let mut offset = 0;
+        let mut ready = VecDeque::new();
         let spilled = std::iter::from_fn(move || {
             while ready.is_empty() {
                 let (file, decoder) = reader.as_mut()?;
@@ -181,6 +182,18 @@ impl Spool {
             }
         }
         if length == 0 { decoder.finish().map_err(damaged) } else { Ok(()) }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn has_only_inserts(&self) -> bool {
+        self.has_only_inserts
+    }
+
+    pub fn has_truncate(&self) -> bool {
+        self.has_truncate
     }
 }
 

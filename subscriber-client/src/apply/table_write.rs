@@ -2,38 +2,21 @@
 
 use std::ops::Range;
 
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::options::OnConflict;
+use pgmi_core::plan::{self, Changes, Lookup, Mismatch, Plan, Unplanned};
+use pgmi_core::sql::{FindBy, RelationMapping, RowStatement, SetRules};
 use pgmi_wire::{Cell, Lsn, Operation, RowChanges, Rows};
 
-use super::plan::{self, Changes, Finding, Plan, Unplanned};
 use super::planned_write::PlannedWrite;
 use super::reports::{Reports, describe};
-use crate::model::error::{Error, Result};
-use crate::model::options::OnConflict;
-use crate::target::{Expect, FindBy, Kind, RelationMapping, SetRules, UnexpectedRows, Writer};
+use crate::target::{Expect, Writer, converted_values, inserts, rows};
 
 /// Changes are kept in their collapsed form, and not written, if that has at most this share of them.
 const KEPT_SHARE: usize = 4;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Lookup {
-    /// The target's rows are taken to be what the changes imply. If they are not, the write fails.
-    None,
-    /// With a policy, conflicts and missing rows are then resolved.
-    First(Option<OnConflict>),
-}
-
-impl Lookup {
-    fn policy(self) -> Option<OnConflict> {
-        if let Self::First(policy) = self { policy } else { None }
-    }
-
-    pub fn resolves_conflicts(self) -> bool {
-        self.policy().is_some_and(|policy| policy != OnConflict::Stop)
-    }
-}
-
 #[derive(Default)]
-pub struct Outcome {
+pub struct WriteOutcome {
     /// Fewer changes to the same effect, which have not been written.
     pub kept: RowChanges,
     pub needed_lookup: bool,
@@ -52,11 +35,11 @@ pub struct TableWrite<'a> {
 }
 
 fn unexpected<T>() -> Result<T> {
-    Err(Error::fatal(UnexpectedRows))
+    Err(Error::unexpected_rows())
 }
 
 impl<'a> TableWrite<'a> {
-    pub fn run(&mut self, may_keep: bool) -> Result<Outcome> {
+    pub fn run(&mut self, may_keep: bool) -> Result<WriteOutcome> {
         self.check_values()?;
         let all = 0..self.changes.rows().len();
         let Some(rules) = &self.mapping.rules else { return self.in_order(all) };
@@ -67,7 +50,7 @@ impl<'a> TableWrite<'a> {
         let is_small = all.len() < self.mapping.min_set_rows();
         let has_only_inserts = self.changes.only_operation() == Some(Operation::Insert);
         let uncollapsed = if is_small || has_only_inserts { 0 } else { all.len() };
-        let mut outcome = Outcome { uncollapsed, ..Outcome::default() };
+        let mut outcome = WriteOutcome { uncollapsed, ..WriteOutcome::default() };
         let mut unplanned = 0;
         // A run of one operation may have a plan where the whole has none.
         for run in
@@ -91,19 +74,26 @@ impl<'a> TableWrite<'a> {
     fn check_values(&mut self) -> Result<()> {
         let changes = (0..self.changes.rows().len()).filter_map(|index| self.changes.get(index));
         let new_rows = changes.filter(|(operation, _)| *operation != Operation::Delete);
-        self.writer.check_values(self.mapping, new_rows.map(|(_, row)| row.cells()))
+        converted_values::check_values(
+            self.writer,
+            self.mapping,
+            new_rows.map(|(_, row)| row.cells()),
+        )
     }
 
     /// With a statement for each update and delete.
-    fn in_order(&mut self, range: Range<usize>) -> Result<Outcome> {
-        let (mapping, changes) = (self.mapping, self.changes);
+    fn in_order(&mut self, range: Range<usize>) -> Result<WriteOutcome> {
+        let mapping = self.mapping;
+        let changes = self.changes;
         if range.len() == changes.rows().len()
             && changes.only_operation() == Some(Operation::Insert)
         {
-            return self.writer.insert(mapping, changes.rows()).map(|()| Outcome::default());
+            return inserts::insert(self.writer, mapping, changes.rows())
+                .map(|()| WriteOutcome::default());
         }
         let may_round = mapping.keys.iter().any(|&key| mapping.may_round(key));
-        let (mut counted, mut cells) = (Vec::new(), Vec::new());
+        let mut counted = Vec::new();
+        let mut cells = Vec::new();
         for run in self.runs(range) {
             let mut inserts = Rows::default();
             for (index, (operation, row)) in
@@ -121,8 +111,13 @@ impl<'a> TableWrite<'a> {
                 });
                 counted.extend(may_miss.then_some(index));
                 mapping.spread(operation, row, &mut cells);
-                let kind = if operation == Operation::Delete { Kind::Delete } else { Kind::Update };
-                self.writer.queue_row(
+                let kind = if operation == Operation::Delete {
+                    RowStatement::Delete
+                } else {
+                    RowStatement::Update
+                };
+                rows::queue_row(
+                    self.writer,
                     mapping,
                     kind,
                     &cells,
@@ -130,7 +125,7 @@ impl<'a> TableWrite<'a> {
                 )?;
             }
             if !inserts.is_empty() {
-                self.writer.insert(mapping, &inserts)?;
+                inserts::insert(self.writer, mapping, &inserts)?;
             }
         }
         let replies = if counted.is_empty() { Vec::new() } else { self.writer.take_kept()? };
@@ -138,9 +133,9 @@ impl<'a> TableWrite<'a> {
             return unexpected();
         }
         let missing = counted.into_iter().zip(replies).filter(|(_, reply)| reply.rows == 0);
-        let findings: Vec<_> = missing.map(|(index, _)| (index, Finding::Missing)).collect();
+        let findings: Vec<_> = missing.map(|(index, _)| (index, Mismatch::Missing)).collect();
         self.report(0, &findings)?;
-        Ok(Outcome { needed_lookup: !findings.is_empty(), ..Outcome::default() })
+        Ok(WriteOutcome { needed_lookup: !findings.is_empty(), ..WriteOutcome::default() })
     }
 
     /// `None` if nothing was written, because the changes have no plan, or do not repay one.
@@ -149,8 +144,9 @@ impl<'a> TableWrite<'a> {
         rules: &'a SetRules,
         range: Range<usize>,
         may_keep: bool,
-    ) -> Result<Option<Outcome>> {
-        let (mapping, all) = (self.mapping, self.changes);
+    ) -> Result<Option<WriteOutcome>> {
+        let mapping = self.mapping;
+        let all = self.changes;
         let rows = || range.clone().filter_map(|index| all.get(index));
         let has_uniques = rules.find_by == FindBy::UniqueKey || !rules.uniques.is_empty();
         let may_conflict = has_uniques && self.lookup.resolves_conflicts() && !range.is_empty();
@@ -165,14 +161,14 @@ impl<'a> TableWrite<'a> {
         let looks_up = self.lookup != Lookup::None || rules.find_by == FindBy::OtherKey;
         let found = if looks_up { Some(write.look_up(&changes)?) } else { None };
         let plan = match plan::plan(&mut changes, found.as_ref(), self.lookup.policy()) {
-            Ok(plan) if plan.rounds.len() > 1 && rules.needs_places() => return Ok(None),
+            Ok(plan) if plan.rounds.len() > 1 && rules.needs_version_ids() => return Ok(None),
             Ok(plan) => plan,
             Err(Unplanned::Ambiguous) => return Ok(None),
             Err(Unplanned::Missing(change)) => return self.give_up_on(changes.cells(change)),
             Err(Unplanned::Conflict) => return unexpected(),
         };
-        let is_left_to_serial = |&(change, finding): &(usize, Finding)| {
-            finding == Finding::Missing && !mapping.passes_over(changes.list[change].operation)
+        let is_left_to_serial = |&(change, finding): &(usize, Mismatch)| {
+            finding == Mismatch::Missing && !mapping.passes_over(changes.list[change].operation)
         };
         if plan.findings.iter().any(is_left_to_serial) {
             return unexpected();
@@ -188,14 +184,14 @@ impl<'a> TableWrite<'a> {
                 mapping.table.name,
                 plan.writes()
             );
-            return Ok(Some(Outcome {
+            return Ok(Some(WriteOutcome {
                 kept: write.as_changes(&changes, round),
                 needed_lookup: plan.needed_lookup,
                 uncollapsed: 0,
             }));
         }
         let found = match found {
-            None if rules.needs_places() => match write.look_up_origins(&changes, &plan)? {
+            None if rules.needs_version_ids() => match write.look_up_origins(&changes, &plan)? {
                 Ok(found) => Some(found),
                 Err(cells) => return self.give_up_on(&cells),
             },
@@ -207,28 +203,38 @@ impl<'a> TableWrite<'a> {
         PlannedWrite { mapping, writer: self.writer }.write(&changes, &plan, found, in_order)?;
         self.report(range.start, &plan.findings)?;
         let uncollapsed = plan.rounds.len().saturating_sub(1);
-        Ok(Some(Outcome { needed_lookup: plan.needed_lookup, uncollapsed, ..Outcome::default() }))
+        Ok(Some(WriteOutcome {
+            needed_lookup: plan.needed_lookup,
+            uncollapsed,
+            ..WriteOutcome::default()
+        }))
     }
 
     /// For a change that found no identical row. A statement of its own may still find an equal one.
-    fn give_up_on(&mut self, cells: &[Cell]) -> Result<Option<Outcome>> {
-        let may_find = self.mapping.rules.as_ref().is_some_and(SetRules::needs_places)
-            && self.writer.run(self.mapping, Kind::Find, cells)?.rows > 0;
+    fn give_up_on(&mut self, cells: &[Cell]) -> Result<Option<WriteOutcome>> {
+        let may_find = self.mapping.rules.as_ref().is_some_and(SetRules::needs_version_ids)
+            && rows::run(self.writer, self.mapping, RowStatement::Find, cells)?.rows > 0;
         if may_find { Ok(None) } else { unexpected() }
     }
 
     /// Whether the rows that the plan takes for missing have no equal or rounded match either.
     fn are_missing(&mut self, rules: &SetRules, changes: &Changes, plan: &Plan) -> Result<bool> {
         let mapping = self.mapping;
-        let may_be_equal = rules.needs_places()
+        let may_be_equal = rules.needs_version_ids()
             && !(rules.has_exact_keys(mapping) && mapping.finds_only_identical());
         let may_round = mapping.keys.iter().any(|&key| mapping.may_round(key));
-        let kinds = [(Kind::Find, may_be_equal), (Kind::FindRounded, may_round)];
+        let kinds = [(RowStatement::Find, may_be_equal), (RowStatement::FindRounded, may_round)];
         let mut has_asked = false;
         for (change, finding) in &plan.findings {
-            if matches!(finding, Finding::Missing | Finding::MissingAndInserted) {
+            if matches!(finding, Mismatch::Missing | Mismatch::MissingAndInserted) {
                 for (kind, _) in kinds.iter().filter(|(_, is_needed)| *is_needed) {
-                    self.writer.queue_row(mapping, *kind, changes.cells(*change), Expect::Kept)?;
+                    rows::queue_row(
+                        self.writer,
+                        mapping,
+                        *kind,
+                        changes.cells(*change),
+                        Expect::Kept,
+                    )?;
                     has_asked = true;
                 }
             }
@@ -237,8 +243,10 @@ impl<'a> TableWrite<'a> {
     }
 
     /// The findings count their changes from `first`.
-    fn report(&mut self, first: usize, findings: &[(usize, Finding)]) -> Result<()> {
-        let (mapping, mut named, mut cells) = (self.mapping, Vec::new(), Vec::new());
+    fn report(&mut self, first: usize, findings: &[(usize, Mismatch)]) -> Result<()> {
+        let mapping = self.mapping;
+        let mut named = Vec::new();
+        let mut cells = Vec::new();
         for &(index, finding) in findings {
             let transaction = self.lsns.partition_point(|&(start, _)| start <= first + index);
             let lsn = self.lsns.get(transaction.wrapping_sub(1)).map_or(Lsn(0), |&(_, lsn)| lsn);
@@ -249,7 +257,7 @@ impl<'a> TableWrite<'a> {
             named.push((lsn, finding, operation));
             if !mapping.keys.is_empty() {
                 mapping.spread(operation, row, &mut cells);
-                self.writer.queue_row(mapping, Kind::ShowKey, &cells, Expect::Kept)?;
+                rows::queue_row(self.writer, mapping, RowStatement::ShowKey, &cells, Expect::Kept)?;
             }
         }
         let mut keys =

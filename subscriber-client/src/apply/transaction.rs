@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
+use pgmi_core::model::dialect::IdentityColumns;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql::TableName;
+use pgmi_core::model::tally::{Growth, Tally};
+use pgmi_core::sql::{RelationMapping, TargetTable};
 use pgmi_wire::{Cell, Change, Commit, Identity, Operation, RowChanges, Truncate};
 
-use super::RelationMap;
-use super::relation_map::Obstacle;
+use super::relation_map::{RelationMap, Unready};
 use super::spool::Spool;
-use crate::model::error::{Error, Result};
-use crate::model::sql::TableName;
-use crate::model::tally::{Growth, Tally};
-use crate::target::{IdentityColumns, RelationMapping, TargetTable};
 
-pub struct Transaction {
+pub struct SourceTransaction {
     pub commit: Commit,
     pub spool: Spool,
 }
@@ -42,10 +42,10 @@ impl Step {
     }
 }
 
-impl Transaction {
+impl SourceTransaction {
     /// The first thing that keeps it from being applied as the stream now is.
-    pub fn obstacle(&self, relations: &mut RelationMap) -> Result<Option<Obstacle>> {
-        relations.obstacle(self.spool.relations(), self.commit.lsn)
+    pub fn unready(&self, relations: &mut RelationMap) -> Result<Option<Unready>> {
+        relations.unready(self.spool.relations(), self.commit.lsn)
     }
 
     /// What a change asks of the target. `None` if it rolled back, or is left to a copy or the queue.
@@ -92,7 +92,8 @@ impl Transaction {
 
 /// Fails if the source did not log enough to apply these rows.
 pub fn check_complete(mapping: &RelationMapping, changes: &RowChanges) -> Result<()> {
-    let (name, only) = (TableName::of(&mapping.relation), changes.only_operation());
+    let name = TableName::of(&mapping.relation);
+    let only = changes.only_operation();
     let lacks_values = |wanted: Operation| {
         only.is_none_or(|only| only == wanted)
             && changes.rows().has_unchanged()

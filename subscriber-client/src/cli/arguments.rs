@@ -5,16 +5,14 @@ use std::time::Duration;
 
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, CommandFactory, Parser, Subcommand, value_parser};
+use pgmi_core::model::error;
+use pgmi_core::model::name_map::{MapEntry, NameMap};
+use pgmi_core::model::options::{LeftBehind, Plugin, SubscriptionOptions, Until};
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
-use crate::model::error;
-use crate::model::name_map::{MapEntry, NameMap};
-use crate::model::options::{
-    LeftBehind, OnConflict, Plugin, SchemaOptions, SubscriptionOptions, SwitchedOff, Until,
-};
-use crate::supervisor::cutover::Hooks;
+use super::choices::{ConflictChoice, HookArguments, PluginChoice, SchemaChoices};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -58,14 +56,15 @@ Example:
 #[command(name = "pgmi", version, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: CliCommand,
 }
 
 impl Cli {
     /// clap would only list the modes of a cutover, and the choice between them needs an explanation.
     pub fn parse_or_exit() -> Self {
         let cli = Self::parse();
-        if let Command::Cutover(Cutover { fence, no_fence, reverse, handover, .. }) = &cli.command
+        if let CliCommand::Cutover(CutoverArguments { fence, no_fence, reverse, handover, .. }) =
+            &cli.command
             && !(*fence || *no_fence || handover.dry_run || handover.abort)
         {
             let note = if *reverse { "\n--reverse goes with --fence or --dry-run." } else { "" };
@@ -78,7 +77,7 @@ impl Cli {
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum CliCommand {
     /// Test that everything is in place for run, whose flags it takes; each failure comes with its fix
     #[command(after_help = "Example:\n  pgmi check --publication shop --copy-schema")]
     Check(Run),
@@ -89,7 +88,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  pgmi status --json | jq .lag_bytes")]
     Status {
         #[command(flatten)]
-        servers: Servers,
+        servers: ServerArguments,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
@@ -101,7 +100,7 @@ pub enum Command {
     Verify(Verify),
     /// Move to the target: verify, refresh materialized views, drain, copy sequences
     #[command(after_help = CUTOVER_EXAMPLES)]
-    Cutover(Cutover),
+    Cutover(CutoverArguments),
     /// Go back to the source after cutover --reverse, with the same --source and --target
     #[command(after_help = "Examples:\n  pgmi rollback --dry-run\n  pgmi rollback")]
     Rollback(Rollback),
@@ -109,7 +108,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  pgmi resync public.orders '\"Sales\".items'")]
     Resync {
         #[command(flatten)]
-        servers: Servers,
+        servers: ServerArguments,
         /// A table, as in SQL
         #[arg(value_name = "TABLE", required_unless_present = "all")]
         tables: Vec<String>,
@@ -123,7 +122,7 @@ pub enum Command {
     )]
     Skip {
         #[command(flatten)]
-        servers: Servers,
+        servers: ServerArguments,
         /// The commit LSN that the error named
         #[arg(long, required_unless_present = "table")]
         lsn: Option<Lsn>,
@@ -170,7 +169,7 @@ pub enum Command {
 
 #[derive(Args)]
 #[command(next_help_heading = "Servers")]
-pub struct Servers {
+pub struct ServerArguments {
     /// The source, as psql takes it: 'host=... dbname=...' or a URI
     #[arg(long, value_name = "CONNINFO", env = "PGMI_SOURCE", hide_env_values = true)]
     pub source: String,
@@ -203,11 +202,11 @@ pub struct Verify {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub servers: Servers,
+    pub servers: ServerArguments,
 }
 
 #[derive(Args)]
-pub struct Cutover {
+pub struct CutoverArguments {
     /// Do the slow work while the application writes, then block writes on the source for good
     #[arg(long, conflicts_with_all = ["no_fence", "abort"])]
     pub fence: bool,
@@ -220,7 +219,7 @@ pub struct Cutover {
     #[command(flatten)]
     pub handover: Handover,
     #[command(flatten)]
-    pub servers: Servers,
+    pub servers: ServerArguments,
 }
 
 #[derive(Args)]
@@ -228,7 +227,7 @@ pub struct Rollback {
     #[command(flatten)]
     pub handover: Handover,
     #[command(flatten)]
-    pub servers: Servers,
+    pub servers: ServerArguments,
 }
 
 // These are common to a cutover and a rollback. A doc comment here would become their help text.
@@ -259,7 +258,7 @@ pub struct Handover {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub jobs: u16,
     #[command(flatten)]
-    pub hooks: Hooks,
+    pub hooks: HookArguments,
 }
 
 #[derive(Args)]
@@ -304,13 +303,13 @@ pub struct DropArguments {
 
 #[derive(Args)]
 #[command(next_help_heading = None)]
-pub struct Scope {
+pub struct ScopeArguments {
     /// The publications to follow, named as in SQL
     #[arg(long, value_name = "P[,Q]", required = true)]
     pub publication: Vec<String>,
     /// The slot's output plugin [default: the slot's; else pgmi_output if the source loads it; else pgoutput]
     #[arg(long, value_enum, env = "PGMI_PLUGIN")]
-    pub plugin: Option<Plugin>,
+    pub plugin: Option<PluginChoice>,
     /// Create what the target lacks, through pg_dump; it holds until --no-copy-schema
     #[arg(long)]
     pub copy_schema: bool,
@@ -318,9 +317,7 @@ pub struct Scope {
     #[arg(long)]
     pub ddl: bool,
     #[command(flatten)]
-    pub schema: SchemaOptions,
-    #[command(flatten)]
-    pub switched_off: SwitchedOff,
+    pub schema: SchemaChoices,
     /// Take over the slot although another target or client has been reading it; that one cannot go on
     #[arg(long)]
     pub adopt_slot: bool,
@@ -335,17 +332,17 @@ pub struct Scope {
     pub apply_jobs: u16,
 }
 
-impl Scope {
+impl ScopeArguments {
     pub fn options(&self) -> error::Result<SubscriptionOptions> {
         let options = SubscriptionOptions {
             map: NameMap::new(&self.map)?,
             publications: self.publication.clone(),
-            plugin: self.plugin,
+            plugin: self.plugin.map(Plugin::from),
             no_copy: self.no_copy,
             copy_schema: self.copy_schema,
             ddl: self.ddl,
-            schema: self.schema,
-            switched_off: self.switched_off,
+            schema: self.schema.options(),
+            switched_off: self.schema.switched_off(),
             adopts_slot: self.adopt_slot,
             ..SubscriptionOptions::default()
         };
@@ -356,9 +353,9 @@ impl Scope {
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    pub servers: Servers,
+    pub servers: ServerArguments,
     #[command(flatten)]
-    pub scope: Scope,
+    pub scope: ScopeArguments,
     /// Exit once this is durable on the target; now is all that has committed on the source
     #[arg(long, value_name = "now|LSN", value_parser = until)]
     pub until: Option<Until>,
@@ -374,7 +371,7 @@ pub struct Run {
     pub copy_jobs: u16,
     /// What to do when a row breaks a unique constraint on the target
     #[arg(long, value_enum, value_name = "POLICY", default_value_t)]
-    pub on_conflict: OnConflict,
+    pub on_conflict: ConflictChoice,
     /// Have the source's walsender decode WAL one record at a time, with the server's own decoders
     #[arg(long)]
     pub no_read_ahead: bool,
@@ -395,8 +392,12 @@ fn slot_name(name: &str) -> Result<String, &'static str> {
 }
 
 fn left_behind(text: &str) -> Result<LeftBehind, &'static str> {
-    let kind = LeftBehind::from_str(&text.trim().replace(['_', ' '], "-"), true);
-    kind.map_err(|_| "the kinds are large-objects, unlogged and unpublished")
+    let name = text.trim().replace(['_', ' '], "-").to_lowercase();
+    let kinds = [LeftBehind::LargeObjects, LeftBehind::Unlogged, LeftBehind::Unpublished];
+    kinds
+        .into_iter()
+        .find(|kind| kind.to_string() == name)
+        .ok_or("the kinds are large-objects, unlogged and unpublished")
 }
 
 fn until(text: &str) -> Result<Until, String> {

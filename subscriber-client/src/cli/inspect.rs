@@ -4,10 +4,9 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql::{self, TableName, pretty};
 use pgmi_wire::{Change, ColumnReport, Decoder, Message, Operation, Relation};
-
-use crate::model::error::{Error, Result};
-use crate::model::sql::{self, TableName, pretty};
 
 const READ_BYTES: usize = 64 << 10;
 
@@ -23,9 +22,12 @@ pub fn inspect(file: Option<&Path>) -> Result<bool> {
         Some(path) => Box::new(File::open(path).map_err(unreadable)?),
         None => Box::new(io::stdin().lock()),
     };
-    let (mut out, mut decoder) =
-        (BufWriter::new(io::stdout().lock()), Decoder::with_mixed_batches());
-    let (mut buffer, mut bytes, mut messages, mut rows) = (vec![0; READ_BYTES], 0, 0, 0);
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut decoder = Decoder::with_mixed_batches();
+    let mut buffer = vec![0; READ_BYTES];
+    let mut bytes = 0;
+    let mut messages = 0;
+    let mut rows = 0;
     while let length @ 1.. = input.read(&mut buffer).map_err(unreadable)? {
         if bytes == 0 && buffer.trim_ascii_start().starts_with(b"\\x") {
             return Err(Error::stop(
@@ -106,7 +108,9 @@ fn describe_batch(
     columns: &[ColumnReport],
     old_from: usize,
 ) -> String {
-    let (table, rows, bytes) = (TableName::of(relation), change.rows(), change.encoded().len());
+    let table = TableName::of(relation);
+    let rows = change.rows();
+    let bytes = change.encoded().len();
     let mut text = format!("{kind} {table} rows={rows} bytes={bytes}");
     for (at, column) in columns.iter().enumerate() {
         let name = format!("{}{}", if at >= old_from { "old " } else { "" }, pretty(&column.name));

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use pgmi_core::model::error::{Error, Result};
 
-use crate::cli::arguments::Cli;
-use crate::model::error::{Error, Result};
+use super::arguments::Cli;
 
 pub fn write(dir: &Path) -> Result<bool> {
     let completions = |shell: Shell| {

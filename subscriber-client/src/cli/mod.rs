@@ -1,73 +1,78 @@
-//! The commands. Each returns whether it succeeded: false is a finding, such as a difference.
+//! Parsing the arguments, and printing the results.
+//!
+//! Each command returns whether it has succeeded. False is a finding, such as a difference, and exits with 1 as an error
+//! does. The names of flags and of JSON fields are promised to users. A signal raises the root `Interrupt`.
 
-pub mod arguments;
+mod arguments;
 mod check;
-mod cutover;
+mod choices;
+mod handover;
 mod inspect;
-
-mod manage;
 mod manuals;
 mod remove;
 mod run;
-mod schema_differences;
 mod signals;
+mod skip;
 mod status;
 mod verify;
 
-use std::fmt::Display;
-use std::io::Write;
-
 use indicatif::MultiProgress;
+use pgmi_core::model::error::{Result, Side};
 
-use crate::cli::arguments::{Command, Servers};
-use crate::model::error::{Result, Side};
-use crate::model::read_only;
-use crate::pg::Endpoints;
-use crate::pg::Server;
+use self::arguments::{CliCommand, ServerArguments};
+use crate::ddl::capture;
+use crate::pg::{Endpoints, Server};
 use crate::relay;
-use crate::source::capture;
-use crate::supervisor::Role;
-use crate::supervisor::stand_in::Client;
+use crate::subscription::{Role, SubscriptionHandle, resync};
+use crate::telemetry::say;
 
-pub fn execute(command: Command, terminal: &MultiProgress) -> Result<bool> {
+pub use self::arguments::Cli;
+
+pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
     match command {
-        Command::Check(arguments) => {
+        CliCommand::Check(arguments) => {
             check::check(&endpoints(&arguments.servers)?, &arguments.scope)
         }
-        Command::Run(arguments) => run::run(endpoints(&arguments.servers)?, &arguments, terminal),
-        Command::Status { servers, json } => status::status(&endpoints(&servers)?, json),
-        Command::Verify(arguments) => verify::verify(
-            &mut Client::new(Role::StandInForVerify, endpoints(&arguments.servers)?, terminal)?,
+        CliCommand::Run(arguments) => {
+            run::run(endpoints(&arguments.servers)?, &arguments, terminal)
+        }
+        CliCommand::Status { servers, json } => status::status(&endpoints(&servers)?, json),
+        CliCommand::Verify(arguments) => verify::verify(
+            &mut SubscriptionHandle::new(
+                Role::StandInForVerify,
+                endpoints(&arguments.servers)?,
+                terminal,
+            )?,
             &arguments,
         ),
-        Command::Cutover(arguments) => {
-            cutover::cutover(endpoints(&arguments.servers)?, &arguments, terminal)
+        CliCommand::Cutover(arguments) => {
+            handover::cutover(endpoints(&arguments.servers)?, &arguments, terminal)
         }
-        Command::Rollback(arguments) => {
-            cutover::rollback(endpoints(&arguments.servers)?, &arguments, terminal)
+        CliCommand::Rollback(arguments) => {
+            handover::rollback(endpoints(&arguments.servers)?, &arguments, terminal)
         }
-        Command::Resync { servers, tables, all } => manage::resync(
-            &mut Client::new(Role::StandIn, endpoints(&servers)?, terminal)?,
+        CliCommand::Resync { servers, tables, all } => resync::resync(
+            &mut SubscriptionHandle::new(Role::StandIn, endpoints(&servers)?, terminal)?,
             &tables,
             all,
         ),
-        Command::Skip { servers, lsn, statement, table } => match (lsn, statement) {
-            (Some(lsn), None) => manage::skip(&endpoints(&servers)?, lsn),
-            (Some(lsn), Some(number)) => manage::skip_statement(&endpoints(&servers)?, lsn, number),
-            (None, _) => manage::skip_gaps(&endpoints(&servers)?, &table),
+        CliCommand::Skip { servers, lsn, statement, table } => match (lsn, statement) {
+            (Some(lsn), None) => skip::skip(&endpoints(&servers)?, lsn),
+            (Some(lsn), Some(number)) => skip::skip_statement(&endpoints(&servers)?, lsn, number),
+            (None, _) => skip::skip_gaps(&endpoints(&servers)?, &table),
         },
-        Command::CaptureSql { slot } => {
+        CliCommand::CaptureSql { slot } => {
             say(format!("BEGIN;\n{}\nCOMMIT;", capture::script(&slot)));
             Ok(true)
         }
-        Command::Drop(arguments) => remove::drop_subscription(&arguments),
-        Command::Relay { source } => relay::serve(source.as_deref()).map(|()| true),
-        Command::Inspect { file } => inspect::inspect(file.as_deref()),
-        Command::WriteManuals { dir } => manuals::write(&dir),
+        CliCommand::Drop(arguments) => remove::drop_subscription(&arguments),
+        CliCommand::Relay { source } => relay::serve(source.as_deref()).map(|()| true),
+        CliCommand::Inspect { file } => inspect::inspect(file.as_deref()),
+        CliCommand::WriteManuals { dir } => manuals::write(&dir),
     }
 }
 
-fn endpoints(servers: &Servers) -> Result<Endpoints> {
+fn endpoints(servers: &ServerArguments) -> Result<Endpoints> {
     let interrupt = signals::interrupt()?;
     let server = |side: Side, conninfo: &str| -> Result<Server> {
         let mut server = Server::new(side, conninfo, &interrupt)?;
@@ -80,14 +85,4 @@ fn endpoints(servers: &Servers) -> Result<Endpoints> {
         slot: servers.slot.clone(),
         relay: servers.relay.clone(),
     })
-}
-
-/// Prints a result. A reader that has gone away is no reason to fail.
-fn say(line: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{}", read_only::adapt_fixes(line.to_string()));
-}
-
-fn say_servers(endpoints: &Endpoints) {
-    say(format!("source: {}", endpoints.source));
-    say(format!("target: {}", endpoints.target));
 }

@@ -3,19 +3,19 @@
 use std::time::Instant;
 
 use indicatif::MultiProgress;
+use pgmi_core::model::budget::Budget;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::options::{DEFAULT_RETRY, RunOptions, SubscriptionOptions};
 
-use super::say;
-use crate::cli::arguments::Run;
-use crate::model::error::{Error, Result};
-use crate::model::options::{DEFAULT_RETRY, RunOptions, SubscriptionOptions};
+use super::arguments::Run;
 use crate::pg::Endpoints;
-use crate::supervisor::{Role, Supervisor};
-use crate::telemetry::{Metrics, serve_metrics, show_progress, summary};
+use crate::subscription::{Role, Subscription};
+use crate::telemetry::{Metrics, say, serve_metrics, show_progress, summary};
 
 pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> Result<bool> {
     let options = RunOptions {
         subscription: SubscriptionOptions {
-            on_conflict: arguments.on_conflict,
+            on_conflict: arguments.on_conflict.into(),
             copy_jobs: arguments.copy_jobs.into(),
             no_read_ahead: arguments.no_read_ahead,
             ..arguments.scope.options()?
@@ -23,15 +23,16 @@ pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> R
         until: arguments.until,
         retry_for: arguments.retry_for.or(arguments.until.map(|_| DEFAULT_RETRY)),
         compression: arguments.compression,
-        apply_jobs: arguments.scope.apply_jobs.into(),
+        budget: Budget { apply_jobs: arguments.scope.apply_jobs.into(), ..Budget::default() },
         spool_dir: arguments.spool_dir.clone(),
     };
-    let (metrics, began) = (Metrics::default(), Instant::now());
+    let metrics = Metrics::default();
+    let began = Instant::now();
     if let Some(address) = &arguments.metrics {
         serve_metrics(address, &endpoints.slot, &metrics)?;
     }
     let progress = show_progress(&metrics, terminal);
-    let outcome = Supervisor::new(Role::Client, endpoints, options, &metrics, None)?.run();
+    let outcome = Subscription::new(Role::Client, endpoints, options, &metrics, None)?.run();
     drop(progress);
     if outcome.as_ref().err().is_none_or(Error::is_interrupted) {
         say(summary(&metrics, began.elapsed()));

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use pgmi_core::model::error::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::Interrupt;
+use crate::pg::Interrupt;
 
 /// Raised by Ctrl-C or SIGTERM. A second signal ends the process at once.
 pub fn interrupt() -> Result<Interrupt> {

@@ -1,26 +1,26 @@
 //! `pgmi status`.
 
 use indicatif::HumanBytes;
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::oid::{SourceOid, TargetOid};
+use pgmi_core::model::progress::SyncProgress;
+use pgmi_core::model::sql::{self, TableName};
+use pgmi_core::tables::{CopyMethod, TableRecord, TableState, TargetNames};
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::say;
-use crate::model::error::{Error, Result};
-use crate::model::name_map::NameMap;
-use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::progress::SyncProgress;
-use crate::model::sql;
-use crate::model::sql::TableName;
-use crate::model::table::{CopyMethod, TableRecord, TableState, TargetNames};
-use crate::pg::{Connection, Endpoints, bind};
+use crate::cutover::afterwards;
+use crate::pg::{Connection, Endpoints};
 use crate::source::SourceInfo;
 use crate::source::fence::Fence;
 use crate::store::cutover::Phase;
 use crate::store::queue::{self, Backlog};
-use crate::store::{Subscription, SubscriptionLock, notes, schema, table_sync, tables};
-use crate::supervisor::cutover::{self, reverse};
+use crate::store::{SubscriptionLock, SubscriptionRow, notes, reverse, schema, table_sync, tables};
 use crate::target::read_names;
+use crate::telemetry::say;
 
 /// The JSON of `--json`. Fields may be added, and none may go.
 #[derive(Serialize)]
@@ -52,11 +52,11 @@ struct Status {
     last_error: Option<String>,
     last_error_at: Option<String>,
     source_error: Option<String>,
-    tables: Vec<Table>,
+    tables: Vec<TableStatus>,
 }
 
 #[derive(Serialize)]
-struct Table {
+struct TableStatus {
     schema: String,
     name: String,
     /// Only if `--map` gives it another name.
@@ -72,50 +72,49 @@ struct Table {
 /// What the target has of the tables that are being synced.
 #[derive(Default)]
 struct Syncs {
-    /// `None` for a state that an older client keeps, which does not record this.
-    progress: Option<FxHashMap<SourceOid, SyncProgress>>,
+    progress: FxHashMap<SourceOid, SyncProgress>,
     backlogs: FxHashMap<SourceOid, Backlog>,
 }
 
 impl Syncs {
     fn read(target: &mut Connection, slot: &str, is_running: bool) -> Result<Self> {
-        if !schema::has_syncs(target)? {
-            return Ok(Self::default());
-        }
         let mut progress = table_sync::progress(target, slot)?;
         for progress in progress.values_mut().filter(|_| !is_running) {
             (progress.rows_per_second, progress.seconds_left) = (None, None);
         }
-        Ok(Self { progress: Some(progress), backlogs: queue::backlogs(target, slot)? })
+        Ok(Self { progress, backlogs: queue::backlogs(target, slot)? })
     }
 
     fn has_not_begun(&self, table: SourceOid) -> bool {
-        self.progress.as_ref().is_some_and(|progress| !progress.contains_key(&table))
+        !self.progress.contains_key(&table)
     }
 
     fn of(&self, record: &TableRecord) -> Option<SyncProgress> {
-        let progress = self.progress.as_ref().filter(|_| record.awaits_copy())?;
-        let progress = progress.get(&record.oid()).filter(|_| record.is_syncing());
+        if !record.awaits_copy() {
+            return None;
+        }
+        let progress = self.progress.get(&record.oid()).filter(|_| record.is_syncing());
         let queue_bytes = self.backlogs.get(&record.oid()).map_or(0, |backlog| backlog.bytes);
         Some(SyncProgress { queue_bytes, ..progress.cloned().unwrap_or_default() })
     }
 }
 
-impl Table {
+impl TableStatus {
     fn of(
         record: &TableRecord,
         (names, map): (&TargetNames, &NameMap),
         syncs: &Syncs,
         skipped: Option<&String>,
     ) -> Self {
-        let state = match record.state {
+        let state = match record.state() {
             _ if !record.is_published => "unpublished",
             TableState::New | TableState::Stale { .. } => "waiting",
             TableState::Copying { .. } if syncs.has_not_begun(record.oid()) => "waiting",
             TableState::Copying { .. } => "copying",
             TableState::Streaming { .. } => "streaming",
         };
-        let (name, mapped) = (&record.name, map.apply(&record.name));
+        let name = &record.name;
+        let mapped = map.apply(&record.name);
         let mut notes = Vec::new();
         match record.target.filter(|_| record.is_published).map(|target| names.name_of(target)) {
             Some(None) => notes.push("its target table was dropped".to_owned()),
@@ -127,11 +126,11 @@ impl Table {
         notes.extend(skipped.map(|note| {
             format!("{note}; to repair it: pgmi verify --repair {}", sql::shell_word(name))
         }));
-        if let Some(gap) = record.state.possible_gap().filter(|_| record.is_published) {
+        if let Some(gap) = record.state().possible_gap().filter(|_| record.is_published) {
             notes.push(format!("{gap}, and is not yet compared with the source"));
         }
         if let Some(CopyMethod::InPlace(gap)) =
-            record.state.copy_method().filter(|_| record.is_published)
+            record.state().copy_method().filter(|_| record.is_published)
         {
             notes.push(format!(
                 "{gap}; readers see its old rows, and its changes are late until it is copied again"
@@ -143,14 +142,14 @@ impl Table {
             name: name.name.clone(),
             mapped_to: Some(mapped.into_owned()).filter(|mapped| mapped != name),
             state,
-            copy_lsn: record.state.copy_lsn(),
+            copy_lsn: record.state().copy_lsn(),
             note,
             sync: syncs.of(record),
         }
     }
 
     /// One for each name. A table that has left is not shown if another has its name.
-    fn all(target: &mut Connection, saved: &Subscription, syncs: &Syncs) -> Result<Vec<Self>> {
+    fn all(target: &mut Connection, saved: &SubscriptionRow, syncs: &Syncs) -> Result<Vec<Self>> {
         let mut records = tables::load(target, &saved.slot)?;
         records.dedup_by(|next, kept| {
             let is_same = next.name == kept.name;
@@ -174,22 +173,24 @@ impl Table {
 /// Fails only after printing what the target knows, if the source cannot tell the rest.
 pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
-    let saved = Subscription::require(&mut target, &endpoints.slot)?;
+    let saved = SubscriptionRow::require(&mut target, &endpoints.slot)?;
     let running = SubscriptionLock::is_held_by_anyone(&mut target, &endpoints.slot)?;
-    let syncs = Syncs::read(&mut target, &endpoints.slot, running)?;
-    let change = (saved.cutover == Some(Phase::Complete) && !running).then(|| {
-        cutover::change_since_cutover(endpoints, &saved, &tables::load(&mut target, &saved.slot)?)
-    });
+    let (syncs, tables) = schema::read(&mut target, |target| {
+        let syncs = Syncs::read(target, &endpoints.slot, running)?;
+        TableStatus::all(target, &saved, &syncs).map(|tables| (syncs, tables))
+    })?;
+    let change = (saved.cutover == Some(Phase::Complete) && !running)
+        .then(|| afterwards::change_since_cutover(endpoints, &saved, &mut target));
     let mut status = Status {
         source: String::new(),
         target: endpoints.target.to_string(),
         target_is_fenced: Fence::is_any_up(&mut target)?,
         reverse_retained_wal_bytes: reverse::retained_wal(&saved.slot, &mut target)?,
         running,
-        tables: Table::all(&mut target, &saved, &syncs)?,
+        tables,
         stream_lag_seconds: None,
         queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
-        ddl_statements: saved.ddl_statements.filter(|_| saved.options.ddl),
+        ddl_statements: saved.options.ddl.then_some(saved.ddl_statements),
         cutover: saved.cutover,
         changed_after_cutover: saved.cutover_lsn.is_some()
             && saved.last_change_lsn > saved.cutover_lsn
@@ -327,7 +328,7 @@ impl Status {
         );
         self.source_error.iter().for_each(|error| line("source error", error));
         say("tables");
-        for Table { schema, name, mapped_to, state, note, sync, .. } in &self.tables {
+        for TableStatus { schema, name, mapped_to, state, note, sync, .. } in &self.tables {
             let notes = sync.iter().map(SyncProgress::to_string).chain(note.clone());
             let note = sql::join(notes.map(|note| format!(" ({note})")), "");
             let mapped = mapped_to.as_ref().map(|name| format!(" as {name}")).unwrap_or_default();

@@ -3,21 +3,26 @@
 use std::ffi::{CStr, CString};
 use std::time::{Duration, Instant};
 
+use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
+use pgmi_core::model::dialect::ServerDialect;
+use pgmi_core::model::error::{Error, ErrorKind, Result, ServerError, Side, SqlState};
+use pgmi_core::model::oid::RoleOid;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::settings::{self, Scope, ValueSetting};
+use pgmi_core::model::sql;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 use serde::de::DeserializeOwned;
 
-use super::citus;
-use super::conninfo::ForChild;
+use super::conninfo::{Conninfo, ForChild};
+use super::dialer::Dialer;
+use super::interrupt::{Interrupt, TICK};
 use super::raw::{Raw, RawResult, Status, field};
+use super::reply::Reply;
 use super::restricted;
-use super::settings::{self, Scope, ValueSetting};
 use super::stall::Stall;
-use super::{Conninfo, Query, Reply, Server, Waker, bind};
-use crate::model::error::ErrorKind;
-use crate::model::error::{Error, Result, ServerError, Side, SqlState};
-use crate::model::interrupt::{Interrupt, TICK};
-use crate::model::sql;
+use super::waker::Waker;
 
 /// libpq moves its whole buffer after each partial write, so it gets COPY data in small pieces.
 const COPY_PIECE: usize = 128 << 10;
@@ -32,36 +37,44 @@ pub enum CopyRead {
 
 pub struct Connection {
     raw: Raw,
-    server: Server,
+    server: Dialer,
     backend_pid: i32,
-    pub(super) needs_ascii: bool,
-    /// Whether the server has that library. The extension can then be created at any time.
-    pub loads_citus: bool,
+    needs_ascii: bool,
+    dialect: ServerDialect,
+    capabilities: Capabilities,
     in_pipeline: bool,
     deadline: Option<Instant>,
 }
 
 impl Connection {
-    pub(super) fn new(raw: Raw, server: Server) -> Self {
+    pub(super) fn new(raw: Raw, server: Dialer) -> Self {
         let backend_pid = raw.backend_pid();
+        let capabilities = Capabilities::of(raw.major_version());
         Self {
             raw,
             server,
             backend_pid,
             needs_ascii: false,
-            loads_citus: false,
+            dialect: ServerDialect::Postgres,
+            capabilities,
             in_pipeline: false,
             deadline: None,
         }
     }
 
-    /// A proxy may have told libpq another one.
-    pub(super) fn set_backend_pid(&mut self, pid: i32) {
+    /// Takes what the server has said of itself. A proxy may have told libpq another process id.
+    pub(super) fn identify(&mut self, pid: i32, dialect: ServerDialect) {
+        self.dialect = dialect;
         self.backend_pid = pid;
     }
 
     pub(super) fn set_encoding(&mut self, encoding: &str) {
         self.needs_ascii = !matches!(encoding, "UTF8" | "SQL_ASCII");
+    }
+
+    /// Says whether statements must be escaped to ASCII, and returns whether they had to be.
+    pub(super) fn replace_needs_ascii(&mut self, needs_ascii: bool) -> bool {
+        std::mem::replace(&mut self.needs_ascii, needs_ascii)
     }
 
     /// From now on, waits fail once this much time has passed.
@@ -80,7 +93,7 @@ impl Connection {
         self.server.interrupt = interrupt.clone();
     }
 
-    pub(super) fn interrupt(&self) -> &Interrupt {
+    pub fn interrupt(&self) -> &Interrupt {
         &self.server.interrupt
     }
 
@@ -88,8 +101,12 @@ impl Connection {
         self.server.side
     }
 
-    pub fn major_version(&self) -> i32 {
-        self.raw.major_version()
+    pub fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    pub fn dialect(&self) -> ServerDialect {
+        self.dialect
     }
 
     pub fn backend_pid(&self) -> i32 {
@@ -335,11 +352,37 @@ impl Connection {
     pub fn wait(&mut self, to_write: bool) -> Result<()> {
         let mut stall = Stall::new();
         while !self.wait_for(to_write, TICK, None)? {
-            if self.deadline.is_none() {
-                stall.check(&self.raw, self.backend_pid, &self.server)?;
+            // If the probe fails too, TCP keepalives decide.
+            if self.deadline.is_none() && stall.is_due() {
+                let is_dead = self.probe(&mut stall).unwrap_or(false);
+                if is_dead {
+                    return Err(Error::transient(format!(
+                        "the link to the {} timed out",
+                        self.side()
+                    )));
+                }
+                stall.wait_again();
             }
         }
         Ok(())
+    }
+
+    /// Asks over a second connection what this one's backend is doing, and returns whether the link is dead.
+    fn probe(&self, stall: &mut Stall) -> Result<bool> {
+        let address = self.raw.address();
+        let raw =
+            self.server.open_raw(&address.each_ref().map(|(key, value)| (*key, value.as_str())))?;
+        let mut probe = Self::new(raw, self.server.clone());
+        probe.give_up_after(Stall::PROBE_TIMEOUT);
+        probe.execute("SET search_path = ''")?;
+        let is_dead =
+            stall.is_dead(probe.select_one(bind!(Stall::PROBE, self.backend_pid))?, self.side());
+        if is_dead {
+            // The backend would keep its locks until its own keepalives notice.
+            let end = "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity WHERE pid = $1";
+            probe.execute(bind!(end, self.backend_pid))?;
+        }
+        Ok(is_dead)
     }
 
     /// As `wait`, but returns false after `timeout`, or when it is woken.
@@ -381,7 +424,8 @@ impl Connection {
 
     /// As `replies`, but it leaves those after the first `count` unread.
     pub fn replies_up_to(&mut self, count: usize) -> Result<Vec<Reply>> {
-        let (mut replies, mut failure) = (Vec::new(), None);
+        let mut replies = Vec::new();
+        let mut failure = None;
         let mut had_result = true;
         self.flush()?;
         while replies.len() < count {
@@ -461,7 +505,8 @@ impl Connection {
     }
 
     fn lost(&self) -> Error {
-        let (side, why) = (self.server.side, self.raw.error_message());
+        let side = self.server.side;
+        let why = self.raw.error_message();
         Error::transient(format!("lost the connection to the {side}: {why}"))
     }
 
@@ -489,8 +534,28 @@ impl Connection {
             notes: notes.into_iter().flatten().collect(),
             is_of_restricted_statement,
         });
-        let is_of_worker = self.loads_citus
-            && citus::means_lost_worker(sqlstate, result.field(field::FILE).as_deref());
+        let is_of_worker =
+            self.dialect.means_lost_worker(sqlstate, result.field(field::FILE).as_deref());
         if is_of_worker { error.into_kind(ErrorKind::Transient) } else { error }
+    }
+
+    /// Silences those in the default state, for the session. Only `pgmi drop` gets this far with a role
+    /// that may not do so, and it must work all the same.
+    pub fn silence_event_triggers(&mut self) -> Result<()> {
+        match self.execute("SET session_replication_role = replica") {
+            Err(error) if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// The role of this name, unless it can act as pgmi's role anyway or does not exist.
+    pub fn find_untrusted(&mut self, role: &str) -> Result<Option<RoleOid>> {
+        let query = "SELECT oid::int8 FROM pg_roles WHERE rolname = $1 AND NOT pg_has_role(oid, current_user, 'MEMBER')";
+        Ok(self.column(bind!(query, role))?.pop())
+    }
+
+    /// Returns the last statement's count of rows.
+    pub fn execute_restricted(&mut self, role: RoleOid, statements: &[String]) -> Result<u64> {
+        self.run_all(restricted::queries(role, statements))?.pop().unwrap_or_default().get(0)
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ffi::CString;
 
+use pgmi_core::model::error::{Error, Result, Side};
 use serde::{Deserialize, Serialize};
 
 use super::raw::{self, Raw};
-use crate::model::error::{Error, Result, Side};
 
 /// libpq 14 reads lines of up to 256 bytes from a service file.
 const MAX_SERVICE_VALUE: usize = 220;

@@ -1,10 +1,13 @@
 //! Setting a role's default privileges aside while it creates objects, so that those get no grant which nobody meant.
 //! The statements before and after the creation must be in its transaction. No other session then sees them.
 
-use super::{Connection, Json, bind};
-use crate::model::captured::DefaultPrivilege;
-use crate::model::error::Result;
-use crate::model::sql::{self, ident};
+use pgmi_core::bind;
+use pgmi_core::model::captured::DefaultPrivilege;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::query::Json;
+use pgmi_core::model::sql::{self, ident};
+
+use super::connection::Connection;
 
 /// A query for how the default privileges of the role with this name differ from the built-in ones.
 pub fn query(role: &str) -> String {
@@ -33,8 +36,9 @@ impl Exchange {
                 "SELECT own FROM json_array_elements($1) AS own \
                  WHERE coalesce(own->>'schema' IN (SELECT nspname FROM pg_namespace), true) \
                  AND coalesce(own->>'grantee' IN (SELECT rolname FROM pg_roles), true) \
-                 AND (own->>'privilege' <> 'MAINTAIN' OR current_setting('server_version_num')::int >= 170000)",
-                Json(missing)
+                 AND (own->>'privilege' <> 'MAINTAIN' OR $2)",
+                Json(missing),
+                server.capabilities().has_maintain_privilege
             ))?;
         }
         let extra: Vec<DefaultPrivilege> =

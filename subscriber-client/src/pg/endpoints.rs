@@ -1,7 +1,7 @@
 //! The two servers of a subscription.
 
-use super::Server;
-use crate::model::interrupt::Interrupt;
+use super::interrupt::Interrupt;
+use super::server::Server;
 
 /// The two servers and the slot that ties them.
 #[derive(Clone)]

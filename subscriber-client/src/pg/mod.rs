@@ -1,31 +1,41 @@
 //! Connections to PostgreSQL, through libpq, so that pgmi connects wherever psql does.
+//!
+//! `raw` wraps libpq, and has the client's only `unsafe`. A `Connection` belongs to one thread at a time. It learns
+//! its server's `Capabilities` and dialect when it opens. A `Transaction` rolls back unless it is committed.
+//!
+//! Every wait looks at an `Interrupt`, at least once each `TICK`. Interrupts form a tree whose root is the process's
+//! signal, and a `Task` is a thread with an interrupt of its own. Dropping a task ends the thread and waits for it.
+//!
+//! `retry` decides between trying again and stopping by the SQLSTATE, never by a message's words. libpq gives no
+//! SQLSTATE for a connection that has failed, so `refusal` tries once more to get it.
 
-pub mod citus;
 mod connection;
 mod conninfo;
 pub mod default_privileges;
+mod dialect;
+mod dialer;
 mod endpoints;
-mod event_triggers;
-mod query;
+mod interrupt;
 #[allow(unsafe_code)]
 mod raw;
+pub mod read_only;
 mod refusal;
 mod reply;
 pub mod restricted;
+mod retry;
 mod server;
-pub mod settings;
 mod stall;
 mod transaction;
-pub mod types;
 mod waker;
 
-pub use connection::{Connection, CopyRead};
-pub use conninfo::Conninfo;
-pub use endpoints::Endpoints;
-pub(crate) use query::bind;
-pub use query::{Json, Query, ToSql};
-pub use raw::take_warning;
-pub use reply::Reply;
-pub use server::{SESSION_LOCK, Server, own_backend};
-pub use transaction::Transaction;
-pub use waker::Waker;
+pub use self::connection::{Connection, CopyRead};
+pub use self::conninfo::Conninfo;
+pub use self::dialect::{commit_everywhere, has_citus, set_everywhere, settle_workers};
+pub use self::endpoints::Endpoints;
+pub use self::interrupt::{Every, Interrupt, TICK, Task, holds_within, joined, lock};
+pub use self::raw::take_warning;
+pub use self::reply::Reply;
+pub use self::retry::{Backoff, Decision, given_up};
+pub use self::server::{SESSION_LOCK, Server, own_backend};
+pub use self::transaction::{Begin, Transaction};
+pub use self::waker::Waker;

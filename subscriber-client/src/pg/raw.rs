@@ -6,10 +6,10 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null, null_mut};
 
-pub use pq_sys::ExecStatusType as Status;
+use pgmi_core::model::error::SqlState;
 use pq_sys::*;
 
-use crate::model::error::SqlState;
+pub use pq_sys::ExecStatusType as Status;
 
 thread_local! {
     static WARNING: Cell<Option<SqlState>> = const { Cell::new(None) };
@@ -205,7 +205,8 @@ impl Raw {
     pub fn send_query_with(&mut self, sql: &CStr, values: &[Option<CString>]) -> bool {
         let pointers: Vec<*const c_char> =
             values.iter().map(|value| value.as_deref().map_or(null(), CStr::as_ptr)).collect();
-        let (connection, count) = (self.0.as_ptr(), values.len() as c_int);
+        let connection = self.0.as_ptr();
+        let count = values.len() as c_int;
         // SAFETY: `pointers` has `count` entries, each null or a C string, and libpq copies them.
         unsafe {
             PQsendQueryParams(
@@ -299,7 +300,8 @@ impl Raw {
         // SAFETY: the connection is live.
         let cancel = Cancel(unsafe { PQgetCancel(self.0.as_ptr()) });
         move || {
-            let (cancel, mut complaint) = (cancel, [0; 256]);
+            let cancel = cancel;
+            let mut complaint = [0; 256];
             // SAFETY: both calls accept null, and the buffer has the stated size.
             unsafe {
                 PQcancel(cancel.0, complaint.as_mut_ptr(), complaint.len() as c_int);

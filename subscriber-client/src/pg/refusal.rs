@@ -10,16 +10,16 @@ use std::os::unix::net::{self, UnixStream};
 use std::time::Duration;
 
 use dns_lookup::LookupErrorKind;
+use pgmi_core::model::error::SqlState;
 
 use super::raw::Raw;
-use crate::model::error::SqlState;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The protocol's SSLRequest, to which a server replies with one byte before any login.
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Cause {
+pub enum RefusalCause {
     /// No server answered, or it went away.
     NoAnswer,
     /// The host's name does not resolve.
@@ -32,7 +32,7 @@ pub enum Cause {
     ClientSide,
 }
 
-impl Cause {
+impl RefusalCause {
     /// `was_reached` says that the same connection string has worked before.
     pub fn is_transient(&self, was_reached: bool) -> bool {
         match self {
@@ -45,19 +45,25 @@ impl Cause {
     }
 }
 
-pub struct Refusal {
+pub struct ConnectionRefusal {
     /// libpq's own words, for people.
     pub message: String,
     pub user: String,
-    pub cause: Cause,
+    pub cause: RefusalCause,
     /// If the cause may be that the database is read-only by default: the `options` that libpq has resolved.
     pub options_if_read_only: Option<String>,
 }
 
 /// Finds out why `failed` did not connect. That takes a second attempt, which may succeed.
-pub fn diagnose(mut failed: Raw) -> Result<Raw, Refusal> {
-    let (message, user) = (failed.error_message(), failed.user());
-    let refusal = |cause: Cause| Refusal { message, user, cause, options_if_read_only: None };
+pub fn diagnose(mut failed: Raw) -> Result<Raw, ConnectionRefusal> {
+    let message = failed.error_message();
+    let user = failed.user();
+    let refusal = |cause: RefusalCause| ConnectionRefusal {
+        message,
+        user,
+        cause,
+        options_if_read_only: None,
+    };
     let names_several = ["host", "hostaddr"].iter().any(|key| failed.option(key).contains(','));
     let [(_, host), _, (_, port)] = failed.address();
     let host =
@@ -70,16 +76,16 @@ pub fn diagnose(mut failed: Raw) -> Result<Raw, Refusal> {
     let wanted = failed.option("target_session_attrs");
     let wants_a_kind = !matches!(wanted.as_str(), "" | "any");
     let cause = match refused_with(&report) {
-        Some(sqlstate) => Cause::Refused(sqlstate),
-        None if failed.needs_password() => Cause::NoPassword,
-        None if names_several || wants_a_kind => Cause::NoAnswer,
-        None => probe(&host, &port).err().unwrap_or(Cause::ClientSide),
+        Some(sqlstate) => RefusalCause::Refused(sqlstate),
+        None if failed.needs_password() => RefusalCause::NoPassword,
+        None if names_several || wants_a_kind => RefusalCause::NoAnswer,
+        None => probe(&host, &port).err().unwrap_or(RefusalCause::ClientSide),
     };
     // A login trigger that writes gets this SQLSTATE.
     let may_be_read_only = report.contains(&format!(":  {}", SqlState::READ_ONLY))
-        || cause == Cause::NoAnswer && wanted == "read-write";
+        || cause == RefusalCause::NoAnswer && wanted == "read-write";
     let options_if_read_only = may_be_read_only.then(|| failed.option("options"));
-    Err(Refusal { options_if_read_only, ..refusal(cause) })
+    Err(ConnectionRefusal { options_if_read_only, ..refusal(cause) })
 }
 
 /// The SQLSTATE that decides, if every attempt in libpq's report ended with one. The report has a
@@ -88,12 +94,12 @@ fn refused_with(report: &str) -> Option<SqlState> {
     let attempts = report.lines().filter(|line| !line.starts_with(char::is_whitespace));
     let codes: Option<Vec<SqlState>> =
         attempts.map(|line| SqlState::parse(line.rsplit_once(":  ")?.1)).collect();
-    codes?.into_iter().max_by_key(|&code| Cause::Refused(code).is_transient(false))
+    codes?.into_iter().max_by_key(|&code| RefusalCause::Refused(code).is_transient(false))
 }
 
 /// Succeeds if a PostgreSQL server answers there. It sends no name and no password.
-fn probe(host: &str, port: &str) -> Result<(), Cause> {
-    let port: u16 = port.trim().parse().map_err(|_| Cause::ClientSide)?;
+fn probe(host: &str, port: &str) -> Result<(), RefusalCause> {
+    let port: u16 = port.trim().parse().map_err(|_| RefusalCause::ClientSide)?;
     let file = format!("{host}/.s.PGSQL.{port}");
     let answered = if let Some(name) = file.strip_prefix('@') {
         net::SocketAddr::from_abstract_name(name).and_then(|address| ask_locally(&address))
@@ -102,7 +108,7 @@ fn probe(host: &str, port: &str) -> Result<(), Cause> {
     } else {
         let found = dns_lookup::getaddrinfo(Some(host), None, None).map_err(|error| {
             let is_temporary = matches!(error.kind(), LookupErrorKind::Again);
-            if is_temporary { Cause::NoAnswer } else { Cause::UnknownHost }
+            if is_temporary { RefusalCause::NoAnswer } else { RefusalCause::UnknownHost }
         })?;
         let mut addresses: Vec<SocketAddr> =
             found.flatten().map(|found| SocketAddr::new(found.sockaddr.ip(), port)).collect();
@@ -111,8 +117,8 @@ fn probe(host: &str, port: &str) -> Result<(), Cause> {
         answer.unwrap_or(Err(ErrorKind::NotConnected.into()))
     };
     answered.map_err(|error| match error.kind() {
-        ErrorKind::PermissionDenied | ErrorKind::InvalidInput => Cause::ClientSide,
-        _ => Cause::NoAnswer,
+        ErrorKind::PermissionDenied | ErrorKind::InvalidInput => RefusalCause::ClientSide,
+        _ => RefusalCause::NoAnswer,
     })
 }
 
@@ -156,12 +162,12 @@ mod tests {
 
     #[test]
     fn only_causes_that_time_can_cure_are_transient() {
-        let refused = |code: &str| Cause::Refused(SqlState::parse(code).unwrap());
+        let refused = |code: &str| RefusalCause::Refused(SqlState::parse(code).unwrap());
         for (cause, at_first, once_reached) in [
-            (Cause::NoAnswer, true, true),
-            (Cause::UnknownHost, false, true),
-            (Cause::ClientSide, false, true),
-            (Cause::NoPassword, false, false),
+            (RefusalCause::NoAnswer, true, true),
+            (RefusalCause::UnknownHost, false, true),
+            (RefusalCause::ClientSide, false, true),
+            (RefusalCause::NoPassword, false, false),
             (refused("53300"), true, true),
             (refused("57P03"), true, true),
             (refused("28P01"), false, false),

@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::str::FromStr;
 
+use pgmi_core::model::error::{Error, Result};
 use serde::de::value::MapDeserializer;
 use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
-
-use crate::model::error::{Error, Result};
 
 #[derive(Default)]
 pub struct Reply {
@@ -35,7 +34,7 @@ impl Reply {
 
     fn each_row(&self) -> impl Iterator<Item = impl Iterator<Item = Option<&str>>> {
         let rows = self.values.chunks(self.columns.len().max(1));
-        rows.map(|row| row.iter().map(|place| self.text.get(place.clone()?)))
+        rows.map(|row| row.iter().map(|range| self.text.get(range.clone()?)))
     }
 
     /// A value of the first row. NULL reads as the empty string.

@@ -8,13 +8,11 @@
 
 use std::sync::LazyLock;
 
-use super::{Connection, Query, bind};
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::sql::literal;
-
-/// A role, by its OID on that server.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Deserialize)]
-pub struct RoleOid(pub u32);
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, SqlState};
+use pgmi_core::model::oid::RoleOid;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::sql::literal;
 
 /// The statement that gives the session its functions, unless it has them. A rollback can take them away again.
 pub static SET_UP: LazyLock<String> =
@@ -35,8 +33,9 @@ pub fn entry(role: RoleOid, calls: usize) -> String {
 
 /// The statements that run these as `role`, in one transaction.
 pub fn queries(role: RoleOid, statements: &[String]) -> Vec<Query<'static>> {
-    let store = |(place, statement): (usize, &String)| {
-        let (setting, call) = (literal(setting(place + 1)), literal(format!(":{statement}")));
+    let store = |(index, statement): (usize, &String)| {
+        let setting = literal(setting(index + 1));
+        let call = literal(format!(":{statement}"));
         bind!(format!("SELECT FROM pg_catalog.set_config({setting}, {call}, true)"))
     };
     statements
@@ -48,7 +47,7 @@ pub fn queries(role: RoleOid, statements: &[String]) -> Vec<Query<'static>> {
 }
 
 /// Takes pgmi's own frames off an error's context. They would repeat the statement, with any value or password in it.
-pub(super) fn without_own_frames(context: String) -> Option<String> {
+pub fn without_own_frames(context: String) -> Option<String> {
     if !context.contains(".pgmi_restricted()") {
         return Some(context);
     }
@@ -57,19 +56,6 @@ pub(super) fn without_own_frames(context: String) -> Option<String> {
     };
     let frames: Vec<&str> = context.lines().take_while(is_of_user).collect();
     (!frames.is_empty()).then(|| frames.join("\n"))
-}
-
-impl Connection {
-    /// The role of this name, unless it can act as pgmi's role anyway or does not exist.
-    pub fn find_untrusted(&mut self, role: &str) -> Result<Option<RoleOid>> {
-        let query = "SELECT oid::int8 FROM pg_roles WHERE rolname = $1 AND NOT pg_has_role(oid, current_user, 'MEMBER')";
-        Ok(self.column(bind!(query, role))?.pop())
-    }
-
-    /// Returns the last statement's count of rows.
-    pub fn execute_restricted(&mut self, role: RoleOid, statements: &[String]) -> Result<u64> {
-        self.run_all(queries(role, statements))?.pop().unwrap_or_default().get(0)
-    }
 }
 
 /// Whether the statement itself failed. A function that it calls could raise any SQLSTATE on purpose.
@@ -83,7 +69,7 @@ pub fn lacks_privilege(error: &Error) -> bool {
 
 /// Whether no function of the user's is in the context. Its frames are the function that runs the statement, the
 /// predicate, ANALYZE and the function that runs that. The statement has one too, unless its error has a position.
-pub(super) fn is_raised_by_statement(context: &str) -> bool {
+pub fn is_raised_by_statement(context: &str) -> bool {
     let starts_frame = |line: &&str| line.starts_with("PL/") || line.starts_with("SQL ");
     let frames = context.lines().filter(starts_frame).count();
     let is_first = |words: &str| context.lines().next().is_some_and(|line| line.starts_with(words));

@@ -1,33 +1,19 @@
 //! Opening connections, with the settings that every session of pgmi needs.
 
-use std::ffi::CString;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::ops::{Deref, DerefMut};
 
-use crossbeam_channel::RecvTimeoutError;
+use pgmi_core::bind;
+use pgmi_core::model::dialect::ServerDialect;
+use pgmi_core::model::error::{Result, Side};
+use pgmi_core::model::query::Query;
+use pgmi_core::model::{settings, sql};
 
-use super::citus;
-use super::raw::Raw;
-use super::refusal::{self, Cause, Refusal};
-use super::{Connection, Conninfo, Query, bind, settings};
-use crate::model::error::{Error, Result, Side, SqlState};
-use crate::model::interrupt::{Interrupt, TICK, Task, lock};
-use crate::model::{read_only, sql};
+use super::connection::Connection;
+use super::conninfo::Conninfo;
+use super::dialer::{Dialer, pooler_in_path};
+use super::interrupt::{Interrupt, Task};
 
-/// The user's connection string overrides these.
-const DEFAULTS: [(&str, &str); 4] = [
-    ("fallback_application_name", "pgmi"),
-    ("keepalives_idle", "20"),
-    ("keepalives_interval", "5"),
-    ("keepalives_count", "4"),
-];
-
-/// With these from its start, a session passes `target_session_attrs=read-write` behind a fence, and a login
-/// trigger can write. They are sent only after a refusal, since a proxy may not take them.
-const PAST_FENCE: &str = "-c default_transaction_read_only=off -c pgmi.is_fencing=on";
-
-const OLDEST_MAJOR: i32 = 14;
 /// Every session of pgmi shares the advisory lock with this first key, by which a fence knows to spare it.
 pub const SESSION_LOCK: i32 = 0x7067_6d68;
 
@@ -40,35 +26,27 @@ pub fn own_backend(pid: i32) -> Query<'static> {
     )
 }
 
+/// It adds pgmi's session settings to what its `Dialer` opens.
 #[derive(Clone)]
-pub struct Server {
-    pub side: Side,
-    pub conninfo: Conninfo,
-    pub interrupt: Interrupt,
-    /// From `--other-subscribers-ready`.
-    pub are_subscribers_ready: bool,
-    was_reached: Arc<AtomicBool>,
-    /// The host, the port and the database of the latest connection.
-    address: Arc<Mutex<Option<[String; 3]>>>,
+pub struct Server(Dialer);
+
+impl Deref for Server {
+    type Target = Dialer;
+
+    fn deref(&self) -> &Dialer {
+        &self.0
+    }
 }
 
-/// It prints as `host:port/database`.
+impl DerefMut for Server {
+    fn deref_mut(&mut self) -> &mut Dialer {
+        &mut self.0
+    }
+}
+
 impl fmt::Display for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [host, port, database] = lock(&self.address).clone().unwrap_or_else(|| {
-            let value = |keyword: &str, variable: &str| self.conninfo.value_of(keyword, variable);
-            let host = value("host", "PGHOST").or_else(|| value("hostaddr", "PGHOSTADDR"));
-            let service = value("service", "PGSERVICE").map(|name| format!("(service {name})"));
-            let or_default = |value: Option<String>, default: &str| {
-                value.or(service.clone()).unwrap_or(default.to_owned())
-            };
-            [
-                or_default(host, "(local socket)"),
-                or_default(value("port", "PGPORT"), "5432"),
-                or_default(value("dbname", "PGDATABASE"), "(default database)"),
-            ]
-        });
-        write!(f, "{host}:{port}/{database}")
+        self.0.fmt(f)
     }
 }
 
@@ -78,23 +56,13 @@ impl Server {
     }
 
     pub fn of(side: Side, conninfo: Conninfo, interrupt: &Interrupt) -> Self {
-        Self {
-            side,
-            conninfo,
-            interrupt: interrupt.clone(),
-            are_subscribers_ready: false,
-            was_reached: Arc::default(),
-            address: Arc::default(),
-        }
-    }
-
-    /// A failure to connect is then no longer taken for a mistake in the connection string.
-    pub fn note_reached(&self) {
-        self.was_reached.store(true, Relaxed);
+        Self(Dialer::new(side, conninfo, interrupt))
     }
 
     pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
-        Self { interrupt: interrupt.clone(), ..self.clone() }
+        let mut own = self.clone();
+        own.interrupt = interrupt.clone();
+        own
     }
 
     pub fn as_other_side(&self) -> Self {
@@ -126,12 +94,8 @@ impl Server {
 
     fn open(&self, overrides: &[(&str, &str)], encoding: Option<&str>) -> Result<Connection> {
         let raw = self.open_raw(overrides)?;
-        let (side, major) = (self.side, raw.major_version());
-        if major < OLDEST_MAJOR {
-            return Err(Error::fatal(format!(
-                "the {side} runs PostgreSQL {major}; pgmi needs 14 or later"
-            )));
-        }
+        let side = self.side;
+
         // A pooler reports a process id of its own, and then nothing is set that could leak to its other
         // clients. So does the proxy in front of every Neon server, which pools only under such a host name.
         let is_direct = format!(
@@ -139,118 +103,36 @@ impl Server {
             raw.backend_pid(),
             !raw.host().contains("-pooler")
         );
-        let mut connection = Connection::new(raw, self.clone());
+        let mut connection = Connection::new(raw, self.0.clone());
+        connection.capabilities().check_supported(side)?;
         let encoding = encoding.unwrap_or(connection.default_client_encoding());
         let settings = settings::initial()
-            .chain((major >= 17).then_some(("transaction_timeout", "0")))
+            .chain(
+                connection
+                    .capabilities()
+                    .has_transaction_timeout
+                    .then_some(("transaction_timeout", "0")),
+            )
             .chain([("client_encoding", encoding)])
             .map(|(name, value)| format!("({}, {})", sql::literal(name), sql::literal(value)));
         // The check interval ends a blocked backend whose client has died.
         let applied = connection.query(&format!(
-            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), (current_setting('citus.version', true) IS NOT NULL)::text, \
+            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), {}, \
              set_config(name, value, false), \
              pg_try_advisory_lock_shared({SESSION_LOCK}, 0) FROM (VALUES {} UNION ALL \
              SELECT 'client_connection_check_interval', '500' WHERE version() LIKE '%linux%' \
              ) AS s (name, value) WHERE {is_direct}",
+            ServerDialect::DETECTION,
             sql::list(settings)
         ))?;
         if applied.rows == 0 {
             return Err(pooler_in_path(side));
         }
-        connection.set_backend_pid(applied.get(0)?);
-        connection.loads_citus = applied.get(1)?;
+        connection.identify(applied.get(0)?, ServerDialect::detected(applied.get(1)?));
         connection.set_encoding(encoding);
-        if connection.loads_citus {
-            connection.execute(citus::ONE_CONNECTION_PER_WORKER)?;
+        if let Some(setup) = connection.dialect().session_setup() {
+            connection.execute(setup)?;
         }
         Ok(connection)
     }
-
-    pub(super) fn open_raw(&self, overrides: &[(&str, &str)]) -> Result<Raw> {
-        let timeout =
-            std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "15"));
-        // libpq ignores an empty value, so it would not override an earlier one.
-        let stands = |keyword: &str| overrides.iter().all(|&(other, _)| other != keyword);
-        let mut options: Vec<(CString, CString)> = (DEFAULTS.into_iter().chain(timeout))
-            .chain(self.conninfo.pairs().filter(|(keyword, _)| stands(keyword)))
-            .chain([("client_encoding", "SQL_ASCII"), ("replication", "false")])
-            .chain(overrides.iter().copied())
-            .filter_map(|(keyword, value)| CString::new(keyword).ok().zip(CString::new(value).ok()))
-            .collect();
-        // Only libpq's blocking call applies connect_timeout to each of several hosts.
-        let (sender, outcome) = crossbeam_channel::bounded(1);
-        std::thread::spawn(move || {
-            let attempt = |options: &[(CString, CString)]| {
-                let mut raw = Raw::connect(options)?;
-                Some(if raw.make_ready() { Ok(raw) } else { refusal::diagnose(raw) })
-            };
-            let Some(first) = attempt(&options) else { return };
-            let resolved =
-                first.as_ref().err().and_then(|refusal| refusal.options_if_read_only.as_ref());
-            let past_fence =
-                resolved.and_then(|own| CString::new(format!("{own} {PAST_FENCE}")).ok());
-            let second = past_fence.and_then(|value| {
-                options.push((c"options".into(), value));
-                attempt(&options)?.ok()
-            });
-            let _ =
-                sender.send(second.map_or(first.map(|raw| (raw, false)), |raw| Ok((raw, true))));
-        });
-        loop {
-            match outcome.recv_timeout(TICK) {
-                Ok(Ok((raw, is_past_fence))) => {
-                    let is_read_only = raw.parameter(c"default_transaction_read_only") == "on";
-                    read_only::note(self.side, is_past_fence || is_read_only);
-                    let [(_, host), _, (_, port)] = raw.address();
-                    *lock(&self.address) = Some([host, port, raw.option("dbname")]);
-                    self.note_reached();
-                    return Ok(raw);
-                }
-                Ok(Err(refusal)) => return Err(self.explain(&refusal)),
-                Err(RecvTimeoutError::Timeout) => self.interrupt.check()?,
-                Err(RecvTimeoutError::Disconnected) => {
-                    return Err(Error::transient("libpq is out of memory"));
-                }
-            }
-        }
-    }
-
-    fn explain(&self, refusal: &Refusal) -> Error {
-        let (side, message) = (self.side, &refusal.message);
-        let cause = format!("cannot connect to the {side}: {message}");
-        if refusal.cause.is_transient(self.was_reached.load(Relaxed)) {
-            return Error::transient(cause);
-        }
-        // Several faults share a SQLSTATE, so the words choose the advice. It is a stop either way.
-        let says = |words: &str| message.contains(words);
-        let code = if let Cause::Refused(code) = refusal.cause { Some(code) } else { None };
-        let fix = match code {
-            Some(SqlState::PROTOCOL_VIOLATION) if says("unsupported startup parameter") => {
-                return pooler_in_path(side);
-            }
-            Some(SqlState::INSUFFICIENT_PRIVILEGE) if says("WAL sender") || says("walsender") => {
-                format!(
-                    "on the {side}, run: ALTER ROLE {0} REPLICATION;\n  or on RDS and Aurora: GRANT rds_replication TO {0};",
-                    sql::pretty(&refusal.user)
-                )
-            }
-            Some(SqlState::INVALID_CATALOG_NAME) if side == Side::Target => {
-                "create the empty database with createdb, or correct --target".to_owned()
-            }
-            Some(SqlState::INVALID_AUTHORIZATION) if says("pg_hba.conf") => {
-                format!("allow this role and host in the {side}'s pg_hba.conf, and reload")
-            }
-            _ => format!("correct --{side}; pgmi connects wherever psql does with it"),
-        };
-        Error::stop(cause, fix)
-    }
-}
-
-fn pooler_in_path(side: Side) -> Error {
-    Error::stop(
-        format!(
-            "a connection pooler sits in front of the {side}, and pgmi needs a direct connection"
-        ),
-        format!("point --{side} at PostgreSQL's own host and port"),
-    )
 }

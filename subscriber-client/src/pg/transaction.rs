@@ -2,10 +2,12 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::Connection;
-use super::settings;
-use crate::model::error::{Result, SqlState};
-use crate::model::sql::{self, literal};
+use pgmi_core::model::error::Result;
+use pgmi_core::model::settings;
+use pgmi_core::model::sql::{self, literal};
+
+use super::connection::Connection;
+use super::dialect::commit_everywhere;
 
 /// A connection that writes rows has these off.
 const PLANNER: [&str; 3] = ["enable_seqscan", "enable_mergejoin", "enable_hashjoin"];
@@ -15,20 +17,32 @@ pub struct Transaction<'a> {
     is_open: bool,
 }
 
-impl Connection {
-    pub fn begin(&mut self) -> Result<Transaction<'_>> {
-        self.begin_with("BEGIN")
+pub trait Begin {
+    fn begin(&mut self) -> Result<Transaction<'_>>;
+    /// Begins a transaction in which every statement sees the same snapshot.
+    fn begin_read_only(&mut self) -> Result<Transaction<'_>>;
+}
+
+impl Begin for Connection {
+    fn begin(&mut self) -> Result<Transaction<'_>> {
+        Transaction::open(self, "BEGIN")
     }
 
-    /// Begins a transaction in which every statement sees the same snapshot.
-    pub fn begin_read_only(&mut self) -> Result<Transaction<'_>> {
-        self.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+    fn begin_read_only(&mut self) -> Result<Transaction<'_>> {
+        Transaction::open(self, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+    }
+}
+
+impl<'a> Transaction<'a> {
+    fn open(connection: &'a mut Connection, statement: &str) -> Result<Self> {
+        connection.execute(statement)?;
+        Ok(Self { connection, is_open: true })
     }
 
     /// For a connection that writes rows and has begun a transaction. Runs `work` with the settings and the
     /// encoding that other connections have, and with `others` kept too. After an error, roll back.
     pub fn with_initial_settings<T>(
-        &mut self,
+        connection: &mut Connection,
         others: &[&str],
         work: impl FnOnce(&mut Transaction) -> Result<T>,
     ) -> Result<T> {
@@ -38,23 +52,16 @@ impl Connection {
             .chain(["client_encoding"])
             .chain(others.iter().copied());
         let (save, restore) = settings::save_and_restore("pgmi.saved", names);
-        self.execute(&save)?;
-        let needs_ascii = std::mem::take(&mut self.needs_ascii);
-        let mut inside = Transaction { connection: self, is_open: false };
+        connection.execute(&save)?;
+        let needs_ascii = connection.replace_needs_ascii(false);
+        let mut inside = Transaction { connection, is_open: false };
         let outcome = inside.fix_settings().and_then(|()| work(&mut inside));
         drop(inside);
-        self.needs_ascii = needs_ascii;
+        connection.replace_needs_ascii(needs_ascii);
         let value = outcome?;
-        self.execute(&restore).map(|_| value)
+        connection.execute(&restore).map(|_| value)
     }
 
-    fn begin_with(&mut self, statement: &str) -> Result<Transaction<'_>> {
-        self.execute(statement)?;
-        Ok(Transaction { connection: self, is_open: true })
-    }
-}
-
-impl Transaction<'_> {
     /// Gives the rest of the transaction the settings that a session starts with.
     pub fn fix_settings(&mut self) -> Result<()> {
         let encoding = self.default_client_encoding();
@@ -72,7 +79,7 @@ impl Transaction<'_> {
         self.execute("SAVEPOINT script")?;
         match work(self) {
             Ok(value) => self.execute("RELEASE script").map(|_| Ok(value)),
-            Err(error) if error.is_fatal() && error.sqlstate() != Some(SqlState::DISK_FULL) => {
+            Err(error) if error.is_undone_by_savepoint() => {
                 self.execute("ROLLBACK TO script; RELEASE script").map(|_| Err(error))
             }
             Err(error) => Err(error),
@@ -81,7 +88,33 @@ impl Transaction<'_> {
 
     pub fn commit(mut self) -> Result<()> {
         self.is_open = false;
-        self.connection.commit_everywhere()
+        commit_everywhere(self.connection)
+    }
+
+    /// Runs `work` with the others disabled too, where the role may. No other session sees that.
+    /// It is for DDL after a cutover, which has given copied triggers the states that they have on the source.
+    pub fn without_event_triggers<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (disable, enable): (String, String) = self
+            .column::<(String, String)>(
+                "SELECT json_build_array(format('ALTER EVENT TRIGGER %I DISABLE;', evtname), \
+                     format('ALTER EVENT TRIGGER %I ENABLE %s;', evtname, CASE evtenabled WHEN 'A' THEN 'ALWAYS' ELSE 'REPLICA' END)) \
+                 FROM pg_event_trigger WHERE evtenabled IN ('A', 'R') AND pg_has_role(evtowner, 'USAGE')",
+            )?
+            .into_iter()
+            .unzip();
+        if disable.is_empty() {
+            return work(self);
+        }
+        self.execute(&disable)?;
+        let value = work(self)?;
+        self.execute(&enable).map(|_| value)
+    }
+
+    pub fn execute_without_event_triggers(&mut self, statements: &str) -> Result<()> {
+        self.without_event_triggers(|own| own.execute(statements).map(drop))
     }
 }
 

@@ -2,9 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
+use pgmi_core::model::error::{Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
-
-use crate::model::error::{Error, Result};
 
 pub struct Waker(pub(super) OwnedFd);
 

@@ -2,20 +2,18 @@
 
 use std::time::Duration;
 
+use pgmi_core::model::error::Result;
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
 use super::process::{Relay, RelayCommand, out_of_turn};
-use super::protocol::{Job, Packet, Request, Response};
-use crate::model::error::Result;
-use crate::model::interrupt::{Interrupt, TICK};
+use super::protocol::{Packet, RelayJob, Request, Response};
+use crate::pg::{Interrupt, TICK};
 use crate::source::{Event, Feed, Feedback, Outlet, RowQuery, SourceInfo, StreamRequest};
 
 pub struct RelayedStream {
     /// Of the walsender.
-    pub backend_pid: i32,
-    /// Of the frames that it delivers.
-    pub version: u32,
+    backend_pid: i32,
     relay: Relay,
     sent: (Lsn, bool),
 }
@@ -28,18 +26,18 @@ impl RelayedStream {
         timeout: Duration,
         interrupt: &Interrupt,
     ) -> Result<Self> {
-        let job = Job::Stream { request: request.clone(), timeout };
+        let job = RelayJob::Stream { request: request.clone(), timeout };
         let (relay, opened) = command.open(job, Some(&info.database), interrupt)?;
-        Ok(Self {
-            backend_pid: opened.backend_pid,
-            version: opened.format_version,
-            relay,
-            sent: (request.start, false),
-        })
+        Ok(Self { backend_pid: opened.backend_pid, relay, sent: (request.start, false) })
+    }
+
+    pub fn backend_pid(&self) -> i32 {
+        self.backend_pid
     }
 
     fn pass_on(&mut self, feedback: &Feedback) {
-        let (flushed_lsn, is_eager) = (feedback.flushed_lsn(), feedback.is_eager());
+        let flushed_lsn = feedback.flushed_lsn();
+        let is_eager = feedback.is_eager();
         if std::mem::replace(&mut self.sent, (flushed_lsn, is_eager)) != self.sent {
             self.relay.send(Request::Feedback { flushed_lsn, is_eager });
         }
@@ -48,7 +46,7 @@ impl RelayedStream {
 
 impl Feed for RelayedStream {
     fn run(&mut self, outlet: &Outlet) -> Result<()> {
-        self.relay.interrupt = outlet.interrupt.clone();
+        self.relay.interrupt_by(&outlet.interrupt);
         loop {
             outlet.check()?;
             self.pass_on(&outlet.feedback);
@@ -57,6 +55,9 @@ impl Feed for RelayedStream {
                 Some(Packet::Frames { bytes, sent_at }) => Event::Frames { bytes, sent_at },
                 Some(Packet::Message(Response::Position { lsn, wants_reply })) => {
                     Event::Position { lsn, wants_reply }
+                }
+                Some(Packet::Message(Response::NeedsOption(option))) => {
+                    return outlet.deliver(Event::NeedsOption(option), || Ok(()));
                 }
                 Some(_) => return Err(out_of_turn()),
             };
@@ -88,13 +89,14 @@ impl RelayedRows {
         (encoding, compression, settings): (&str, Compression, &str),
         interrupt: &Interrupt,
     ) -> Result<Self> {
-        let job = Job::Rows { encoding: encoding.into(), compression, settings: settings.into() };
+        let job =
+            RelayJob::Rows { encoding: encoding.into(), compression, settings: settings.into() };
         let (relay, opened) = command.open(job, info.map(|info| &info.database[..]), interrupt)?;
         Ok(Self { user: opened.user, relay })
     }
 
     pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
-        self.relay.interrupt = interrupt.clone();
+        self.relay.interrupt_by(interrupt);
     }
 
     /// Call `receive` for each, and then `finish`.

@@ -4,20 +4,20 @@ use std::collections::VecDeque;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use pgmi_core::model::error::{Error, ErrorKind, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::protocol::{
-    BETWEEN_HEARTBEATS, GREETING, Job, Opening, Packet, Request, Response, VERSION,
+    BETWEEN_HEARTBEATS, GREETING, Opening, Packet, RelayJob, Request, Response, VERSION,
 };
-use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::interrupt::{Interrupt, TICK, lock};
-use crate::pg::{Connection, Conninfo};
+use crate::pg::{Connection, Conninfo, Interrupt, TICK, holds_within, lock};
 use crate::telemetry::Metrics;
 
 /// ssh may be asking for a passphrase.
@@ -41,7 +41,6 @@ pub struct RelayCommand {
 
 pub(super) struct Opened {
     pub backend_pid: i32,
-    pub format_version: u32,
     pub user: String,
 }
 
@@ -50,17 +49,17 @@ pub(super) struct Relay {
     child: Child,
     /// `None` once the relay has been told to end.
     requests: Option<Sender<Request>>,
-    responses: Receiver<Received>,
+    responses: Receiver<ReceivedPacket>,
     is_heard: Arc<AtomicBool>,
     silent_for: Duration,
     /// The last lines of its standard error, and the thread that reads them.
     complaints: (Arc<Mutex<VecDeque<String>>>, JoinHandle<()>),
     has_greeted: bool,
     has_worked: bool,
-    pub interrupt: Interrupt,
+    interrupt: Interrupt,
 }
 
-enum Received {
+enum ReceivedPacket {
     Greeting(Vec<u8>),
     Packet(io::Result<Packet<Response>>),
 }
@@ -83,7 +82,7 @@ impl RelayCommand {
     /// `database` is as in `SourceInfo`.
     pub(super) fn open(
         &self,
-        job: Job,
+        job: RelayJob,
         database: Option<&str>,
         interrupt: &Interrupt,
     ) -> Result<(Relay, Opened)> {
@@ -94,17 +93,16 @@ impl RelayCommand {
         while !relay.has_greeted {
             relay.receive(TICK)?;
         }
-        let (source, database) = (lock(&self.source).clone(), database.map(str::to_owned));
+        let source = lock(&self.source).clone();
+        let database = database.map(str::to_owned);
         relay.send(Request::Open(
             Opening { source, was_reached: relay.has_worked, database, job }.into(),
         ));
-        let Packet::Message(Response::Opened { backend_pid, format_version, user }) =
-            relay.next()?
-        else {
+        let Packet::Message(Response::Opened { backend_pid, user }) = relay.next()? else {
             return Err(out_of_turn());
         };
         self.has_worked.store(true, Relaxed);
-        Ok((relay, Opened { backend_pid, format_version, user }))
+        Ok((relay, Opened { backend_pid, user }))
     }
 
     fn spawn(&self, interrupt: &Interrupt) -> io::Result<Relay> {
@@ -117,8 +115,8 @@ impl RelayCommand {
         let ((mut stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
         let (requests, to_write) = crossbeam_channel::unbounded();
         let (sender, responses) = crossbeam_channel::bounded(1);
-        let (is_heard, lines) =
-            (Arc::<AtomicBool>::default(), Arc::<Mutex<VecDeque<String>>>::default());
+        let is_heard = Arc::<AtomicBool>::default();
+        let lines = Arc::<Mutex<VecDeque<String>>>::default();
         let output =
             Watched { pipe: stdout, is_heard: is_heard.clone(), metrics: self.metrics.clone() };
         // No one waits for these threads, since a child of the command may keep its pipes open.
@@ -128,7 +126,8 @@ impl RelayCommand {
         let reader = thread::spawn(move || {
             let mut stderr = BufReader::new(stderr);
             while let Some(line) = read_line(&mut stderr) {
-                let (line, mut kept) = (printable(&line), lock(&kept));
+                let line = printable(&line);
+                let mut kept = lock(&kept);
                 log::info!("the relay's command says: {line}");
                 kept.push_front(line);
                 kept.truncate(KEPT_LINES);
@@ -174,19 +173,21 @@ impl Relay {
         self.silent_for =
             if self.is_heard.swap(false, Relaxed) { Duration::ZERO } else { self.silent_for };
         match received {
-            Ok(Received::Greeting(line)) => {
+            Ok(ReceivedPacket::Greeting(line)) => {
                 check_greeting(&line).map(|()| self.has_greeted = true)?
             }
-            Ok(Received::Packet(Ok(Packet::Message(Response::Failed(failure))))) => {
+            Ok(ReceivedPacket::Packet(Ok(Packet::Message(Response::Failed(failure))))) => {
                 return failure.into_result();
             }
-            Ok(Received::Packet(Ok(packet))) => return Ok(Some(packet)),
-            Ok(Received::Packet(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
+            Ok(ReceivedPacket::Packet(Ok(packet))) => return Ok(Some(packet)),
+            Ok(ReceivedPacket::Packet(Err(error)))
+                if error.kind() == io::ErrorKind::InvalidData =>
+            {
                 return Err(Error::transient(error)
                     .context("cannot read the relay's output")
                     .with_hint(KEEP_PIPE_CLEAN));
             }
-            Ok(Received::Packet(Err(_))) | Err(RecvTimeoutError::Disconnected) => {
+            Ok(ReceivedPacket::Packet(Err(_))) | Err(RecvTimeoutError::Disconnected) => {
                 return Err(self.explain_exit());
             }
             Err(RecvTimeoutError::Timeout) => self.silent_for += timeout,
@@ -213,12 +214,10 @@ impl Relay {
 
     fn explain_exit(&mut self) -> Error {
         self.requests = None;
-        let (began, (lines, reader)) = (Instant::now(), &self.complaints);
-        while began.elapsed() < EXIT_TIMEOUT
-            && !(reader.is_finished() && matches!(self.child.try_wait(), Ok(Some(_))))
-        {
-            thread::sleep(TICK / 10);
-        }
+        let (lines, reader) = &self.complaints;
+        holds_within(EXIT_TIMEOUT, || {
+            reader.is_finished() && matches!(self.child.try_wait(), Ok(Some(_)))
+        });
         let status = self.child.try_wait().ok().flatten();
         let how =
             status.map_or("closed its output".to_owned(), |status| format!("ended ({status})"));
@@ -234,6 +233,10 @@ impl Relay {
             env!("CARGO_PKG_VERSION")
         ))
     }
+
+    pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
+        self.interrupt = interrupt.clone();
+    }
 }
 
 impl Drop for Relay {
@@ -243,10 +246,7 @@ impl Drop for Relay {
             kill_with_descendants(Pid::from_child(&self.child));
         }
         // A process that could not be killed must not hold the client up.
-        let began = Instant::now();
-        while matches!(self.child.try_wait(), Ok(None)) && began.elapsed() < EXIT_TIMEOUT {
-            thread::sleep(TICK / 25);
-        }
+        holds_within(EXIT_TIMEOUT, || !matches!(self.child.try_wait(), Ok(None)));
     }
 }
 
@@ -316,13 +316,13 @@ fn write_requests(requests: &Receiver<Request>, pipe: &mut impl Write) -> io::Re
     Ok(())
 }
 
-fn read_responses(mut pipe: impl BufRead, sender: &Sender<Received>) {
-    let mut next = read_line(&mut pipe).map(Received::Greeting);
+fn read_responses(mut pipe: impl BufRead, sender: &Sender<ReceivedPacket>) {
+    let mut next = read_line(&mut pipe).map(ReceivedPacket::Greeting);
     while let Some(received) = next.take() {
-        let is_last = matches!(received, Received::Packet(Err(_)));
-        let is_heartbeat = matches!(received, Received::Packet(Ok(Packet::Heartbeat)));
+        let is_last = matches!(received, ReceivedPacket::Packet(Err(_)));
+        let is_heartbeat = matches!(received, ReceivedPacket::Packet(Ok(Packet::Heartbeat)));
         if (is_heartbeat || sender.send(received).is_ok()) && !is_last {
-            next = Some(Received::Packet(Packet::read(&mut pipe)));
+            next = Some(ReceivedPacket::Packet(Packet::read(&mut pipe)));
         }
     }
 }
@@ -350,9 +350,9 @@ mod tests {
     #[test]
     fn only_a_greeting_of_this_version_passes() {
         for (line, complaint) in [
-            ("pgmi relay protocol 1 9.9.9\n", None),
+            ("pgmi relay protocol 2 9.9.9\n", None),
             ("pgmi relay protocol 77 9.9.9\n", Some("is pgmi 9.9.9, which speaks version 77")),
-            ("pgmi relay protocol 1 9.9.9\r\n", Some("-T")),
+            ("pgmi relay protocol 2 9.9.9\r\n", Some("-T")),
             ("Welcome!\x1b[0m\n", Some(r#"wrote "Welcome!\u{1b}[0m\n""#)),
         ] {
             let error = check_greeting(line.as_bytes()).err().map(|error| error.to_string());

@@ -5,20 +5,20 @@ use std::error::Error as _;
 use std::io::{self, Read};
 use std::time::Duration;
 
+use pgmi_core::model::error::{Error, ErrorKind, Result, ServerError};
+use pgmi_core::model::options::StreamOption;
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::model::error::{Error, ErrorKind, Result, ServerError};
-use crate::model::options::StreamOption;
 use crate::pg::Conninfo;
 use crate::source::{RowQuery, StreamRequest};
 
 /// The greeting is this, the version of the protocol, a space, and the relay's own version.
 pub const GREETING: &str = "pgmi relay protocol ";
 /// Raise it with any change to the types below, or to those that they hold.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const BETWEEN_HEARTBEATS: Duration = Duration::from_secs(1);
 
 const HEARTBEAT: u8 = b'H';
@@ -46,11 +46,11 @@ pub struct Opening {
     pub was_reached: bool,
     /// As in `SourceInfo`. The relay refuses to read another.
     pub database: Option<String>,
-    pub job: Job,
+    pub job: RelayJob,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Job {
+pub enum RelayJob {
     Stream { request: StreamRequest, timeout: Duration },
     Rows { encoding: String, compression: Compression, settings: String },
 }
@@ -59,7 +59,7 @@ pub enum Job {
 pub enum Response {
     Opened {
         backend_pid: i32,
-        format_version: u32,
+
         user: String,
     },
     Position {
@@ -69,6 +69,8 @@ pub enum Response {
     /// With the boolean of its `RowQuery`.
     EndOfRows(bool),
     Done,
+    /// It ends a stream.
+    NeedsOption(StreamOption),
     /// The relay exits after it.
     Failed(Failure),
 }
@@ -118,7 +120,8 @@ impl<T: Serialize + DeserializeOwned> Packet<T> {
             JSON => serde_json::from_slice(&body).map(Self::Message).map_err(|_| garbled()),
             _ => {
                 let (bytes, time) = body.split_last_chunk().ok_or_else(garbled)?;
-                let (length, sent_at) = (bytes.len(), i64::from_be_bytes(*time));
+                let length = bytes.len();
+                let sent_at = i64::from_be_bytes(*time);
                 body.truncate(length);
                 Ok(Self::Frames { bytes: body, sent_at })
             }
@@ -130,24 +133,24 @@ impl<T: Serialize + DeserializeOwned> Packet<T> {
 #[derive(Serialize, Deserialize)]
 pub struct Failure {
     kind: ErrorKind,
-    cause: Cause,
+    cause: FailureCause,
     context: Vec<String>,
     hint: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Cause {
+enum FailureCause {
     Server(ServerError),
-    Needs(StreamOption),
     Other(String),
 }
 
 impl Failure {
     pub fn of(error: &Error) -> Self {
-        let cause = match (error.server(), error.cause::<StreamOption>()) {
-            (Some(refusal), _) => Cause::Server(refusal.clone()),
-            (_, Some(option)) => Cause::Needs(option.clone()),
-            _ => Cause::Other(error.source().map(ToString::to_string).unwrap_or_default()),
+        let cause = match error.server() {
+            Some(refusal) => FailureCause::Server(refusal.clone()),
+            None => {
+                FailureCause::Other(error.source().map(ToString::to_string).unwrap_or_default())
+            }
         };
         let (context, hint) = error.context_and_hint();
         Self { kind: error.kind(), cause, context: context.into(), hint: hint.map(str::to_owned) }
@@ -155,9 +158,9 @@ impl Failure {
 
     pub fn into_result<T>(self) -> Result<T> {
         let error = match self.cause {
-            Cause::Server(refusal) => Error::new(self.kind, refusal),
-            Cause::Needs(option) => Error::new(self.kind, option),
-            Cause::Other(text) => Error::new(self.kind, text),
+            FailureCause::Server(refusal) => Error::new(self.kind, refusal),
+
+            FailureCause::Other(text) => Error::new(self.kind, text),
         };
         let error = self.context.iter().fold(error, Error::context).context("in the relay");
         Err(self.hint.iter().fold(error, Error::with_hint))
@@ -166,8 +169,9 @@ impl Failure {
 
 #[cfg(test)]
 mod tests {
+    use pgmi_core::model::error::{Side, SqlState};
+
     use super::*;
-    use crate::model::error::{Side, SqlState};
 
     fn sent(packet: &Packet<Response>) -> Packet<Response> {
         Packet::read(&mut &packet.encode().unwrap()[..]).unwrap()

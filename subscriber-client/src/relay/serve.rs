@@ -6,19 +6,18 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
+use pgmi_core::model::error::{Error, Result, Side};
 use pgmi_wire::internal::{BatchBuilder, Compression, Encoder};
 use pgmi_wire::{Column, FORMAT_VERSION, Layout, Operation, Relation};
 
 use super::protocol::{
-    BETWEEN_HEARTBEATS, Failure, GREETING, Job, MAX_FRAMES_BYTES, Opening, Packet, Request,
+    BETWEEN_HEARTBEATS, Failure, GREETING, MAX_FRAMES_BYTES, Opening, Packet, RelayJob, Request,
     Response, VERSION,
 };
-use crate::model::error::{Error, Result, Side};
-use crate::model::interrupt::{Interrupt, TICK, Task, lock};
-use crate::pg::{Connection, Server};
+use crate::pg::{Connection, Interrupt, Server, TICK, Task, lock};
 use crate::source::{
     ChangeStream, Event, ReplicationConnection, Route, RowQuery, SourceInfo, StreamRequest,
     Walsender,
@@ -124,12 +123,12 @@ fn work(
         _ => Ok(()),
     };
     match job {
-        Job::Stream { request, timeout } => {
+        RelayJob::Stream { request, timeout } => {
             let replication = ReplicationConnection::open_for_stream(&source).join()?;
             check_database(&replication.database)?;
             relay_stream(replication, &source, (&request, timeout), packets, output)
         }
-        Job::Rows { encoding, compression, settings } => {
+        RelayJob::Rows { encoding, compression, settings } => {
             let mut connection = source.connect_for_rows(&encoding)?;
             check_database(&SourceInfo::database_of(&mut connection)?)?;
             connection.execute(&settings)?;
@@ -153,13 +152,10 @@ fn relay_stream(
         (Route::Relayed, timeout),
         &Metrics::default(),
     )?;
-    output.respond(Response::Opened {
-        backend_pid,
-        format_version: walsender.version,
-        user: String::new(),
-    })?;
+    output.respond(Response::Opened { backend_pid, user: String::new() })?;
     let mut stream = ChangeStream::spawn(walsender, request.start, None)?;
-    let (feedback, output) = (stream.feedback.clone(), output.clone());
+    let feedback = stream.feedback().clone();
+    let output = output.clone();
     let task = Task::spawn(&Interrupt::default(), move |interrupt| {
         loop {
             interrupt.check()?;
@@ -167,6 +163,9 @@ fn relay_stream(
                 Some(Event::Frames { bytes, sent_at }) => output.send_frames(&bytes, sent_at)?,
                 Some(Event::Position { lsn, wants_reply }) => {
                     output.respond(Response::Position { lsn, wants_reply })?
+                }
+                Some(Event::NeedsOption(option)) => {
+                    return output.respond(Response::NeedsOption(option));
                 }
                 None => {}
             }
@@ -186,8 +185,9 @@ fn relay_rows(
     packets: &Receiver<Packet<Request>>,
     output: &Output,
 ) -> Result<()> {
-    let (backend_pid, user) = (source.backend_pid(), source.user());
-    output.respond(Response::Opened { backend_pid, format_version: FORMAT_VERSION, user })?;
+    let backend_pid = source.backend_pid();
+    let user = source.user();
+    output.respond(Response::Opened { backend_pid, user })?;
     let ((sender, requests), output) =
         (crossbeam_channel::unbounded::<Vec<RowQuery>>(), output.clone());
     let task = Task::spawn(&Interrupt::default(), move |interrupt| {
@@ -263,14 +263,10 @@ fn attend(
     }
     drop(take);
     task.interrupt();
-    let began = Instant::now();
-    while !task.is_finished() {
-        if began.elapsed() > END_TIMEOUT {
-            // It is blocked on a full pipe, and ends with the process.
-            std::mem::forget(task);
-            return Ok(());
-        }
-        thread::sleep(TICK / 25);
+    if !task.ends_within(END_TIMEOUT) {
+        // It is blocked on a full pipe, and ends with the process.
+        std::mem::forget(task);
+        return Ok(());
     }
     task.join()
 }

@@ -4,15 +4,15 @@
 
 use std::ops::RangeInclusive;
 
-use crate::model::ddl::Address;
-use crate::model::error::{Error, Result};
+use pgmi_core::model::ddl::Address;
+use pgmi_core::model::error::{Error, Result};
 
 /// The minor versions of the format that pg_dump 14 to 18 write.
 const VERSIONS: RangeInclusive<u8> = 14..=16;
 const POST_DATA: i64 = 4;
 
 #[derive(Debug, Default)]
-pub struct Entry {
+pub struct ArchiveEntry {
     pub id: u32,
     pub address: Option<Address>,
     pub name: String,
@@ -30,7 +30,7 @@ pub struct Entry {
     pub dependencies: Vec<u32>,
 }
 
-struct Reader<'a> {
+struct ArchiveReader<'a> {
     rest: &'a [u8],
     version: u8,
     int_bytes: usize,
@@ -38,7 +38,7 @@ struct Reader<'a> {
 }
 
 /// In an order in which they can be created.
-pub fn entries(archive: &[u8]) -> Result<Vec<Entry>> {
+pub fn entries(archive: &[u8]) -> Result<Vec<ArchiveEntry>> {
     let unreadable = || {
         Error::stop(
             "pg_dump wrote an archive that this release cannot read",
@@ -62,7 +62,7 @@ pub fn entries(archive: &[u8]) -> Result<Vec<Entry>> {
     else {
         return Err(unreadable());
     };
-    let mut reader = Reader {
+    let mut reader = ArchiveReader {
         rest,
         version: *version,
         int_bytes: (*int_bytes).into(),
@@ -71,8 +71,8 @@ pub fn entries(archive: &[u8]) -> Result<Vec<Entry>> {
     VERSIONS.contains(version).then(|| reader.contents()).flatten().ok_or_else(unreadable)
 }
 
-impl Reader<'_> {
-    fn contents(&mut self) -> Option<Vec<Entry>> {
+impl ArchiveReader<'_> {
+    fn contents(&mut self) -> Option<Vec<ArchiveEntry>> {
         // The compression, seven fields of a time, and the database's name with two versions.
         self.rest.split_off(..if self.version >= 15 { 1 } else { 1 + self.int_bytes })?;
         self.rest.split_off(..7 * (1 + self.int_bytes))?;
@@ -80,10 +80,11 @@ impl Reader<'_> {
         (0..self.int()?).map(|_| self.entry()).collect()
     }
 
-    fn entry(&mut self) -> Option<Entry> {
-        let (id, _has_data) = (self.int()?.try_into().ok()?, self.int()?);
+    fn entry(&mut self) -> Option<ArchiveEntry> {
+        let id = self.int()?.try_into().ok()?;
+        let _has_data = self.int()?;
         let address: Address = (self.text()??.parse().ok()?, self.text()??.parse().ok()?);
-        let mut entry = Entry {
+        let mut entry = ArchiveEntry {
             id,
             address: (address.0 != 0).then_some(address),
             name: self.text()??,
@@ -91,7 +92,7 @@ impl Reader<'_> {
             follows_rows: self.int()? == POST_DATA,
             create: self.bytes()?.unwrap_or_default(),
             drop: self.bytes()?.unwrap_or_default(),
-            ..Entry::default()
+            ..ArchiveEntry::default()
         };
         let _copy_statement = self.bytes()?;
         entry.schema = self.text()?.filter(|name| !name.is_empty());
@@ -125,6 +126,7 @@ impl Reader<'_> {
 
 #[cfg(test)]
 mod tests {
+
     #[test]
     fn an_archive_that_is_cut_short_or_too_new_is_an_error() {
         for archive in

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use pgmi_core::bind;
+use pgmi_core::model::ddl::Address;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::model::ddl::Address;
-use crate::model::error::Result;
-use crate::model::oid::SourceOid;
-use crate::model::sql;
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 
 pub const PG_CLASS: u32 = 1259;
 pub const PG_CONSTRAINT: u32 = 2606;

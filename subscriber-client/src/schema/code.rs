@@ -1,12 +1,14 @@
 //! The refusals that keep a copy of the schema from running an ordinary role's code as pgmi's role.
 
-use super::archive::Entry;
-use crate::model::error::{Error, Result};
-use crate::model::oid::TargetOid;
-use crate::model::options::SchemaOptions;
-use crate::model::table::TableRecord;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::options::SchemaOptions;
+use pgmi_core::sql::refusal_of_no_owner;
+use pgmi_core::tables::TableRecord;
+
+use super::archive::ArchiveEntry;
 use crate::pg::Connection;
-use crate::target::code::{Code, IS_HARMLESS, refusal_of_no_owner};
+use crate::target::code::{IS_HARMLESS, read_code};
 
 /// Building an index or a constraint already runs its code, so the source's tables are looked at first.
 pub fn check_tables(
@@ -17,7 +19,7 @@ pub fn check_tables(
 ) -> Result<()> {
     let published = || records.iter().filter(|record| record.is_published);
     let oids: Vec<TargetOid> = published().map(|record| TargetOid(record.oid().0)).collect();
-    let found = Code::read(&oids, true, source)?;
+    let found = read_code(&oids, true, source)?;
     let mut tables = published()
         .filter_map(|record| Some((&record.name, found.get(&TargetOid(record.oid().0))?)));
     if !options.no_owner {
@@ -45,7 +47,7 @@ pub fn check_tables(
 /// The server reads a constant while it parses a statement. For an array, a row or a range of a domain, that runs the
 /// domain's CHECK as whoever creates the object.
 pub fn check_constants(
-    entries: &[Entry],
+    entries: &[ArchiveEntry],
     source: &mut Connection,
     target: &mut Connection,
 ) -> Result<()> {
@@ -53,7 +55,7 @@ pub fn check_constants(
         .column(format!(include_str!("checked_types.sql"), is_harmless = IS_HARMLESS).as_str())?;
     for (name, author, untyped_use) in types {
         let cast = format!("'::{name}");
-        let has_constant = |entry: &&Entry| {
+        let has_constant = |entry: &&ArchiveEntry| {
             let text = String::from_utf8_lossy(&entry.create);
             text.match_indices(&cast).any(|(at, _)| !text[..at].ends_with(" '{}"))
         };

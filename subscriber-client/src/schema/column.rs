@@ -1,11 +1,12 @@
 //! The source's definitions of columns, for the statements that give them to the target.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::sql::{literal, pretty};
 use pgmi_wire::Column;
 use serde::Deserialize;
 
-use crate::model::error::Result;
-use crate::model::sql::{literal, pretty};
-use crate::pg::{Server, bind};
+use crate::pg::Server;
 
 /// A query that lacks only its WHERE clause.
 pub const COLUMNS: &str = include_str!("columns.sql");
@@ -70,10 +71,8 @@ impl Definition {
 
     pub fn add_to(&self, table: &str) -> Addition {
         let Self { name, r#type, is_required, expression, definition, .. } = self;
-        let (add, alter) = (
-            format!("ALTER TABLE {table} ADD COLUMN"),
-            format!("ALTER TABLE {table} ALTER COLUMN {name}"),
-        );
+        let add = format!("ALTER TABLE {table} ADD COLUMN");
+        let alter = format!("ALTER TABLE {table} ALTER COLUMN {name}");
         let set_default =
             expression.as_ref().map(|expression| format!(" {alter} SET DEFAULT {expression};"));
         let sequence = self.sequence.as_deref().unwrap_or_default();

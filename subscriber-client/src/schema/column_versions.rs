@@ -3,7 +3,7 @@
 //! Minor releases such as 15.20 keep a version among the options of every column. Their own pg_dump hides it.
 //! One from an earlier minor release, of any major version, writes it as an option, which the target refuses.
 
-use super::replay::lexer::{self, Lexed};
+use pgmi_core::model::lexer::{self, Lexed};
 
 const OPTION: &str = "pg_attver";
 

@@ -2,18 +2,18 @@
 //!
 //! Both servers describe their objects by the same queries, so this needs no pg_dump.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::options::SchemaOptions;
+use pgmi_core::model::query::{Json, Query};
+use pgmi_core::model::settings::INDEX_SCANS_ONLY;
+use pgmi_core::model::sql::{self, TableName};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
 use super::column::COLUMNS;
-use crate::model::error::Result;
-use crate::model::name_map::NameMap;
-use crate::model::options::SchemaOptions;
-use crate::model::sql;
-use crate::model::sql::TableName;
-use crate::pg::settings::INDEX_SCANS_ONLY;
-use crate::pg::{Connection, bind};
-use crate::pg::{Json, Query};
+use crate::pg::{Begin, Connection};
 
 /// Copied, each of these could shut every session out of the target, or make it read-only.
 const UNCOPIED_SETTINGS: [&str; 5] = [
@@ -53,7 +53,7 @@ struct Fact {
 }
 
 /// When `--copy-schema` carries a property of the database over.
-pub enum Carry {
+pub enum CopyStage {
     First(String),
     Last(String),
     /// The grants to PUBLIC. `narrowing` takes only what the source does not give, and `is_wider` says that it gives more.
@@ -73,7 +73,7 @@ pub struct Difference {
     pub object: String,
     pub what: String,
     pub statements: String,
-    pub carry: Carry,
+    pub carry: CopyStage,
     pub is_only_on_target: bool,
     /// The target lacks it, and nothing that both have behaves differently for that.
     pub is_separate: bool,
@@ -119,7 +119,10 @@ fn facts(
     server: &mut Connection,
 ) -> Result<Vec<Fact>> {
     let own = match subject {
-        Subject::Database => include_str!("facts_of_database.sql").to_owned(),
+        Subject::Database => format!(
+            include_str!("facts_of_database.sql"),
+            is_of_database_owner = server.capabilities().gives_public_schema_to_database_owner
+        ),
         Subject::Objects => format!(include_str!("facts_of_objects.sql"), columns = COLUMNS),
     };
     let query = bind!(
@@ -166,8 +169,10 @@ pub fn differences_of_mapped(
         let query = format!(include_str!("facts_of_mapped_tables.sql"), columns = COLUMNS);
         read_facts(bind!(query, Json(names.collect::<Vec<_>>())), &path_under(own), server)
     };
-    let (wanted, present) = (read(&NameMap::default(), source)?, read(map, target)?);
-    let (mut found, path) = (compare(&wanted, &present, "", false, target)?, path_under(map));
+    let wanted = read(&NameMap::default(), source)?;
+    let present = read(map, target)?;
+    let mut found = compare(&wanted, &present, "", false, target)?;
+    let path = path_under(map);
     found.iter_mut().for_each(|own| {
         own.statements = format!("SET search_path = {path}; {}", sql::on_one_line(&own.statements))
     });
@@ -183,8 +188,8 @@ pub fn differences(
 ) -> Result<Vec<Difference>> {
     let reply = target.query("SELECT current_database(), quote_ident(current_user)")?;
     let (database, user): (String, String) = (reply.get(0)?, reply.get(1)?);
-    let (wanted, present) =
-        (facts(subject, options, &database, source)?, facts(subject, options, &database, target)?);
+    let wanted = facts(subject, options, &database, source)?;
+    let present = facts(subject, options, &database, target)?;
     let mut differences = compare(&wanted, &present, &user, options.is_way_back, target)?;
     let [on_source, on_target] =
         [&wanted, &present].map(|facts| facts.iter().map(Fact::key).collect::<FxHashSet<String>>());
@@ -266,34 +271,40 @@ fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Di
         object: fact.shown(),
         what: format!("only the target has {}{rows}", fact.shown()),
         statements: drop.to_owned(),
-        carry: if fact.is_grant_to_all() { to_all(None, Some(fact), drop) } else { Carry::Nothing },
+        carry: if fact.is_grant_to_all() {
+            to_all(None, Some(fact), drop)
+        } else {
+            CopyStage::Nothing
+        },
         is_only_on_target: true,
         is_separate: false,
     })
 }
 
-fn to_all(wanted: Option<&Fact>, present: Option<&Fact>, whole: &str) -> Carry {
+fn to_all(wanted: Option<&Fact>, present: Option<&Fact>, whole: &str) -> CopyStage {
     let privileges = |fact: Option<&Fact>| -> Vec<String> {
         fact.iter().flat_map(|fact| fact.definition.split(' ')).map(str::to_owned).collect()
     };
-    let (given, mut extra) = (privileges(wanted), privileges(present));
+    let given = privileges(wanted);
+    let mut extra = privileges(present);
     let is_wider = given.iter().any(|privilege| !extra.contains(privilege));
     extra.retain(|privilege| !given.contains(privilege));
     let revoke = present.and_then(|fact| fact.drop.as_ref()).filter(|_| !extra.is_empty());
     let narrowing = revoke.map(|all| all.replacen("ALL", &sql::list(&extra), 1));
-    Carry::ToAll { whole: whole.to_owned(), narrowing, is_wider }
+    CopyStage::ToAll { whole: whole.to_owned(), narrowing, is_wider }
 }
 
 /// `twin` is the target's object of that name. `user` is pgmi's role there.
 fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
-    let (object, create) = (fact.shown(), fact.create.clone());
+    let object = fact.shown();
+    let create = fact.create.clone();
     let Some(twin) = twin else {
         let setting = fact.name.split(' ').next().unwrap_or_default().to_lowercase();
         let is_copied = fact.kind != "setting" || !UNCOPIED_SETTINGS.contains(&setting.as_str());
         let carry = match is_copied {
             _ if fact.is_grant_to_all() => to_all(Some(fact), None, &create),
-            true => Carry::First(create.clone()),
-            false => Carry::LeftToUser,
+            true => CopyStage::First(create.clone()),
+            false => CopyStage::LeftToUser,
         };
         return Difference {
             what: format!("the target lacks {object}"),
@@ -310,11 +321,11 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
     let statements = format!("{} {redo}", undo.map_or("", String::as_str)).trim().to_owned();
     let carry = match fact.kind.as_str() {
         _ if fact.is_grant_to_all() => to_all(Some(fact), Some(twin), &statements),
-        "grants" => Carry::First(create),
-        "owner" if fact.name == "of schema public" => Carry::First(statements.clone()),
+        "grants" => CopyStage::First(create),
+        "owner" if fact.name == "of schema public" => CopyStage::First(statements.clone()),
         // A database that was made for another role keeps it.
-        "owner" if twin.definition == user => Carry::Last(statements.clone()),
-        _ => Carry::LeftToUser,
+        "owner" if twin.definition == user => CopyStage::Last(statements.clone()),
+        _ => CopyStage::LeftToUser,
     };
     Difference {
         what: format!("the target has another definition of {object}"),
@@ -371,6 +382,7 @@ fn unqualified(definition: &str) -> impl Iterator<Item = &str> {
 
 #[cfg(test)]
 mod tests {
+
     #[test]
     fn only_what_a_restore_or_a_version_changes_is_no_difference() {
         for (kind, one, other, is_same) in [

@@ -5,26 +5,24 @@
 
 use std::collections::BTreeSet;
 
+use pgmi_core::model::ddl::{SchemaObject, Script, Stage};
+use pgmi_core::model::error::{Error, Result, Warning};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::options::SchemaOptions;
+use pgmi_core::model::sql::{self, pretty};
+use pgmi_core::tables::TableRecord;
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashMap;
 
-use super::compare::{self, Carry, Subject};
-use super::plan::{Facts, Planned, plan};
-use super::steps::{Step, StepMaker};
-
+use super::compare::{self, CopyStage, Subject};
+use super::plan::{PlanFacts, Planned, plan};
+use super::steps::{SchemaStep, StepMaker};
 use super::{catalog, code, dump, execute};
-use crate::model::ddl::{SchemaObject, Script, Stage};
-use crate::model::error::{Error, Result, Warning};
-use crate::model::oid::SourceOid;
-use crate::model::options::SchemaOptions;
-use crate::model::sql::{self, pretty};
-use crate::model::table::TableRecord;
 use crate::pg::default_privileges::Exchange;
-use crate::pg::{Connection, Server};
-use crate::source::capture::Lull;
-use crate::source::{self, Snapshot};
+use crate::pg::{Begin, Connection, Server};
+use crate::source::{self, DdlCounter, Snapshot};
 use crate::store::deferred::{self, Deferred};
-use crate::store::{Subscription, TargetSession};
+use crate::store::{SubscriptionRow, TargetSession};
 
 pub struct SchemaCopy<'a> {
     pub source: &'a Server,
@@ -35,7 +33,7 @@ pub struct SchemaCopy<'a> {
     pub snapshot: Option<&'a Snapshot>,
     /// Under `--ddl`, the dump must show exactly the DDL before the position that `run` returns. So it
     /// fails if there has been any since this.
-    pub lull: Option<Lull>,
+    pub ddl_counter: Option<DdlCounter>,
 }
 
 pub struct SchemaPlan {
@@ -48,12 +46,13 @@ pub struct SchemaPlan {
 impl SchemaCopy<'_> {
     /// Returns a position by which the source had every row that the new constraints allow.
     pub fn run(&self, session: &TargetSession) -> Result<Lsn> {
-        let (mut catalog, mut target) = (self.source.connect()?, session.connect()?);
+        let mut catalog = self.source.connect()?;
+        let mut target = session.connect()?;
         let plan = self.plan(&mut catalog, &mut target)?;
         let lsn = self
             .snapshot
             .map_or_else(|| source::mark(&mut catalog), |snapshot| Ok(snapshot.lsn))?;
-        if self.lull.is_some() && Lull::read(&mut catalog)? != self.lull {
+        if self.ddl_counter.is_some() && DdlCounter::read(&mut catalog)? != self.ddl_counter {
             return Err(Error::concurrent_ddl(
                 "DDL ran on the source while its schema was read".into(),
             ));
@@ -72,7 +71,7 @@ impl SchemaCopy<'_> {
         let mut transaction = target.begin()?;
         deferred::remove(&mut transaction, self.slot, &plan.replaced)?;
         deferred::add(&mut transaction, self.slot, &scripts)?;
-        Subscription::set_schema_lsn(&mut transaction, self.slot, lsn)?;
+        SubscriptionRow::set_schema_lsn(&mut transaction, self.slot, lsn)?;
         transaction.commit()?;
         // Each table's scripts are looked up on their own, which a scan would make quadratic.
         target.execute("ANALYZE (SKIP_LOCKED) pgmi.deferred_ddl (slot, id, source_oid)")?;
@@ -87,13 +86,13 @@ impl SchemaCopy<'_> {
         let catalogs: BTreeSet<u32> =
             entries.iter().filter_map(|entry| Some(entry.address?.0)).collect();
         self.snapshot.iter().try_for_each(|snapshot| snapshot.import(catalog))?;
-        let saved = Subscription::load(target, self.slot)?;
+        let saved = SubscriptionRow::load(target, self.slot)?;
         // A script that a copy runs meanwhile is then seen here, or its object is.
         let waiting =
             if saved.is_some() { deferred::of_schema(target, self.slot)? } else { Vec::new() };
         let present = catalog::objects(target, &catalogs)?.into_values();
         let published = || self.records.iter().filter(|record| record.is_published);
-        let mut facts = Facts {
+        let mut facts = PlanFacts {
             source: catalog::objects(catalog, &catalogs)?,
             present: present
                 .filter_map(|object| Some((object.catalog, object.identity?)))
@@ -142,7 +141,10 @@ impl SchemaCopy<'_> {
             ),
             fix: "unless that is meant, create it on the target, and grant CREATE on it".into(),
         }));
-        if facts.is_first && catalog.major_version() < 17 && target.major_version() >= 17 {
+        if facts.is_first
+            && !catalog.capabilities().restricts_path_in_maintenance
+            && target.capabilities().restricts_path_in_maintenance
+        {
             let functions: Vec<String> =
                 catalog.column(include_str!("path_dependent_functions.sql"))?;
             warnings.extend((!functions.is_empty()).then(|| Warning {
@@ -164,7 +166,8 @@ impl SchemaCopy<'_> {
         source: &mut Connection,
         target: &mut Connection,
     ) -> Result<(Vec<Planned>, Vec<Warning>)> {
-        let (mut steps, mut warnings) = (Vec::new(), Vec::new());
+        let mut steps = Vec::new();
+        let mut warnings = Vec::new();
         let untouched: Vec<String> = target.column(
             "SELECT 'the grants on the database to PUBLIC' FROM pg_database WHERE datname = current_database() AND datacl IS NULL \
              UNION ALL SELECT 'the grants on schema public to PUBLIC' FROM pg_namespace n JOIN pg_init_privs \
@@ -172,23 +175,23 @@ impl SchemaCopy<'_> {
         )?;
         for difference in compare::differences(Subject::Database, self.options, source, target)? {
             let carry = match difference.carry {
-                Carry::ToAll { whole, .. } if untouched.contains(&difference.object) => {
-                    Carry::First(whole)
+                CopyStage::ToAll { whole, .. } if untouched.contains(&difference.object) => {
+                    CopyStage::First(whole)
                 }
-                Carry::ToAll { narrowing, is_wider, .. } => {
+                CopyStage::ToAll { narrowing, is_wider, .. } => {
                     steps.extend(
                         narrowing
                             .map(|sql| database_step(&difference.object, Stage::BeforeRows, sql)),
                     );
-                    if is_wider { Carry::LeftToUser } else { Carry::Nothing }
+                    if is_wider { CopyStage::LeftToUser } else { CopyStage::Nothing }
                 }
                 carry => carry,
             };
             let (stage, sql) = match carry {
-                Carry::First(sql) => (Stage::BeforeRows, sql),
-                Carry::Last(sql) => (Stage::CaughtUp, sql),
-                Carry::Nothing | Carry::ToAll { .. } => continue,
-                Carry::LeftToUser => {
+                CopyStage::First(sql) => (Stage::BeforeRows, sql),
+                CopyStage::Last(sql) => (Stage::CaughtUp, sql),
+                CopyStage::Nothing | CopyStage::ToAll { .. } => continue,
+                CopyStage::LeftToUser => {
                     warnings.push(Warning {
                         what: format!("{} stays behind", difference.object),
                         fix: format!(
@@ -215,30 +218,27 @@ fn database_step(name: &str, stage: Stage, sql: String) -> Planned {
     Planned { id: 0, dependencies: Vec::new(), stage, script, existing_table: None }
 }
 
-/// A script of version 1 has several objects, which only pg_restore's comments name.
+/// The steps that wait, each with its table if that table's copy may be running it now. A waiting script need not have
+/// recorded more of its object than the name.
 fn pending_objects(
     waiting: &[Deferred],
-    steps: &[Step],
+    steps: &[SchemaStep],
     left_to_copy: impl Fn(&Deferred) -> Option<SourceOid>,
 ) -> FxHashMap<SchemaObject, Option<SourceOid>> {
-    let (mut pending, mut comments) = (FxHashMap::default(), FxHashMap::default());
-    for row in waiting {
-        match &row.script.object {
-            Some(object) => drop(pending.insert(object.clone(), left_to_copy(row))),
-            None => comments.extend(
-                row.script
-                    .sql
-                    .lines()
-                    .filter_map(|line| line.split_once("; Owner: "))
-                    .map(|(start, _)| (start, left_to_copy(row))),
-            ),
+    let mut pending: FxHashMap<SchemaObject, Option<SourceOid>> = waiting
+        .iter()
+        .filter_map(|row| Some((row.script.object.clone()?, left_to_copy(row))))
+        .collect();
+    for SchemaStep { object, .. } in steps {
+        let name_alone = SchemaObject {
+            kind: object.kind.clone(),
+            schema: object.schema.clone(),
+            name: object.name.clone(),
+            ..SchemaObject::default()
+        };
+        if let Some(&table) = pending.get(&name_alone) {
+            pending.insert(object.clone(), table);
         }
-    }
-    for Step { object, .. } in steps.iter().filter(|_| !comments.is_empty()) {
-        let SchemaObject { name, kind, schema, .. } = object;
-        let comment =
-            format!("-- Name: {name}; Type: {kind}; Schema: {}", schema.as_deref().unwrap_or("-"));
-        pending.extend(comments.get(comment.as_str()).map(|&table| (object.clone(), table)));
     }
     pending
 }

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use pgmi_core::model::capabilities::Capabilities;
+use pgmi_core::model::captured::CAPTURE_SCHEMA;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql;
 use pgmi_wire::internal::STATE_SCHEMA;
 
-use super::archive::{self, Entry};
-use crate::model::captured::CAPTURE_SCHEMA;
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::Interrupt;
-use crate::model::sql;
-use crate::pg::{Connection, Server};
+use super::archive::{self, ArchiveEntry};
+use crate::pg::{Connection, Interrupt, Server};
 use crate::source::Snapshot;
 
 const POLL: Duration = Duration::from_millis(2);
@@ -25,7 +25,8 @@ const UNREADABLE_TABLES: &str = "SELECT oid::regclass FROM pg_class \
 
 /// The pg_dump for the source, from the PATH or from where packages put it. That of its own version is
 /// taken first, since a newer one may write what the target cannot read.
-pub fn find_pg_dump(source_major: i32) -> Result<PathBuf> {
+pub fn find_pg_dump(source: Capabilities) -> Result<PathBuf> {
+    let source_major = source.major();
     let on_path =
         std::env::var_os("PATH").map(|path| std::env::split_paths(&path).collect::<Vec<_>>());
     let packaged = [
@@ -43,15 +44,14 @@ pub fn find_pg_dump(source_major: i32) -> Result<PathBuf> {
         let Ok(output) = Command::new(&program).arg("--version").output() else { continue };
         let version = String::from_utf8_lossy(&output.stdout);
         match version.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok()) {
-            Some(major) if major == source_major => return Ok(program),
+            Some(major) if source.is_of_version(major) => return Ok(program),
             major => found.extend(major.map(|major| (major, program))),
         }
     }
-    found.sort_by_key(|&(major, _)| major);
-    if let Some((_, program)) = found.iter().find(|(major, _)| *major > source_major) {
-        return Ok(program.clone());
+    let newest = found.iter().map(|&(major, _)| major).max();
+    if let Some(program) = source.best_pg_dump(found) {
+        return Ok(program);
     }
-    let newest = found.last().map(|(major, _)| major);
     let cause = match newest {
         Some(major) => {
             format!("pg_dump {major} is older than the source, which runs {source_major}")
@@ -75,8 +75,9 @@ pub fn dump(
     source: &Server,
     catalog: &mut Connection,
     snapshot: Option<&Snapshot>,
-) -> Result<Vec<Entry>> {
-    let (program, mut attempts) = (find_pg_dump(catalog.major_version())?, 0);
+) -> Result<Vec<ArchiveEntry>> {
+    let program = find_pg_dump(catalog.capabilities())?;
+    let mut attempts = 0;
     let encoding = catalog.default_client_encoding();
     let conninfo = catalog.conninfo_for_child();
     // It has no name, so nothing is left of it after a kill.
@@ -121,7 +122,7 @@ pub fn dump(
             return Err(failure.with_hint(format!(
                 "make {} --schema-only work with --source, or install postgresql-client-{}, then run again",
                 program.display(),
-                catalog.major_version()
+                catalog.capabilities().major()
             )));
         }
         source.interrupt.sleep(RETRY_DELAY)?;
@@ -137,7 +138,8 @@ fn read(mut file: File) -> Result<Vec<u8>> {
 /// Runs a tool to its end, and returns its output.
 fn run(command: &mut Command, interrupt: &Interrupt) -> Result<Vec<u8>> {
     let start = |command: &mut Command| {
-        let (output, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
+        let output = tempfile::tempfile()?;
+        let errors = tempfile::tempfile()?;
         let child = command.stdout(output.try_clone()?).stderr(errors.try_clone()?).spawn()?;
         Ok((child, output, errors))
     };

@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use pgmi_core::bind;
+use pgmi_core::model::ddl::{SchemaObject, Script, Stage};
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::lexer;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::settings::{self, Scope};
+use pgmi_core::model::sql::{ident, literal, pretty};
+
 use super::explain::{NAME_NOT_FOUND, explain};
-use super::replay::lexer;
-use super::replay::run::validate_later;
-use crate::model::ddl::{SchemaObject, Script, Stage};
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::sql::ident;
-use crate::pg::Query;
-use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, Transaction, bind};
+use crate::pg::{Begin, Connection, Transaction};
 use crate::store::deferred::{self, Deferred};
-use crate::telemetry::failpoint::crash_point;
+use crate::telemetry::crash_point;
 
 /// A transaction keeps a few locks for each object, and the server has room for some thousands.
 const SCRIPTS_PER_TRANSACTION: usize = 200;
@@ -40,7 +41,7 @@ pub fn run_within(target: &mut Transaction, slot: &str, stage: Stage) -> Result<
     use_script_settings(target)?;
     for row in deferred::claim(target, slot, &ids)? {
         let Err(error) = run_script(target, &row.script)? else { continue };
-        match judge(error, &row, target)? {
+        match classify_failure(error, &row, target)? {
             Failed::GivenUp => {}
             Failed::Waits => {
                 return Err(Error::fatal("a trigger or a constraint could not be put in place"));
@@ -78,18 +79,20 @@ fn run_each(
 ) -> Result<bool> {
     let mut have_all_run = true;
     while !ids.is_empty() {
-        let (began, mut done) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut done = Vec::new();
         let mut target = begin(target)?;
         let mut taken = &ids[..ids.len().min(SCRIPTS_PER_TRANSACTION + COMPLETING_SCRIPTS)];
-        let (mut failure, mut rows) =
-            (None, deferred::claim(&mut target, slot, taken)?.into_iter().enumerate().peekable());
+        let mut failure = None;
+        let mut rows =
+            deferred::claim(&mut target, slot, taken)?.into_iter().enumerate().peekable();
         let completes_previous = |row: &Deferred| {
             row.script.object.as_ref().is_some_and(SchemaObject::completes_previous)
         };
-        while let Some((place, row)) = rows.next() {
+        while let Some((index, row)) = rows.next() {
             match run_script(&mut target, &row.script)? {
                 Ok(()) => done.push(row.id),
-                Err(error) => match judge(error, &row, &mut target)? {
+                Err(error) => match classify_failure(error, &row, &mut target)? {
                     Failed::GivenUp => done.push(row.id),
                     Failed::Waits => have_all_run = false,
                     Failed::Stops(error) if completes_previous(&row) => return Err(error),
@@ -97,7 +100,7 @@ fn run_each(
                 },
             }
             let is_enough =
-                place + 1 >= SCRIPTS_PER_TRANSACTION || began.elapsed() > MAX_TRANSACTION_TIME;
+                index + 1 >= SCRIPTS_PER_TRANSACTION || began.elapsed() > MAX_TRANSACTION_TIME;
             if failure.is_some()
                 || is_enough && !rows.peek().is_some_and(|(_, next)| completes_previous(next))
             {
@@ -127,7 +130,7 @@ enum Failed {
     Stops(Error),
 }
 
-fn judge(error: Error, row: &Deferred, target: &mut Connection) -> Result<Failed> {
+fn classify_failure(error: Error, row: &Deferred, target: &mut Connection) -> Result<Failed> {
     if row.is_dropped_index() && error.sqlstate() == Some(SqlState::UNIQUE_VIOLATION) {
         return Ok(Failed::Stops(error));
     }
@@ -198,7 +201,8 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
                 owner,
                 schema
             );
-            let (schema, owner) = (ident(schema), ident(owner));
+            let schema = ident(schema);
+            let owner = ident(owner);
             target.holds(lacks_create)?.then(|| {
                 format!(
                     "SET LOCAL client_min_messages = error; GRANT CREATE ON SCHEMA {schema} TO {owner}; {}\n\
@@ -209,10 +213,8 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
         }
         // Under the empty path, an index function that relies on the path cannot be inlined or run.
         _ => error.is_any_of(&NAME_NOT_FOUND).then(|| {
-            let (user_path, sql) = (
-                settings::user_search_path(Scope::Transaction),
-                script.sql.replacen(EMPTY_PATH, "", 1),
-            );
+            let user_path = settings::user_search_path(Scope::Transaction);
+            let sql = script.sql.replacen(EMPTY_PATH, "", 1);
             format!("SELECT {user_path}; {DATABASE_PATH}; {sql}\n; SET LOCAL search_path = ''")
         }),
     };
@@ -220,11 +222,45 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
 }
 
 pub(super) fn attempt(target: &mut Transaction, statements: &str) -> Result<Result<()>> {
-    // Citus sends its workers the whole text that a statement came in.
-    match target.loads_citus.then(|| lexer::split(statements, true)).flatten() {
+    match (!target.dialect().takes_several_statements())
+        .then(|| lexer::split(statements, true))
+        .flatten()
+    {
         Some(each) => target.attempt(|target| {
             target.run_all(each.iter().map(|one| Query::from(&one.text))).map(drop)
         }),
         None => target.attempt(|target| target.execute(statements).map(drop)),
     }
+}
+
+/// For a foreign key that is now NOT VALID, because the table that it refers to lacks rows. The script
+/// finds the key by its OID, which a rename keeps, or by its name, which a change of type keeps.
+pub fn validate_later(error: &Error, slot: &str, target: &mut Transaction) -> Result<()> {
+    let name = error.server().and_then(|error| error.constraint.clone()).unwrap_or_default();
+    log::warn!(
+        "foreign key {} is NOT VALID on the target, since the table that it refers to is filtered, not published \
+         or being copied; it is validated once the copies are done, if its rows allow that",
+        pretty(&name)
+    );
+    let keys = "SELECT json_build_array(oid::int8, conrelid::int8) FROM pg_constraint WHERE conname = $1 AND contype = 'f' AND NOT convalidated \
+                AND conparentid = 0 ORDER BY age(xmin) LIMIT 1";
+    for (oid, table) in target.column::<(u32, u32)>(bind!(keys, name))? {
+        let block = format!(
+            "BEGIN EXECUTE coalesce((SELECT format('ALTER TABLE %s VALIDATE CONSTRAINT %I', conrelid::regclass, conname) \
+             FROM pg_constraint WHERE oid = {oid} OR conrelid = {table} AND conname = {} LIMIT 1), ''); END",
+            literal(&name)
+        );
+        let object = SchemaObject {
+            kind: SchemaObject::VALIDATION.into(),
+            name: name.clone(),
+            ..SchemaObject::default()
+        };
+        let script = Script {
+            sql: format!("DO {};", literal(block)),
+            object: Some(object),
+            is_optional: true,
+        };
+        deferred::add(target, slot, &[(Stage::CaughtUp, &script)])?;
+    }
+    Ok(())
 }

@@ -1,9 +1,11 @@
 //! What to say when a statement of the schema copy fails. `check` and `run` say the same.
 
-use crate::model::ddl::{SchemaObject, Script};
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::sql::{self, pretty};
-use crate::pg::{Connection, bind};
+use pgmi_core::bind;
+use pgmi_core::model::ddl::{SchemaObject, Script};
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::sql::{self, pretty};
+
+use crate::pg::Connection;
 
 const MAX_SHOWN_CHARACTERS: usize = 400;
 
@@ -37,7 +39,7 @@ impl Explained {
 
 pub fn explain(error: Error, script: &Script, target: &mut Connection) -> Result<Explained> {
     let Some(object) = &script.object else {
-        let error = error.context(format!("could not create {}", objects_in(&script.sql)));
+        let error = error.context("could not create an index that was dropped for a load");
         return Ok(Explained { error, fix: Fix::Advice("correct the cause and run again".into()) });
     };
     let lines = script.sql.lines().filter(|line| !line.starts_with("SET LOCAL "));
@@ -152,7 +154,7 @@ fn create_extension(name: &str, schema: Option<&str>, target: &mut Connection) -
 fn grants_for(object: &SchemaObject, target: &mut Connection) -> Result<Option<String>> {
     let gives_away = object.is(SchemaObject::OWNER);
     let acts_as_owner = gives_away || object.address.is_none() || object.is("DEFAULT ACL");
-    let membership = if target.major_version() >= 16 { "SET" } else { "MEMBER" };
+    let membership = if target.capabilities().has_set_role_option { "SET" } else { "MEMBER" };
     let grants: Vec<String> = target.column(bind!(
         "SELECT format('GRANT %I TO %I;', rolname, current_user) FROM pg_roles \
          WHERE rolname = $1 AND NOT (pg_has_role(oid, $2) AND pg_has_role(oid, 'USAGE')) \
@@ -168,18 +170,4 @@ fn grants_for(object: &SchemaObject, target: &mut Connection) -> Result<Option<S
         object.is("SCHEMA"),
     ))?;
     Ok((!grants.is_empty()).then(|| grants.join(" ")))
-}
-
-/// The objects that pg_restore's comments name in a script of version 1, such as "index by_day".
-fn objects_in(script: &str) -> String {
-    let object = |line: &str| {
-        let (name, rest) = line.strip_prefix("-- Name: ")?.split_once("; Type: ")?;
-        Some(format!("{} {name}", rest.split(';').next()?.to_lowercase()))
-    };
-    let objects: Vec<String> = script.lines().filter_map(object).collect();
-    match objects.as_slice() {
-        [] => "an index that was dropped for a load".to_owned(),
-        [one] => one.clone(),
-        several => format!("one of {}", several.join(", ")),
-    }
 }

@@ -12,7 +12,7 @@ SELECT 'owner' AS kind, 'of ' || label AS name, NULL AS parent, owner::regrole::
     format('ALTER %s OWNER TO %s;', subject, owner::regrole) AS create, NULL AS drop, '' AS undo, NULL AS redo,
     -- Whoever made the server owns its first databases, which says nothing of the application.
     -- Before 15, that role also owns every database's schema public.
-    owner = 10 AND (label = 'the database' OR current_setting('server_version_num')::int < 150000) AS is_default
+    owner = 10 AND (label = 'the database' OR NOT {is_of_database_owner}) AS is_default
 FROM securable WHERE $2
 UNION ALL
 SELECT 'setting', concat(key, ' for role ' || role), NULL, value, NULL,

@@ -1,11 +1,12 @@
 //! Where the two databases treat text differently. Locales are compared by what they do, since one name
 //! may sort in two ways on two hosts, and two names in one way.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Result, Warning};
+use pgmi_core::model::sql::{self, literal};
 use serde::Deserialize;
 
-use crate::model::error::{Result, Warning};
-use crate::model::sql::{self, literal};
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 
 const DEFAULT: &str = "pg_catalog.\"default\"";
 /// Latin, Greek and Cyrillic letters end here.
@@ -27,7 +28,8 @@ struct Behaviour {
 }
 
 pub fn differences(source: &mut Connection, target: &mut Connection) -> Result<Vec<Warning>> {
-    let (from, to) = (source.database_encoding(), target.database_encoding());
+    let from = source.database_encoding();
+    let to = target.database_encoding();
     let like_source =
         format!("unless that is meant, make the target's database with {}", options_of(source)?);
     let mut warnings = Vec::from_iter(encoding_risk(&from, &to).map(|risk| Warning {
@@ -117,6 +119,7 @@ fn behaviour(collation: &str, last: u32, server: &mut Connection) -> Result<Opti
 
 #[cfg(test)]
 mod tests {
+
     #[test]
     fn only_an_encoding_that_can_change_or_refuse_a_value_is_a_risk() {
         for (source, target, is_risk) in [

@@ -5,15 +5,16 @@
 
 use std::collections::VecDeque;
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::settings::{self, Scope};
+use pgmi_core::model::sql::TableName;
+use pgmi_core::sql::refusal_of_author;
 use serde::Deserialize;
 
 use super::explain::NAME_NOT_FOUND;
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::name_map::NameMap;
-use crate::model::sql::TableName;
-use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, Transaction, bind};
-use crate::target::code;
+use crate::pg::{Begin, Connection, Transaction};
 
 #[derive(Deserialize)]
 struct View {
@@ -57,8 +58,8 @@ pub fn refresh_all(
     let present = |names: Vec<String>| -> Vec<String> {
         names.into_iter().filter(|view| !missing.contains(view)).collect()
     };
-    let (views, needed) =
-        (present(names(|view| view.is_populated)), present(names(|view| view.is_needed)));
+    let views = present(names(|view| view.is_populated));
+    let needed = present(names(|view| view.is_needed));
     let spare = present(names(|view| !view.is_needed));
     check_authors(&needed, target)?;
     let report =
@@ -109,7 +110,7 @@ fn check_authors(views: &[String], target: &mut Connection) -> Result<()> {
         views
     ))?;
     let Some((view, function, author, owner)) = found.first() else { return Ok(()) };
-    Err(code::refusal_of_author(&format!("refreshing {view}"), function, author, owner)
+    Err(refusal_of_author(&format!("refreshing {view}"), function, author, owner)
         .extend_hint("Or leave the views out with --no-refresh"))
 }
 
@@ -120,7 +121,8 @@ fn in_order(
     mut refresh: impl FnMut(&str) -> Result<Vec<TableName>>,
     on_refresh: impl Fn(&str),
 ) -> Result<Vec<String>> {
-    let (mut waiting, mut done) = (VecDeque::from(needed.clone()), Vec::new());
+    let mut waiting = VecDeque::from(needed.clone());
+    let mut done = Vec::new();
     // Once every view that waits has been put back, they read each other, and no order is better.
     let mut put_back = 0;
     while let Some(view) = waiting.pop_front() {
@@ -178,7 +180,7 @@ fn refresh(view: &str, target: &mut Transaction) -> Result<Vec<TableName>> {
 
 fn explain(error: Error, view: &str, target: &Connection) -> Error {
     let error = error.context(format!("cannot refresh {view}"));
-    if target.major_version() < 17 || !error.is_any_of(&NAME_NOT_FOUND) {
+    if !target.capabilities().restricts_path_in_maintenance || !error.is_any_of(&NAME_NOT_FOUND) {
         return error;
     }
     error.with_hint(

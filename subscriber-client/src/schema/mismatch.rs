@@ -1,13 +1,14 @@
 //! When a target table does not match the source's: the error, and the statement that corrects it.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Remedy, Result, SqlState};
+use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::sql::{self, TableName, literal, pretty};
+use pgmi_core::sql::{RelationMapping, TargetColumn, TargetTable};
 use pgmi_wire::{Cell, Column, Identity, Relation};
 
 use super::column::{Addition, Definition};
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::name_map::NameMap;
-use crate::model::sql::{self, TableName, literal, pretty};
-use crate::pg::{Connection, Server, bind};
-use crate::target::{ChangedValue, RelationMapping, TargetColumn, TargetTable};
+use crate::pg::{Connection, Server};
 
 pub fn missing_table(
     relation: &Relation,
@@ -76,7 +77,8 @@ pub fn missing_columns(relation: &Relation, table: &TargetTable, source: &Server
         table.columns.iter().filter(|target| !is_sent(target) && !target.is_generated).collect();
     for column in &missing {
         if let Some(at) = unsent.iter().position(|old| old.type_name == column.type_name) {
-            let (old, new) = (pretty(&unsent.remove(at).name), pretty(&column.name));
+            let old = pretty(&unsent.remove(at).name);
+            let new = pretty(&column.name);
             fix += &format!(
                 "\n       or, if it was renamed: ALTER TABLE {name} RENAME COLUMN {old} TO {new};"
             );
@@ -92,7 +94,9 @@ pub fn missing_columns(relation: &Relation, table: &TargetTable, source: &Server
 
 /// The statement for a column whose type is not the source's.
 pub fn change_type(table: &TargetTable, source: &Column) -> String {
-    let (name, column, kind) = (table.name_for_alter(), pretty(&source.name), &source.type_name);
+    let name = table.name_for_alter();
+    let column = pretty(&source.name);
+    let kind = &source.type_name;
     let is_generated = table.column(&source.name).is_some_and(|target| target.is_generated);
     let using = if is_generated { String::new() } else { format!(" USING {column}::{kind}") };
     format!("ALTER TABLE {name} ALTER COLUMN {column} TYPE {kind}{using};")
@@ -132,7 +136,7 @@ fn change_types(mapping: &RelationMapping, columns: impl Iterator<Item = usize>)
 /// The fix for an error from writing a row, if a difference between the tables explains it.
 pub fn hint_for_row(mapping: &RelationMapping, error: &Error, cells: &[Cell]) -> Option<String> {
     const DATA_EXCEPTION: &str = "22";
-    if let Some(ChangedValue { cell, .. }) = error.cause() {
+    if let Some(Remedy::WidenColumn(ref cell)) = error.remedy() {
         return Some(format!(
             "on the target, run: {}",
             change_type(&mapping.table, mapping.relation.columns.get(*cell)?)
@@ -148,10 +152,12 @@ pub fn hint_for_row(mapping: &RelationMapping, error: &Error, cells: &[Cell]) ->
     let mut fixes = Vec::new();
     for at in (0..mapping.width()).filter(|&at| mapping.column(at).type_info.is_any_of(&["enum"])) {
         let Some(Cell::Value(label)) = cells.get(at) else { continue };
-        let (label, column) = (String::from_utf8_lossy(label), mapping.column(at));
+        let label = String::from_utf8_lossy(label);
+        let column = mapping.column(at);
         if error.message.contains(&format!("\"{label}\"")) {
-            let (kind, label, column) =
-                (&column.type_info.base.name, literal(label), pretty(&column.name));
+            let kind = &column.type_info.base.name;
+            let label = literal(label);
+            let column = pretty(&column.name);
             fixes.push(format!(
                 "ALTER TYPE {kind} ADD VALUE IF NOT EXISTS {label} /* for column {column} */;"
             ));

@@ -3,6 +3,11 @@
 //! `dump` runs pg_dump, and `archive` reads its entries. `steps` makes a script of each, and `plan` picks
 //! those that the target lacks and gives each a stage. `copy` stores them in the target's state, from which
 //! `execute` runs them. `trial` runs the same plan for `pgmi check`, and rolls it back.
+//!
+//! A script is removed from the state in the transaction that runs it, so none runs twice. The stages come in the order
+//! of `Stage`: tables before their rows, indexes after them, and foreign keys once the stream has passed every snapshot.
+//!
+//! `compare` finds the differences between two schemas. `refusals` and `mismatch` say why a pair of tables cannot work.
 
 mod archive;
 mod catalog;
@@ -11,6 +16,7 @@ mod column;
 mod column_versions;
 pub mod compare;
 mod copy;
+mod copy_target;
 mod dump;
 pub mod execute;
 mod explain;
@@ -20,12 +26,13 @@ pub mod mismatch;
 mod plan;
 pub mod refusals;
 pub mod renames;
-pub mod replay;
 pub mod sequences;
 pub mod statistics;
 mod steps;
 mod trial;
 
-pub use copy::{SchemaCopy, SchemaPlan};
-pub use dump::find_pg_dump;
-pub use trial::try_plan;
+pub use self::copy::SchemaCopy;
+pub use self::copy_target::{check_empty, find_mapping, mapping_for_copy};
+pub use self::dump::find_pg_dump;
+pub use self::explain::{create_missing_role, quote_statement};
+pub use self::trial::try_plan;

@@ -1,14 +1,14 @@
 //! Which steps of a schema copy the target needs, and at which stage each runs. This does no I/O.
 
+use pgmi_core::model::ddl::{Address, SchemaObject, Script, Stage};
+use pgmi_core::model::oid::SourceOid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::{Object, PG_CLASS};
-use super::steps::Step;
-use crate::model::ddl::{Address, SchemaObject, Script, Stage};
-use crate::model::oid::SourceOid;
+use super::steps::SchemaStep;
 
 #[derive(Default)]
-pub struct Facts {
+pub struct PlanFacts {
     pub source: FxHashMap<Address, Object>,
     /// The catalog and the identity of each object that the target has.
     pub present: FxHashSet<(u32, String)>,
@@ -38,7 +38,7 @@ impl Planned {
     }
 }
 
-impl Facts {
+impl PlanFacts {
     fn is_present(&self, object: &Object) -> bool {
         object
             .identity
@@ -75,15 +75,17 @@ fn after_both(a: Stage, b: Stage) -> Stage {
 }
 
 /// In the order in which they run.
-pub fn plan(steps: &[Step], facts: &Facts) -> Vec<Planned> {
+pub fn plan(steps: &[SchemaStep], facts: &PlanFacts) -> Vec<Planned> {
     let known: FxHashMap<u32, &SchemaObject> =
         steps.iter().map(|step| (step.id, &step.object)).collect();
     // For each wanted step, its stage and whether it is optional.
     let mut wanted: FxHashMap<u32, (Stage, bool)> = FxHashMap::default();
-    let (mut planned, mut to_attach) = (Vec::new(), FxHashSet::default());
+    let mut planned = Vec::new();
+    let mut to_attach = FxHashSet::default();
     let mut takes_orphans = facts.is_first;
     for step in steps {
-        let (own, pending) = (&step.object, facts.pending.get(&step.object));
+        let own = &step.object;
+        let pending = facts.pending.get(&step.object);
         let object = own.address.and_then(|address| facts.source.get(&address));
         let parents = step.dependencies.iter().filter_map(|id| wanted.get(id).copied());
         // Such as a user mapping, or the grants on an extension's or the catalog's function.
@@ -128,7 +130,8 @@ pub fn plan(steps: &[Step], facts: &Facts) -> Vec<Planned> {
         wanted.insert(step.id, (stage, is_optional));
         let existing_table =
             object.and_then(|object| facts.existing_table(object.table?.0)).cloned();
-        let (id, dependencies) = (step.id, step.dependencies.clone());
+        let id = step.id;
+        let dependencies = step.dependencies.clone();
         planned.push((
             step.rank,
             Planned { id, dependencies, stage, script: step.script(is_optional), existing_table },
@@ -140,14 +143,15 @@ pub fn plan(steps: &[Step], facts: &Facts) -> Vec<Planned> {
 
 #[cfg(test)]
 mod tests {
-    use super::Stage::*;
+    use Stage::*;
+
     use super::*;
     use crate::schema::steps::Rank;
 
     const T: SourceOid = SourceOid(1);
 
     /// A table with its key, a comment on the key, its grants, a foreign key, and a grant in the catalog.
-    fn schema() -> (Vec<Step>, Facts) {
+    fn schema() -> (Vec<SchemaStep>, PlanFacts) {
         let list = [
             ("TABLE", Some(PG_CLASS), vec![], BeforeRows),
             ("ACL", None, vec![1], BeforeRows),
@@ -157,7 +161,7 @@ mod tests {
             ("ACL", None, vec![99], BeforeRows),
         ];
         let mut facts =
-            Facts { published_with: [(T, T)].into_iter().collect(), ..Facts::default() };
+            PlanFacts { published_with: [(T, T)].into_iter().collect(), ..PlanFacts::default() };
         let step =
             |(id, (kind, catalog, dependencies, earliest)): (u32, (&str, Option<u32>, _, _))| {
                 let address = catalog.map(|catalog| (catalog, id));
@@ -175,7 +179,14 @@ mod tests {
                     address,
                     ..SchemaObject::default()
                 };
-                Step { id, dependencies, object, sql: String::new(), earliest, rank: Rank::Object }
+                SchemaStep {
+                    id,
+                    dependencies,
+                    object,
+                    sql: String::new(),
+                    earliest,
+                    rank: Rank::Object,
+                }
             };
         ((1..).zip(list).map(step).collect(), facts)
     }

@@ -1,16 +1,16 @@
 //! Tables for which pgmi could not promise that each row arrives once and unaltered. `check` and `run` refuse the same.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql::{self, TableName, pretty};
+use pgmi_core::model::types::Types;
+use pgmi_core::sql::{MemberKind, TargetTable, is_narrower};
 use rustc_hash::FxHashMap;
 
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::oid::SourceOid;
-use crate::model::sql::{self, TableName, pretty};
-use crate::pg::types::Types;
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 use crate::source::fence::Fence;
-use crate::source::publishing::Needs;
-use crate::source::{SourceTable, keys_unique_per_partition};
-use crate::target::{MemberKind, TargetTable, is_narrower};
+use crate::source::{Needs, SourceTable, keys_unique_per_partition};
 
 /// A source table, and the target table that its rows go to.
 #[derive(Clone, Copy)]
@@ -83,7 +83,8 @@ fn rows_hidden_only_on_source(
                  AND NOT EXISTS (SELECT FROM pg_roles WHERE oid = grantee AND (rolsuper OR rolbypassrls))",
             pair.target.oid
         ))?;
-        let (name, readers) = (&pair.target.name, sql::list(readers));
+        let name = &pair.target.name;
+        let readers = sql::list(readers);
         refusals.extend((!readers.is_empty()).then(|| {
             let cause = format!("{name} has row security only on the source, so on the target {readers} could read the rows that it hides");
             let fix = format!("on the target, run: ALTER TABLE {name} ENABLE ROW LEVEL SECURITY;\n  and create the policies that it is to have there");
@@ -147,7 +148,8 @@ pub fn of_target(table: &TargetTable) -> Option<Error> {
 /// what is inside them, so their values are not checked as others' are.
 fn narrower_types(table: &SourceTable, types: &Types, copy: &TargetTable) -> Vec<Error> {
     let narrower = table.columns.iter().filter_map(|column| {
-        let (sent, twin) = (types.get(&column.type_oid)?, copy.column(&column.name)?);
+        let sent = types.get(&column.type_oid)?;
+        let twin = copy.column(&column.name)?;
         if column.type_name != twin.type_name || sent.parts != twin.type_info.parts {
             return None;
         }
@@ -168,13 +170,14 @@ fn narrower_types(table: &SourceTable, types: &Types, copy: &TargetTable) -> Vec
 
 /// Fails if a transaction that writes to one of the tables cannot be prepared.
 pub fn check_apply_jobs(jobs: usize, pairs: &[TablePair]) -> Result<()> {
-    match pairs.iter().find(|pair| jobs > 1 && pair.target.is_of_citus()) {
+    match pairs
+        .iter()
+        .filter(|_| jobs > 1)
+        .find_map(|pair| pair.target.dialect.obstacle_to_prepare(&pair.target.name))
+    {
         None => Ok(()),
-        Some(pair) => Err(Error::stop(
-            format!(
-                "--apply-jobs {jobs} cannot work: {} is a table of Citus, and a transaction that writes to one cannot be prepared",
-                pair.target.name
-            ),
+        Some(why) => Err(Error::stop(
+            format!("--apply-jobs {jobs} cannot work: {why}"),
             "leave out --apply-jobs",
         )),
     }

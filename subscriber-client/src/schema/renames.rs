@@ -1,22 +1,14 @@
 //! The statements that give the target's tables the names that the source's have now.
 
-use crate::model::oid::TargetOid;
-use crate::model::sql::{TableName, pretty};
-use crate::model::table::TargetNames;
-
-/// A target table whose source table has another name.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Rename {
-    pub table: TargetOid,
-    pub from: TableName,
-    pub to: TableName,
-}
+use pgmi_core::model::sql::{TableName, pretty};
+use pgmi_core::tables::{Rename, TargetNames};
 
 /// A table whose new name is taken goes through a temporary one, which also undoes a swap.
 pub fn statements(renames: &[Rename], names: &TargetNames) -> String {
     let rename =
         |from: &TableName, to: &str| format!("ALTER TABLE {from} RENAME TO {};", pretty(to));
-    let (mut first, mut then) = (Vec::new(), Vec::new());
+    let mut first = Vec::new();
+    let mut then = Vec::new();
     for Rename { table, from, to } in renames {
         let occupant = names.named(to);
         if occupant.is_some_and(|occupant| renames.iter().all(|other| other.table != occupant)) {
@@ -45,6 +37,8 @@ pub fn statements(renames: &[Rename], names: &TargetNames) -> String {
 
 #[cfg(test)]
 mod tests {
+    use pgmi_core::model::oid::TargetOid;
+
     use super::*;
 
     fn name(text: &str) -> TableName {

@@ -3,15 +3,16 @@
 //! One that somebody has used on the target, and that is ahead, stays there, or it would hand out a value twice. That
 //! does not hold for one that has wrapped or was restarted before its start, since it is then not ahead but elsewhere.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::options::SubscriptionOptions;
+use pgmi_core::model::query::Json;
+use pgmi_core::model::sql::{self, TableName, literal};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::name_map::NameMap;
-use crate::model::options::SubscriptionOptions;
-use crate::model::sql::TableName;
-use crate::model::sql::{self, literal};
-use crate::pg::{Connection, Json, bind};
+use crate::pg::Connection;
 
 /// A statement locks each sequence that it names.
 const SEQUENCES_PER_QUERY: usize = 500;
@@ -33,14 +34,14 @@ struct Sequence {
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
-struct Value {
+struct SequenceValue {
     last_value: i64,
     is_called: bool,
 }
 
 /// A sequence of the target.
 #[derive(Deserialize)]
-struct Twin {
+struct TargetSequence {
     /// Of the source's sequence, in its list.
     place: usize,
     name: String,
@@ -60,7 +61,7 @@ pub struct Copier {
     is_way_back: bool,
     /// It makes every check, and sets none.
     is_dry_run: bool,
-    copied: FxHashMap<TableName, Value>,
+    copied: FxHashMap<TableName, SequenceValue>,
 }
 
 impl Copier {
@@ -112,8 +113,8 @@ impl Copier {
 
     fn set(
         &self,
-        twins: &[Twin],
-        values: &[(&Sequence, Value)],
+        twins: &[TargetSequence],
+        values: &[(&Sequence, SequenceValue)],
         target: &mut Connection,
     ) -> Result<()> {
         let statements = twins.iter().filter_map(|twin| {
@@ -121,7 +122,8 @@ impl Copier {
             Some(twin.set_to(value, self.copied.get(&sequence.name), self.is_way_back))
         });
         let replies = target.run(&sql::join(statements, "; "))?;
-        for (Twin { name, .. }, _) in twins.iter().zip(replies).filter(|(_, reply)| reply.rows == 0)
+        for (TargetSequence { name, .. }, _) in
+            twins.iter().zip(replies).filter(|(_, reply)| reply.rows == 0)
         {
             log::info!(
                 "sequence {name} has been used on the target and is ahead there, so it is not moved back"
@@ -133,17 +135,21 @@ impl Copier {
 
 /// Fails unless each can be set.
 fn find_twins(
-    values: &[(&Sequence, Value)],
+    values: &[(&Sequence, SequenceValue)],
     map: &NameMap,
     target: &mut Connection,
-) -> Result<Vec<Twin>> {
+) -> Result<Vec<TargetSequence>> {
     let on_target = |name: &TableName| map.apply(name).quoted();
-    let wanted = |(Sequence { name, owner_table, owner_column, kind }, _): &(&Sequence, Value)| {
-        let (name, table) = (on_target(name), owner_table.as_ref().map(on_target));
+    let wanted = |(Sequence { name, owner_table, owner_column, kind }, _): &(
+        &Sequence,
+        SequenceValue,
+    )| {
+        let name = on_target(name);
+        let table = owner_table.as_ref().map(on_target);
         serde_json::json!({ "name": name, "owner_table": table, "owner_column": owner_column, "kind": kind })
     };
     let sequences: Vec<serde_json::Value> = values.iter().map(wanted).collect();
-    let twins: Vec<Twin> = (target
+    let twins: Vec<TargetSequence> = (target
         .select(bind!(include_str!("twins_of_sequences.sql"), Json(sequences))))
     .map_err(|error| needs(error, target, "UPDATE"))?;
     if let Some(twin) = twins.iter().find(|twin| !twin.may_set) {
@@ -151,8 +157,8 @@ fn find_twins(
             format!("role {} may not set sequence {} on the target", target.user(), twin.name);
         return Err(Error::stop(cause, grant(target, "UPDATE")));
     }
-    for Twin { place, name, min, max, .. } in &twins {
-        let Some(&(_, Value { last_value, .. })) = values.get(*place) else { continue };
+    for TargetSequence { place, name, min, max, .. } in &twins {
+        let Some(&(_, SequenceValue { last_value, .. })) = values.get(*place) else { continue };
         if !(*min..=*max).contains(&last_value) {
             return Err(Error::stop(
                 format!(
@@ -165,15 +171,20 @@ fn find_twins(
     Ok(twins)
 }
 
-impl Twin {
-    fn next_after(&self, Value { last_value, is_called }: &Value) -> i128 {
+impl TargetSequence {
+    fn next_after(&self, SequenceValue { last_value, is_called }: &SequenceValue) -> i128 {
         i128::from(*last_value) + i128::from(*is_called) * i128::from(self.increment)
     }
 
     /// A statement that sets it, and returns no row if it stays ahead. `copied` is what pgmi has set it to before.
-    fn set_to(&self, value: &Value, copied: Option<&Value>, is_forced: bool) -> String {
+    fn set_to(
+        &self,
+        value: &SequenceValue,
+        copied: Option<&SequenceValue>,
+        is_forced: bool,
+    ) -> String {
         let (name, Self { increment, start, .. }) = (literal(&self.name), self);
-        let (Value { last_value, is_called }, next) = (value, self.next_after(value));
+        let (SequenceValue { last_value, is_called }, next) = (value, self.next_after(value));
         let is_before_start = (next - i128::from(*start)) * i128::from(increment.signum()) < 0;
         if is_forced || self.cycles || is_before_start {
             return format!("SELECT setval({name}, {last_value}, {is_called})");
@@ -196,7 +207,8 @@ impl Twin {
 }
 
 fn grant(server: &Connection, privilege: &str) -> String {
-    let (side, user) = (server.side(), server.user());
+    let side = server.side();
+    let user = server.user();
     format!(
         "on the {side}, run: GRANT {privilege} ON ALL SEQUENCES IN SCHEMA public TO {user};\n  and so for each schema"
     )

@@ -1,15 +1,16 @@
 //! Giving the planner the statistics that a copy's own ANALYZE leaves out.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::settings::{self, Scope};
+use pgmi_core::model::sql;
 use serde::Deserialize;
 
-use crate::model::error::{Error, Result};
-use crate::model::oid::TargetOid;
-use crate::model::sql;
-use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 
 #[derive(Deserialize)]
-struct Relation {
+struct AnalyzedRelation {
     name: String,
     may_analyze: bool,
 }
@@ -17,12 +18,16 @@ struct Relation {
 /// Analyzes these materialized views, and whatever needs it among these tables, their parents and their partitions.
 /// Returns how many that were. The connection keeps the user's settings, since ANALYZE computes expressions.
 pub fn analyze(tables: &[TargetOid], views: &[String], mut target: Connection) -> Result<usize> {
-    let relations: Vec<Relation> =
-        target.select(bind!(include_str!("to_analyze.sql"), tables, views))?;
-    let (allowed, denied): (Vec<Relation>, Vec<Relation>) =
+    let relations: Vec<AnalyzedRelation> = target.select(bind!(
+        include_str!("to_analyze.sql"),
+        tables,
+        views,
+        target.capabilities().has_maintain_privilege
+    ))?;
+    let (allowed, denied): (Vec<AnalyzedRelation>, Vec<AnalyzedRelation>) =
         relations.into_iter().partition(|relation| relation.may_analyze);
     target.execute(&settings::user_settings(Scope::Session))?;
-    for Relation { name, .. } in &allowed {
+    for AnalyzedRelation { name, .. } in &allowed {
         target
             .execute(&format!("ANALYZE {name}"))
             .map_err(|error| error.context(format!("cannot analyze {name}")))?;

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use pgmi_core::model::captured;
+use pgmi_core::model::ddl::{Address, SchemaObject, Script, Stage};
+use pgmi_core::model::options::SchemaOptions;
+use pgmi_core::model::sql::{self, ident, literal};
 use rustc_hash::FxHashMap;
 
-use super::archive::Entry;
+use super::archive::ArchiveEntry;
 use super::catalog::{Object, PG_CLASS, PG_CONSTRAINT, ReadingCheck};
 use super::column_versions;
-use crate::model::ddl::{Address, SchemaObject, Script, Stage};
-use crate::model::options::SchemaOptions;
-use crate::model::sql::{self, ident, literal};
 use crate::pg::default_privileges::Exchange;
-use crate::source::{PLUGIN, capture, fence, way_back};
+use crate::source::{PLUGIN, fence, way_back};
 
 /// These have a role's name in the dump, and no ALTER ... OWNER.
 const OWNERLESS: [&str; 6] = ["INDEX", "TRIGGER", "RULE", "POLICY", "USER MAPPING", "EXTENSION"];
@@ -46,7 +47,7 @@ pub enum Rank {
 }
 
 #[derive(Debug, Clone)]
-pub struct Step {
+pub struct SchemaStep {
     pub id: u32,
     pub dependencies: Vec<u32>,
     pub object: SchemaObject,
@@ -55,7 +56,7 @@ pub struct Step {
     pub rank: Rank,
 }
 
-impl Step {
+impl SchemaStep {
     pub fn script(&self, is_optional: bool) -> Script {
         Script { sql: self.sql.clone(), object: Some(self.object.clone()), is_optional }
     }
@@ -74,7 +75,7 @@ pub struct StepMaker<'a> {
 
 /// All else is copied, so that a kind of object that pgmi does not know is too. The database's own
 /// properties, and the owner and grants of schema public, come from the catalogs.
-fn is_left_out(entry: &Entry) -> bool {
+fn is_left_out(entry: &ArchiveEntry) -> bool {
     const KINDS: [&str; 6] =
         ["ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "PUBLICATION", "SUBSCRIPTION"];
     let is_part = matches!(entry.kind.as_str(), "ACL" | "COMMENT" | "SECURITY LABEL");
@@ -84,7 +85,7 @@ fn is_left_out(entry: &Entry) -> bool {
         || subject == format!("EXTENSION {PLUGIN}")
         || subject.starts_with("FUNCTION pgmi_export(")
         || subject.strip_prefix("EVENT TRIGGER ").is_some_and(|name| {
-            name.starts_with(capture::TRIGGER_PREFIX) || name.starts_with(way_back::TRIGGER_PREFIX)
+            name.starts_with(captured::TRIGGER_PREFIX) || name.starts_with(way_back::TRIGGER_PREFIX)
         })
         || entry.kind == "TRIGGER"
             && entry
@@ -123,15 +124,15 @@ fn as_sql(statements: &[u8], has_standard_strings: bool) -> String {
 }
 
 /// What follows DROP in the entry's statement, which is also what follows ALTER.
-fn subject(entry: &Entry) -> Option<&[u8]> {
+fn subject(entry: &ArchiveEntry) -> Option<&[u8]> {
     let subject = entry.drop.trim_ascii_end().strip_prefix(b"DROP ")?.strip_suffix(b";")?;
     Some(subject.strip_suffix(b" CASCADE").unwrap_or(subject))
 }
 
 impl StepMaker<'_> {
     /// Also returns the tablespaces that objects have to do without.
-    pub fn make(&self, entries: &[Entry]) -> (Vec<Step>, BTreeSet<String>) {
-        let is_off = |entry: &Entry| {
+    pub fn make(&self, entries: &[ArchiveEntry]) -> (Vec<SchemaStep>, BTreeSet<String>) {
+        let is_off = |entry: &ArchiveEntry| {
             entry.kind == "STDSTRINGS" && entry.create.trim_ascii_end().ends_with(b"'off';")
         };
         let has_standard_strings = !entries.iter().any(is_off);
@@ -142,7 +143,8 @@ impl StepMaker<'_> {
                 if check.is_valid { (PG_CLASS, check.table) } else { (PG_CONSTRAINT, check.oid) };
             checks.entry(address).or_default().push(check);
         }
-        let (mut steps, mut unusable) = (Vec::new(), BTreeSet::new());
+        let mut steps = Vec::new();
+        let mut unusable = BTreeSet::new();
         let mut next_id = entries.iter().map(|entry| entry.id).max().unwrap_or_default();
         for entry in with_grants_after_their_routines(entries) {
             let is_grant = matches!(entry.kind.as_str(), "ACL" | "DEFAULT ACL");
@@ -182,7 +184,7 @@ impl StepMaker<'_> {
                     address: None,
                     ..step.object.clone()
                 };
-                parts.push(Step {
+                parts.push(SchemaStep {
                     id: next_id,
                     dependencies: vec![entry.id],
                     object,
@@ -217,7 +219,7 @@ impl StepMaker<'_> {
     }
 
     /// Even with no grants, a function that not everybody may call on the source stays so.
-    fn closing_of_routine(&self, entry: &Entry) -> Option<Step> {
+    fn closing_of_routine(&self, entry: &ArchiveEntry) -> Option<SchemaStep> {
         let text = String::from_utf8_lossy(&entry.create);
         let revoke = text
             .lines()
@@ -225,15 +227,15 @@ impl StepMaker<'_> {
         Some(self.step(entry, revoke.to_owned())).filter(|step| step.object.completes_previous())
     }
 
-    fn step(&self, entry: &Entry, sql: String) -> Step {
-        let Entry { kind, schema, name, owner, address, .. } = entry;
+    fn step(&self, entry: &ArchiveEntry, sql: String) -> SchemaStep {
+        let ArchiveEntry { kind, schema, name, owner, address, .. } = entry;
         let earliest = match kind.as_str() {
             "FK CONSTRAINT" | "EVENT TRIGGER" => Stage::CaughtUp,
             "ROW SECURITY" => Stage::BeforeRows,
             _ if entry.follows_rows => Stage::AllCopied,
             _ => Stage::BeforeRows,
         };
-        Step {
+        SchemaStep {
             id: entry.id,
             dependencies: entry.dependencies.clone(),
             object: SchemaObject {
@@ -250,7 +252,12 @@ impl StepMaker<'_> {
     }
 
     /// Adds the entry's tablespace and access method.
-    fn placed(&self, entry: &Entry, create: String, unusable: &mut BTreeSet<String>) -> String {
+    fn placed(
+        &self,
+        entry: &ArchiveEntry,
+        create: String,
+        unusable: &mut BTreeSet<String>,
+    ) -> String {
         let mut lines = Vec::new();
         if let Some(tablespace) = &entry.tablespace {
             let is_usable = tablespace.is_empty() || self.tablespaces.contains(tablespace);
@@ -260,8 +267,8 @@ impl StepMaker<'_> {
                 literal(if is_usable { tablespace } else { "" })
             ));
         }
-        let (method, table) =
-            (entry.access_method.as_ref(), subject(entry).map(String::from_utf8_lossy));
+        let method = entry.access_method.as_ref();
+        let table = subject(entry).map(String::from_utf8_lossy);
         match method.zip(table) {
             Some((method, table)) if entry.is_partitioned => {
                 lines.extend([
@@ -278,7 +285,7 @@ impl StepMaker<'_> {
         lines.join("\n")
     }
 
-    fn alter_owner(&self, entry: &Entry) -> Option<String> {
+    fn alter_owner(&self, entry: &ArchiveEntry) -> Option<String> {
         let is_owned = !self.options.no_owner && !OWNERLESS.contains(&entry.kind.as_str());
         let owner = entry.owner.as_ref().filter(|owner| is_owned && *owner != self.user)?;
         let statement =
@@ -288,23 +295,24 @@ impl StepMaker<'_> {
     }
 }
 
-fn is_restrictive(policy: &Entry) -> bool {
+fn is_restrictive(policy: &ArchiveEntry) -> bool {
     let text = String::from_utf8_lossy(&policy.create);
     let unquoted = sql::join(text.split('"').step_by(2), "");
     unquoted.split(" USING ").next().is_some_and(|head| head.contains(" AS RESTRICTIVE"))
 }
 
 /// The entries that are copied. A dump has all grants at its end.
-fn with_grants_after_their_routines(entries: &[Entry]) -> Vec<&Entry> {
-    let is_routine =
-        |entry: &&Entry| ["FUNCTION", "PROCEDURE", "AGGREGATE"].contains(&entry.kind.as_str());
+fn with_grants_after_their_routines(entries: &[ArchiveEntry]) -> Vec<&ArchiveEntry> {
+    let is_routine = |entry: &&ArchiveEntry| {
+        ["FUNCTION", "PROCEDURE", "AGGREGATE"].contains(&entry.kind.as_str())
+    };
     let routines: FxHashMap<u32, usize> = entries
         .iter()
         .enumerate()
         .filter(|(_, entry)| is_routine(entry))
         .map(|(at, entry)| (entry.id, at))
         .collect();
-    let mut placed: Vec<(usize, &Entry)> =
+    let mut placed: Vec<(usize, &ArchiveEntry)> =
         entries.iter().enumerate().filter(|(_, entry)| !is_left_out(entry)).collect();
     for (at, entry) in placed.iter_mut().filter(|(_, entry)| entry.kind == "ACL") {
         *at = entry.dependencies.iter().find_map(|id| routines.get(id)).copied().unwrap_or(*at);
@@ -338,7 +346,8 @@ mod tests {
             ("PUBLICATION TABLE", "p t", true),
             ("COMMENT", "EXTENSION pgmi_output", true),
         ] {
-            let entry = Entry { kind: kind.into(), name: name.into(), ..Entry::default() };
+            let entry =
+                ArchiveEntry { kind: kind.into(), name: name.into(), ..ArchiveEntry::default() };
             assert_eq!(is_left_out(&entry), is_out, "{kind} {name}");
         }
     }

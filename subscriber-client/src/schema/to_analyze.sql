@@ -14,5 +14,5 @@ WITH RECURSIVE above (id) AS (
 )
 SELECT oid::regclass AS name, pg_has_role(relowner, 'USAGE')
     OR pg_has_role((SELECT datdba FROM pg_database WHERE datname = current_database()), 'USAGE')
-    OR CASE WHEN current_setting('server_version_num')::int >= 170000 THEN has_table_privilege(oid, 'MAINTAIN') ELSE false END AS may_analyze
+    OR CASE WHEN $3 THEN has_table_privilege(oid, 'MAINTAIN') ELSE false END AS may_analyze
 FROM wanted ORDER BY oid

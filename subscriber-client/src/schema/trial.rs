@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use pgmi_core::bind;
+use pgmi_core::model::ddl::{SchemaObject, Stage};
+use pgmi_core::model::error::{Error, Result, SqlState};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::SchemaPlan;
+use super::copy::SchemaPlan;
 use super::execute::{attempt, begin, run_script};
 use super::explain::{Fix, explain, is_in_function};
 use super::plan::Planned;
-use crate::model::ddl::{SchemaObject, Stage};
-use crate::model::error::{Error, Result, SqlState};
-use crate::pg::{Connection, Transaction, bind};
+use crate::pg::{Connection, Transaction};
 
 /// One transaction cannot lock thousands of objects. So a large plan is tried in slices, each with the
 /// steps that it needs. A step and those take about eight locks, and other sessions need room too.
@@ -27,13 +28,13 @@ const NAMED_IN_BODIES: [&str; 8] = [
 ];
 
 /// A failure, and whether `run` would go on without that object.
-pub struct Finding {
+pub struct TrialFailure {
     pub error: Error,
     pub is_optional: bool,
 }
 
 struct Trial {
-    findings: Vec<Finding>,
+    findings: Vec<TrialFailure>,
     /// One fix is given once, however many objects need it.
     fixes: FxHashSet<(Fix, bool)>,
     is_whole: bool,
@@ -48,7 +49,7 @@ pub fn try_plan(
     plan: &SchemaPlan,
     target: &mut Connection,
     mut check_tables: impl FnMut(&mut Connection) -> Result<()>,
-) -> Result<Vec<Finding>> {
+) -> Result<Vec<TrialFailure>> {
     let (steps, per_slice): (_, usize) = (&plan.steps, target.query(STEPS_PER_SLICE)?.get(0)?);
     let is_whole = steps.len() <= per_slice;
     let mut trial = Trial {
@@ -94,13 +95,13 @@ pub fn try_plan(
     Ok(trial.findings)
 }
 
-/// The places of the steps that each step needs: its dependencies, and its own owner and attachment.
+/// The indexes of the steps that each step needs: its dependencies, and its own owner and attachment.
 fn needs(steps: &[Planned]) -> Vec<Vec<usize>> {
-    let places: FxHashMap<u32, usize> =
+    let indexes: FxHashMap<u32, usize> =
         steps.iter().enumerate().map(|(at, step)| (step.id, at)).collect();
     let mut needs: Vec<Vec<usize>> = steps
         .iter()
-        .map(|step| step.dependencies.iter().filter_map(|id| places.get(id).copied()).collect())
+        .map(|step| step.dependencies.iter().filter_map(|id| indexes.get(id).copied()).collect())
         .collect();
     for (at, step) in steps.iter().enumerate() {
         let Some(part) = step.script.object.as_ref().filter(|object| object.address.is_none())
@@ -155,7 +156,7 @@ impl Trial {
             let fix = explained.fix.clone();
             let is_optional = step.script.is_optional;
             if self.fixes.insert((fix.clone(), is_optional)) {
-                self.findings.push(Finding { error: explained.into_error(), is_optional });
+                self.findings.push(TrialFailure { error: explained.into_error(), is_optional });
             }
             match fix {
                 // The user may pass over a warning, so what follows must not rest on its fix.
@@ -186,7 +187,7 @@ impl Trial {
                 format!("on the target, run: {statements}"),
             );
             if self.fixes.insert((Fix::Run { statements, or_flag: None }, false)) {
-                self.findings.push(Finding { error, is_optional: false });
+                self.findings.push(TrialFailure { error, is_optional: false });
             }
         }
         Ok(())

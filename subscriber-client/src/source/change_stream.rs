@@ -1,16 +1,17 @@
 //! A replication stream as apply sees it. A thread feeds it, from a walsender or from a relay.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, SendTimeoutError, Sender};
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::options::StreamOption;
 use pgmi_wire::Lsn;
 
-use super::PublicationMonitor;
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::{Interrupt, TICK, Task};
-use crate::pg::Waker;
+use super::publication_monitor::PublicationMonitor;
+use crate::pg::{Interrupt, TICK, Task, Waker};
 
 const QUEUED_EVENTS: usize = 32;
 
@@ -19,6 +20,8 @@ pub enum Event {
     Frames { bytes: Vec<u8>, sent_at: i64 },
     /// Every commit before this position has been sent.
     Position { lsn: Lsn, wants_reply: bool },
+    /// The stream has ended, and can go on only as a new one that has this option.
+    NeedsOption(StreamOption),
 }
 
 /// What the stream's reader has to tell the source.
@@ -96,7 +99,9 @@ impl Outlet {
 
 /// Dropping it sends the last acknowledgement and ends the stream.
 pub struct ChangeStream {
-    pub feedback: Arc<Feedback>,
+    feedback: Arc<Feedback>,
+    /// The last event, if it was `NeedsOption`. Each later call returns it again.
+    needed: Option<StreamOption>,
     events: Receiver<Event>,
     task: Option<Task<()>>,
 }
@@ -115,7 +120,8 @@ impl ChangeStream {
             is_eager: false.into(),
             waker: Waker::new()?,
         });
-        let (shared, monitor) = (feedback.clone(), monitor.cloned());
+        let shared = feedback.clone();
+        let monitor = monitor.cloned();
         // It has no parent, so that a signal leaves it time to acknowledge what was just applied.
         let task = Task::spawn(&Interrupt::default(), move |interrupt| {
             let outlet = Outlet { events: sender, feedback: shared, interrupt, monitor };
@@ -125,7 +131,11 @@ impl ChangeStream {
             }
             outcome
         });
-        Ok(Self { feedback, events, task: Some(task) })
+        Ok(Self { feedback, needed: None, events, task: Some(task) })
+    }
+
+    pub fn feedback(&self) -> &Arc<Feedback> {
+        &self.feedback
     }
 
     pub fn has_event(&self) -> bool {
@@ -134,7 +144,13 @@ impl ChangeStream {
 
     /// The next event, or `None` after `timeout`. The stream's error comes after its last event.
     pub fn next(&mut self, timeout: Duration) -> Result<Option<Event>> {
+        if let Some(option) = &self.needed {
+            return Ok(Some(Event::NeedsOption(option.clone())));
+        }
         match self.events.recv_timeout(timeout) {
+            Ok(Event::NeedsOption(option)) => {
+                Ok(Some(Event::NeedsOption(self.needed.insert(option).clone())))
+            }
             Ok(event) => Ok(Some(event)),
             Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => {

@@ -18,6 +18,6 @@ FROM digested t, LATERAL (
 ) AS own (members), LATERAL (
     SELECT bool_or((SELECT relfilenode::int8 FROM pg_class WHERE oid = indexrelid) = t.relfilenode::int8 + 1) AS is_from_truncate,
         to_json(min(indkey[:indnkeyatts - 1]) FILTER (
-            WHERE indimmediate AND (indisreplident AND relreplident = 'i' OR indisprimary AND relreplident = 'd'))) AS key
+            WHERE IS_IDENTITY_INDEX)) AS key
     FROM pg_index WHERE indrelid = t.oid
 ) AS indexes

@@ -1,17 +1,19 @@
 //! One published table, as the source's catalog describes it.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::fingerprint::{
+    ColumnFacts, ColumnVersion, Fingerprint, Membership, Partition, RowFilter, Storage, TypeVersion,
+};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql::{self, TableName};
+use pgmi_core::model::types::{Type, Types};
 use pgmi_wire::{Column, Relation};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::model::error::{Error, Result};
-use crate::model::fingerprint::{
-    ColumnVersion, Fingerprint, Membership, Partition, RowFilter, Storage, TypeMember, TypeVersion,
-};
-use crate::model::oid::SourceOid;
-use crate::model::sql::{self, TableName};
-use crate::pg::types::{Type, Types};
-use crate::pg::{Connection, bind};
+use super::replica_identity::IS_IDENTITY_INDEX;
+use crate::pg::Connection;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 pub struct SourceColumn {
@@ -52,28 +54,20 @@ pub struct SourceTable {
     pub digest: i64,
 }
 
-/// What tells whether a change to a table's columns has changed its rows. Each map is by a column's name.
-#[derive(Debug, Default)]
-pub struct ColumnFacts {
-    /// The value that ADD COLUMN gave the rows that were there, if it had a default and no rewrite.
-    pub old_rows_values: FxHashMap<String, String>,
-    pub type_members: FxHashMap<String, Vec<TypeMember>>,
-}
-
 impl SourceTable {
     pub fn oid(&self) -> SourceOid {
         self.fingerprint.oid
     }
 
-    /// The places, among the published columns, of the replica identity's, or else the primary key's.
+    /// The indexes, among the published columns, of the replica identity's, or else the primary key's.
     pub fn unique_key(&self, source: &mut Connection) -> Result<Option<Vec<usize>>> {
         let numbers: Vec<i16> = source.column(bind!(
-            "SELECT unnest(indkey[:indnkeyatts - 1]) FROM (SELECT * FROM pg_index WHERE indrelid = $1 \
-             AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC LIMIT 1) AS i",
+            format!("SELECT unnest(indkey[:indnkeyatts - 1]) FROM (SELECT * FROM pg_index JOIN pg_class ON oid = indrelid WHERE oid = $1 \
+             AND ({IS_IDENTITY_INDEX} OR indisprimary) ORDER BY {IS_IDENTITY_INDEX} DESC LIMIT 1) AS i"),
             self.oid()
         ))?;
-        let place = |number: &i16| self.columns.iter().position(|column| column.number == *number);
-        Ok(numbers.iter().map(place).collect::<Option<Vec<usize>>>().filter(|key| !key.is_empty()))
+        let index = |number: &i16| self.columns.iter().position(|column| column.number == *number);
+        Ok(numbers.iter().map(index).collect::<Option<Vec<usize>>>().filter(|key| !key.is_empty()))
     }
 
     /// The table as the stream would describe its inserts.
@@ -154,10 +148,13 @@ impl Described {
                 ),
             ));
         }
-        let (mut columns, key) = (self.columns.unwrap_or_default(), self.key.unwrap_or_default());
+        let mut columns = self.columns.unwrap_or_default();
+        let key = self.key.unwrap_or_default();
         columns.sort_by_key(|column| column.number);
         columns.iter_mut().for_each(|column| column.is_key = key.contains(&column.number));
-        let (mut filters, mut lists, mut choices) = (Vec::new(), Vec::new(), Vec::new());
+        let mut filters = Vec::new();
+        let mut lists = Vec::new();
+        let mut choices = Vec::new();
         let mut unpublished_key = None;
         for rows in self.coverage.chunk_by(|a, b| a.publication == b.publication) {
             if self.is_partitioned && !rows[0].via_root && !rows[0].is_routing {

@@ -1,9 +1,9 @@
 //! Which server the source is, and which history it has.
 
+use pgmi_core::model::error::Result;
 use pgmi_wire::Lsn;
 
-use super::ReplicationConnection;
-use crate::model::error::Result;
+use super::replication::ReplicationConnection;
 use crate::pg::Connection;
 
 pub struct Identity {

@@ -1,15 +1,17 @@
 //! What the source says about itself and the slot, and positions in its WAL.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, Side};
+use pgmi_core::model::options::Plugin;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::sql;
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::MARKER_PREFIX;
 use serde::Deserialize;
 
 use super::PLUGIN;
-use super::slot_owner;
-use crate::model::error::{Error, Result, Side};
-use crate::model::options::Plugin;
-use crate::model::sql;
-use crate::pg::{Connection, Query, Reply, bind};
+use super::object_names::owner_publication;
+use crate::pg::{Connection, Reply};
 
 /// The end of the source's WAL, on a primary or a standby.
 pub(super) const WAL_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
@@ -128,7 +130,7 @@ impl SourceInfo {
                  SELECT bool_or(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc \
                  WHERE proname = 'pgmi_export' AND pronamespace = extnamespace)) AS export_schema"
         );
-        bind!(query, slot, slot_owner::publication(slot)).rows_as_json()
+        bind!(query, slot, owner_publication(slot)).rows_as_json()
     }
 
     pub fn database_of(source: &mut Connection) -> Result<String> {
@@ -139,6 +141,16 @@ impl SourceInfo {
     pub fn plugin(&self) -> Plugin {
         let of_slot = self.slot.as_ref().and_then(Slot::known_plugin);
         self.new_plugin.or(of_slot).unwrap_or(Plugin::Pgoutput)
+    }
+
+    /// The process that is reading the slot.
+    pub fn slot_reader(&self) -> Option<i32> {
+        self.slot.as_ref()?.active_pid
+    }
+
+    /// As `Slot::check_ours`, if there is a slot.
+    pub fn check_slot_is_ours(&self, name: &str, chosen: Option<Plugin>) -> Result<()> {
+        self.slot.as_ref().map_or(Ok(()), |slot| slot.check_ours(name, chosen))
     }
 
     pub fn set_plugin(&mut self, of_new_slot: Plugin) {

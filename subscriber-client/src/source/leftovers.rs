@@ -1,17 +1,20 @@
 //! What the source holds that replication does not move.
 
+use pgmi_core::bind;
+use pgmi_core::model::captured::IS_PUBLICATION;
+use pgmi_core::model::error::{Error, Result, Warning};
+use pgmi_core::model::fingerprint::RowFilter;
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::options::{LeftBehind, SubscriptionOptions};
+use pgmi_core::model::query::Query;
+use pgmi_core::model::sql::{self, TableName};
 use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use serde::Deserialize;
 
-use super::capture::IS_PUBLICATION;
+use super::description::SourceTable;
+use super::published_tables::PublishedTables;
 use super::publishing::Needs;
-use super::{PublishedTables, SourceTable};
-use crate::model::error::{Error, Result, Warning};
-use crate::model::fingerprint::RowFilter;
-use crate::model::oid::SourceOid;
-use crate::model::options::{LeftBehind, SubscriptionOptions};
-use crate::model::sql::{self, TableName};
-use crate::pg::{Connection, Query, bind};
+use crate::pg::Connection;
 
 const MAX_NAMED: usize = 20;
 /// A transaction has room for the locks of only so many tables.
@@ -81,7 +84,8 @@ impl Leftovers {
                 .map(|table| &table.name)
                 .collect()
         };
-        let (unlogged, unpublished) = (of_kind(true), of_kind(false));
+        let unlogged = of_kind(true);
+        let unpublished = of_kind(false);
         let publications = published.arguments();
         if !unlogged.is_empty() {
             let set_logged = sql::join(

@@ -1,12 +1,27 @@
-//! The source: what it publishes, its slot, and the stream that comes from it.
+//! Reading the source: its catalog, its slots, its stream and its rows.
+//!
+//! Two threads run beside apply. A `ChangeStream`'s thread receives frames and answers the walsender, so a blocked
+//! target never costs the connection. The `PublicationMonitor`'s thread polls the catalog each second. It hashes the
+//! tables' fingerprints in buckets, and reads only the buckets that have changed. That query locks no table.
+//!
+//! The stream acknowledges only what apply has made durable. A stream cannot change its options, so one that lacks an
+//! option ends with `Event::NeedsOption`, and the next one starts from the target's position.
+//!
+//! Transactions are streamed before their commit, because one that spills from the reorder buffer to disk costs the
+//! source far more for each row. The session has a `logical_decoding_work_mem` of at most 8 MB, which fills a batch and
+//! lets the target start early.
+//!
+//! pgoutput's messages are turned into the plugin's frames here, so nothing after the stream knows the plugin. That plugin
+//! does not say which subtransactions of a commit have survived, so `pg_xact_status` supplies the list.
 
-pub mod capture;
 mod change_stream;
+mod ddl_counter;
 mod description;
 pub mod fence;
 mod identity;
 mod info;
 pub mod leftovers;
+mod object_names;
 pub mod other_subscribers;
 mod pacing;
 mod partition_keys;
@@ -14,7 +29,8 @@ mod pgoutput;
 pub mod pgoutput_limits;
 mod publication_monitor;
 mod published_tables;
-pub mod publishing;
+mod publishing;
+mod replica_identity;
 mod replication;
 mod row_filter;
 mod row_query;
@@ -25,21 +41,26 @@ mod stream_request;
 mod walsender;
 pub mod way_back;
 
-pub use change_stream::{ChangeStream, Event, Feed, Feedback, Outlet};
-pub use description::{ColumnFacts, SourceTable};
-pub use identity::Identity;
-pub use info::{SourceInfo, mark, mark_queries, marked, standby_refusal};
-pub use pacing::has_backlog;
-pub use partition_keys::keys_unique_per_partition;
-pub use pgoutput::Route;
-pub use publication_monitor::{Listing, PublicationMonitor, Unpublished};
-pub use published_tables::{HASHES_ENUM, PublishedTables};
-pub use replication::ReplicationConnection;
-pub use row_filter::RowFilters;
-pub use row_query::RowQuery;
-pub use snapshot::{HeldSnapshot, Snapshot};
-pub use stream_request::StreamRequest;
-pub use walsender::Walsender;
+use pgmi_core::model::options::Plugin;
+
+pub use self::change_stream::{ChangeStream, Event, Feed, Feedback, Outlet};
+pub use self::ddl_counter::DdlCounter;
+pub use self::description::SourceTable;
+pub use self::identity::Identity;
+pub use self::info::{SourceInfo, mark, mark_queries, marked, standby_refusal};
+pub use self::object_names::object_name;
+pub use self::pacing::has_backlog;
+pub use self::partition_keys::keys_unique_per_partition;
+pub use self::pgoutput::Route;
+pub use self::publication_monitor::{CatalogSnapshot, PublicationMonitor, Unpublished};
+pub use self::published_tables::{HASHES_ENUM, PublishedTables};
+pub use self::publishing::Needs;
+pub use self::replication::ReplicationConnection;
+pub use self::row_filter::RowFilters;
+pub use self::row_query::RowQuery;
+pub use self::snapshot::{HeldSnapshot, Snapshot};
+pub use self::stream_request::StreamRequest;
+pub use self::walsender::Walsender;
 
 /// The name of pgmi's own plugin, and of its extension.
-pub const PLUGIN: &str = crate::model::options::Plugin::PgmiOutput.name();
+pub const PLUGIN: &str = Plugin::PgmiOutput.name();

@@ -1,9 +1,11 @@
 //! Subscribers that are not pgmi's. A publication of all tables takes pgmi's own tables in, and a native subscriber
 //! stops at the first change to a table that it lacks.
 
-use crate::model::error::{Error, Result};
-use crate::model::sql;
-use crate::pg::{Connection, bind};
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql;
+
+use crate::pg::Connection;
 
 /// A query for the slots of this database that are not pgmi's, and that may be reading the publication with this name.
 /// A walsender shows its command, and of any other slot nothing is known.

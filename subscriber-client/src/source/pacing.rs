@@ -7,7 +7,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use crate::model::error::Result;
+use pgmi_core::model::error::Result;
+
 use crate::pg::Connection;
 
 /// Messages that come faster than one per this are a burst.
@@ -94,7 +95,8 @@ impl Pacing {
         if !has_backlog {
             return LIVE_PAUSE;
         }
-        let (start, length) = (self.sent_at, self.backlog_pause.as_micros() as i64);
+        let start = self.sent_at;
+        let length = self.backlog_pause.as_micros() as i64;
         self.end_of_pause =
             Some(start.saturating_add(length * 3 / 4)..start.saturating_add(length));
         self.backlog_pause
@@ -113,7 +115,9 @@ mod tests {
 
     /// The last of many pauses, for a walsender that writes each 10 µs until its socket is full.
     fn settled_pause(room_in_messages: i64, has_backlog: bool) -> Duration {
-        let (mut pacing, mut now, mut pause) = (Pacing::of_frames(), 0, Duration::ZERO);
+        let mut pacing = Pacing::of_frames();
+        let mut now = 0;
+        let mut pause = Duration::ZERO;
         for _ in 0..50 {
             let length = pause.as_micros() as i64;
             let during = (1..=(length / 10).min(room_in_messages)).map(|n| now + 10 * n);

@@ -1,10 +1,13 @@
 //! Tables under `publish_via_partition_root` whose replica identity is unique only within a partition.
 
-use super::SourceTable;
-use crate::model::error::Result;
-use crate::model::oid::SourceOid;
-use crate::model::sql::TableName;
-use crate::pg::{Connection, bind};
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql::TableName;
+
+use super::description::SourceTable;
+use super::replica_identity::IS_IDENTITY_INDEX;
+use crate::pg::Connection;
 
 /// Each such table that publishes updates or deletes, with the partitions at fault.
 pub fn keys_unique_per_partition(
@@ -18,7 +21,7 @@ pub fn keys_unique_per_partition(
     }
     // An expression in a partition key counts as a column that no index has.
     let found: Vec<(SourceOid, Vec<String>)> = source.column(bind!(
-        "WITH RECURSIVE tree (root, oid, partition_key) AS ( \
+        format!("WITH RECURSIVE tree (root, oid, partition_key) AS ( \
             SELECT oid, oid, ARRAY[]::name[] FROM unnest($1::oid[]) AS oid \
             UNION ALL \
             SELECT root, inhrelid, keys FROM tree, LATERAL (SELECT partition_key || ARRAY( \
@@ -27,10 +30,10 @@ pub fn keys_unique_per_partition(
             JOIN LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = tree.oid OFFSET 0) AS child ON true) \
          SELECT json_build_array(root::int8, array_agg(oid::regclass ORDER BY oid)) \
          FROM tree JOIN pg_class USING (oid) \
-         JOIN pg_index ON indrelid = oid AND (indisreplident OR indisprimary AND relreplident = 'd') \
+         JOIN pg_index ON indrelid = oid AND {IS_IDENTITY_INDEX} \
          WHERE relkind = 'r' AND NOT partition_key <@ ARRAY( \
             SELECT attname FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (indkey[:indnkeyatts - 1])) \
-         GROUP BY root",
+         GROUP BY root"),
         roots.clone().map(|table| table.fingerprint.oid).collect::<Vec<_>>()
     ))?;
     let named = found.into_iter().filter_map(|(oid, partitions)| {

@@ -1,17 +1,20 @@
 //! A stream of PostgreSQL's own plugin. `pgmi-wire` turns it into frames, and what that has to ask goes
 //! to the source over a second connection.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::options::StreamOption;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::sql::{self, TableName};
+use pgmi_core::model::types::{self, Type};
 use pgmi_wire::FORMAT_VERSION;
 use pgmi_wire::internal::{ColumnType, Encoder, Form, Source, Stop, Transcoder, TypeFacts};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{ReplicationConnection, SourceInfo, StreamRequest};
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::interrupt::Interrupt;
-use crate::model::options::StreamOption;
-use crate::model::sql::{self, TableName};
-use crate::pg::types::{self, Type};
-use crate::pg::{Connection, Query, Server, bind, take_warning};
+use super::info::SourceInfo;
+use super::replication::ReplicationConnection;
+use super::stream_request::StreamRequest;
+use crate::pg::{Connection, Interrupt, Server, take_warning};
 
 /// As in the plugin.
 const SEND_BYTES: usize = 32 << 10;
@@ -26,13 +29,13 @@ pub enum Route {
 
 pub(super) struct Pgoutput {
     transcoder: Transcoder,
-    catalog: Catalog,
+    catalog: TypeCatalog,
     form: Form,
     route: Route,
 }
 
 /// It is the source's catalog of today, and not that of the rows.
-struct Catalog {
+struct TypeCatalog {
     connection: Connection,
     types: FxHashMap<ColumnType, TypeFacts>,
 }
@@ -47,7 +50,7 @@ impl Pgoutput {
         let mut connection = source.connect()?;
         // Another server of several would know other transactions.
         replication.check_is_on(&SourceInfo::database_of(&mut connection)?)?;
-        let mut catalog = Catalog { connection, types: FxHashMap::default() };
+        let mut catalog = TypeCatalog { connection, types: FxHashMap::default() };
         // Strings are converted to the client's encoding even in binary form, and not all survive that.
         let encoding = catalog.connection.database_encoding();
         let command = catalog.in_database_encoding(&request.pgoutput_command())?;
@@ -70,24 +73,26 @@ impl Pgoutput {
         self.catalog.connection.interrupt_by(interrupt);
     }
 
+    /// Returns the option that a new stream needs, if this one cannot go on.
     #[inline]
-    pub fn push(&mut self, message: &[u8]) -> Result<()> {
-        self.transcoder.push(message, &mut self.catalog).map_err(|stop| match stop {
+    pub fn push(&mut self, message: &[u8]) -> Result<Option<StreamOption>> {
+        let Err(stop) = self.transcoder.push(message, &mut self.catalog) else { return Ok(None) };
+        Ok(Some(match stop {
             Stop::Malformed(error) => {
-                Error::unexpected(error).context("cannot read pgoutput's stream")
+                return Err(Error::unexpected(error).context("cannot read pgoutput's stream"));
             }
+            Stop::Source(error) => return Err(error),
             Stop::NeedsText { schema, table, column } => {
                 let column = column
                     .map_or("a column".to_owned(), |name| format!("column {}", sql::pretty(&name)));
                 let table = TableName { schema, name: table };
-                Error::transient(StreamOption::AllText(format!(
+                StreamOption::AllText(format!(
                     "{column} of {table} has no binary form that another server can read"
-                )))
+                ))
             }
-            Stop::NeedsWholeTransaction(end) => Error::transient(StreamOption::WholeUntil(end)),
-            Stop::ReachedLimit => Error::transient(StreamOption::PastLimit),
-            Stop::Source(error) => error,
-        })
+            Stop::NeedsWholeTransaction(end) => StreamOption::WholeUntil(end),
+            Stop::ReachedLimit => StreamOption::PastLimit,
+        }))
     }
 
     pub fn is_full(&self) -> bool {
@@ -122,16 +127,16 @@ impl Pgoutput {
         Err(missing_publication(Error::fatal("the source has passed over a publication")))
     }
 
-    /// For the error with which the source has ended the stream.
-    pub fn explain(&self, error: Error) -> Error {
+    /// For the error with which the source has ended the stream. Returns the option that avoids it, if one does.
+    pub fn explain(&self, error: Error) -> Result<StreamOption> {
         match error.sqlstate() {
             // An array's type has a send function even if that of its elements has none.
             Some(SqlState::UNDEFINED_FUNCTION) if self.form == Form::Binary => {
                 let cause = error.server().map(|error| error.message.clone()).unwrap_or_default();
-                Error::transient(StreamOption::AllText(format!("the source says \"{cause}\"")))
+                Ok(StreamOption::AllText(format!("the source says \"{cause}\"")))
             }
-            Some(SqlState::UNDEFINED_OBJECT) => missing_publication(error),
-            _ => error,
+            Some(SqlState::UNDEFINED_OBJECT) => Err(missing_publication(error)),
+            _ => Err(error),
         }
     }
 }
@@ -149,7 +154,7 @@ fn catalog_types() -> Query<'static> {
         .into()
 }
 
-impl Catalog {
+impl TypeCatalog {
     fn in_database_encoding(&mut self, text: &str) -> Result<Vec<u8>> {
         if text.is_ascii() {
             return Ok(text.into());
@@ -183,7 +188,7 @@ impl Catalog {
     }
 }
 
-impl Source for Catalog {
+impl Source for TypeCatalog {
     type Error = Error;
 
     fn types(&mut self, wanted: &[ColumnType]) -> Result<Vec<TypeFacts>> {

@@ -1,14 +1,16 @@
 //! The published tables whose changes pgoutput cannot send in a way that names their rows.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql::{self, pretty};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::{PublishedTables, SourceTable};
-use crate::model::error::{Error, Result};
-use crate::model::oid::SourceOid;
-use crate::model::options::Plugin;
-use crate::model::sql::{self, pretty};
-use crate::pg::{Connection, bind};
+use super::description::SourceTable;
+use super::published_tables::PublishedTables;
+use super::replica_identity::IS_IDENTITY_INDEX;
+use crate::pg::Connection;
 
 #[derive(Deserialize)]
 struct ReplicaIdentity {
@@ -30,23 +32,24 @@ pub fn find(published: &PublishedTables, source: &mut Connection) -> Result<Vec<
     let oids: Vec<SourceOid> = roots().flat_map(|table| table.fingerprint.oids()).collect();
     if !oids.is_empty() {
         let identities = source.query(bind!(
-            "SELECT c.* FROM unnest($1::oid[]) AS id, LATERAL (SELECT oid, oid::regclass AS name, relkind = 'r' AS is_leaf, \
+            format!("SELECT c.* FROM unnest($1::oid[]) AS id, LATERAL (SELECT oid, oid::regclass AS name, relkind = 'r' AS is_leaf, \
              relreplident = 'f' AS is_full, to_json(ARRAY(SELECT (SELECT array_agg(attname) FROM pg_attribute \
                  WHERE attrelid = id AND attnum = ANY (indkey[:indnkeyatts - 1])) FROM pg_index \
-             WHERE indrelid = id AND indimmediate AND (indisreplident OR indisprimary AND relreplident = 'd')))->0 AS key \
-             FROM pg_class WHERE oid = id OFFSET 0) AS c",
+             WHERE indrelid = id AND {IS_IDENTITY_INDEX}))->0 AS key \
+             FROM pg_class WHERE oid = id OFFSET 0) AS c"),
             oids
         ))?;
         let identities = identities.records::<ReplicaIdentity>()?;
         let identities = identities.iter().map(|identity| (identity.oid, identity)).collect();
         errors.extend(roots().filter_map(|root| other_identity(root, &identities)));
     }
-    errors.extend(published.check_need_no_routing(Plugin::Pgoutput).err());
+    errors.extend(published.check_need_no_routing().err());
     Ok(errors)
 }
 
 fn generated_key(table: &SourceTable) -> Option<Error> {
-    let (name, column) = (&table.name, pretty(table.unpublished_key.as_ref()?));
+    let name = &table.name;
+    let column = pretty(table.unpublished_key.as_ref()?);
     Some(Error::stop(
         format!(
             "the key of {name} has the generated column {column}, which pgoutput leaves out, so an UPDATE or DELETE would not name its row"

@@ -7,18 +7,18 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, ErrorKind, Result, Side};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql::{TableName, literal};
 use pgmi_wire::Lsn;
 
-use super::SourceTable;
-use super::capture::Lull;
+use super::ddl_counter::DdlCounter;
+use super::description::SourceTable;
 use super::info::{IS_INVALID, TAKES_ANY_STANDBY, WAL_END, mark, standby_refusal};
 use super::published_tables::{PublishedTables, schema_memberships};
 use super::publishing::Needs;
-use crate::model::error::{Error, ErrorKind, Result, Side};
-use crate::model::interrupt::{Every, Interrupt, Task, lock};
-use crate::model::oid::SourceOid;
-use crate::model::sql::{TableName, literal};
-use crate::pg::{Connection, bind};
+use crate::pg::{Connection, Every, Interrupt, Task, lock};
 use crate::telemetry::{Metrics, Moment};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub struct PublicationMonitor {
     source: Arc<Mutex<Connection>>,
     seen: Arc<Mutex<Seen>>,
     /// Raised when the slot is found to be lost, or with the session's own interrupt.
-    pub slot_loss: Interrupt,
+    slot_loss: Interrupt,
 }
 
 struct Seen {
@@ -47,11 +47,11 @@ struct Seen {
 }
 
 /// A reading of the published tables, with what places it in the stream.
-pub struct Listing {
+pub struct CatalogSnapshot {
     pub tables: Arc<PublishedTables>,
     /// It shows no transaction that commits here or later.
     pub lsn: Lsn,
-    pub lull: Option<Lull>,
+    pub ddl_counter: Option<DdlCounter>,
     /// The first transaction that had not begun before the reading, and those that were running.
     xmax: u64,
     running: Vec<u64>,
@@ -67,7 +67,7 @@ pub struct Unpublished {
     pub fix: String,
 }
 
-impl Listing {
+impl CatalogSnapshot {
     /// Whether it is sure to show what this transaction did.
     pub fn shows(&self, xid: u64) -> bool {
         xid < self.xmax && !self.running.contains(&xid)
@@ -90,7 +90,9 @@ impl PublicationMonitor {
             seen: Arc::new(Mutex::new(seen)),
             slot_loss: interrupt.child(),
         };
-        let (shared, slot, metrics) = (monitor.clone(), slot.to_owned(), metrics.clone());
+        let shared = monitor.clone();
+        let slot = slot.to_owned();
+        let metrics = metrics.clone();
         let task = Task::spawn(interrupt, move |interrupt| {
             lock(&shared.source).interrupt_by(&interrupt);
             let failure = shared.poll(&slot, &metrics, &interrupt).err();
@@ -98,6 +100,10 @@ impl PublicationMonitor {
             Ok(())
         });
         (monitor, task)
+    }
+
+    pub fn slot_loss(&self) -> &Interrupt {
+        &self.slot_loss
     }
 
     /// Fails if the polling has, since the stream must then end.
@@ -142,7 +148,8 @@ impl PublicationMonitor {
         if published.tables.iter().any(is_in_family) {
             return Ok(None);
         }
-        let (publications, source) = (published.arguments(), &mut lock(&self.source));
+        let publications = published.arguments();
+        let source = &mut lock(&self.source);
         let statement = match publications.first().filter(|_| !found.is_unlogged) {
             Some(publication) => format!("ALTER PUBLICATION {publication} ADD TABLE {name};"),
             None => format!("ALTER TABLE {name} SET LOGGED;"),
@@ -152,14 +159,21 @@ impl PublicationMonitor {
     }
 
     /// As `refresh`, for a source that captures its DDL.
-    pub fn listing(&self) -> Result<Listing> {
-        let lull = Lull::read(&mut lock(&self.source))?;
+    pub fn snapshot(&self) -> Result<CatalogSnapshot> {
+        let ddl_counter = DdlCounter::read(&mut lock(&self.source))?;
         let snapshot = lock(&self.source).query(
             "SELECT (SELECT coalesce(json_agg(xid::text::int8), '[]') FROM pg_snapshot_xip(s) AS xid), pg_snapshot_xmax(s) \
              FROM pg_current_snapshot() AS s",
         )?;
-        let (tables, lsn) = (self.refresh()?, mark(&mut lock(&self.source))?);
-        Ok(Listing { tables, lsn, lull, xmax: snapshot.get(1)?, running: snapshot.json()? })
+        let tables = self.refresh()?;
+        let lsn = mark(&mut lock(&self.source))?;
+        Ok(CatalogSnapshot {
+            tables,
+            lsn,
+            ddl_counter,
+            xmax: snapshot.get(1)?,
+            running: snapshot.json()?,
+        })
     }
 
     /// Notes the target's position, with the time of the last commit before it. Returns the source's
@@ -175,7 +189,7 @@ impl PublicationMonitor {
     fn poll(&self, slot: &str, metrics: &Metrics, interrupt: &Interrupt) -> Result<()> {
         interrupt.sleep(INTERVAL)?;
         // This digest is cheap, and changes with any table. Only then are the published ones compared.
-        let schemas = schema_memberships(lock(&self.source).major_version());
+        let schemas = schema_memberships(lock(&self.source).capabilities());
         lock(&self.source).execute(&format!(
             "PREPARE poll AS SELECT {WAL_END}, \
              (extract(epoch FROM clock_timestamp() - '2000-01-01 00:00+00') * 1e6)::int8, \
@@ -191,7 +205,8 @@ impl PublicationMonitor {
             literal(slot)
         ))?;
         let (mut last_digest, mut started_at): (Option<(String, String)>, _) = (None, None);
-        let (mut of_columns, mut column_poll) = (String::new(), Every::new(COLUMN_INTERVAL));
+        let mut of_columns = String::new();
+        let mut column_poll = Every::new(COLUMN_INTERVAL);
         loop {
             let reply = lock(&self.source).query("EXECUTE poll")?;
             if !reply.get::<bool>(3)? {

@@ -3,20 +3,23 @@
 
 use std::sync::Arc;
 
+use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::options::SubscriptionOptions;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::settings::INDEX_SCANS_ONLY;
+use pgmi_core::model::sql;
+use pgmi_core::model::types::{self, Types};
 use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES, parse_names};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
-use super::SourceTable;
-use super::description::Described;
+use super::description::{Described, SourceTable};
 use super::publishing::Needs;
-use crate::model::error::{Error, Result};
-use crate::model::oid::SourceOid;
-use crate::model::options::{Plugin, SubscriptionOptions};
-use crate::model::sql;
-use crate::pg::settings::INDEX_SCANS_ONLY;
-use crate::pg::types::{self, Types};
-use crate::pg::{Connection, Query, Reply, bind};
+use super::replica_identity::IS_IDENTITY_INDEX;
+use crate::pg::{Begin, Connection, Reply};
 
 /// Tables are compared in this many groups. It is prime, because OIDs come in strides.
 const BUCKETS: usize = 127;
@@ -46,13 +49,13 @@ impl PublishedTables {
     /// Reads them in one round trip. Each of the options' publications is a list of names as in SQL, or
     /// else one publication's exact name.
     pub fn read(source: &mut Connection, options: &SubscriptionOptions) -> Result<Self> {
-        let replies = source.run_all(Self::request(source.major_version(), options))?;
+        let replies = source.run_all(Self::request(source.capabilities(), options))?;
         Self::resolve(source, options, &replies)
     }
 
     fn empty(options: &SubscriptionOptions) -> Self {
-        let (publications, enum_hash_via_root) =
-            (names_in(&options.publications), options.enum_hash_via_root);
+        let publications = names_in(&options.publications);
+        let enum_hash_via_root = options.enum_hash_via_root;
         Self { publications, enum_hash_via_root, tables: Vec::new(), types: Types::default() }
     }
 
@@ -61,14 +64,9 @@ impl PublishedTables {
         names_in(arguments)
     }
 
-    /// A query for the names of tables that are probably published.
-    pub fn likely_tables(options: &SubscriptionOptions) -> Query<'static> {
-        bind!(include_str!("likely_tables.sql"), names_in(&options.publications))
-    }
-
     /// The first half of `read`, for a caller who sends it along with other statements.
-    pub fn request(major: i32, options: &SubscriptionOptions) -> Vec<Query<'static>> {
-        Self::empty(options).describe(major, None)
+    pub fn request(source: Capabilities, options: &SubscriptionOptions) -> Vec<Query<'static>> {
+        Self::empty(options).describe(source, None)
     }
 
     /// The second half of `read`. The request's replies are the last of `replies`.
@@ -93,12 +91,12 @@ impl PublishedTables {
             );
         }
         let exact = Self { publications: exact, ..Self::empty(options) };
-        exact.parse_some(&source.run_all(exact.describe(source.major_version(), None))?)
+        exact.parse_some(&source.run_all(exact.describe(source.capabilities(), None))?)
     }
 
     /// The statements that describe some of the tables again, for `parse_some`.
-    pub fn request_some(&self, major: i32, oids: &[SourceOid]) -> Vec<Query<'static>> {
-        self.describe(major, Some(oids))
+    pub fn request_some(&self, source: Capabilities, oids: &[SourceOid]) -> Vec<Query<'static>> {
+        self.describe(source, Some(oids))
     }
 
     /// From replies that end with those to `request_some`. Tables that are not published are missing.
@@ -107,7 +105,7 @@ impl PublishedTables {
     }
 
     pub fn read_some(&self, source: &mut Connection, oids: &[SourceOid]) -> Result<Self> {
-        self.parse_some(&source.run_all(self.request_some(source.major_version(), oids))?)
+        self.parse_some(&source.run_all(self.request_some(source.capabilities(), oids))?)
     }
 
     /// The tables as they are now, or `None` if none has changed. Those in `again` count as changed.
@@ -123,7 +121,7 @@ impl PublishedTables {
 
         // One snapshot for both steps, or one half of a swap of names could be seen without the other.
         let mut source = source.begin_read_only()?;
-        let text = self.common_tables(source.major_version()) + include_str!("changed_buckets.sql");
+        let text = self.common_tables(source.capabilities()) + include_str!("changed_buckets.sql");
         let compare = bind!(text, self.publications, None::<u32>, combined).rows_as_json();
         let replies = source.run_all([INDEX_SCANS_ONLY.into(), PUBLICATIONS.into(), compare])?;
         let [_, existing, changed] = replies.as_slice() else {
@@ -207,23 +205,17 @@ impl PublishedTables {
         ))
     }
 
-    /// For a plugin that lacks the option `enum_hash_via_root`.
-    pub fn check_need_no_routing(&self, plugin: Plugin) -> Result<()> {
+    /// pgoutput has nothing like the option `enum_hash_via_root`.
+    pub fn check_need_no_routing(&self) -> Result<()> {
         let Some(table) = self.tables.iter().find(|table| table.needs_routing) else {
             return Ok(());
         };
-        let (why_not, upgrade) = match plugin {
-            Plugin::PgmiOutput => {
-                ("the source's pgmi_output is too old for that", "upgrade it, or ")
-            }
-            Plugin::Pgoutput => ("pgoutput does that only if the publication says so", ""),
-        };
         Err(Error::stop(
             format!(
-                "{} is partitioned by the hash of an enum, so its rows must come through it, and {why_not}",
+                "{} is partitioned by the hash of an enum, so its rows must come through it, and pgoutput does that only if the publication says so",
                 table.name
             ),
-            format!("{upgrade}{}", self.via_root_fix()),
+            self.via_root_fix(),
         ))
     }
 
@@ -237,8 +229,9 @@ impl PublishedTables {
         format!("on the source, run: {}", sql::join(self.publications.iter().map(alter), " "))
     }
 
-    fn describe(&self, major: i32, only: Option<&[SourceOid]>) -> Vec<Query<'static>> {
-        let tables = self.common_tables(major) + include_str!("describe_tables.sql");
+    fn describe(&self, source: Capabilities, only: Option<&[SourceOid]>) -> Vec<Query<'static>> {
+        let tables = self.common_tables(source)
+            + &include_str!("describe_tables.sql").replace("IS_IDENTITY_INDEX", IS_IDENTITY_INDEX);
         // One scan, which also brings the types of indexes and views, costs less than one for each table.
         let column_types = match only {
             None => {
@@ -257,13 +250,17 @@ impl PublishedTables {
         ]
     }
 
-    fn common_tables(&self, major: i32) -> String {
+    fn common_tables(&self, source: Capabilities) -> String {
         format!(
             include_str!("published_tables.sql"),
-            stored_generated = if major >= 18 { "pubgencols = 's'" } else { "false" },
-            schemas = schema_memberships(major),
-            filter_and_list =
-                if major >= 15 { "prqual::text, prattrs::int2[]" } else { "NULL, NULL" },
+            stored_generated =
+                if source.publishes_generated_columns { "pubgencols = 's'" } else { "false" },
+            schemas = schema_memberships(source),
+            filter_and_list = if source.has_publication_filters {
+                "prqual::text, prattrs::int2[]"
+            } else {
+                "NULL, NULL"
+            },
             state_schema = sql::literal(STATE_SCHEMA),
             state_tables = sql::text_array(STATE_TABLES),
             hashes_enum = if self.enum_hash_via_root { HASHES_ENUM } else { "false" },
@@ -272,9 +269,9 @@ impl PublishedTables {
 }
 
 /// `pg_publication_namespace`, or on 14 an empty table with its columns.
-pub(super) fn schema_memberships(major: i32) -> &'static str {
-    match major {
-        15.. => "pg_publication_namespace",
+pub(super) fn schema_memberships(source: Capabilities) -> &'static str {
+    match source.has_publication_filters {
+        true => "pg_publication_namespace",
         _ => "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)",
     }
 }

@@ -1,20 +1,19 @@
 //! The fixes that publish a table. Once it is published, UPDATE and DELETE on it fail unless its replica identity is
 //! in order, so each fix sees to that first.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::sql::{self, TableName};
 use serde::Deserialize;
 
-use crate::model::error::Result;
-use crate::model::sql::{self, TableName};
-use crate::pg::{Connection, bind};
+use super::replica_identity::{HAS_KEY, IS_IDENTITY_INDEX};
+use crate::pg::Connection;
 
-/// A condition on a row `c` of `pg_class`, that an index is its replica identity.
-pub const HAS_KEY: &str = "EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid \
-    AND (indisreplident AND relreplident = 'i' OR indisprimary AND relreplident = 'd'))";
-/// The same, that it has a virtual generated column.
+/// A condition on a row `c` of `pg_class`, that it has a virtual generated column.
 pub const HAS_VIRTUAL_COLUMN: &str = "EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)";
 
 #[derive(Deserialize)]
-struct Table {
+struct TableToPublish {
     name: String,
     needs_full: bool,
     /// From 18 on, its identity must not have a generated column that is not published. A virtual one never is.
@@ -23,7 +22,7 @@ struct Table {
 }
 
 /// What the source needs before some tables can be published.
-pub struct Needs(Vec<Table>);
+pub struct Needs(Vec<TableToPublish>);
 
 impl Needs {
     /// For these tables with their partitions, or for all. With `wants_full`, each is to get REPLICA IDENTITY FULL.
@@ -36,14 +35,19 @@ impl Needs {
             "WITH RECURSIVE family (id) AS (SELECT to_regclass(name)::oid FROM unnest($1::text[]) AS name \
                  UNION SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = id) \
              SELECT oid::regclass AS name, is_whole AND relreplident <> 'f' AS needs_full, is_whole AND {HAS_VIRTUAL_COLUMN} AS has_virtual_column, \
-                 current_setting('server_version_num')::int >= 180000 AND EXISTS ( \
+                 $3 AND EXISTS ( \
                      SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 's' AND NOT attisdropped AND (is_whole OR EXISTS ( \
                          SELECT FROM pg_index WHERE indrelid = c.oid AND attnum = ANY (indkey) \
-                         AND (indisreplident OR indisprimary AND relreplident = 'd')))) AS has_stored_column \
+                         AND {IS_IDENTITY_INDEX}))) AS has_stored_column \
              FROM pg_class c, LATERAL (SELECT $2 OR NOT {HAS_KEY}) AS own (is_whole) \
              WHERE relkind = 'r' AND oid >= 16384 AND CASE WHEN $1 IS NULL THEN relpersistence = 'p' ELSE oid IN (TABLE family) END ORDER BY 1"
         );
-        let mut found: Vec<Table> = source.select(bind!(query, tables, wants_full))?;
+        let mut found: Vec<TableToPublish> = source.select(bind!(
+            query,
+            tables,
+            wants_full,
+            source.capabilities().publishes_generated_columns
+        ))?;
         found.retain(|table| {
             table.needs_full || table.has_stored_column || table.has_virtual_column
         });

@@ -1,14 +1,13 @@
 //! A connection to a walsender, on which no query can be run.
 //!
 //! A walsender decodes old WAL with whatever its caches hold. A query that opens a user's table or
-//! looks up a name leaves today's definition there, and a plugin older than this client would then
-//! misread rows or crash the server. So catalogs are read on ordinary connections.
+//! looks up a name leaves today's definition there, and a plugin could then
+//! misread rows. So catalogs are read on ordinary connections.
 
-use super::SourceInfo;
-use super::info::THIS_DATABASE;
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::{Interrupt, Task};
-use crate::pg::{Connection, Server};
+use pgmi_core::model::error::{Error, Result};
+
+use super::info::{SourceInfo, THIS_DATABASE};
+use crate::pg::{Connection, Interrupt, Server, Task};
 
 /// Smaller blocks reach the target sooner, and this still fills a batch.
 const DECODING_MEMORY_KB: u32 = 8 << 10;
@@ -17,17 +16,11 @@ pub struct ReplicationConnection {
     pub(super) connection: Connection,
     /// As in `SourceInfo`.
     pub database: String,
-    /// The command of the stream that has been started on it.
-    pub(super) stream: Option<String>,
 }
 
 impl ReplicationConnection {
     pub fn open(source: &Server) -> Result<Self> {
-        Ok(Self {
-            connection: source.connect_for_replication()?,
-            database: String::new(),
-            stream: None,
-        })
+        Ok(Self { connection: source.connect_for_replication()?, database: String::new() })
     }
 
     /// Opens the connection that will stream, while the caller goes on.
@@ -39,7 +32,7 @@ impl ReplicationConnection {
                 "SELECT {THIS_DATABASE}, set_config('logical_decoding_work_mem', least( \
                  pg_size_bytes(current_setting('logical_decoding_work_mem')) / 1024, {DECODING_MEMORY_KB})::text, false)"
             ))?;
-            Ok(Self { connection, database: reply.get(0)?, stream: None })
+            Ok(Self { connection, database: reply.get(0)? })
         })
     }
 
@@ -57,10 +50,6 @@ impl ReplicationConnection {
 
     pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
         self.connection.interrupt_by(interrupt);
-    }
-
-    pub fn has_stream(&self) -> bool {
-        self.stream.is_some()
     }
 
     pub fn backend_pid(&self) -> i32 {

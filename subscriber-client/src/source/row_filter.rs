@@ -1,11 +1,12 @@
 //! Row filters, as SQL for a query that runs under the user's `search_path`.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql;
 use rustc_hash::FxHashMap;
 
-use super::SourceTable;
-use crate::model::error::{Error, Result};
-use crate::model::sql;
-use crate::pg::{Connection, bind};
+use super::description::SourceTable;
+use crate::pg::Connection;
 
 /// By the OID of the row of `pg_publication_rel`. Such a row is never updated.
 pub struct RowFilters(FxHashMap<u32, String>);

@@ -1,8 +1,8 @@
 //! One transaction that reads some of a table's rows by COPY, on a connection of this process or of a relay.
 
+use pgmi_core::model::error::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::model::error::{Error, Result};
 use crate::pg::Connection;
 
 #[derive(Serialize, Deserialize)]

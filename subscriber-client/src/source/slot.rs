@@ -3,15 +3,17 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, ErrorKind, Result, SqlState};
+use pgmi_core::model::options::Plugin;
+use pgmi_core::model::sql::{self, ident, literal};
 use pgmi_wire::Lsn;
 
-use super::info::WAL_END;
-use super::{PLUGIN, ReplicationConnection, Snapshot, SourceInfo};
-use crate::model::error::{Error, ErrorKind, Result, SqlState};
-use crate::model::interrupt::{Every, Task};
-use crate::model::options::Plugin;
-use crate::model::sql::{self, ident, literal};
-use crate::pg::{Connection, bind};
+use super::PLUGIN;
+use super::info::{SourceInfo, WAL_END};
+use super::replication::ReplicationConnection;
+use super::snapshot::Snapshot;
+use crate::pg::{Connection, Every, Interrupt, TICK, Task};
 
 /// From 17 on, a primary's slot is made a failover slot, which standbys can keep in step.
 pub fn create(
@@ -20,7 +22,7 @@ pub fn create(
     plugin: Plugin,
     info: &SourceInfo,
 ) -> Result<Snapshot> {
-    let failover = replication.connection.major_version() >= 17 && !info.is_standby;
+    let failover = replication.connection.capabilities().has_failover_slots && !info.is_standby;
     let options = if failover { "(SNAPSHOT 'export', FAILOVER true)" } else { "EXPORT_SNAPSHOT" };
     create_with(replication, &format!("{} LOGICAL {} {options}", ident(name), plugin.name()))
 }
@@ -71,7 +73,7 @@ pub struct Creation {
     notes: Every,
 }
 
-pub struct Sighting {
+pub struct CreationProgress {
     pub wal_end: Lsn,
     /// Whether the slot was waiting for a transaction after `wal_end` was read.
     pub is_blocked: bool,
@@ -90,7 +92,7 @@ impl Creation {
         &mut self,
         server: &mut Connection,
         task: &Task<T>,
-    ) -> Result<Option<Sighting>> {
+    ) -> Result<Option<CreationProgress>> {
         if task.ends_within(Self::POLL) {
             return Ok(None);
         }
@@ -117,7 +119,7 @@ impl Creation {
                 log::info!("waiting for {what}");
             }
         }
-        Ok(Some(Sighting { wal_end: wal_end.get(0)?, is_blocked: blocker.is_some() }))
+        Ok(Some(CreationProgress { wal_end: wal_end.get(0)?, is_blocked: blocker.is_some() }))
     }
 }
 
@@ -133,9 +135,52 @@ pub fn try_plugin(replication: &mut ReplicationConnection, plugin: Plugin) -> Re
     }
 }
 
+/// What came of trying the plugins in their order.
+pub struct PluginTrial<T> {
+    /// The last one that was tried.
+    pub plugin: Plugin,
+    pub outcome: Result<T>,
+    /// Why pgmi's own plugin was given up, if it was.
+    pub refusal: Option<Error>,
+}
+
+/// Tries the `chosen` plugin. With none, it tries pgmi's own, and then pgoutput if the source cannot load that.
+pub fn with_best_plugin<T>(
+    chosen: Option<Plugin>,
+    mut attempt: impl FnMut(Plugin) -> Result<T>,
+) -> PluginTrial<T> {
+    let plugin = chosen.unwrap_or(Plugin::PgmiOutput);
+    match attempt(plugin) {
+        Err(error) if chosen.is_none() && may_be_of_plugin(&error) => PluginTrial {
+            plugin: Plugin::Pgoutput,
+            outcome: attempt(Plugin::Pgoutput),
+            refusal: Some(error),
+        },
+        outcome => PluginTrial { plugin, outcome, refusal: None },
+    }
+}
+
+/// Gives the walsender of a client that is ending a moment to release the slot. Returns the last reading, in which
+/// the slot may still be active.
+pub fn wait_for_release(
+    source: &mut Connection,
+    name: &str,
+    mut info: SourceInfo,
+    interrupt: &Interrupt,
+) -> Result<SourceInfo> {
+    const RELEASE: Duration = Duration::from_secs(3);
+    if info.slot_reader().is_some() {
+        interrupt.wait_for(TICK, RELEASE, || {
+            info = SourceInfo::read(source, name)?;
+            Ok(info.slot_reader().is_none())
+        })?;
+    }
+    Ok(info)
+}
+
 /// Whether an error from making a slot leaves hope for one with another plugin. A library can fail to
 /// load in many ways, and each service has its own.
-pub fn may_be_of_plugin(error: &Error) -> bool {
+fn may_be_of_plugin(error: &Error) -> bool {
     error.is_fatal()
         && error
             .sqlstate()
@@ -170,16 +215,6 @@ pub fn younger_publications(
         slot,
         names
     ))
-}
-
-/// Whether the plugin is known to lack `enum_hash_via_root`. Close the connection afterwards, which
-/// drops the slot that this makes.
-pub fn lacks_enum_hash_option(source: &mut Connection) -> bool {
-    let tried = source.execute(&format!(
-        "SET lock_timeout = '1s'; SELECT FROM pg_create_logical_replication_slot('pgmi_check_' || pg_backend_pid(), '{PLUGIN}', true), \
-         pg_logical_slot_peek_binary_changes(slot_name, lsn, 1, 'publication_names', 'any', 'enum_hash_via_root', 'on')"
-    ));
-    tried.is_err_and(|error| error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE))
 }
 
 /// Ends the sessions that hold temporary slots with this prefix, which a dead client left.
@@ -228,17 +263,14 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
         return error.with_hint(fix);
     }
     if text.contains(PLUGIN) && error.sqlstate() == Some(SqlState::UNDEFINED_FILE) {
-        let major = source.major_version();
+        let major = source.capabilities().major();
         let fix = format!(
             "install the plugin on the source's host: the package postgresql-{major}-pgmi, \
              or make install PG_CONFIG=/path/to/pg_config"
         );
         return error.with_hint(fix);
     }
-    if text.contains("read_ahead") && error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE) {
-        return error
-            .with_hint("upgrade the plugin on the source's host, or leave out --no-read-ahead");
-    }
+
     error.hint_for(
         SqlState::LIMIT_EXCEEDED,
         format!(
@@ -246,16 +278,4 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
             source.side()
         ),
     )
-}
-
-/// The name of an object that belongs to a slot. It fits an identifier, however long the slot's name is.
-pub(super) fn object_name(prefix: &str, slot: &str) -> String {
-    const MAX_NAME_BYTES: usize = 63;
-    let name = format!("{prefix}_{slot}");
-    if name.len() <= MAX_NAME_BYTES {
-        return name;
-    }
-    let digest =
-        slot.bytes().fold(0u32, |digest, byte| digest.wrapping_mul(31).wrapping_add(byte.into()));
-    format!("{name:.54}_{digest:08x}")
 }

@@ -3,19 +3,17 @@
 //! A slot has no place for a name. So the owner is the comment on a publication with no tables, which a role needs
 //! only CREATE on the database to make. Where there is none, the slot's statistics still show that it was read.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState, Warning};
+use pgmi_core::model::sql::{ident, literal};
+
 use super::info::Slot;
-use super::slot;
-use crate::model::error::{Error, Result, SqlState, Warning};
-use crate::model::sql::{ident, literal};
-use crate::pg::{Connection, bind};
+use super::object_names::owner_publication;
+use crate::pg::{Begin, Connection};
 
 /// A new slot on a quiet server spans one running-transactions record, and perhaps a page header.
 const SPAN_OF_NEW_SLOT: u64 = 96;
 const COMMENT: &str = "pgmi drop removes this. The slot belongs to subscription ";
-
-pub fn publication(slot: &str) -> String {
-    slot::object_name("pgmi_slot", slot)
-}
 
 impl Slot {
     /// The statistics do not count `pg_replication_slot_advance`. A slot that was made on a busy server looks the same.
@@ -36,10 +34,10 @@ impl Slot {
     }
 
     /// Fails if the slot is another target's. `saved` has the identity of this target's subscription, if it has one.
-    pub fn check_owner(&self, name: &str, saved: Option<Option<&str>>) -> Result<()> {
+    pub fn check_owner(&self, name: &str, saved: Option<&str>) -> Result<()> {
         let cause = match (self.recorded_owner(), saved) {
             _ if self.is_invalid => return Ok(()),
-            (Some((owner, _)), Some(Some(own))) if owner == own => return Ok(()),
+            (Some((owner, _)), Some(own)) if owner == own => return Ok(()),
             (Some((_, database)), _) => format!("belongs to another subscription, in {database}"),
             (None, None) if self.was_read && self.may_be_advanced() => {
                 "has already been read from, and this target has no subscription for it".to_owned()
@@ -66,7 +64,7 @@ impl Slot {
 
 /// `database` says where the target is, for people. It does nothing if the role may not.
 pub fn record(source: &mut Connection, slot: &str, identity: &str, database: &str) -> Result<()> {
-    let name = ident(&publication(slot));
+    let name = ident(&owner_publication(slot));
     let comment = literal(format!("{COMMENT}{identity} in {database}"));
     as_far_as_allowed(
         source,
@@ -77,7 +75,7 @@ pub fn record(source: &mut Connection, slot: &str, identity: &str, database: &st
 }
 
 pub fn remove(source: &mut Connection, slot: &str) -> Result<()> {
-    let name = publication(slot);
+    let name = owner_publication(slot);
     if !source.holds(bind!("$1 IN (SELECT pubname FROM pg_publication)", name))? {
         return Ok(());
     }

@@ -2,10 +2,10 @@
 
 use std::sync::Mutex;
 
+use pgmi_core::model::error::{Error, ErrorKind, Result, SqlState};
+use pgmi_core::model::sql::literal;
 use pgmi_wire::Lsn;
 
-use crate::model::error::{Error, ErrorKind, Result, SqlState};
-use crate::model::sql::literal;
 use crate::pg::Connection;
 
 /// It sees exactly the transactions that end at or before `lsn`, and can be imported until the

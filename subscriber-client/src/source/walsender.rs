@@ -3,18 +3,20 @@
 
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use pgmi_wire::{FORMAT_VERSION, Lsn};
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::options::{Plugin, StreamOption};
+use pgmi_wire::Lsn;
 
 use super::change_stream::{Event, Feed, Feedback, Outlet};
 use super::pacing::Pacing;
 use super::pgoutput::{Pgoutput, Route};
-use super::{ReplicationConnection, StreamRequest, slot};
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::TICK;
-use crate::model::options::{Plugin, StreamOption};
-use crate::pg::{Connection, CopyRead, Server};
+use super::replication::ReplicationConnection;
+use super::slot;
+use super::stream_request::StreamRequest;
+use crate::pg::{Connection, CopyRead, Server, TICK};
 use crate::telemetry::Metrics;
 
+const UPGRADE_PLUGIN: &str = "install this release's plugin on the source's host, and run again; that needs no restart, and the slot stays";
 const CHUNK_BYTES: usize = 256 << 10;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 /// While someone waits for a position, the source is asked for its own this often.
@@ -42,9 +44,13 @@ enum Message<'a> {
     Keepalive { lsn: Lsn, wants_reply: bool },
 }
 
+/// What a message asks of the reader, beside keeping its data.
+enum Signal {
+    Keepalive { lsn: Lsn, wants_reply: bool },
+    NeedsOption(StreamOption),
+}
+
 pub struct Walsender {
-    /// Of the frames that it delivers.
-    pub version: u32,
     connection: Connection,
     received: Received,
     /// The source's clock when it sent the last of that.
@@ -66,22 +72,23 @@ impl Walsender {
         (route, timeout): (Route, Duration),
         metrics: &Metrics,
     ) -> Result<Self> {
-        let (version, received, pacing) = if request.plugin == Plugin::Pgoutput {
+        let (received, pacing) = if request.plugin == Plugin::Pgoutput {
             let pacing = Pacing::of_pgoutput(&mut replication.connection)?;
             let pgoutput = Pgoutput::start(&mut replication, source, request, route)?;
-            (FORMAT_VERSION, Received::Pgoutput(pgoutput.into()), pacing)
+            (Received::Pgoutput(pgoutput.into()), pacing)
         } else {
             let connection = &mut replication.connection;
-            let version = match replication.stream {
-                Some(_) => FORMAT_VERSION,
-                None => {
-                    request.send(connection).map_err(|error| slot::explain(error, connection))?
+            connection.execute(&request.pgmi_output_command()).map_err(|error| {
+                match error.sqlstate() {
+                    Some(SqlState::INVALID_PARAMETER_VALUE) => error
+                        .context("the source's pgmi_output is too old for this client")
+                        .with_hint(UPGRADE_PLUGIN),
+                    _ => slot::explain(error, connection),
                 }
-            };
-            (version, Received::Frames(Vec::new()), Pacing::of_frames())
+            })?;
+            (Received::Frames(Vec::new()), Pacing::of_frames())
         };
         Ok(Self {
-            version,
             connection: replication.connection,
             received,
             sent_at: 0,
@@ -94,11 +101,12 @@ impl Walsender {
         })
     }
 
-    fn receive(&mut self, outlet: &Outlet) -> Result<()> {
+    /// Returns the option that a new stream needs, or `None` if the source has ended this one.
+    fn receive(&mut self, outlet: &Outlet) -> Result<Option<StreamOption>> {
         let mut last_heard = Instant::now();
         loop {
-            let (read, keepalive) = self.read_message(outlet)?;
-            if read == CopyRead::Message && keepalive.is_none() && !self.is_full() {
+            let (read, signal) = self.read_message(outlet)?;
+            if read == CopyRead::Message && signal.is_none() && !self.is_full() {
                 continue;
             }
             let (has_backlog, has_commit) = match &self.received {
@@ -111,11 +119,20 @@ impl Walsender {
             if !holds {
                 self.deliver_frames(outlet)?;
             }
-            if let Some((lsn, wants_reply)) = keepalive {
-                self.on_keepalive(lsn, wants_reply, outlet)?;
+            match signal {
+                Some(Signal::NeedsOption(option)) => return Ok(Some(option)),
+                Some(Signal::Keepalive { lsn, .. })
+                    if self.limit.is_some_and(|limit| lsn >= limit) =>
+                {
+                    return Ok(Some(StreamOption::PastLimit));
+                }
+                Some(Signal::Keepalive { lsn, wants_reply }) => {
+                    self.on_keepalive(lsn, wants_reply, outlet)?
+                }
+                None => {}
             }
             if read == CopyRead::End {
-                return self.connection.replies().map(drop).map_err(|error| self.explain(error));
+                return self.read_end().map_err(|error| error.context("cannot read the slot"));
             }
             outlet.check()?;
             self.send_status_if_due(true, &outlet.feedback)?;
@@ -139,19 +156,23 @@ impl Walsender {
         }
     }
 
-    /// Takes in the next message, if one has arrived. Returns the contents of a keepalive.
-    fn read_message(&mut self, outlet: &Outlet) -> Result<(CopyRead, Option<(Lsn, bool)>)> {
+    /// Takes in the next message, if one has arrived.
+    fn read_message(&mut self, outlet: &Outlet) -> Result<(CopyRead, Option<Signal>)> {
         let mut outcome = Ok(None);
         let read = self.connection.read_copy(|message| {
             self.metrics.count_message(message);
             outcome = parse(message).and_then(|message| match message {
-                Message::Keepalive { lsn, wants_reply } => Ok(Some((lsn, wants_reply))),
+                Message::Keepalive { lsn, wants_reply } => {
+                    Ok(Some(Signal::Keepalive { lsn, wants_reply }))
+                }
                 Message::Data { payload, sent_at } => {
                     self.sent_at = sent_at;
                     self.pacing.count_message(sent_at);
                     match &mut self.received {
                         Received::Frames(frames) => frames.extend_from_slice(payload),
-                        Received::Pgoutput(pgoutput) => pgoutput.push(payload)?,
+                        Received::Pgoutput(pgoutput) => {
+                            return Ok(pgoutput.push(payload)?.map(Signal::NeedsOption));
+                        }
                     }
                     Ok(None)
                 }
@@ -164,12 +185,7 @@ impl Walsender {
         if outcome.is_err() {
             self.deliver_frames(outlet)?;
         }
-        match outcome {
-            Err(error) if matches!(error.cause(), Some(StreamOption::PastLimit)) => {
-                self.reach_limit(outlet)
-            }
-            outcome => Ok((read, outcome?)),
-        }
+        Ok((read, outcome?))
     }
 
     fn is_full(&self) -> bool {
@@ -179,18 +195,15 @@ impl Walsender {
         }
     }
 
-    fn explain(&self, error: Error) -> Error {
-        match &self.received {
-            Received::Frames(_) => error,
-            Received::Pgoutput(pgoutput) => pgoutput.explain(error),
+    fn read_end(&mut self) -> Result<Option<StreamOption>> {
+        match (self.connection.replies(), &self.received) {
+            (Ok(_), _) => Ok(None),
+            (Err(error), Received::Frames(_)) => Err(error),
+            (Err(error), Received::Pgoutput(pgoutput)) => pgoutput.explain(error).map(Some),
         }
-        .context("cannot read the slot")
     }
 
     fn on_keepalive(&mut self, lsn: Lsn, wants_reply: bool, outlet: &Outlet) -> Result<()> {
-        if self.limit.is_some_and(|limit| lsn >= limit) {
-            return self.reach_limit(outlet);
-        }
         if wants_reply {
             // A source that is shutting down asks again at once, until all is acknowledged.
             if self.reported == (lsn, true) {
@@ -203,14 +216,6 @@ impl Walsender {
             self.deliver(Event::Position { lsn, wants_reply }, outlet)?;
         }
         Ok(())
-    }
-
-    /// Has the target store the limit, and no later position, so that the next stream starts there.
-    fn reach_limit<T>(&mut self, outlet: &Outlet) -> Result<T> {
-        if let Some(lsn) = self.limit {
-            self.deliver(Event::Position { lsn, wants_reply: true }, outlet)?;
-        }
-        Err(Error::transient(StreamOption::PastLimit))
     }
 
     fn deliver_frames(&mut self, outlet: &Outlet) -> Result<()> {
@@ -258,7 +263,12 @@ impl Feed for Walsender {
         if let Received::Pgoutput(pgoutput) = &mut self.received {
             pgoutput.interrupt_by(&outlet.interrupt);
         }
-        self.receive(outlet)
+        let Some(option) = self.receive(outlet)? else { return Ok(()) };
+        // The target stores the limit, and no later position, so that the next stream starts there.
+        if let (StreamOption::PastLimit, Some(lsn)) = (&option, self.limit) {
+            self.deliver(Event::Position { lsn, wants_reply: true }, outlet)?;
+        }
+        self.deliver(Event::NeedsOption(option), outlet)
     }
 
     fn end(&mut self, feedback: &Feedback) -> Result<()> {

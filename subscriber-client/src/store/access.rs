@@ -3,11 +3,12 @@
 //! But pg_dump fails at a table that it may not read. So the database's owner may read the state for as long as it may
 //! read every row of every other table, which is when its pg_dump would work without pgmi.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Result, SqlState};
+use pgmi_core::model::sql;
 use pgmi_wire::internal::STATE_TABLES;
 
-use crate::model::error::{Result, SqlState};
-use crate::model::sql;
-use crate::pg::{Connection, Transaction, bind};
+use crate::pg::{Begin, Connection};
 
 fn tables() -> String {
     sql::list(STATE_TABLES.map(|table| format!("pgmi.{table}")))
@@ -34,16 +35,4 @@ pub fn adjust(target: &mut Connection) -> Result<()> {
         }
         outcome => outcome.and_then(|()| target.commit()),
     }
-}
-
-/// For the tables of an earlier release, which took the default privileges of their owner.
-pub(super) fn close(target: &mut Transaction) -> Result<()> {
-    let statements: Vec<String> = target.column(
-        "SELECT DISTINCT format('REVOKE ALL ON %s FROM %s;', c.oid::regclass, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) \
-         FROM pg_class c JOIN pg_default_acl ON defaclrole = relowner AND defaclobjtype = 'r' AND defaclnamespace IN (0, relnamespace), \
-             aclexplode(nullif(defaclacl, '{}')) \
-         WHERE relnamespace = 'pgmi'::regnamespace AND relkind = 'r' AND grantee <> relowner AND (grantee = 0 OR NOT pg_has_role(grantee, 'USAGE') \
-             OR current_setting('is_superuser')::bool)",
-    )?;
-    target.execute(&statements.concat()).map(drop)
 }

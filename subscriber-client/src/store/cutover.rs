@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::options::LeftBehind;
+use pgmi_core::model::query::{Json, Query};
 use pgmi_wire::Lsn;
 use serde::{Deserialize, Serialize};
 
+use super::durable::run_durably;
 use super::locks::LockKind;
-use super::subscription::run_durably;
-use crate::model::error::{Error, Result};
-use crate::model::options::LeftBehind;
-use crate::pg::{Connection, Json, Query, Transaction, bind};
+use crate::pg::{Connection, Transaction};
 
 const END_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -38,13 +40,6 @@ impl Phase {
 
 /// A condition on a row of `pgmi.subscription`, that no cutover has finished it.
 pub(super) const IS_UNFINISHED: &str = "coalesce(cutover, '') NOT IN ('complete', 'finished')";
-
-/// The cause of an error about a subscription that a cutover has finished.
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "a cutover has finished the subscription for slot {0}, so the source's data is no longer written to the target"
-)]
-pub struct Finished(pub String);
 
 pub fn set(target: &mut Connection, slot: &str, phase: Option<Phase>) -> Result<()> {
     let statement = format!(
@@ -105,13 +100,17 @@ pub fn take_over_source(source: &mut Connection, slot: &str) -> Result<()> {
     source.execute(LockKind::CutoverSource.lock_shared(slot)).map(drop)
 }
 
-/// Fails once a cutover has finished the subscription.
-pub fn check_unfinished(target: &mut Connection, slot: &str) -> Result<()> {
-    if target.holds(bind!(
+/// Whether a cutover has finished the subscription.
+pub fn has_finished(target: &mut Connection, slot: &str) -> Result<bool> {
+    target.holds(bind!(
         format!("EXISTS (SELECT FROM pgmi.subscription WHERE slot = $1 AND NOT {IS_UNFINISHED})"),
         slot
-    ))? {
-        return Err(Error::fatal(Finished(slot.to_owned())));
-    }
-    Ok(())
+    ))
+}
+
+/// The refusal to write anything more for a subscription that a cutover has finished.
+pub fn finished(slot: &str) -> Error {
+    Error::fatal(format!(
+        "a cutover has finished the subscription for slot {slot}, so the source's data is no longer written to the target"
+    ))
 }

@@ -1,19 +1,18 @@
 //! The rows of `pgmi.deferred_ddl`: the parts of `--copy-schema` that have not run yet, and indexes that
 //! were dropped for a load. Each is removed in the transaction that runs it.
 
+use pgmi_core::bind;
+use pgmi_core::model::ddl::{SchemaObject, Script, Stage};
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::query::Json;
 use serde::{Deserialize, Serialize};
 
 use super::locks::LockKind;
-use crate::model::ddl::{SchemaObject, Script, Stage};
-use crate::model::error::Result;
-use crate::model::oid::SourceOid;
-use crate::pg::{Connection, Json, Transaction, bind};
+use super::schema;
+use crate::pg::{Connection, Transaction};
 
-/// `pgmi drop` does not migrate the state, since other subscriptions may have older clients. Version 1
-/// marked a dropped index by a negative id, and lacked two columns.
-const STAGE: &str = "CASE WHEN id < 0 THEN 'index' ELSE stage END";
-const COLUMNS: &str = "id, source_oid::int8 AS table, json_build_object('sql', script, 'object', to_json(d)->'object', \
-    'is_optional', coalesce((to_json(d)->>'is_optional')::bool, false)) AS script";
+const COLUMNS: &str = "id, stage, source_oid::int8 AS table, json_build_object('sql', script, 'object', object, 'is_optional', is_optional) AS script";
 
 /// The names of the stages whose scripts are due at this one. Its own is the last.
 fn due(stage: Stage) -> &'static [&'static str] {
@@ -92,7 +91,7 @@ pub fn pending(target: &mut Connection, slot: &str, stage: Stage) -> Result<Vec<
     match table_of(stage) {
         Some(table) => pending_for(target, slot, stage, &[table]),
         None => target.column(bind!(
-            format!("SELECT id FROM pgmi.deferred_ddl WHERE slot = $1 AND {STAGE} = ANY ($2) ORDER BY {STAGE} <> 'index', id"),
+            format!("SELECT id FROM pgmi.deferred_ddl WHERE slot = $1 AND stage = ANY ($2) ORDER BY stage <> 'index', id"),
             slot,
             due(stage)
         )),
@@ -116,8 +115,8 @@ fn pending_for(
 ) -> Result<Vec<i64>> {
     target.column(bind!(
         format!(
-            "SELECT id FROM pgmi.deferred_ddl WHERE slot = $1 AND source_oid = ANY ($3) AND {STAGE} = ANY ($2) \
-             ORDER BY {STAGE} <> 'index', id"
+            "SELECT id FROM pgmi.deferred_ddl WHERE slot = $1 AND source_oid = ANY ($3) AND stage = ANY ($2) \
+             ORDER BY stage <> 'index', id"
         ),
         slot,
         due(stage),
@@ -139,7 +138,7 @@ pub fn claim(target: &mut Transaction, slot: &str, ids: &[i64]) -> Result<Vec<De
     target.select(bind!(
         format!(
             "SELECT claimed.* FROM unnest($2::int[]) WITH ORDINALITY AS wanted (number, place), LATERAL ( \
-                 SELECT {COLUMNS}, {STAGE} AS stage FROM pgmi.deferred_ddl d WHERE slot = $1 AND id = number FOR UPDATE \
+                 SELECT {COLUMNS} FROM pgmi.deferred_ddl d WHERE slot = $1 AND id = number FOR UPDATE \
              ) AS claimed ORDER BY place"
         ),
         slot,
@@ -160,9 +159,10 @@ pub fn remove(target: &mut Transaction, slot: &str, ids: &[i64]) -> Result<()> {
 /// The parts of `--copy-schema` that wait, but for those of the database itself.
 pub fn of_schema(target: &mut Connection, slot: &str) -> Result<Vec<Deferred>> {
     let query = format!(
-        "SELECT {COLUMNS}, {STAGE} AS stage FROM pgmi.deferred_ddl d WHERE slot = $1 AND {STAGE} <> 'index' ORDER BY id"
+        "SELECT {COLUMNS} FROM pgmi.deferred_ddl d WHERE slot = $1 AND stage <> 'index' ORDER BY id"
     );
-    let mut found: Vec<Deferred> = target.select(bind!(query, slot))?;
+    let mut found: Vec<Deferred> =
+        schema::read(target, |target| target.select(bind!(query, slot)))?;
     found.retain(|row| {
         !row.script.object.as_ref().is_some_and(|object| object.is(SchemaObject::DATABASE))
     });
@@ -171,7 +171,7 @@ pub fn of_schema(target: &mut Connection, slot: &str) -> Result<Vec<Deferred>> {
 
 /// The tables that lack an index which was dropped for their load.
 pub fn lacking_indexes(target: &mut Connection, slot: &str) -> Result<Vec<SourceOid>> {
-    target.column(bind!(format!("SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl WHERE slot = $1 AND {STAGE} = 'index'"), slot))
+    target.column(bind!(format!("SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl WHERE slot = $1 AND stage = 'index'"), slot))
 }
 
 /// The ids of the scripts that wait for the rows and name a table, which DDL could change under them.
@@ -184,7 +184,7 @@ pub fn pending_named(target: &mut Connection, slot: &str) -> Result<Vec<i64>> {
     ))
 }
 
-/// Removes the scripts that give triggers and rules their true state, and returns them.
+/// Removes the scripts that give triggers and rules the states that they have on the source, and returns them.
 pub fn take_states(target: &mut Transaction, slot: &str) -> Result<Vec<String>> {
     let statement = "WITH taken AS (DELETE FROM pgmi.deferred_ddl WHERE slot = $1 AND stage = 'cutover' AND object->>'kind' = $2 \
                      AND script LIKE 'ALTER TABLE %' RETURNING *) SELECT coalesce(json_agg(script ORDER BY id), '[]') FROM taken";

@@ -5,12 +5,13 @@
 //! buffers and waits for the disk itself. A commit with an XID wakes the WAL writer to do that.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::model::error::Result;
-use crate::model::interrupt::{Every, Interrupt, TICK};
-use crate::pg::Connection;
+use pgmi_core::model::error::Result;
+
+use crate::pg::{Connection, Every, Interrupt, TICK};
 
 const BETWEEN_BEATS: Duration = Duration::from_millis(200);
 /// Smaller writes belong to transactions that commit soon enough themselves.
@@ -33,7 +34,8 @@ impl Activity {
 /// Ends only with an error.
 pub fn beat(mut target: Connection, activity: &Activity, interrupt: &Interrupt) -> Result<()> {
     target.interrupt_by(interrupt);
-    let (mut beats, mut busy_until) = (Every::new(BETWEEN_BEATS), Instant::now());
+    let mut beats = Every::new(BETWEEN_BEATS);
+    let mut busy_until = Instant::now();
     loop {
         interrupt.sleep(TICK)?;
         if activity.0.swap(false, Relaxed) {

@@ -1,8 +1,11 @@
 //! pgmi's advisory locks on the target. The first key is the kind, and the second a hash of the slot's
 //! name. Every release must use the same numbers.
 
-use crate::model::error::Result;
-use crate::pg::{Connection, Query, bind};
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::query::Query;
+
+use crate::pg::Connection;
 
 #[derive(Clone, Copy)]
 pub(super) enum LockKind {

@@ -1,12 +1,14 @@
 //! The notes in `pgmi.table_state`. Each says that the user has given up changes to its table, and lasts
 //! until a copy or a comparison shows the table to be right again.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::query::Query;
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashMap;
 
-use crate::model::error::Result;
-use crate::model::oid::SourceOid;
-use crate::pg::{Connection, Query, bind};
+use crate::pg::Connection;
 
 pub fn load(target: &mut Connection, slot: &str) -> Result<FxHashMap<SourceOid, String>> {
     let found: Vec<(SourceOid, String)> = target.column(bind!(

@@ -3,11 +3,12 @@
 //! A request counts only while the session that made it keeps its advisory lock, so a command that
 //! dies cannot leave replication paused.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
 use pgmi_wire::Lsn;
 
 use super::locks::LockKind;
-use crate::model::error::Result;
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 
 /// Apply every commit before this position, and no other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,9 +2,11 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use crate::model::error::{Error, Result};
-use crate::model::sql::literal;
-use crate::pg::{Connection, bind};
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql::literal;
+
+use crate::pg::{Connection, settle_workers};
 
 fn prefix(slot: &str) -> String {
     format!("pgmi:{slot}:")
@@ -36,7 +38,7 @@ pub fn new_name(slot: &str) -> String {
 
 /// Whether all parts of the last commit are visible. It waits for those on Citus workers.
 pub fn are_settled(target: &mut Connection, names: &[String]) -> Result<bool> {
-    target.settle_workers()?;
+    settle_workers(target)?;
     target.holds(bind!("NOT EXISTS (SELECT FROM pg_prepared_xacts WHERE gid = ANY ($1))", names))
 }
 

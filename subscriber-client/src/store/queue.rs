@@ -1,13 +1,15 @@
 //! The rows of `pgmi.queue`: the changes that wait while their table is copied.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::sql::literal;
 use pgmi_wire::{Cell, Lsn, Rows};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::oid::SourceOid;
-use crate::model::sql::literal;
-use crate::pg::{Connection, Query, Transaction, bind};
+use crate::pg::{Begin, Connection, Transaction};
 
 /// One reading takes no more rows, and none after this many bytes.
 const MAX_ROWS: usize = 1000;
@@ -15,7 +17,7 @@ const MAX_BYTES: usize = 2 << 20;
 
 /// A row's place among those of its table.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
-pub struct Key {
+pub struct QueueKey {
     pub lsn: Lsn,
     /// It counts from 1, so the default key comes before every row.
     pub part: i32,
@@ -23,7 +25,7 @@ pub struct Key {
 
 pub struct NewRow {
     pub table: SourceOid,
-    pub key: Key,
+    pub key: QueueKey,
     pub last_lsn: Lsn,
     pub source_time: i64,
     pub begins_with_truncate: bool,
@@ -50,9 +52,9 @@ impl NewRow {
 }
 
 /// Some of a table's rows, in order.
-pub struct Reading(Rows);
+pub struct QueueBatch(Rows);
 
-impl Reading {
+impl QueueBatch {
     pub fn count(&self) -> usize {
         self.0.len()
     }
@@ -67,19 +69,24 @@ impl Reading {
     }
 
     /// Each row's key and frames.
-    pub fn iter(&self) -> impl Iterator<Item = Result<(Key, &[u8])>> {
+    pub fn iter(&self) -> impl Iterator<Item = Result<(QueueKey, &[u8])>> {
         self.0.iter().map(|row| match row.cells().collect::<Vec<_>>()[..] {
             [Cell::Value(lsn), Cell::Value(part), Cell::Value(frames)] => {
                 let lsn = Lsn(u64::from_be_bytes(lsn.try_into().map_err(Error::unexpected)?));
                 let part = i32::from_be_bytes(part.try_into().map_err(Error::unexpected)?);
-                Ok((Key { lsn, part }, frames))
+                Ok((QueueKey { lsn, part }, frames))
             }
             _ => Err(Error::unexpected("a row of pgmi.queue lacks a column")),
         })
     }
 }
 
-pub fn read(target: &mut Connection, slot: &str, table: SourceOid, after: Key) -> Result<Reading> {
+pub fn read(
+    target: &mut Connection,
+    slot: &str,
+    table: SourceOid,
+    after: QueueKey,
+) -> Result<QueueBatch> {
     // The statistics of a queue are seldom right, and a sort would read all of it each time.
     target.run(&format!(
         "SET LOCAL enable_sort = off; COPY (SELECT lsn, part, frames FROM ( \
@@ -96,7 +103,7 @@ pub fn read(target: &mut Connection, slot: &str, table: SourceOid, after: Key) -
         rows.push_copy_tuple(row);
         Ok(())
     })?;
-    target.replies().map(|_| Reading(rows))
+    target.replies().map(|_| QueueBatch(rows))
 }
 
 /// Whether the row after this one goes on with the same transaction.
@@ -104,7 +111,7 @@ pub fn is_split_after(
     target: &mut Connection,
     slot: &str,
     table: SourceOid,
-    key: Key,
+    key: QueueKey,
 ) -> Result<bool> {
     target.holds(bind!(
         "EXISTS (SELECT FROM pgmi.queue this JOIN pgmi.queue next USING (slot, source_oid) \
@@ -118,7 +125,7 @@ pub fn is_split_after(
 }
 
 /// The statement that removes the rows after one key, up to another. It is safe under any `search_path`.
-pub fn removal(slot: &str, table: SourceOid, after: Key, last: Key) -> Query<'static> {
+pub fn removal(slot: &str, table: SourceOid, after: QueueKey, last: QueueKey) -> Query<'static> {
     bind!(
         "DELETE FROM pgmi.queue WHERE slot = $1 AND source_oid = $2 \
          AND (lsn, part) > ($3, $4) AND (lsn, part) <= ($5, $6)",
@@ -149,15 +156,15 @@ pub fn skip_to_truncate(
     table: SourceOid,
     since: Lsn,
 ) -> Result<bool> {
-    let last: Option<Key> = target.select_one(bind!(
+    let last: Option<QueueKey> = target.select_one(bind!(
         "SELECT lsn, part FROM pgmi.queue WHERE slot = $1 AND source_oid = $2 AND lsn >= $3 \
          AND begins_with_truncate ORDER BY lsn DESC, part DESC LIMIT 1",
         slot,
         table,
         since
     ))?;
-    let Some(Key { lsn, part }) = last else { return Ok(false) };
-    target.execute(removal(slot, table, Key::default(), Key { lsn, part: part - 1 }))?;
+    let Some(QueueKey { lsn, part }) = last else { return Ok(false) };
+    target.execute(removal(slot, table, QueueKey::default(), QueueKey { lsn, part: part - 1 }))?;
     Ok(true)
 }
 

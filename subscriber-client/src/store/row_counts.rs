@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::tally::Growth;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::model::error::Result;
-use crate::model::oid::TargetOid;
-use crate::model::tally::Growth;
-use crate::pg::{Connection, Query, bind};
+use crate::pg::Connection;
 
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 pub struct RowCount {

@@ -1,38 +1,21 @@
 //! Creating, migrating and removing the state tables.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::sql;
 use pgmi_wire::internal::STATE_TABLES;
 
-use super::access;
 use super::locks::LockKind;
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::sql;
+use super::migration::{self, NEWEST_VERSION};
 use crate::pg::default_privileges::Exchange;
-use crate::pg::{Connection, Transaction, bind};
+use crate::pg::{Begin, Connection, Transaction};
 use crate::source::other_subscribers;
 
-const NEWEST_VERSION: usize = 3;
 const CREATE: &str = concat!(
     include_str!("create.sql"),
     include_str!("create_syncs.sql"),
     include_str!("create_row_counts.sql")
 );
-/// For each older version: how many of `STATE_TABLES` it has, and the script that leads to the next.
-const MIGRATIONS: [(usize, &str); NEWEST_VERSION - 1] = [
-    (5, concat!(include_str!("from_version_1.sql"), include_str!("create_syncs.sql"))),
-    (8, concat!(include_str!("from_version_2.sql"), include_str!("create_row_counts.sql"))),
-];
-
-/// The tables that a state of this version has.
-fn tables_of(version: usize) -> &'static [&'static str] {
-    let migration = MIGRATIONS.get(version.saturating_sub(1));
-    &STATE_TABLES[..migration.map_or(STATE_TABLES.len(), |&(count, _)| count)]
-}
-
-/// Whether the target has the tables of copies and their queue, for a command that does not migrate.
-pub fn has_syncs(target: &mut Connection) -> Result<bool> {
-    Ok(version(target)? >= Some(2))
-}
-
 /// The version of the target's state tables, if it has any. Fails if a newer release made them.
 pub fn version(target: &mut Connection) -> Result<Option<usize>> {
     let is_there = "EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
@@ -40,7 +23,8 @@ pub fn version(target: &mut Connection) -> Result<Option<usize>> {
     if !target.holds(is_there)? {
         return Ok(None);
     }
-    let (user, side) = (target.user(), target.side());
+    let user = target.user();
+    let side = target.side();
     let found = target.query("SELECT max(version) FROM pgmi.version").map_err(|error| {
         let fix = format!(
             "on the {side}, run: GRANT ALL ON SCHEMA pgmi TO {user}; \
@@ -48,7 +32,8 @@ pub fn version(target: &mut Connection) -> Result<Option<usize>> {
         );
         error.hint_for(SqlState::INSUFFICIENT_PRIVILEGE, fix)
     })?;
-    let (found, newest) = (found.get(0)?, NEWEST_VERSION);
+    let found = found.get(0)?;
+    let newest = NEWEST_VERSION;
     if found > newest {
         return Err(Error::stop(
             format!(
@@ -85,7 +70,8 @@ fn check_may_create(target: &mut Connection) -> Result<()> {
     if reply.get(0)? {
         return Ok(());
     }
-    let (user, database) = (target.user(), sql::pretty(&reply.get::<String>(1)?));
+    let user = target.user();
+    let database = sql::pretty(&reply.get::<String>(1)?);
     let side = target.side();
     Err(Error::stop(
         format!("role {user} lacks the privilege to create pgmi's state tables on the {side}"),
@@ -120,33 +106,38 @@ fn lock(target: &mut Transaction) -> Result<()> {
 
 pub fn create_or_migrate(target: &mut Transaction) -> Result<()> {
     lock(target)?;
-    let found = version(target)?;
-    if found == Some(NEWEST_VERSION) {
-        return Ok(());
+    if let Some(version) = version(target)? {
+        return migration::migrate(target, version);
     }
+    let schema =
+        if target.holds("to_regnamespace('pgmi') IS NULL")? { "CREATE SCHEMA pgmi;" } else { "" };
     let no_defaults = Exchange::read(None, &[], target)?;
-    if found.is_none() {
-        let schema = if target.holds("to_regnamespace('pgmi') IS NULL")? {
-            "CREATE SCHEMA pgmi;"
-        } else {
-            ""
-        };
-        target.execute(&no_defaults.around(&format!("{schema}{CREATE}")))?;
-    } else if let Some(version) = found {
-        access::close(target)?;
-        for (_, script) in MIGRATIONS.iter().skip(version.saturating_sub(1)) {
-            target.execute(&no_defaults.around(script))?;
-        }
-        // The roles of other subscriptions need the new tables as they do the old ones.
-        let grants: Vec<String> = target.column(bind!(
-            "SELECT format('GRANT %s ON %s TO %s', privilege_type, $1::text, \
-                 CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) \
-             FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) WHERE oid = 'pgmi.table_state'::regclass",
-            sql::list(STATE_TABLES[tables_of(version).len()..].iter().map(|table| format!("pgmi.{table}")))
-        ))?;
-        target.execute(&grants.join("; "))?;
+    target.execute(&no_defaults.around(&format!("{schema}{CREATE}"))).map(drop)
+}
+
+/// Reads the state in its newest form, and changes nothing. A state of an earlier release is migrated for the
+/// reading, and that is rolled back. With no state, the result is empty.
+pub fn read<T: Default>(
+    target: &mut Connection,
+    work: impl FnOnce(&mut Connection) -> Result<T>,
+) -> Result<T> {
+    match version(target)? {
+        None => Ok(T::default()),
+        Some(NEWEST_VERSION) => work(target),
+        Some(_) => work(&mut *begin_trial(target)?),
     }
-    Ok(())
+}
+
+/// Begins a transaction in which the state has its newest form. It is for the caller to roll back.
+pub fn begin_trial(target: &mut Connection) -> Result<Transaction<'_>> {
+    if version(target)? < Some(NEWEST_VERSION) {
+        check_may_migrate(target)?;
+    }
+    let mut trial = target.begin()?;
+    // A client of the earlier release may be running, and must not queue behind these locks for long.
+    trial.execute("SET LOCAL lock_timeout = '2s'")?;
+    create_or_migrate(&mut trial)?;
+    Ok(trial)
 }
 
 /// As `create_or_migrate`, in a transaction of its own.
@@ -164,7 +155,7 @@ pub fn migrate(target: &mut Connection) -> Result<()> {
 pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
     let mut target = target.begin()?;
     lock(&mut target)?;
-    let tables = tables_of(version(&mut target)?.unwrap_or(NEWEST_VERSION));
+    let tables = STATE_TABLES;
     for table in tables.iter().filter(|&&table| table != "version") {
         target.execute(bind!(format!("DELETE FROM pgmi.{table} WHERE slot = $1"), slot))?;
     }

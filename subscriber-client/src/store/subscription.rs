@@ -1,20 +1,23 @@
 //! A subscription's row: its position, and the source that the position belongs to.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::options::SubscriptionOptions;
+use pgmi_core::model::query::{Json, Query};
+use pgmi_core::model::tally::Tally;
 use pgmi_wire::Lsn;
 use serde::Deserialize;
 
-use super::SubscriptionLock;
-use super::cutover::{Finished, IS_UNFINISHED, Phase};
+use super::cutover::{self, IS_UNFINISHED, Phase};
+use super::durable::run_durably;
+use super::migration::{IS_PARTIAL, NEWEST_VERSION};
 use super::schema;
-use crate::model::error::{Error, Result};
-use crate::model::options::SubscriptionOptions;
-use crate::model::tally::Tally;
-use crate::pg::settings::{Scope, durable_commits};
-use crate::pg::{Connection, Json, Query, Transaction, bind};
+use super::subscription_lock::SubscriptionLock;
+use crate::pg::{Connection, Transaction};
 
 /// A copy of the database has the same row, so its OID is a part of this.
 const IDENTITY: &str =
-    "to_json(s)->>'id' || '/' || (SELECT oid FROM pg_database WHERE datname = current_database())";
+    "id || '/' || (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 #[derive(Debug, Clone, Deserialize)]
 pub struct FollowedSource {
@@ -33,7 +36,7 @@ pub enum Origin {
 }
 
 #[derive(Debug, Clone, Deserialize)]
-pub struct Subscription {
+pub struct SubscriptionRow {
     pub slot: String,
     pub origin: Origin,
     /// Every commit before this is applied.
@@ -50,47 +53,32 @@ pub struct Subscription {
     pub options: SubscriptionOptions,
     pub conflicts: u64,
     pub missing_rows: u64,
-    /// `None` in a state of version 1.
-    pub ddl_statements: Option<u64>,
+    pub ddl_statements: u64,
     pub last_error: Option<String>,
     pub last_error_at: Option<String>,
     pub cutover: Option<Phase>,
     /// The drain point of a cutover that had no fence.
     pub cutover_lsn: Option<Lsn>,
-    /// It is equal only for this subscription in this database. `None` in a state of version 1 or 2.
-    pub identity: Option<String>,
+    /// It is equal only for this subscription in this database.
+    pub identity: String,
     /// The tables' records show every rewrite by a source transaction before this one.
     pub checked_xid: Option<u64>,
+    /// Whether `migration::complete` has yet to run for its tables.
+    pub has_partial_records: bool,
 }
 
-/// Makes the transaction's commit wait for the disk, and for standbys if the server's would. The
-/// first statement is for connections that have the user's `search_path`.
-fn durably<'a>(statement: Query<'a>) -> [Query<'a>; 3] {
-    let wait = bind!(format!("SELECT {}", durable_commits(Scope::Transaction)));
-    ["SELECT pg_catalog.set_config('search_path', '', true)".into(), wait, statement]
-}
-
-/// Returns the statement's row count.
-pub(super) fn run_durably(target: &mut Connection, statement: Query) -> Result<u64> {
-    Ok(target.run_all(durably(statement))?.pop().unwrap_or_default().rows)
-}
-
-impl Subscription {
+impl SubscriptionRow {
     pub fn load(target: &mut Connection, slot: &str) -> Result<Option<Self>> {
-        if schema::version(target)?.is_none() {
-            return Ok(None);
-        }
-        target.select_one(bind!(
-format!("SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
-             settings AS options, conflicts, missing_rows, last_error, last_error_at, to_json(s)->'schema_lsn' AS schema_lsn, \
-             to_json(s)->'ddl_statements' AS ddl_statements, to_json(s)->'cutover' AS cutover, to_json(s)->'cutover_lsn' AS cutover_lsn, \
-                 {IDENTITY} AS identity, \
-                 (to_json(s)->>'checked_xid')::int8 AS checked_xid, \
-             CASE WHEN system_id IS NULL THEN to_json('starts_over'::text) ELSE json_build_object('follows', \
-                 json_build_object('system_id', system_id, 'timeline', timeline, 'is_standby', from_standby)) END AS origin \
-             FROM pgmi.subscription s WHERE slot = $1"),
-slot
-))
+        let query = format!(
+            "SELECT slot, lsn AS applied_lsn, nullif(applied_lsn, '0/0') AS last_change_lsn, source_time, prepared, \
+                 settings AS options, conflicts, missing_rows, last_error, last_error_at, schema_lsn, ddl_statements, cutover, cutover_lsn, \
+                 {IDENTITY} AS identity, checked_xid::text::int8, \
+                 EXISTS (SELECT FROM pgmi.table_state WHERE slot = $1 AND {IS_PARTIAL}) AS has_partial_records, \
+                 CASE WHEN system_id IS NULL THEN to_json('starts_over'::text) ELSE json_build_object('follows', \
+                     json_build_object('system_id', system_id, 'timeline', timeline, 'is_standby', from_standby)) END AS origin \
+             FROM pgmi.subscription s WHERE slot = $1"
+        );
+        schema::read(target, |target| target.select_one(bind!(query, slot)))
     }
 
     /// Its `identity`, and where it is in words.
@@ -117,9 +105,8 @@ slot
 
     /// As `require`, for a command that writes to the state, and so needs its newest version.
     pub fn require_current(target: &mut Connection, slot: &str) -> Result<Self> {
-        let saved = Self::require(target, slot)?;
-        if saved.identity.is_some() {
-            return Ok(saved);
+        if schema::version(target)?.is_none_or(|version| version == NEWEST_VERSION) {
+            return Self::require(target, slot);
         }
         if SubscriptionLock::is_held_by_anyone(target, slot)? {
             return Err(Error::stop(
@@ -134,11 +121,14 @@ slot
     /// Fails if a cutover has ended the subscription, or has not yet given it a position.
     pub fn check_may_run(&self) -> Result<()> {
         match self.cutover {
-            Some(phase) if phase.is_finished() => Err(Error::fatal(Finished(self.slot.clone())).with_hint(
+            Some(phase) if phase.is_finished() => Err(cutover::finished(&self.slot).with_hint(
                 "remove it with pgmi drop, or after cutover --reverse go back with pgmi rollback",
             )),
             Some(Phase::ReversePreparing) => Err(Error::stop(
-                format!("slot {} is for the way back from a cutover that has not finished", self.slot),
+                format!(
+                    "slot {} is for the way back from a cutover that has not finished",
+                    self.slot
+                ),
                 "finish that one with pgmi cutover --fence --reverse, or undo it with pgmi cutover --abort",
             )),
             _ => Ok(()),
@@ -147,6 +137,10 @@ slot
 
     pub fn is_finished(&self) -> bool {
         self.cutover.is_some_and(Phase::is_finished)
+    }
+
+    pub fn starts_over(&self) -> bool {
+        matches!(self.origin, Origin::StartsOver)
     }
 
     /// Whether the target needs all DDL that the source has run since its position.
@@ -222,14 +216,9 @@ slot
 
     /// Fails if another subscription replays DDL into this database, since each would run every statement.
     pub fn check_alone_with_ddl(target: &mut Connection, slot: &str) -> Result<()> {
-        if schema::version(target)?.is_none() {
-            return Ok(());
-        }
-        let others: Vec<String> = target.column(bind!(
-            "SELECT slot FROM pgmi.subscription s WHERE slot <> $1 AND settings->'ddl' = 'true' \
-         AND coalesce(to_json(s)->>'cutover', '') NOT IN ('complete', 'finished')",
-            slot
-        ))?;
+        let others: Vec<String> = schema::read(target, |target| {
+            target.column(bind!(format!("SELECT slot FROM pgmi.subscription WHERE slot <> $1 AND settings->'ddl' = 'true' AND {IS_UNFINISHED}"), slot))
+        })?;
         let Some(other) = others.first() else { return Ok(()) };
         Err(Error::stop(
             format!(
@@ -310,11 +299,10 @@ slot
     }
 
     pub fn record_error(target: &mut Connection, slot: &str, error: &str) -> Result<()> {
-        if schema::version(target)?.is_some() {
-            // What a client meets once a cutover has finished is no fault. Version 1 lacks the column.
+        if schema::version(target)? == Some(NEWEST_VERSION) {
+            // What a client meets once a cutover has finished is no fault.
             let statement = format!(
-                "UPDATE pgmi.subscription s SET last_error = $2, last_error_at = now() \
-                 WHERE slot = $1 AND (SELECT {IS_UNFINISHED} FROM (SELECT to_json(s)->>'cutover') AS own (cutover))"
+                "UPDATE pgmi.subscription SET last_error = $2, last_error_at = now() WHERE slot = $1 AND {IS_UNFINISHED}"
             );
             run_durably(target, bind!(statement, slot, error))?;
         }

@@ -5,12 +5,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::TargetSession;
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+
 use super::heartbeat::{self, Activity};
 use super::locks::LockKind;
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::Task;
-use crate::pg::{Connection, Server, bind};
+use super::target_session::TargetSession;
+use crate::pg::{Connection, Server, Task, settle_workers};
 
 const RETRY: Duration = Duration::from_millis(20);
 /// A holder that sends no heartbeat for this long is taken to be gone.
@@ -52,7 +53,9 @@ impl SubscriptionLock {
             connection.execute(LockKind::StandIn.lock_shared(slot))?;
         }
         let holders = LockKind::Subscription.holders();
-        let (mut last_beat, mut beats, mut quiet_since) = (Vec::new(), 0, Instant::now());
+        let mut last_beat = Vec::new();
+        let mut beats = 0;
+        let mut quiet_since = Instant::now();
         let mut is_waiting = false;
         while !LockKind::Subscription.try_lock(&mut connection, slot)? {
             let is_stand_in =
@@ -89,7 +92,8 @@ impl SubscriptionLock {
         if is_waiting {
             connection.execute(LockKind::Waiting.unlock_shared(slot))?;
         }
-        let (pid, activity) = (connection.backend_pid(), Activity::default());
+        let pid = connection.backend_pid();
+        let activity = Activity::default();
         let reported = activity.clone();
         let heartbeat =
             Task::spawn(&target.interrupt, move |own| heartbeat::beat(connection, &reported, &own));
@@ -125,13 +129,17 @@ impl SubscriptionLock {
             kind: LockKind::Session,
         };
         session.check(&mut connection)?;
-        while !LockKind::Session.try_lock(&mut connection, slot)? {
-            connection.end_backends(bind!(LockKind::Session.holders(), slot), Duration::ZERO)?;
-            target.interrupt.sleep(RETRY)?;
-        }
+        target.interrupt.wait_until(RETRY, || {
+            let is_taken = LockKind::Session.try_lock(&mut connection, slot)?;
+            if !is_taken {
+                connection
+                    .end_backends(bind!(LockKind::Session.holders(), slot), Duration::ZERO)?;
+            }
+            Ok(is_taken)
+        })?;
         session.join(&mut connection)?;
         connection.execute(LockKind::Session.unlock(slot))?;
-        connection.settle_workers()?;
+        settle_workers(&mut connection)?;
         Ok((session, connection))
     }
 }

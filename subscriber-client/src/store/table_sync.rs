@@ -1,16 +1,18 @@
 //! The rows of `pgmi.table_sync` and `pgmi.copied_range`: how far each copy is.
 
+use pgmi_core::bind;
+use pgmi_core::model::blocks::{self, BlockRange};
+use pgmi_core::model::error::Result;
+use pgmi_core::model::fingerprint::Fingerprint;
+use pgmi_core::model::oid::{SourceOid, TargetOid};
+use pgmi_core::model::progress::SyncProgress;
+use pgmi_core::model::query::{Json, Query};
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::queue;
-use crate::model::blocks::{self, BlockRange};
-use crate::model::error::Result;
-use crate::model::fingerprint::Fingerprint;
-use crate::model::oid::{SourceOid, TargetOid};
-use crate::model::progress::SyncProgress;
-use crate::pg::{Connection, Json, Query, Transaction, bind};
+use crate::pg::{Connection, Transaction};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TableSync {

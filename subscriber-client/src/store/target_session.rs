@@ -3,12 +3,13 @@
 
 use std::time::Duration;
 
-use super::Activity;
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::settings::{Scope, durable_commits};
+
+use super::heartbeat::Activity;
 use super::locks::LockKind;
-use crate::model::error::{Error, Result};
-use crate::model::interrupt::{Interrupt, TICK};
-use crate::pg::settings::{Scope, durable_commits};
-use crate::pg::{Connection, Server, bind};
+use crate::pg::{Connection, Interrupt, Server, TICK, Task, settle_workers};
 
 #[derive(Clone)]
 pub struct TargetSession {
@@ -32,11 +33,14 @@ impl TargetSession {
 
     /// Ends those that an earlier client or a failure has left, whose COMMIT may still be on its way.
     pub fn end_sync_connections(&self, control: &mut Connection) -> Result<()> {
-        while LockKind::Sync.is_held(control, &self.slot)? {
-            control.end_backends(bind!(LockKind::Sync.holders(), self.slot), Duration::ZERO)?;
-            self.target.interrupt.sleep(TICK)?;
-        }
-        control.settle_workers()
+        self.target.interrupt.wait_until(TICK, || {
+            let is_held = LockKind::Sync.is_held(control, &self.slot)?;
+            if is_held {
+                control.end_backends(bind!(LockKind::Sync.holders(), self.slot), Duration::ZERO)?;
+            }
+            Ok(!is_held)
+        })?;
+        settle_workers(control)
     }
 
     pub fn connect(&self) -> Result<Connection> {
@@ -45,13 +49,17 @@ impl TargetSession {
         Ok(connection)
     }
 
+    pub fn connect_in_background(&self) -> Task<Connection> {
+        let session = self.clone();
+        Task::spawn(&self.target.interrupt, move |own| session.interrupted_by(&own).connect())
+    }
+
     /// Commits there do not wait for the disk. Nothing is acknowledged before a later one has.
     pub fn join(&self, connection: &mut Connection) -> Result<()> {
-        // Citus has its workers commit next, so a commit that a crash undid would leave rows without their position.
-        let commits = if connection.loads_citus {
-            bind!(format!("SELECT {}", durable_commits(Scope::Session)))
-        } else {
+        let commits = if connection.dialect().may_commit_asynchronously() {
             "SET synchronous_commit = off".into()
+        } else {
+            bind!(format!("SELECT {}", durable_commits(Scope::Session)))
         };
         connection.run_all([commits, self.kind.lock_shared(&self.slot)])?;
         connection.silence_event_triggers()?;

@@ -3,22 +3,24 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
+use pgmi_core::model::captured::OLD_ROWS_VALUE;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::settings::{self, INDEX_SCANS_ONLY, Scope};
+use pgmi_core::model::sql::{self, TableName};
+use pgmi_core::model::types::{self, Type};
+use pgmi_core::sql::equality::{self, DefaultEquality, Equality};
+use pgmi_core::sql::{TargetTable, UniqueExpressions};
+use pgmi_core::tables::TargetNames;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
-use super::code::Code;
-use super::distribution::Distribution;
-use super::equality::{self, DefaultEquality, Equality};
-use super::{TargetTable, description};
-use crate::model::captured::OLD_ROWS_VALUE;
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::name_map::NameMap;
-use crate::model::oid::TargetOid;
-use crate::model::sql::{self, TableName};
-use crate::model::table::TargetNames;
-use crate::pg::settings::{self, INDEX_SCANS_ONLY, Scope};
-use crate::pg::types::{self, Type};
-use crate::pg::{Connection, bind};
+use super::dialect::read_dialects;
+use super::{code, description};
+use crate::pg::Connection;
 
 /// A statement names no more tables than this, since it locks each.
 pub const TABLES_PER_STATEMENT: usize = 100;
@@ -31,17 +33,17 @@ pub struct Catalog {
     class_equalities: FxHashMap<u32, Equality>,
     /// A digest of the replica triggers and rules, from before the descriptions were read.
     triggers: Option<String>,
-    source_major: i32,
+    source: Capabilities,
 }
 
 impl Catalog {
-    pub fn new(source_major: i32) -> Self {
+    pub fn new(source: Capabilities) -> Self {
         Self {
             tables: FxHashMap::default(),
             default_equalities: FxHashMap::default(),
             class_equalities: FxHashMap::default(),
             triggers: None,
-            source_major,
+            source,
         }
     }
 
@@ -120,13 +122,13 @@ impl Catalog {
             "SELECT atttypid FROM pg_attribute WHERE attrelid = ANY ($1) AND attnum > 0",
             oids
         );
-        let [members, columns] = description::queries(&oids, target.major_version());
+        let [members, columns] = description::queries(&oids, target.capabilities());
         let replies = target.run_all([
             INDEX_SCANS_ONLY.into(),
             members,
             columns,
             types::query(column_types),
-            Code::query(&oids, false),
+            code::query(&oids, false),
         ])?;
         let [_, members, columns, types, code] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
@@ -139,17 +141,18 @@ impl Catalog {
             .flat_map(|index| index.keys.iter().flatten());
         let scalars = types.values().flat_map(|kind| kind.scalars.iter().copied());
         self.load_equalities(target, scalars.collect(), classes.map(|key| key.class).collect())?;
-        let mut code = Code::parse(code)?;
-        let mut distributions = Distribution::read(&oids, target)?;
+        let mut code = code::parse(code)?;
+        let mut dialects = read_dialects(&oids, target)?;
         // Before 17, the binary form of an infinite interval reads as a finite one.
-        let misreads_intervals = self.source_major >= 17 && target.major_version() < 17;
+        let misreads_intervals =
+            self.source.has_infinite_intervals && !target.capabilities().has_infinite_intervals;
         let share = |(oid, mut kind): (u32, Type)| {
             kind.is_portable &= !(misreads_intervals && kind.contains_any_of(&["interval"]));
             (oid, Arc::new(kind))
         };
         let types: FxHashMap<u32, Arc<Type>> = types.into_iter().map(share).collect();
         for mut table in tables {
-            table.distribution = distributions.remove(&table.oid);
+            table.dialect = dialects.remove(&table.oid).unwrap_or_default();
             table.code = code.remove(&table.oid);
             for key in (table.unique_indexes.iter_mut().chain(&mut table.other_indexes))
                 .flat_map(|index| index.keys.iter_mut().flatten())
@@ -264,4 +267,29 @@ pub fn read_old_rows_values(
     );
     let found: Vec<(TargetOid, String, Option<String>)> = target.column(bind!(query, tables))?;
     Ok(found.into_iter().map(|(table, column, value)| ((table, column), value)).collect())
+}
+
+/// It runs under the user's `search_path`, since planning can inline the function of an index.
+pub fn count_rows(table: &TargetTable, target: &mut Connection) -> Result<u64> {
+    let user_path = settings::user_search_path(Scope::Transaction);
+    let count = format!("SELECT pg_catalog.count(*) FROM {}", table.own_rows());
+    let replies =
+        target.run(&format!("SELECT {user_path}; {count}; SET LOCAL search_path = ''"))?;
+    replies.get(1).ok_or_else(|| Error::unexpected("too few results"))?.get(0)
+}
+
+/// Printing an expression locks its table, so this must run on the connection that writes.
+pub fn read_unique_expressions(
+    table: &TargetTable,
+    writer: &mut Connection,
+) -> Result<UniqueExpressions> {
+    let query = format!(
+        include_str!("unique_expressions.sql"),
+        equality =
+            equality::of_class("i.indclass[k]", "nullif(i.indcollation[k], 0)::regcollation")
+    );
+    writer
+        .select_deparsed(bind!(query, table.oid))?
+        .pop()
+        .ok_or_else(|| Error::unexpected("no row"))
 }

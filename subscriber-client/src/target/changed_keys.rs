@@ -3,13 +3,13 @@
 //! The table that is being copied may have no index, so one scan finds all their rows. Keys are
 //! compared as text: an equality that is coarser than the source's would take rows that did not change.
 
+use pgmi_core::model::error::Result;
+use pgmi_core::model::settings::ValueSetting;
+use pgmi_core::model::sql::{self, ident, literal};
+use pgmi_core::sql::{RelationMapping, TargetColumn, put_binary, put_text_row};
 use pgmi_wire::Cell;
 
-use super::copy_format::{put_binary, put_text_row};
-use super::{RelationMapping, TargetColumn, Writer};
-use crate::model::error::Result;
-use crate::model::sql::{self, ident, literal};
-use crate::pg::settings::ValueSetting;
+use super::writer::Writer;
 
 const TABLE: &str = "pg_temp.pgmi_changed_keys";
 /// This many keys go to the source in one query.
@@ -22,7 +22,7 @@ pub struct ChangedKeys<'a> {
 }
 
 impl<'a> ChangedKeys<'a> {
-    /// `key` has the places of the key's columns among the mapping's.
+    /// `key` has the indexes of the key's columns among the mapping's.
     pub fn create(
         mapping: &'a RelationMapping,
         key: &[usize],
@@ -34,7 +34,7 @@ impl<'a> ChangedKeys<'a> {
                 .enumerate()
                 .map(|(at, &index)| format!("k{at} {}", mapping.staged_type(index))),
         );
-        writer.turn_to_with(mapping, &ValueSetting::ALL)?;
+        writer.prepare_with_settings(mapping, &ValueSetting::ALL)?;
         writer.execute(&format!("CREATE TEMPORARY TABLE {TABLE} ({columns}) ON COMMIT DROP"))?;
         Ok(keys)
     }
@@ -56,22 +56,22 @@ impl<'a> ChangedKeys<'a> {
         }
         // No mapping has these ids.
         let id = u64::MAX - u64::from(is_text);
-        if writer.pipeline.open_copy().is_none_or(|copy| copy.mapping != id) {
+        if writer.pipeline().open_copy().is_none_or(|copy| copy.mapping != id) {
             let format = if is_text { "text" } else { "binary" };
             let statement = format!("COPY {TABLE} FROM STDIN (FORMAT {format})");
-            writer.pipeline.start_copy(&statement, id, !is_text)?;
+            writer.pipeline().start_copy(&statement, id, !is_text)?;
         }
-        writer.pipeline.write_copy(&data)
+        writer.pipeline().write_copy(&data)
     }
 
     /// The condition for the rows `t` that have one of the keys. It needs pgmi's fixed settings.
     pub fn condition(&self) -> String {
         let sent = self.each(|at, _| format!("k{at}"));
         let stored = self.each(|_, column| format!("t.{}", ident(&column.name)));
-        // Citus refuses text forms in a write, so its keys must be of types whose equality is exact.
-        match self.mapping.table.is_of_citus() {
-            true => format!("({stored}) IN (SELECT {sent} FROM {TABLE})"),
-            false => format!(
+        // Without their text forms, the keys must be of types whose equality is exact.
+        match self.mapping.table.dialect.compares_text_in_writes() {
+            false => format!("({stored}) IN (SELECT {sent} FROM {TABLE})"),
+            true => format!(
                 "ROW({stored})::text COLLATE \"C\" IN (SELECT ROW({sent})::text FROM {TABLE})"
             ),
         }
@@ -100,7 +100,7 @@ impl<'a> ChangedKeys<'a> {
     /// Some of the keys, none of them twice. For each column it gives an array of the values as text, in
     /// the `encoding` that `open_lists` got and then in base64.
     pub fn next_list(&self, writer: &mut Writer) -> Result<Option<Vec<String>>> {
-        writer.turn_to_with(self.mapping, &ValueSetting::ALL)?;
+        writer.prepare_with_settings(self.mapping, &ValueSetting::ALL)?;
         let reply = writer.connection()?.query("FETCH pgmi_key_lists")?;
         if reply.rows == 0 {
             return writer.execute("CLOSE pgmi_key_lists").map(|_| None);

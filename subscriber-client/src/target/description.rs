@@ -1,15 +1,17 @@
 //! Builds the descriptions of tables from the rows of `members.sql` and `columns.sql`.
 
+use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
+use pgmi_core::model::dialect::Dialect;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::query::Query;
+use pgmi_core::model::sql::TableName;
+use pgmi_core::sql::{Index, IndexKey, Member, MemberKind, TargetColumn, TargetTable, Triggers};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::table::{Index, IndexKey, Member, MemberKind, TargetColumn, TargetTable};
-use crate::model::error::{Error, Result};
-use crate::model::oid::TargetOid;
-use crate::model::sql::TableName;
-use crate::pg::{Query, Reply, bind};
-
-use super::table::Triggers;
+use crate::pg::Reply;
 
 #[derive(Deserialize)]
 struct MemberRow {
@@ -61,8 +63,8 @@ struct IndexRow {
 }
 
 /// The statements whose replies `parse` takes.
-pub(super) fn queries(oids: &[TargetOid], major: i32) -> [Query<'static>; 2] {
-    let nulls_collide = if major >= 15 { "indnullsnotdistinct" } else { "false" };
+pub(super) fn queries(oids: &[TargetOid], target: Capabilities) -> [Query<'static>; 2] {
+    let nulls_collide = if target.has_nulls_not_distinct { "indnullsnotdistinct" } else { "false" };
     let members = format!(include_str!("members.sql"), nulls_collide = nulls_collide);
     [bind!(members, oids), bind!(include_str!("columns.sql"), oids)]
 }
@@ -74,9 +76,11 @@ pub(super) fn parse(members: &Reply, columns: &Reply) -> Result<Vec<TargetTable>
         by_table.entry(column.table_oid).or_default().push(column);
     }
     let (members, mut indexes) = (members.records::<MemberRow>()?, members.records::<IndexRow>()?);
-    let (mut tables, mut first) = (FxHashMap::<TargetOid, TargetTable>::default(), 0);
+    let mut tables = FxHashMap::<TargetOid, TargetTable>::default();
+    let mut first = 0;
     for rows in members.chunk_by(|a, b| (a.root, a.oid) == (b.root, b.oid)) {
-        let (row, indexes) = (&rows[0], &mut indexes[first..first + rows.len()]);
+        let row = &rows[0];
+        let indexes = &mut indexes[first..first + rows.len()];
         first += rows.len();
         indexes.sort_by_key(|i| (!i.is_replica_identity, !i.is_primary, i.index_oid));
         let table = (tables.entry(row.root))
@@ -100,13 +104,14 @@ fn new_table(row: &MemberRow, mut columns: Vec<TargetColumn>) -> TargetTable {
         other_indexes: Vec::new(),
         triggers: None,
         has_rules: false,
-        distribution: None,
+        dialect: Dialect::Postgres,
         code: None,
     }
 }
 
 fn add_member(table: &mut TargetTable, row: &MemberRow, indexes: &[IndexRow]) -> Result<()> {
-    let (is_root, mut identity_key) = (row.oid == table.oid, None);
+    let is_root = row.oid == table.oid;
+    let mut identity_key = None;
     for described in indexes.iter().filter(|index| index.index_oid.is_some()) {
         let index = described.index(table, is_root)?;
         if table.is_partitioned && index.is_identity && index.is_immediate {

@@ -1,47 +1,39 @@
-//! Writing rows into the target's tables. The stream and the first copy both end here.
+//! Reading the target's catalog, and sending it statements. The stream, the queue, copies and repairs all end here.
+//!
+//! A `Catalog` caches the descriptions of tables. A `Writer` is one connection with its transaction and its settings.
+//! It sends statements in a pipeline, each with the row count that it must have, so an error may come from an earlier
+//! statement than the last. After any error, roll the writer back.
+//!
+//! Binary COPY checks no types. So the client compares the binary signatures of both sides' types, and checks them again
+//! under the table's lock before each COPY.
+//!
+//! `code` decides which tables run an ordinary role's code, and `restricted_writes` writes those with only that role's
+//! rights. `replacement` replaces a table's rows by writing only those that differ, and `emptying` alone empties a table.
 
 mod catalog;
 mod changed_keys;
 pub mod code;
-mod conversion;
-mod copy_format;
+pub mod converted_values;
 mod description;
-mod distribution;
-mod equality;
-mod key_range;
-mod make_way;
-mod mapping;
-mod not_valid;
+mod dialect;
+pub mod emptying;
+pub mod inserts;
+pub mod not_valid;
 mod pipeline;
 mod rebuildable_indexes;
 pub mod replacement;
-mod row_lookup;
-mod row_set;
-mod set_lookups;
-mod set_rules;
-mod set_statements;
-mod set_writer;
-mod sharded_sets;
-mod statements;
-mod table;
-mod upsert;
+mod restricted_writes;
+pub mod rows;
+mod set_sender;
+pub mod set_writer;
+pub mod upsert;
 mod writer;
 
-pub use catalog::{Catalog, TABLES_PER_STATEMENT, find_empty, read_names, read_old_rows_values};
-pub use changed_keys::ChangedKeys;
-pub use conversion::{Conversion, is_narrower};
-pub use distribution::Distribution;
-pub use key_range::integer;
-pub use mapping::{OnMissing, RelationMapping, SchemaMismatch, spread};
-pub use not_valid::NotValid;
-pub use pipeline::{Expect, UnexpectedRows};
-pub use rebuildable_indexes::RebuildableIndex;
-pub use row_lookup::is_exact;
-pub use row_set::{Place, RowSet};
-#[cfg(test)]
-pub use set_rules::OtherUnique;
-pub use set_rules::{FindBy, SetRules};
-pub use set_writer::FoundBy;
-pub use statements::Kind;
-pub use table::{MemberKind, TargetColumn, TargetTable};
-pub use writer::{ChangedValue, Emptied, IdentityColumns, Writer, truncate_statements};
+pub use self::catalog::{
+    Catalog, TABLES_PER_STATEMENT, count_rows, find_empty, read_names, read_old_rows_values,
+};
+pub use self::changed_keys::ChangedKeys;
+pub use self::dialect::{begin_on_workers, is_shard_condition};
+pub use self::pipeline::Expect;
+pub use self::rebuildable_indexes::RebuildableIndex;
+pub use self::writer::Writer;

@@ -5,15 +5,16 @@
 //! NOT VALID as it was. Both happen in the transaction that writes the row, so no other session sees
 //! the constraint missing, and a crash leaves nothing to restore.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::query::Query;
+use pgmi_core::model::settings::{self, Scope};
+use pgmi_core::model::sql::{ident, pretty};
+use pgmi_core::sql::TargetTable;
 use serde::Deserialize;
 
-use super::TargetTable;
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::sql::{ident, pretty};
-use crate::pg::Query;
-use crate::pg::restricted;
-use crate::pg::settings::{self, Scope};
-use crate::pg::{Connection, bind};
+use super::writer::Writer;
+use crate::pg::{Begin, Connection, restricted};
 
 #[derive(Deserialize)]
 pub struct NotValid {
@@ -111,10 +112,8 @@ impl NotValid {
                     format!("ROW(t.*)::text::{} IS NOT DISTINCT FROM NULL", table.name.quoted())
                 }
             };
-            let (own_settings, query) = (
-                settings::user_settings(Scope::Transaction),
-                format!("SELECT 1 FROM {} t WHERE {is_broken} LIMIT 1", table.own_rows()),
-            );
+            let own_settings = settings::user_settings(Scope::Transaction);
+            let query = format!("SELECT 1 FROM {} t WHERE {is_broken} LIMIT 1", table.own_rows());
             let found = match table.restriction(|_| true)? {
                 Some(own) => {
                     let all = [bind!(own_settings)]
@@ -135,4 +134,26 @@ impl NotValid {
         }
         Ok(())
     }
+}
+
+/// Runs `work` so that the old rows which it writes get past the table's NOT VALID constraints.
+pub fn past_not_valid<T>(
+    writer: &mut Writer,
+    table: &TargetTable,
+    work: impl FnOnce(&mut Writer) -> Result<T>,
+) -> Result<T> {
+    if !table.may_have_not_valid() {
+        return work(writer);
+    }
+    let user = writer.connection()?.user();
+    let (dropped, kept): (Vec<NotValid>, Vec<NotValid>) =
+        NotValid::of(table, writer.connection()?)?.into_iter().partition(NotValid::can_be_dropped);
+    dropped.iter().try_for_each(|constraint| writer.alter(constraint, NotValid::drop))?;
+    let value = work(writer).and_then(|value| writer.finish().map(|_| value)).map_err(|error| {
+        kept.iter()
+            .find(|constraint| constraint.raised(&error))
+            .map_or(error, |constraint| constraint.refusal(table, &user))
+    })?;
+    dropped.iter().try_for_each(|constraint| writer.alter(constraint, NotValid::restore))?;
+    Ok(value)
 }

@@ -5,14 +5,17 @@ use std::ffi::{CStr, CString};
 use std::iter::repeat_n;
 use std::sync::Arc;
 
+use pgmi_core::model::capabilities::Capabilities;
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::query::Query;
+use pgmi_core::model::sql::literal;
+use pgmi_core::sql::set_lookups::Holders;
+use pgmi_core::sql::{
+    BINARY_HEADER, BINARY_TRAILER, NEW_CODE, Parameter, Restriction, RowStatement, SetWrite,
+    TEXT_OID,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::code::{NEW_CODE, Restriction};
-use super::copy_format::{BINARY_HEADER, BINARY_TRAILER};
-use super::set_writer::SetKind;
-use super::statements::{Kind, Parameter, TEXT_OID};
-use crate::model::error::{Error, Result};
-use crate::model::sql::literal;
 use crate::pg::{Connection, Reply, restricted};
 use crate::store::Activity;
 
@@ -25,18 +28,6 @@ const MAX_USED_ONCE: usize = 16 * MAX_PREPARED;
 
 /// Smaller statements are left to gather in libpq's buffer.
 const PROMPT_BYTES: usize = 8 << 10;
-
-/// A statement found other rows than its changes were planned for.
-#[derive(Debug)]
-pub struct UnexpectedRows;
-
-impl std::fmt::Display for UnexpectedRows {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the target's rows are not as the changes expect them")
-    }
-}
-
-impl std::error::Error for UnexpectedRows {}
 
 /// What is to become of a statement's reply.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,9 +51,9 @@ pub type Sql = (String, Vec<u32>);
 
 /// What a prepared statement is known by.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Key {
+pub enum StatementKey {
     /// A mapping, a kind, and the cells that are unchanged.
-    Row(u64, Kind, Vec<usize>),
+    Row(u64, RowStatement, Vec<usize>),
     Set(u64, SetKind, Vec<usize>),
     Fixed(&'static str),
 }
@@ -81,16 +72,16 @@ pub struct OpenCopy {
 pub struct Pipeline {
     connection: Connection,
     activity: Activity,
-    prepared: FxHashMap<Key, Arc<Prepared>>,
+    prepared: FxHashMap<StatementKey, Arc<Prepared>>,
     /// The statements that have run without a name. Keeping a plan pays only from the second use on.
-    used_once: FxHashSet<Key>,
+    used_once: FxHashSet<StatementKey>,
     next_name: u64,
     copy: Option<OpenCopy>,
     /// One for each queued statement.
     expected: Vec<Expect>,
     kept: Vec<Reply>,
     /// The statements that exist only if what is queued succeeds.
-    unconfirmed: Vec<Key>,
+    unconfirmed: Vec<StatementKey>,
     unsent_bytes: usize,
     /// The statements that wait in the server's settings, to run as another role before anything else does.
     stored: Option<Stored>,
@@ -120,8 +111,8 @@ impl Pipeline {
         }
     }
 
-    pub fn major_version(&self) -> i32 {
-        self.connection.major_version()
+    pub fn capabilities(&self) -> Capabilities {
+        self.connection.capabilities()
     }
 
     /// The connection, once all that was queued has run.
@@ -145,17 +136,17 @@ impl Pipeline {
         for (reply, expect) in replies.into_iter().zip(expected) {
             match expect {
                 Expect::Rows(rows) if rows != reply.rows => {
-                    return Err(Error::fatal(UnexpectedRows));
+                    return Err(Error::unexpected_rows());
                 }
                 Expect::Flags { set, clear }
                     if !reply.flags().eq(repeat_n(true, set).chain(repeat_n(false, clear))) =>
                 {
-                    return Err(Error::fatal(UnexpectedRows));
+                    return Err(Error::unexpected_rows());
                 }
                 Expect::Kept => self.kept.push(reply),
                 Expect::Restricted => {
                     last = Reply::default();
-                    last.rows = reply.get(0).map_err(|_| Error::fatal(UnexpectedRows))?;
+                    last.rows = reply.get(0).map_err(|_| Error::unexpected_rows())?;
                 }
                 _ => last = reply,
             }
@@ -187,7 +178,7 @@ impl Pipeline {
     /// The statement must be sent before another is prepared.
     pub fn prepare(
         &mut self,
-        key: Key,
+        key: StatementKey,
         build: impl FnOnce() -> (Sql, Vec<Parameter>),
     ) -> Result<Arc<Prepared>> {
         self.run_stored()?;
@@ -204,7 +195,8 @@ impl Pipeline {
         }
         // Dropping the oldest would miss every time that more tables than fit take turns.
         if self.prepared.len() >= MAX_PREPARED {
-            let any = self.prepared.extract_if(|key, _| !matches!(key, Key::Fixed(_))).next();
+            let any =
+                self.prepared.extract_if(|key, _| !matches!(key, StatementKey::Fixed(_))).next();
             if let Some((_, dropped)) = any {
                 self.prepare_once((
                     format!("DEALLOCATE {}", dropped.name.to_string_lossy()),
@@ -280,8 +272,8 @@ impl Pipeline {
     /// A call that starts with a dash does not count as the last one.
     fn store_text(&mut self, stored: &mut Stored, statement: &str) -> Result<()> {
         stored.calls += 1;
-        let (setting, call) =
-            (literal(restricted::setting(stored.calls)), literal(format!("-:{statement}")));
+        let setting = literal(restricted::setting(stored.calls));
+        let call = literal(format!("-:{statement}"));
         self.send_once(
             format!("SELECT FROM pg_catalog.set_config({setting}, {call}, true)"),
             Expect::Anything,
@@ -361,4 +353,45 @@ impl Pipeline {
         }
         self.connection.end_copy(false).map(drop)
     }
+
+    /// Queues a statement whose parameters must be ASCII.
+    pub fn queue_query(&mut self, query: Query, expect: Expect) -> Result<()> {
+        let prepared = self.prepare_once((query.text.into(), Vec::new()))?;
+        self.send(&prepared.name, &as_bytes(&query.parameters), false, expect)
+    }
+
+    /// Queues a statement that is run often, with parameters in binary form.
+    pub fn queue_binary(&mut self, sql: &'static str, parameters: &[Vec<u8>]) -> Result<()> {
+        let values: Vec<Option<&[u8]>> = parameters.iter().map(|value| Some(&value[..])).collect();
+        let prepared = self.prepare_fixed(sql)?;
+        self.send(&prepared.name, &values, true, Expect::Anything)
+    }
+
+    /// Queues a statement that is run often.
+    pub fn queue_fixed(
+        &mut self,
+        sql: &'static str,
+        parameters: &[Option<String>],
+        expect: Expect,
+    ) -> Result<()> {
+        let prepared = self.prepare_fixed(sql)?;
+        self.send(&prepared.name, &as_bytes(parameters), false, expect)
+    }
+
+    fn prepare_fixed(&mut self, sql: &'static str) -> Result<Arc<Prepared>> {
+        self.prepare(StatementKey::Fixed(sql), || ((sql.into(), Vec::new()), Vec::new()))
+    }
+}
+
+fn as_bytes(parameters: &[Option<String>]) -> Vec<Option<&[u8]>> {
+    parameters.iter().map(|value| value.as_ref().map(String::as_bytes)).collect()
+}
+
+/// What a prepared statement for a set is known by, beside its mapping and its unchanged cells.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum SetKind {
+    Write(SetWrite),
+    Upsert,
+    FindKeys,
+    FindHolders(usize, Holders),
 }

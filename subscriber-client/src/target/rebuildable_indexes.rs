@@ -1,10 +1,11 @@
 //! The indexes that a load may drop, to build them after its rows.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::sql::TargetTable;
 use serde::Deserialize;
 
-use super::TargetTable;
-use crate::model::error::Result;
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 
 #[derive(Deserialize)]
 pub struct RebuildableIndex {

@@ -7,17 +7,20 @@
 //!
 //! Rows and keys are compared as text, which every type has, and which tells 2.5 from 2.50.
 
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::settings::ValueSetting;
+use pgmi_core::model::sql::{self, ident};
+use pgmi_core::sql::{RelationMapping, TargetColumn, TargetTable, all_columns};
+use pgmi_core::tables::{
+    CopyMethod, Permission, RowDifference, RowFacts, TableRecord, may_replace,
+};
 use pgmi_wire::Rows;
 use serde::Deserialize;
 
-use super::copy_format::all_columns;
-use super::{Distribution, RelationMapping, TargetColumn, TargetTable, Writer};
-use crate::model::error::{Error, Result};
-use crate::model::replacement::{Difference, Facts, Permission, may_replace};
-use crate::model::sql::{self, ident};
-use crate::model::table::{CopyMethod, TableRecord};
+use super::catalog::count_rows;
+use super::writer::Writer;
+use super::{converted_values, restricted_writes};
 use crate::pg::Connection;
-use crate::pg::settings::ValueSetting;
 use crate::store::{row_counts, tables};
 
 /// The source's rows, the digests of the target's, those that differ, and the own values of these.
@@ -31,13 +34,13 @@ const COPY_ID: u64 = u64::MAX - 2;
 
 /// Adds what the target's catalog and state say of a table, but for the number of its rows.
 pub fn read_facts(
-    known: Facts,
+    known: RowFacts,
     table: &TargetTable,
     is_sent: impl Fn(&str) -> bool,
     slot: &str,
     control: &mut Connection,
-) -> Result<Facts> {
-    Ok(Facts {
+) -> Result<RowFacts> {
+    Ok(RowFacts {
         is_shared: !tables::shared(control, slot, &[table.oid])?.is_empty(),
         written_rows: row_counts::written_rows(control, slot, table.oid)?,
         alters_rows: table.alters_rows(),
@@ -56,9 +59,9 @@ pub fn may_empty(
     let is_sent = |name: &str| {
         record.source.columns.as_ref().is_none_or(|all| all.iter().any(|own| own.name == name))
     };
-    let mut facts = read_facts(Facts::default(), table, is_sent, slot, control)?;
+    let mut facts = read_facts(RowFacts::default(), table, is_sent, slot, control)?;
     if facts.written_rows.is_some() {
-        facts.held_rows = table.count_rows(control)?;
+        facts.held_rows = count_rows(table, control)?;
     }
     let method = CopyMethod::Reload;
     Ok(may_replace(method, &facts).map_err(|refusal| refusal.stop(method, &[&record.name]))?
@@ -75,9 +78,9 @@ pub struct Replacement<'a> {
 }
 
 #[derive(Deserialize)]
-pub struct Compared {
+pub struct RowComparison {
     pub held_rows: u64,
-    pub difference: Difference,
+    pub difference: RowDifference,
 }
 
 impl<'a> Replacement<'a> {
@@ -87,7 +90,7 @@ impl<'a> Replacement<'a> {
         writer: &mut Writer,
     ) -> Result<Self> {
         let columns = (0..mapping.width()).map(|at| format!("c{at} {}", mapping.staged_type(at)));
-        writer.turn_to(mapping)?;
+        writer.prepare_for(mapping)?;
         writer.execute(&format!(
             "CREATE TEMPORARY TABLE {STAGED} ({}) ON COMMIT DROP",
             sql::list(columns)
@@ -98,14 +101,14 @@ impl<'a> Replacement<'a> {
     /// Takes more of the source's rows. It does not lock the table.
     pub fn stage(&self, rows: &Rows, writer: &mut Writer) -> Result<()> {
         let mapping = self.mapping;
-        writer.check_values(mapping, rows.iter().map(|row| row.cells()))?;
-        if writer.pipeline.open_copy().is_none_or(|copy| copy.mapping != COPY_ID) {
+        converted_values::check_values(writer, mapping, rows.iter().map(|row| row.cells()))?;
+        if writer.pipeline().open_copy().is_none_or(|copy| copy.mapping != COPY_ID) {
             let format = if mapping.relation.text { "text" } else { "binary" };
-            writer.turn_to(mapping)?;
+            writer.prepare_for(mapping)?;
             let statement = format!("COPY {STAGED} FROM STDIN (FORMAT {format})");
-            writer.pipeline.start_copy(&statement, COPY_ID, !mapping.relation.text)?;
+            writer.pipeline().start_copy(&statement, COPY_ID, !mapping.relation.text)?;
         }
-        writer.pipeline.write_copy(&all_columns(rows, mapping.relation.text))
+        writer.pipeline().write_copy(&all_columns(rows, mapping.relation.text))
     }
 
     /// Keeps other writers out of the table, and not its readers.
@@ -116,8 +119,9 @@ impl<'a> Replacement<'a> {
     }
 
     /// Compares the staged rows with those rows `t` that meet `scope`. Call `lock` first.
-    pub fn compare(&mut self, scope: &str, writer: &mut Writer) -> Result<Compared> {
-        let (mapping, table) = (self.mapping, &self.mapping.table);
+    pub fn compare(&mut self, scope: &str, writer: &mut Writer) -> Result<RowComparison> {
+        let mapping = self.mapping;
+        let table = &self.mapping.table;
         self.scope = scope.to_owned();
         let digests = |column: &dyn Fn(usize) -> String| {
             let row = self.digest(0..mapping.width(), column);
@@ -126,16 +130,16 @@ impl<'a> Replacement<'a> {
         };
         let numbered = "*, pg_catalog.row_number() OVER (PARTITION BY key ORDER BY digest) AS n";
         writer.plan_freely(table)?;
-        writer.turn_to_with(mapping, &ValueSetting::ALL)?;
+        writer.prepare_with_settings(mapping, &ValueSetting::ALL)?;
         let statements = [
             format!(
-                "CREATE TEMPORARY TABLE {HELD} ON COMMIT DROP AS SELECT {} AS place, {} FROM {} t WHERE {scope}",
-                table.place(),
+                "CREATE TEMPORARY TABLE {HELD} ON COMMIT DROP AS SELECT {} AS version_id, {} FROM {} t WHERE {scope}",
+                table.version_id(),
                 digests(&|at| self.stored(at)),
                 table.own_rows()
             ),
             format!(
-                "CREATE TEMPORARY TABLE {WRONG} ON COMMIT DROP AS SELECT held.place, held.digest, staged.id \
+                "CREATE TEMPORARY TABLE {WRONG} ON COMMIT DROP AS SELECT held.version_id, held.digest, staged.id \
                  FROM (SELECT {numbered} FROM {HELD}) AS held \
                  FULL JOIN (SELECT {numbered} FROM (SELECT ctid AS id, {} FROM {STAGED}) AS s) AS staged USING (key, n) \
                  WHERE held.digest IS DISTINCT FROM staged.digest",
@@ -144,8 +148,8 @@ impl<'a> Replacement<'a> {
             format!("ANALYZE {WRONG}"),
             format!(
                 "SELECT (SELECT pg_catalog.count(*) FROM {HELD}) AS held_rows, pg_catalog.json_build_object( \
-                     'missing', pg_catalog.count(*) FILTER (WHERE place IS NULL), 'extra', pg_catalog.count(*) FILTER (WHERE id IS NULL), \
-                     'different', pg_catalog.count(place) FILTER (WHERE id IS NOT NULL)) AS difference FROM {WRONG}"
+                     'missing', pg_catalog.count(*) FILTER (WHERE version_id IS NULL), 'extra', pg_catalog.count(*) FILTER (WHERE id IS NULL), \
+                     'different', pg_catalog.count(version_id) FILTER (WHERE id IS NOT NULL)) AS difference FROM {WRONG}"
             ),
         ];
         let counts = writer.connection()?.query(&statements.join("; "))?;
@@ -154,11 +158,15 @@ impl<'a> Replacement<'a> {
 
     /// Wrap it in `Writer::past_not_valid`.
     pub fn write(&self, deletes_extra_rows: bool, writer: &mut Writer) -> Result<()> {
-        let (mapping, table) = (self.mapping, &self.mapping.table);
+        let mapping = self.mapping;
+        let table = &self.mapping.table;
         let own: Vec<&TargetColumn> =
             table.own_columns(|name| mapping.cell_of(name).is_some()).collect();
-        let is_wrong =
-            format!("{} AND {} IN (SELECT place FROM {WRONG})", self.scope, table.place());
+        let is_wrong = format!(
+            "{} AND {} IN (SELECT version_id FROM {WRONG})",
+            self.scope,
+            table.version_id()
+        );
         let mut statements = Vec::new();
         if !deletes_extra_rows {
             statements.push(format!("DELETE FROM {WRONG} WHERE id IS NULL"));
@@ -169,8 +177,8 @@ impl<'a> Replacement<'a> {
                 .enumerate()
                 .map(|(at, column)| format!("t.{} AS own{at}", ident(&column.name)));
             statements.push(format!(
-                "CREATE TEMPORARY TABLE {KEPT} ON COMMIT DROP AS SELECT {} AS place, {} FROM {} t WHERE {is_wrong}",
-                table.place(),
+                "CREATE TEMPORARY TABLE {KEPT} ON COMMIT DROP AS SELECT {} AS version_id, {} FROM {} t WHERE {is_wrong}",
+                table.version_id(),
                 sql::list(values),
                 table.own_rows()
             ));
@@ -178,17 +186,22 @@ impl<'a> Replacement<'a> {
         if !statements.is_empty() {
             writer.execute(&std::mem::take(&mut statements).join("; "))?;
         }
-        let has_places = table.distribution.as_ref().is_none_or(Distribution::has_one_copy);
-        let is_wrong = if has_places { is_wrong } else { self.has_wrong_digest() };
+        let has_version_ids = table.dialect.has_one_copy_of_each_row();
+        let is_wrong = if has_version_ids { is_wrong } else { self.has_wrong_digest() };
         statements.push(format!("DELETE FROM {} t WHERE {is_wrong}", table.own_rows()));
         if own.is_empty() {
             statements.push(self.insert(&[], ""));
         } else {
-            statements.push(self.insert(&own, &format!("JOIN {KEPT} USING (place)")));
-            statements.push(self.insert(&[], "WHERE place IS NULL"));
+            statements.push(self.insert(&own, &format!("JOIN {KEPT} USING (version_id)")));
+            statements.push(self.insert(&[], "WHERE version_id IS NULL"));
         }
         let read = [STAGED, WRONG, KEPT];
-        writer.execute_on(mapping, &statements, &read[..if own.is_empty() { 2 } else { 3 }])
+        restricted_writes::execute_on(
+            writer,
+            mapping,
+            &statements,
+            &read[..if own.is_empty() { 2 } else { 3 }],
+        )
     }
 
     fn stored(&self, at: usize) -> String {

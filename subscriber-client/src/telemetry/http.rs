@@ -1,9 +1,9 @@
 //! `--metrics`: Prometheus metrics and a health route.
 
+use pgmi_core::model::error::{Error, Result};
 use tiny_http::{Header, Response};
 
-use super::Metrics;
-use crate::model::error::{Error, Result};
+use super::metrics::Metrics;
 
 const OPENMETRICS: &str =
     "Content-Type: application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -17,7 +17,8 @@ pub fn serve_metrics(address: &str, slot: &str, metrics: &Metrics) -> Result<()>
         )
     })?;
     log::info!("serving /metrics and /health on http://{}", server.server_addr());
-    let (registry, metrics) = (metrics.registry(slot), metrics.clone());
+    let registry = metrics.registry(slot);
+    let metrics = metrics.clone();
     std::thread::spawn(move || {
         for request in server.incoming_requests() {
             let response = match request.url().split('?').next() {

@@ -4,26 +4,19 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use pgmi_wire::Lsn;
+use pgmi_core::model::tally::Tally;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use super::moment::Moment;
 use super::sync_meters::SyncMeters;
-use crate::model::interrupt::lock;
-use crate::model::tally::Tally;
+use crate::pg::lock;
 
-type Position = Gauge<u64, AtomicU64>;
+type PositionGauge = Gauge<u64, AtomicU64>;
 
 /// A lag that has not been measured for this long is taken to grow with the time.
 const MAX_LAG_AGE: Duration = Duration::from_secs(3);
-
-/// A place in the source's WAL, and its clock there in microseconds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment {
-    pub lsn: Lsn,
-    pub time: i64,
-}
 
 /// The last measurement: the seconds for all tables, and for those that stream.
 struct Lag {
@@ -55,13 +48,13 @@ pub struct Metrics {
     pub early_applies: Counter,
     pub early_rollbacks: Counter,
     pub healthy: Gauge,
-    pub lag_bytes: Position,
+    pub lag_bytes: PositionGauge,
     lag_seconds: [Gauge<f64, AtomicU64>; 2],
     lag: Arc<Mutex<Lag>>,
     pub syncs: SyncMeters,
-    pub position: Position,
+    pub position: PositionGauge,
     /// Where the stream is to end, or 0.
-    pub end_lsn: Position,
+    pub end_lsn: PositionGauge,
 }
 
 impl Metrics {

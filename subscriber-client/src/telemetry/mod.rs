@@ -1,21 +1,31 @@
-//! What a person or a monitor sees: logs, progress and metrics.
+//! What a person or a monitor sees: results, logs, progress bars and metrics.
+//!
+//! Results go to standard output through `say`, and all else to standard error. `Metrics` are counters that any thread
+//! updates, and their clones share them. One thread draws the progress bars, and another serves the metrics over HTTP.
+//! No result depends on any of this, though a copy's meter says which tables are small enough to finish together.
 
-pub mod failpoint;
+mod failpoint;
 mod http;
 mod metrics;
+mod moment;
+mod output;
 mod progress;
 mod sync_meters;
 
 use std::io::Write;
 
-pub use http::serve_metrics;
 use indicatif::MultiProgress;
 use log::{Level, LevelFilter};
-pub use metrics::{Metrics, Moment};
-pub use progress::{show_progress, summary};
-pub use sync_meters::{Amount, SyncMeter};
 
-use crate::model::read_only;
+use crate::pg::read_only;
+
+pub use self::failpoint::crash_point;
+pub use self::http::serve_metrics;
+pub use self::metrics::Metrics;
+pub use self::moment::Moment;
+pub use self::output::{say, say_servers};
+pub use self::progress::{show_progress, summary};
+pub use self::sync_meters::{Amount, SyncMeter};
 
 /// Sends logs to standard error, above the progress bar if there is one.
 pub fn start_logging() -> MultiProgress {
@@ -33,7 +43,8 @@ pub fn start_logging() -> MultiProgress {
             writeln!(out, "{} {level}{message}", out.timestamp_seconds())
         })
         .build();
-    let (terminal, filter) = (MultiProgress::new(), logger.filter());
+    let terminal = MultiProgress::new();
+    let filter = logger.filter();
     if indicatif_log_bridge::LogWrapper::new(terminal.clone(), logger).try_init().is_ok() {
         log::set_max_level(filter);
     }

@@ -6,20 +6,20 @@ use indicatif::{
     HumanBytes, HumanCount, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle,
 };
 
-use super::Metrics;
-use crate::model::interrupt::{Every, Interrupt, Task};
+use super::metrics::Metrics;
+use crate::pg::{Every, Interrupt, Task};
 
 const REDRAW: Duration = Duration::from_millis(200);
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum ShownPhase {
     Syncing,
     CatchingUp,
     Streaming,
 }
 
-impl Phase {
+impl ShownPhase {
     fn of(metrics: &Metrics) -> Option<Self> {
         match (metrics.syncs.total(), metrics.healthy.get(), metrics.end_lsn.get()) {
             (Some(_), _, _) => Some(Self::Syncing),
@@ -31,7 +31,7 @@ impl Phase {
 }
 
 struct Display {
-    phase: Phase,
+    phase: ShownPhase,
     bar: ProgressBar,
     began: Instant,
     first_rows: u64,
@@ -40,16 +40,17 @@ struct Display {
 }
 
 impl Display {
-    fn new(phase: Phase, metrics: &Metrics, terminal: &MultiProgress) -> Self {
+    fn new(phase: ShownPhase, metrics: &Metrics, terminal: &MultiProgress) -> Self {
         let template = match phase {
-            Phase::Syncing => "[{bar:16}] {msg}",
-            Phase::CatchingUp => "[{bar:24}] {percent:>3}%  {eta} left  {wide_msg}",
-            Phase::Streaming => "{spinner} {wide_msg}",
+            ShownPhase::Syncing => "[{bar:16}] {msg}",
+            ShownPhase::CatchingUp => "[{bar:24}] {percent:>3}%  {eta} left  {wide_msg}",
+            ShownPhase::Streaming => "{spinner} {wide_msg}",
         };
         let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
         let bar = ProgressBar::new(1).with_style(style.progress_chars("=> "));
         let bar = terminal.add(bar.with_finish(ProgressFinish::AndClear));
-        let (first_rows, first_lsn) = (metrics.received_rows.get(), metrics.position.get());
+        let first_rows = metrics.received_rows.get();
+        let first_lsn = metrics.position.get();
         Self { phase, bar, began: Instant::now(), first_rows, first_lsn, logged_rows: first_rows }
     }
 
@@ -57,10 +58,10 @@ impl Display {
         let rows = metrics.received_rows.get();
         let since_start = |lsn: u64| lsn.saturating_sub(self.first_lsn);
         let (done, end, text) = match (self.phase, metrics.syncs.total()) {
-            (Phase::Syncing, Some((tables, total))) => {
+            (ShownPhase::Syncing, Some((tables, total))) => {
                 (total.bytes, total.estimated_bytes, format!("{total}; {tables} table(s) to go"))
             }
-            (Phase::CatchingUp, _) => {
+            (ShownPhase::CatchingUp, _) => {
                 let seconds = self.began.elapsed().as_secs_f64().max(0.1);
                 let rate = HumanCount(((rows - self.first_rows) as f64 / seconds) as u64);
                 let text = format!("catching up: {} rows, {rate} rows/s", HumanCount(rows));
@@ -79,7 +80,9 @@ impl Display {
     /// An idle stream logs nothing.
     fn log(&mut self, metrics: &Metrics) {
         let rows = metrics.received_rows.get();
-        if std::mem::replace(&mut self.logged_rows, rows) != rows || self.phase == Phase::Syncing {
+        if std::mem::replace(&mut self.logged_rows, rows) != rows
+            || self.phase == ShownPhase::Syncing
+        {
             log::info!("{}", self.bar.message());
         }
     }
@@ -87,12 +90,14 @@ impl Display {
 
 /// Shows progress until the task is dropped.
 pub fn show_progress(metrics: &Metrics, terminal: &MultiProgress) -> Task<()> {
-    let (metrics, terminal) = (metrics.clone(), terminal.clone());
+    let metrics = metrics.clone();
+    let terminal = terminal.clone();
     Task::spawn(&Interrupt::default(), move |interrupt| {
-        let (mut display, mut line) = (None, Every::new(BETWEEN_LINES));
+        let mut display = None;
+        let mut line = Every::new(BETWEEN_LINES);
         loop {
             interrupt.sleep(REDRAW)?;
-            let phase = Phase::of(&metrics);
+            let phase = ShownPhase::of(&metrics);
             if phase != display.as_ref().map(|shown: &Display| shown.phase) {
                 display = phase.map(|phase| Display::new(phase, &metrics, &terminal));
             }
@@ -107,7 +112,8 @@ pub fn show_progress(metrics: &Metrics, terminal: &MultiProgress) -> Task<()> {
 
 /// What a run did, for its last lines.
 pub fn summary(metrics: &Metrics, elapsed: Duration) -> String {
-    let (rows, wire) = (metrics.row_bytes.get(), metrics.wire_bytes.get());
+    let rows = metrics.row_bytes.get();
+    let wire = metrics.wire_bytes.get();
     let mut text = format!(
         "copied {} rows and applied {} rows of {} transactions in {:.1} s\n\
          {} of rows crossed the link as {}: {} saved",

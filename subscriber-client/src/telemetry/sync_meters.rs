@@ -5,16 +5,16 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::progress::{SyncPhase, SyncProgress};
+use pgmi_core::model::sql::TableName;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::gauge::ConstGauge;
 
-use super::Moment;
-use crate::model::interrupt::lock;
-use crate::model::oid::SourceOid;
-use crate::model::progress::{SyncPhase, SyncProgress};
-use crate::model::sql::TableName;
+use super::moment::Moment;
+use crate::pg::lock;
 
 /// Rows, and the bytes that they take on the source.
 #[derive(Debug, Clone, Copy, Default)]
@@ -30,7 +30,7 @@ impl Amount {
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct MeterState {
     phase: SyncPhase,
     /// Its rows are from the source's statistics.
     total: Amount,
@@ -52,7 +52,7 @@ struct Reading {
     queue_bytes: u64,
 }
 
-impl State {
+impl MeterState {
     /// The rows that have been copied tell better than statistics how many the rest of the table has.
     fn reading(&self) -> Reading {
         let Self { total, committed, resumed, began, queue_bytes, .. } = *self;
@@ -100,7 +100,7 @@ impl Reading {
 
 /// One table's. Clones share their values.
 #[derive(Debug, Clone, Default)]
-pub struct SyncMeter(Arc<Mutex<State>>);
+pub struct SyncMeter(Arc<Mutex<MeterState>>);
 
 impl SyncMeter {
     pub fn set_phase(&self, phase: SyncPhase) {
@@ -110,9 +110,16 @@ impl SyncMeter {
     /// For an attempt that begins with `resumed` already on the target.
     pub fn set_size(&self, total: Amount, resumed: Amount) {
         let mut state = lock(&self.0);
-        let (phase, queue_bytes) = (state.phase, state.queue_bytes);
-        *state =
-            State { phase, total, resumed, committed: resumed, queue_bytes, ..State::default() };
+        let phase = state.phase;
+        let queue_bytes = state.queue_bytes;
+        *state = MeterState {
+            phase,
+            total,
+            resumed,
+            committed: resumed,
+            queue_bytes,
+            ..MeterState::default()
+        };
     }
 
     /// The rate is measured from the first call.
@@ -192,7 +199,8 @@ impl SyncMeters {
     /// How many tables are being synced, and their progress together. `None` if there is none.
     pub(super) fn total(&self) -> Option<(usize, SyncProgress)> {
         let tables = lock(&self.0);
-        let (mut total, mut phases) = (tables.finished, Vec::new());
+        let mut total = tables.finished;
+        let mut phases = Vec::new();
         for (_, meter) in tables.meters.values() {
             let state = lock(&meter.0);
             total.add(state.reading());
@@ -254,9 +262,11 @@ mod tests {
             ((0, 1000), (0, 500), 0, (0, 0, 500)),
             ((100, 1000), (70, 1000), 0, (70, 70, 1000)),
         ] {
-            let (total, committed) = (amount(total), amount(committed));
+            let total = amount(total);
+            let committed = amount(committed);
             let reading =
-                State { total, committed, uncommitted_rows, ..State::default() }.reading();
+                MeterState { total, committed, uncommitted_rows, ..MeterState::default() }
+                    .reading();
             assert_eq!((reading.done.rows, reading.estimated.rows, reading.done.bytes), expected);
         }
     }

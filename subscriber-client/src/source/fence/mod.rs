@@ -7,12 +7,15 @@
 mod sessions;
 mod state;
 
-pub use self::sessions::{Others, Writers};
-use self::state::{FUNCTIONS, Fences, SETTING, State};
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::oid::SourceOid;
-use crate::model::sql::{self, literal};
-use crate::pg::{Connection, Transaction, bind};
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql::{self, literal};
+
+use self::state::{FUNCTIONS, FenceState, Fences, SETTING};
+use crate::pg::{Begin, Connection, Transaction};
+
+pub use self::sessions::{OtherSessions, Writers};
 
 /// The OID of the fence's function follows it.
 pub const TRIGGER_PREFIX: &str = "pgmi_fence_";
@@ -49,7 +52,7 @@ impl Fence {
         Ok(Fences::read(server)?
             .all
             .into_iter()
-            .map(|State { function, .. }| Self { function })
+            .map(|FenceState { function, .. }| Self { function })
             .collect())
     }
 
@@ -79,7 +82,7 @@ impl Fence {
             let mut statements =
                 format!("{schema} {}", fences.define(&self.function, is_up, Some(&attempt)));
             // In a restored database, the comment is about another one's sessions.
-            if !is_up && !state.is_some_and(State::is_just_lifted) {
+            if !is_up && !state.is_some_and(FenceState::is_just_lifted) {
                 statements += &self.comment(None);
             }
             Some(statements)
@@ -93,7 +96,8 @@ impl Fence {
 
     /// Fails, with the fix, unless the fence could go up. It changes nothing.
     pub fn try_raising(&self, server: &mut Connection) -> Result<()> {
-        let (database, user) = (Fences::read(server)?.database, server.user());
+        let database = Fences::read(server)?.database;
+        let user = server.user();
         let mut server = server.begin()?;
         let tried = self.claim(&mut server).and_then(|claim| claim.raise(&mut server));
         tried.map_err(|error| {
@@ -179,16 +183,17 @@ impl Fence {
     /// lifted, unless that has been done.
     pub fn end_read_only_sessions(&self, server: &mut Connection) -> Result<()> {
         let is_due =
-            |fences: &Fences| fences.find(&self.function).is_some_and(State::is_just_lifted);
+            |fences: &Fences| fences.find(&self.function).is_some_and(FenceState::is_just_lifted);
         if !is_due(&Fences::read(server)?) {
             return Ok(());
         }
-        let others = Others::read_with_starting(server)?;
+        let others = OtherSessions::read_with_starting(server)?;
         others.end(server)?;
         let lasting =
             sql::list(others.0.iter().filter(|other| !other.may_end).map(|other| other.pid));
         if !lasting.is_empty() {
-            let (side, roles) = (server.side(), sql::list(others.lasting_roles()));
+            let side = server.side();
+            let roles = sql::list(others.lasting_roles());
             let what = format!(
                 "role {} may not end the sessions of {roles} on the {side}, and those that began behind the fence stay read-only",
                 server.user()
@@ -226,8 +231,8 @@ impl Fence {
                 outcome => return outcome.map(drop),
             }
         }
-        let (side, left) =
-            (server.side(), "the fence is down, but some of its triggers could not be dropped");
+        let side = server.side();
+        let left = "the fence is down, but some of its triggers could not be dropped";
         log::warn!("{}", Error::stop(left, format!("on the {side}, run: {drop_all}")));
         Ok(())
     }
@@ -244,7 +249,7 @@ impl Fence {
 
 impl Claim {
     fn holds(&self, fences: &Fences) -> bool {
-        fences.find(&self.fence.function).and_then(State::owner) == Some(&self.attempt)
+        fences.find(&self.fence.function).and_then(FenceState::owner) == Some(&self.attempt)
     }
 
     pub fn raise(&self, server: &mut Connection) -> Result<()> {

@@ -2,26 +2,27 @@
 
 use std::time::Duration;
 
+use pgmi_core::bind;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::SourceOid;
 use serde::Deserialize;
 
-use crate::model::error::Result;
-use crate::model::oid::SourceOid;
-use crate::pg::{Connection, SESSION_LOCK, bind};
+use crate::pg::{Connection, SESSION_LOCK};
 
 const POLL: Duration = Duration::from_millis(2);
 const DATABASE_OID: &str = "(SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// The database's sessions at one moment, but for pgmi's own and walsenders.
-pub struct Others(pub Vec<Other>);
+pub struct OtherSessions(pub Vec<OtherSession>);
 
 #[derive(Deserialize)]
-pub struct Other {
+pub struct OtherSession {
     pub pid: i32,
     pub role: String,
     pub may_end: bool,
 }
 
-impl Others {
+impl OtherSessions {
     pub fn read(server: &mut Connection) -> Result<Self> {
         // Without the privilege to read all statistics, the type of another role's backend is hidden.
         let query = format!(
@@ -38,11 +39,10 @@ impl Others {
     /// As `read`, and sure to have each session that has read the database's settings by now.
     pub fn read_with_starting(server: &mut Connection) -> Result<Self> {
         let starting = Self::starting(server)?;
-        while !starting.is_empty()
-            && Self::starting(server)?.iter().any(|pid| starting.contains(pid))
-        {
-            std::thread::sleep(POLL);
-        }
+        server.interrupt().clone().wait_until(POLL, || {
+            Ok(starting.is_empty()
+                || Self::starting(server)?.iter().all(|pid| !starting.contains(pid)))
+        })?;
         Self::read(server)
     }
 
@@ -83,10 +83,10 @@ impl Others {
 }
 
 /// The transactions that had begun to write to some tables at one moment.
-pub struct Writers(Vec<Writer>);
+pub struct Writers(Vec<OpenWriter>);
 
 #[derive(Deserialize)]
-struct Writer {
+struct OpenWriter {
     id: String,
     /// `None` if it is prepared.
     pid: Option<i32>,

@@ -3,11 +3,12 @@
 //! A fence is a function. Its body says whether it is up and which attempt owns it. Its comment has the database's
 //! setting from before it went up, and stays until the sessions that it made read-only have been ended.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::sql::{ident, literal};
 use serde::Deserialize;
 
-use crate::model::error::{Error, Result, SqlState};
-use crate::model::sql::{ident, literal};
-use crate::pg::{Connection, bind};
+use crate::pg::Connection;
 
 pub const SETTING: &str = "default_transaction_read_only";
 /// A copy of the database has the fence's function too, and another value of this.
@@ -20,7 +21,7 @@ const ATTEMPTS: usize = 3;
 /// All fences of a database.
 #[derive(Deserialize)]
 pub struct Fences {
-    pub all: Vec<State>,
+    pub all: Vec<FenceState>,
     /// Its name, quoted.
     pub database: String,
     identity: String,
@@ -30,7 +31,7 @@ pub struct Fences {
 }
 
 #[derive(Deserialize)]
-pub struct State {
+pub struct FenceState {
     pub function: String,
     body: String,
     comment: Option<String>,
@@ -89,19 +90,19 @@ impl Fences {
         }
     }
 
-    pub fn find(&self, function: &str) -> Option<&State> {
+    pub fn find(&self, function: &str) -> Option<&FenceState> {
         self.all.iter().find(|state| state.function == function)
     }
 
     /// A fence of release 0.2 does not name its database. `pg_dump --create` copies the setting along with the function.
-    pub fn is_up(&self, state: &State) -> bool {
+    pub fn is_up(&self, state: &FenceState) -> bool {
         state.body.contains("RAISE")
             && (!state.body.contains("system_identifier")
                 || state.body.contains(&literal(&self.identity))
                 || self.setting == Some(format!("{SETTING}=on")))
     }
 
-    pub fn up(&self) -> impl Iterator<Item = &State> {
+    pub fn up(&self) -> impl Iterator<Item = &FenceState> {
         self.all.iter().filter(|state| self.is_up(state))
     }
 
@@ -129,7 +130,7 @@ impl Fences {
     }
 }
 
-impl State {
+impl FenceState {
     pub fn owner(&self) -> Option<&str> {
         Some(self.body.strip_prefix("/* ")?.split_once(" */")?.0)
     }

@@ -4,15 +4,17 @@
 //! instead of taking all, and a table gets an identity in the transaction that adds it. Where the role may create
 //! one, an event trigger does the same for a table that loses its key.
 
+use pgmi_core::bind;
+use pgmi_core::model::error::{Result, SqlState};
+use pgmi_core::model::oid::SourceOid;
+use pgmi_core::model::sql::{self, DROP_SCHEMA_IF_EMPTY, TableName, ident, literal};
 use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use serde::Deserialize;
 
-use super::publishing::{HAS_KEY, HAS_VIRTUAL_COLUMN};
-use super::slot;
-use crate::model::error::{Result, SqlState};
-use crate::model::oid::SourceOid;
-use crate::model::sql::{self, DROP_SCHEMA_IF_EMPTY, TableName, ident, literal};
-use crate::pg::{Connection, bind};
+use super::object_names::object_name;
+use super::publishing::HAS_VIRTUAL_COLUMN;
+use super::replica_identity::HAS_KEY;
+use crate::pg::{Begin, Connection};
 
 /// The name of the event trigger, and of its function, starts with this.
 pub const TRIGGER_PREFIX: &str = "pgmi_way_back";
@@ -32,7 +34,7 @@ pub struct Publication {
 
 /// A table of the new server whose rows the publication does not send.
 #[derive(Deserialize)]
-pub struct Unlisted {
+pub struct UnpublishedTable {
     pub oid: SourceOid,
     pub name: TableName,
     /// It and the partitioned tables above it.
@@ -51,7 +53,7 @@ impl Publication {
     }
 
     fn trigger(&self) -> String {
-        ident(&slot::object_name(TRIGGER_PREFIX, &self.name))
+        ident(&object_name(TRIGGER_PREFIX, &self.name))
     }
 
     /// A block of PL/pgSQL, for the tables that meet this condition.
@@ -67,10 +69,14 @@ impl Publication {
 
     /// Creates it with no tables.
     pub fn create(&self, is_via_root: bool, server: &mut Connection) -> Result<()> {
-        let (name, trigger) = (ident(&self.name), self.trigger());
+        let name = ident(&self.name);
+        let trigger = self.trigger();
         // From 18 on, a generated column in a replica identity has to be published.
-        let generated =
-            if server.major_version() >= 18 { ", publish_generated_columns = stored" } else { "" };
+        let generated = if server.capabilities().publishes_generated_columns {
+            ", publish_generated_columns = stored"
+        } else {
+            ""
+        };
         // A fault here must not fail the application's DDL. The setting keeps its own ALTER TABLE from recursing.
         let function = format!(
             "BEGIN IF current_setting('pgmi.is_mending', true) = 'on' THEN RETURN; END IF; \
@@ -118,7 +124,7 @@ impl Publication {
     }
 
     /// It also lists unlogged and partitioned tables, which cannot be added.
-    pub fn unlisted(&self, server: &mut Connection) -> Result<Vec<Unlisted>> {
+    pub fn unlisted(&self, server: &mut Connection) -> Result<Vec<UnpublishedTable>> {
         let query = format!(
             "SELECT oid::int8, {} AS name, lineage::int8[], relkind = 'r' AND relpersistence = 'p' AND pg_has_role(relowner, 'USAGE') \
                  AND ({HAS_KEY} OR NOT {HAS_VIRTUAL_COLUMN}) AS can_be_added \

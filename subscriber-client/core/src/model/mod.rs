@@ -1,0 +1,27 @@
+//! Plain values that all of the client shares: names, OIDs, options, errors, and what a server can do.
+//!
+//! Three of them keep a kind of decision in one file. `Capabilities` alone compares versions of PostgreSQL.
+//! `Dialect` alone knows how a table of Citus differs from a plain one. `Budget` has the limits on memory and connections.
+//!
+//! An `Error` has a kind, which says whether trying again can help, and usually its fix. An outcome that is expected
+//! is never an error. Users' names and values reach SQL only as the parameters of a `Query`, or through `sql`'s quoting.
+
+pub mod blocks;
+pub mod budget;
+pub mod capabilities;
+pub mod captured;
+pub mod ddl;
+pub mod dialect;
+pub mod error;
+pub mod fingerprint;
+pub mod gap;
+pub mod lexer;
+pub mod name_map;
+pub mod oid;
+pub mod options;
+pub mod progress;
+pub mod query;
+pub mod settings;
+pub mod sql;
+pub mod tally;
+pub mod types;

@@ -1,0 +1,48 @@
+//! `pgmi check`: all that can go wrong, found beforehand. It changes nothing on either server.
+
+use pgmi_core::model::error::Result;
+
+use super::arguments::ScopeArguments;
+use crate::pg::Endpoints;
+use crate::preflight::{
+    self, Facts, Finding, Findings, SourceConnections, StartRequest, TargetState,
+};
+use crate::telemetry::say;
+
+pub fn check(endpoints: &Endpoints, scope: &ScopeArguments) -> Result<bool> {
+    let mut options = scope.options()?;
+    let source = SourceConnections::open(&endpoints.source);
+    let target = endpoints
+        .target
+        .connect()
+        .and_then(|connection| TargetState::read(connection, &endpoints.slot));
+    let saved = target.as_ref().ok().and_then(|target| target.saved.as_ref());
+    options.inherit(saved.map(|saved| &saved.options))?;
+
+    let request = StartRequest {
+        endpoints,
+        options: &options,
+        apply_jobs: scope.apply_jobs.into(),
+        promises_schema: true,
+        is_restart: false,
+    };
+    let mut findings = Findings::for_check(print);
+    let outcome = Facts::read(&request, source.wait(), target, false)
+        .and_then(|facts| preflight::evaluate(facts, &request, &mut findings));
+    endpoints.interrupt().check()?;
+    findings.record(outcome);
+    say(match findings.failures() {
+        0 => format!("ready for pgmi run, with {} warning(s)", findings.shown_warnings()),
+        failures => format!("not ready: {failures} check(s) failed"),
+    });
+    Ok(findings.failures() == 0)
+}
+
+fn print(finding: Finding) {
+    let line = match finding {
+        Finding::Passed(what) => format!("ok       {what}"),
+        Finding::Warning(error) => format!("warning  {error}"),
+        Finding::Failed(error) => format!("FAILED   {error}"),
+    };
+    say(line.replace('\n', "\n       "));
+}

@@ -1,0 +1,89 @@
+//! `pgmi skip`.
+
+use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::sql::TableName;
+use pgmi_core::tables::TableEvent;
+use pgmi_wire::Lsn;
+
+use crate::pg::{Begin, Endpoints};
+use crate::store::{Holder, SubscriptionLock, SubscriptionRow, notes, queue, tables};
+use crate::subscription::find_table;
+use crate::telemetry::say;
+
+pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
+    let mut target = endpoints.target.connect()?;
+    let position = SubscriptionRow::require_current(&mut target, &endpoints.slot)?.applied_lsn;
+    let is_queued = queue::spans(&mut target, &endpoints.slot, lsn)?;
+    if lsn < position && !is_queued {
+        return Err(Error::stop(
+            format!("the target is already past {lsn}, at {position}"),
+            "give the commit LSN from the last error, which pgmi status shows",
+        ));
+    }
+    SubscriptionRow::request_skip(&mut target, &endpoints.slot, lsn)?;
+    let changes = if lsn < position { "the changes that wait in the queue" } else { "its changes" };
+    say(format!(
+        "pgmi run will pass over the transaction at commit LSN {lsn}; none of {changes} will reach the target"
+    ));
+    Ok(true)
+}
+
+/// For tables at which the client has stopped, because it may not replace their rows unasked.
+pub fn skip_gaps(endpoints: &Endpoints, arguments: &[String]) -> Result<bool> {
+    let slot = &endpoints.slot;
+    let mut target = endpoints.target.connect()?;
+    SubscriptionRow::require_current(&mut target, slot)?;
+    let _lock = SubscriptionLock::try_acquire(&endpoints.target, slot, Holder::Other)?.ok_or_else(
+        || Error::stop(format!("a client is still running for slot {slot}"), "stop pgmi run first"),
+    )?;
+    let mut records = tables::load(&mut target, slot)?;
+    records.retain(|record| record.is_published);
+    let names: Vec<TableName> = records.iter().map(|record| record.name.clone()).collect();
+    let wanted: Vec<TableName> =
+        arguments.iter().map(|argument| find_table(argument, &names)).collect::<Result<_>>()?;
+    let mut target = target.begin()?;
+    let mut lines = Vec::new();
+    for record in records.iter().filter(|record| wanted.contains(&record.name)) {
+        let name = &record.name;
+        let oids = &[record.oid()];
+        let gap = record.state().gap().ok_or_else(|| {
+            Error::stop(
+                format!("{name} has no gap to pass over"),
+                "name a table of the last error, which pgmi status shows",
+            )
+        })?;
+        let transition =
+            tables::handle_locked(&mut target, slot, oids, TableEvent::GapAccepted(record.oid()))?;
+        if transition.tables().awaits_copy() {
+            lines.push(format!(
+                "pgmi run will copy {name} again, and keep the rows that the source lacks"
+            ));
+        } else {
+            target.execute(notes::set(
+                slot,
+                oids,
+                &format!("{gap}, and may lack changes from then"),
+            ))?;
+            lines.push(format!("pgmi run will go on with the rows of {name} as they are"));
+        }
+    }
+    target.commit()?;
+    lines.into_iter().for_each(say);
+    Ok(true)
+}
+
+pub fn skip_statement(endpoints: &Endpoints, lsn: Lsn, number: u32) -> Result<bool> {
+    let mut target = endpoints.target.connect()?;
+    let saved = SubscriptionRow::require_current(&mut target, &endpoints.slot)?;
+    if !saved.options.ddl || lsn < saved.applied_lsn {
+        return Err(Error::stop(
+            format!("no DDL statement waits at {lsn}; the target is at {}", saved.applied_lsn),
+            "give the commit LSN and the number from the last error, which pgmi status shows",
+        ));
+    }
+    SubscriptionRow::request_skip_of_statement(&mut target, &endpoints.slot, lsn, number)?;
+    say(format!(
+        "pgmi run will pass over DDL statement {number} at commit LSN {lsn}, and apply the rest of that transaction"
+    ));
+    Ok(true)
+}

@@ -1,0 +1,48 @@
+//! Finding a subscription's way back: its name, its publication and its stored state.
+
+use pgmi_core::model::error::{Result, SqlState};
+
+use super::cutover::Phase;
+use super::subscription::SubscriptionRow;
+use crate::pg::Connection;
+use crate::source::SourceInfo;
+use crate::source::way_back::Publication;
+
+const SUFFIX: &str = "_reverse";
+
+/// The name of the way back's slot, which its publication has too.
+pub fn name(slot: &str) -> String {
+    format!("{slot}{SUFFIX}")
+}
+
+pub fn publication(slot: &str) -> Publication {
+    Publication { name: name(slot) }
+}
+
+/// How many bytes of the target's WAL the way back keeps, if there is one.
+pub fn retained_wal(slot: &str, target: &mut Connection) -> Result<Option<u64>> {
+    if !publication(slot).exists(target)? {
+        return Ok(None);
+    }
+    let info = SourceInfo::read(target, &name(slot))?;
+    Ok(info
+        .slot
+        .map(|slot| slot.restart.map_or(0, |restart| info.wal_end.0.saturating_sub(restart.0))))
+}
+
+/// The source's role needs no privilege on pgmi's schema there unless it has made a reverse subscription.
+pub fn saved(slot: &str, source: &mut Connection) -> Result<Option<SubscriptionRow>> {
+    match SubscriptionRow::load(source, &name(slot)) {
+        Err(error) if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => Ok(None),
+        outcome => outcome,
+    }
+}
+
+pub fn is_live(slot: &str, source: &mut Connection) -> Result<bool> {
+    Ok(saved(slot, source)?.is_some_and(|saved| !saved.is_finished()))
+}
+
+pub fn is_unused(saved: &SubscriptionRow) -> bool {
+    saved.is_finished()
+        || matches!(saved.cutover, Some(Phase::ReversePreparing | Phase::ReverseReady))
+}

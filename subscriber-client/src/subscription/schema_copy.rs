@@ -1,0 +1,108 @@
+//! Running `--copy-schema`, and the statements of it that wait for the rows.
+
+use pgmi_core::model::ddl::Stage;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::options::RunOptions;
+use pgmi_core::tables::TableSet;
+use pgmi_wire::Lsn;
+
+use super::setup::Setup;
+use crate::apply::Applier;
+use crate::pg::{Connection, Endpoints};
+use crate::preflight::ListedTables;
+use crate::schema::{SchemaCopy, execute};
+use crate::source::{DdlCounter, PublishedTables, Snapshot};
+use crate::store::{SubscriptionRow, TargetSession, access, deferred};
+
+/// The moment at which the source's schema is read.
+#[derive(Clone, Copy)]
+pub(super) enum SchemaMoment<'a> {
+    Now,
+    At(&'a Snapshot),
+    /// It is read now, and counts only if no DDL has run since the counter was read.
+    WithoutDdlSince(DdlCounter),
+}
+
+/// Returns the position that the stream must reach before the rest of the schema is created.
+pub(super) fn run(
+    setup: &Setup,
+    options: &RunOptions,
+    published: &PublishedTables,
+    tables: &TableSet,
+    session: &TargetSession,
+    moment: SchemaMoment,
+) -> Result<Lsn> {
+    ListedTables::of(published, tables).map_or(Ok(()), ListedTables::check_names_match)?;
+    let (snapshot, ddl_counter) = match moment {
+        SchemaMoment::Now => (None, None),
+        SchemaMoment::At(snapshot) => (Some(snapshot), None),
+        SchemaMoment::WithoutDdlSince(counter) => (None, Some(counter)),
+    };
+    let Endpoints { source, slot, .. } = &setup.endpoints;
+    SchemaCopy {
+        source,
+        slot,
+        options: options.subscription.schema,
+        records: tables.records(),
+        snapshot,
+        ddl_counter,
+    }
+    .run(session)
+}
+
+/// How far the statements that wait have been run.
+pub(super) struct DeferredSchema {
+    /// None of them runs before the stream is here.
+    schema_lsn: Lsn,
+    /// The stage up to which they have run, since the last one was added.
+    done: Option<Stage>,
+}
+
+impl DeferredSchema {
+    pub fn new(schema_lsn: Lsn) -> Self {
+        Self { schema_lsn, done: None }
+    }
+
+    pub fn schema_lsn(&self) -> Lsn {
+        self.schema_lsn
+    }
+
+    /// Call it when statements for the later stages may have been added, or may have to wait longer.
+    pub fn reopen(&mut self) {
+        self.done = self.done.min(Some(Stage::BeforeRows));
+    }
+
+    /// Runs as many of them as may run now.
+    pub fn run_due(
+        &mut self,
+        tables: &TableSet,
+        applier: &mut Applier,
+        session: &TargetSession,
+        control: &mut Connection,
+    ) -> Result<()> {
+        let applied_lsn = applier.applied_lsn();
+        let stage = match applied_lsn {
+            lsn if lsn < self.schema_lsn || !tables.is_listed() => return Ok(()),
+            _ if tables.awaits_copy() => Stage::BeforeRows,
+            lsn if lsn < tables.consistent_lsn() => Stage::AllCopied,
+            _ => Stage::CaughtUp,
+        };
+        if self.done >= Some(stage) {
+            return Ok(());
+        }
+        let slot = &session.slot;
+        let due = match stage {
+            Stage::BeforeRows => deferred::pending_for_streaming(control, slot)?,
+            stage => deferred::pending(control, slot, stage)?,
+        };
+        if !due.is_empty() {
+            applier.prepare_for_ddl();
+            execute::run_these(&mut session.connect()?, slot, &due)?;
+            // The database may have another owner now.
+            access::adjust(control)?;
+            SubscriptionRow::make_durable(control, slot, applied_lsn)?;
+        }
+        self.done = Some(stage);
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! When a reading of the source's catalog may be given to the registry.
+
+use std::collections::VecDeque;
+
+use pgmi_core::model::error::Result;
+use pgmi_core::model::oid::SourceOid;
+use pgmi_wire::Lsn;
+
+use crate::source::{CatalogSnapshot, PublicationMonitor};
+
+/// A commit can be in the stream before sessions see it, while it waits for a standby. So a snapshot has to show this
+/// many of the last transactions with DDL.
+const REMEMBERED_XIDS: usize = 256;
+
+pub(super) enum SchemaTracking {
+    /// A reading counts at once, since the stream says nothing of DDL.
+    Polled,
+    /// Under `--ddl`, a reading counts only at the place in the stream that it shows.
+    Captured {
+        log: SourceOid,
+        /// A reading that the stream has not reached yet.
+        pending: Option<CatalogSnapshot>,
+        /// The transactions with DDL that this attempt has applied last.
+        xids: VecDeque<u64>,
+    },
+}
+
+/// What the stream has reached.
+pub(super) enum Reached {
+    Nothing,
+    Snapshot(CatalogSnapshot),
+    /// The reading lacks DDL that has been applied, so another has to be made.
+    OutdatedSnapshot,
+}
+
+impl SchemaTracking {
+    pub fn new(ddl_log: Option<SourceOid>) -> Self {
+        ddl_log.map_or(Self::Polled, |log| Self::Captured {
+            log,
+            pending: None,
+            xids: VecDeque::new(),
+        })
+    }
+
+    pub fn ddl_log(&self) -> Option<SourceOid> {
+        if let Self::Captured { log, .. } = self { Some(*log) } else { None }
+    }
+
+    pub fn is_captured(&self) -> bool {
+        self.ddl_log().is_some()
+    }
+
+    /// Where the stream has to be for the reading that waits.
+    pub fn pending_lsn(&self) -> Option<Lsn> {
+        if let Self::Captured { pending: Some(snapshot), .. } = self {
+            Some(snapshot.lsn)
+        } else {
+            None
+        }
+    }
+
+    pub fn note_replayed(&mut self, xid: u64) {
+        if let Self::Captured { xids, .. } = self {
+            xids.push_front(xid);
+            xids.truncate(REMEMBERED_XIDS);
+        }
+    }
+
+    /// Reads the catalog unless the tables are current or a reading waits.
+    pub fn advance(
+        &mut self,
+        monitor: &PublicationMonitor,
+        are_tables_current: bool,
+        applied_lsn: Lsn,
+    ) -> Result<Reached> {
+        let Self::Captured { pending, xids, .. } = self else { return Ok(Reached::Nothing) };
+        if pending.is_none() && !are_tables_current {
+            *pending = Some(monitor.snapshot()?);
+        }
+        Ok(match pending.take_if(|snapshot| snapshot.lsn <= applied_lsn) {
+            None => Reached::Nothing,
+            Some(snapshot) if xids.iter().all(|&xid| snapshot.shows(xid)) => {
+                Reached::Snapshot(snapshot)
+            }
+            Some(_) => Reached::OutdatedSnapshot,
+        })
+    }
+}

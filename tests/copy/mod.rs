@@ -1,0 +1,6 @@
+//! Copying tables beside the stream.
+
+pub mod copy_indexes;
+mod first_copy;
+mod resume;
+pub mod sync;

@@ -1,0 +1,4 @@
+//! Capturing and replaying DDL.
+
+mod capture;
+pub mod replay;

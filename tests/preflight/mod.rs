@@ -1,0 +1,5 @@
+//! What `check` and `run` refuse.
+
+mod check;
+mod gaps;
+mod refusals;

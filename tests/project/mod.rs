@@ -1,0 +1,6 @@
+//! The project itself: its layout, its manual, its build and its benchmark.
+
+mod benchmark;
+mod imports;
+mod manual;
+mod setup;

@@ -1,0 +1,5 @@
+//! Other ways of reading the source.
+
+mod managed;
+mod pgoutput;
+mod relay;

@@ -1,0 +1,4 @@
+//! Comparing and repairing rows.
+
+mod comparison;
+mod repair;

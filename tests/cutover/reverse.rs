@@ -233,7 +233,10 @@ fn the_way_back_fails_no_write_and_leaves_the_replica_identities_as_they_were() 
          CREATE TABLE keyless (n int); CREATE TABLE bare (n int PRIMARY KEY); CREATE TABLE root (n int) PARTITION BY LIST (n);
          CREATE TABLE rest PARTITION OF root DEFAULT; INSERT INTO line VALUES (1, 1); INSERT INTO keyless VALUES (1); INSERT INTO bare VALUES (1)",
     );
-    pair.publish_as("FOR TABLE line, keyless, bare, root WITH (publish_via_partition_root)");
+    let generated = if pair.major() >= 18 { ", publish_generated_columns = stored" } else { "" };
+    pair.publish_as(&format!(
+        "FOR TABLE line, keyless, bare, root WITH (publish_via_partition_root{generated})"
+    ));
     pair.run("--copy-schema").succeeded();
     pair.target.sql("ALTER TABLE bare REPLICA IDENTITY NOTHING");
     let identities = || {

@@ -113,12 +113,14 @@ INSERT INTO pgmi.subscription VALUES (
 );
 INSERT INTO pgmi.table_state VALUES
     ('s', 'public', 't', 'ready', ':lsn',
-     '{"oid": :t_oid, "memberships": [{"row": "table :t_membership", "attachments": ""}], "actions": "iudt",
+     '{"oid": :t_oid, "memberships": [{"row": "table :t_membership", "attachments": "",
+       "version": ":publication_xmin", "actions": "iudt", "is_filtered": false}], "actions": "iudt", "columns": null,
        "row_filter": "none", "column_list": null, "partitions": [],
        "storage": {"filenode": :t_oid, "toast_table": null, "tablespace": 0, "is_from_truncate": false}}',
      NULL, :t_oid, true, 't', NULL, 'rewritten'),
     ('s', 'public', 'half', 'copying', NULL,
-     '{"oid": :half_oid, "memberships": [{"row": "table :half_membership", "attachments": ""}], "actions": "iudt",
+     '{"oid": :half_oid, "memberships": [{"row": "table :half_membership", "attachments": "",
+       "version": ":publication_xmin", "actions": "iudt", "is_filtered": false}], "actions": "iudt", "columns": null,
        "row_filter": "none", "column_list": null, "partitions": [],
        "storage": {"filenode": :half_oid, "toast_table": null, "tablespace": 0, "is_from_truncate": false}}',
      NULL, :half_oid, true, 'half', NULL, NULL);

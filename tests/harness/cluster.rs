@@ -137,6 +137,8 @@ impl Cluster {
 
     /// A stopped copy of this cluster: a standby of it, or else a backup.
     pub fn base_backup(&self, as_standby: bool) -> Result<Self> {
+        // A standby would replay the cleaning up for the next test.
+        self.is_touched.store(true, Relaxed);
         let copy = Self::prepare(&self.install, Role::Source)?;
         let mut backup = copy.as_owner(&self.install.bin_dir.join("pg_basebackup"));
         backup.args(["--checkpoint=fast", "--no-sync", "--dbname", &self.conninfo("postgres")]);

@@ -81,7 +81,8 @@ fn a_column_that_both_sides_generate_is_refused_only_if_they_differ() {
     }
     let table = "CREATE TABLE t (a int, b int GENERATED ALWAYS AS (a + 2) STORED PRIMARY KEY)";
     let pair = Pair::new(table);
-    pair.publish();
+    // From 18 on, the source itself would refuse to update such a table, and check would warn of that.
+    pair.publish_as("FOR TABLE t WITH (publish = 'insert')");
     assert!(!pair.pgmi(CHECK).succeeded().mentions("generated"));
     pair.target.sql(&format!("DROP TABLE t; {}", table.replace('2', "3")));
     assert_refused_until_fixed(&pair, "generated column", &pair.target);

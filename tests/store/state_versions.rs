@@ -19,6 +19,7 @@ fn stopped_in_mid_copy(state: &str) -> Pair {
         (":t_oid", "SELECT 't'::regclass::oid"),
         (":t_membership", "SELECT oid FROM pg_publication_rel WHERE prrelid = 't'::regclass"),
         (":half_membership", "SELECT oid FROM pg_publication_rel WHERE prrelid = 'half'::regclass"),
+        (":publication_xmin", "SELECT xmin FROM pg_publication"),
         (":half_oid", "SELECT 'half'::regclass::oid"),
     ];
     pair.target.sql(&facts.iter().fold(state.to_owned(), |state, (name, query)| {

@@ -65,8 +65,15 @@ impl Release {
 
     fn crash_at(&self, point: &str, flags: &str) {
         let mut command = self.command(&format!("run --publication pub --until now {flags}"));
-        let output = Process::spawn(command.env("FAILPOINTS", format!("{point}=return"))).wait();
+        let setting =
+            if point.contains('=') { format!("{point}return") } else { format!("{point}=return") };
+        let output = Process::spawn(command.env("FAILPOINTS", setting)).wait();
         assert_eq!(output.code, None, "{point} was not reached: {output:?}");
+    }
+
+    /// The crash point after a part of `big` has committed. Release 0.2 copies the four small tables first.
+    fn after_some_rows(&self) -> &'static str {
+        if self.is_first() { "after-copy-part" } else { "after-copy-chunk=6*off->" }
     }
 
     fn install_plugin(&self) {
@@ -120,14 +127,17 @@ fn a_plugin_or_a_relay_that_is_too_old_is_a_stop_that_an_upgrade_ends() {
 #[test]
 fn a_first_copy_that_was_killed_is_finished() {
     for flags in ["--copy-jobs 2", "--copy-jobs 2 --copy-schema"] {
-        for point in ["after-create-slot", "after-copy-part"] {
+        for has_rows in [false, true] {
             let Some(release) = Release::new(flags) else { return };
             release.pair.target.sql("ALTER TABLE IF EXISTS child DROP CONSTRAINT child_id_fkey");
             if !flags.contains("--copy-schema") {
                 release.pair.source.sql("ALTER TABLE child DROP CONSTRAINT child_id_fkey");
             }
-            release.crash_at(point, flags);
-            if point == "after-copy-part" {
+            release.crash_at(
+                if has_rows { release.after_some_rows() } else { "after-create-slot" },
+                flags,
+            );
+            if has_rows {
                 assert_ne!(release.pair.target.count("pgmi.deferred_ddl"), 0);
             }
             release.upgrade(flags);
@@ -139,7 +149,7 @@ fn a_first_copy_that_was_killed_is_finished() {
 fn drop_puts_back_the_indexes_of_a_copy_that_was_killed() {
     let Some(release) = Release::new("") else { return };
     release.pair.target.sql("ALTER TABLE child DROP CONSTRAINT child_id_fkey");
-    release.crash_at("after-copy-part", "--copy-jobs 2");
+    release.crash_at(release.after_some_rows(), "--copy-jobs 2");
     let key = "pg_indexes WHERE indexname = 'big_pkey'";
     assert_eq!(release.pair.target.count(key), 0);
     release.pair.pgmi("drop").succeeded();
@@ -153,8 +163,9 @@ fn foreign_keys_that_waited_for_the_stream_are_created() {
     release.pair.create_slot();
     release.pair.source.each(TRAFFIC);
     release.crash_at("after-receive", "--copy-schema");
-    assert_eq!(release.pair.target.rows("SELECT stage FROM pgmi.deferred_ddl"), ["catch_up"]);
-    release.upgrade("--copy-schema").says(&["copied 0 rows"]);
+    assert_eq!(release.pair.target.count("pgmi.deferred_ddl WHERE stage = 'catch_up'"), 1);
+    // Release 0.2 streams beside its copy, which has then not ended yet.
+    assert!(release.upgrade("--copy-schema").mentions("copied 0 rows") || !release.is_first());
 }
 
 #[test]
@@ -193,6 +204,14 @@ fn a_resync_that_was_killed_is_finished() {
         pair.source.wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
         resync.signal(Signal::KILL);
         drop((resync, writer));
+        if tables != "--all" {
+            // The release did not record who had asked for the copy, and the row may be another writer's.
+            pair.run("").failed(&[
+                "1 row(s) on the target may be another writer's",
+                "pgmi resync public.log",
+            ]);
+            pair.pgmi("resync log").succeeded();
+        }
         release.upgrade("");
     }
 }
@@ -233,7 +252,10 @@ fn ddl_between_the_last_released_run_and_the_upgrade_is_seen() {
     release.run("").succeeded();
     pair.source.each("INSERT INTO leaving VALUES (1)\nALTER TABLE log ALTER n TYPE int USING n * 2\nGRANT SELECT ON log TO PUBLIC");
     pair.both("ALTER TABLE leaving RENAME TO staying");
-    release.upgrade("").says(&["copying 1 table(s)", "copied public.log"]);
+    // The release did not count the rows that it wrote, so those that the source no longer has may be another writer's.
+    pair.run("").failed(&["public.log was rewritten", "pgmi resync public.log"]);
+    pair.pgmi("resync log").succeeded().says(&["copying 1 table(s)", "copied public.log"]);
+    release.upgrade("");
 }
 
 #[test]

@@ -267,7 +267,7 @@ fn ddl_reaches_the_shards_and_one_that_citus_refuses_is_a_stop() {
         "INSERT INTO t VALUES (3, 3); ALTER TABLE t ADD s text DEFAULT 'a'; UPDATE t SET s = 'b' WHERE id = 2; CREATE TYPE mood AS ENUM ('ok')
          DROP TABLE u\nCREATE TABLE v (id int PRIMARY KEY); INSERT INTO v VALUES (1)\nALTER TABLE t ADD r float8 DEFAULT random()",
     );
-    client.wait_for_log("so it is copied again");
+    client.wait_for_log("so it has to be copied again");
     pair.settle_or_exit(&mut client);
     pair.assert_equal();
     pair.pgmi("verify").succeeded().says(&["the schemas are equal"]);
@@ -294,7 +294,7 @@ fn emptying_a_local_table_fires_none_of_its_ordinary_triggers() {
     for change in ["TRUNCATE t", "ALTER TABLE t ADD r float8 DEFAULT random()"] {
         pair.source.each(&format!("INSERT INTO t VALUES (1)\n{change}\nINSERT INTO t VALUES (-1)"));
         if change.starts_with("ALTER") {
-            client.wait_for_log("so it is copied again");
+            client.wait_for_log("so it has to be copied again");
         }
         pair.settle_or_exit(&mut client);
         pair.assert_equal();

@@ -83,6 +83,13 @@ pub struct RowComparison {
     pub difference: RowDifference,
 }
 
+/// The wrong rows that have one version id or one digest.
+#[derive(Deserialize)]
+struct WrongRows {
+    name: String,
+    count: u64,
+}
+
 impl<'a> Replacement<'a> {
     pub fn begin(
         mapping: &'a RelationMapping,
@@ -186,9 +193,11 @@ impl<'a> Replacement<'a> {
         if !statements.is_empty() {
             writer.execute(&std::mem::take(&mut statements).join("; "))?;
         }
-        let has_version_ids = table.dialect.has_one_copy_of_each_row();
-        let is_wrong = if has_version_ids { is_wrong } else { self.has_wrong_digest() };
-        statements.push(format!("DELETE FROM {} t WHERE {is_wrong}", table.own_rows()));
+        if table.dialect.joins_on_row_versions() {
+            statements.push(format!("DELETE FROM {} t WHERE {is_wrong}", table.own_rows()));
+        } else {
+            self.delete_by_lists(writer)?;
+        }
         if own.is_empty() {
             statements.push(self.insert(&[], ""));
         } else {
@@ -224,14 +233,49 @@ impl<'a> Replacement<'a> {
         )
     }
 
+    /// Citus refuses a write that has both a `ctid` and a temporary table in its condition. So the wrong rows come to the
+    /// client, and go back as constants.
+    fn delete_by_lists(&self, writer: &mut Writer) -> Result<()> {
+        const ROWS_PER_LIST: usize = 10_000;
+        let table = &self.mapping.table;
+        let has_version_ids = table.dialect.has_one_copy_of_each_row();
+        let name = if has_version_ids { "version_id" } else { "pg_catalog.encode(digest, 'hex')" };
+        writer.prepare_with_settings(self.mapping, &ValueSetting::ALL)?;
+        writer.execute(&format!(
+        "DECLARE pgmi_wrong_rows NO SCROLL CURSOR FOR SELECT {name} AS name, pg_catalog.count(*) AS count FROM {WRONG} \
+         WHERE version_id IS NOT NULL GROUP BY 1"
+    ))?;
+        loop {
+            let list: Vec<WrongRows> = writer
+                .connection()?
+                .query(&format!("FETCH {ROWS_PER_LIST} FROM pgmi_wrong_rows"))?
+                .records()?;
+            if list.is_empty() {
+                return writer.execute("CLOSE pgmi_wrong_rows").map(drop);
+            }
+            let is_wrong = if has_version_ids {
+                table.is_at(list.iter().map(|rows| rows.name.as_str()))
+            } else {
+                self.has_digest_in(&list)
+            };
+            if writer.execute(&format!("DELETE FROM {} t WHERE {is_wrong}", table.own_rows()))?
+                != list.iter().map(|rows| rows.count).sum::<u64>()
+            {
+                return Err(table.changed());
+            }
+        }
+    }
+
     /// For a reference table, whose rows are in other places on each node: as many rows with each digest as are wrong.
-    fn has_wrong_digest(&self) -> String {
-        let numbered = "pg_catalog.row_number() OVER (PARTITION BY digest)";
+    fn has_digest_in(&self, list: &[WrongRows]) -> String {
+        let digests = format!("'{{{}}}'::text[]", sql::list(list.iter().map(|rows| &rows.name)));
         format!(
-            "t.ctid IN (SELECT id FROM (SELECT *, {numbered} AS n FROM (SELECT t.ctid AS id, {} AS digest FROM {} t) AS own) AS held \
-             WHERE (digest, n) IN (SELECT digest, {numbered} FROM {WRONG}))",
+            "t.ctid IN (SELECT id FROM (SELECT *, pg_catalog.row_number() OVER (PARTITION BY digest) AS n \
+             FROM (SELECT t.ctid AS id, pg_catalog.encode({}, 'hex') AS digest FROM {} t) AS own WHERE digest = ANY ({digests})) AS held \
+         WHERE n <= ('{{{}}}'::int8[])[pg_catalog.array_position({digests}, digest)])",
             self.digest(0..self.mapping.width(), &|at| self.stored(at)),
-            self.mapping.table.own_rows()
+            self.mapping.table.own_rows(),
+            sql::list(list.iter().map(|rows| rows.count))
         )
     }
 

@@ -37,7 +37,9 @@ pub fn check(
     forward: Forward,
     (source, target): BothConnections,
 ) -> Result<()> {
-    check_server(endpoints, source, target)
+    // No fix helps against shards, so they come before the faults that have one.
+    check_not_sharded(forward, target)
+        .and_then(|()| check_server(endpoints, source, target))
         .and_then(|()| check_target_tables(&endpoints.slot, forward, target))
         .and_then(|()| check_source_tables(endpoints, forward.0, source))
         .map_err(|error| error.context("--reverse is not possible"))
@@ -45,6 +47,14 @@ pub fn check(
 
 fn refuse(cause: String, fix: &str) -> Result<()> {
     Err(Error::stop(cause, fix))
+}
+
+fn check_not_sharded(forward: Forward, target: &mut Connection) -> Result<()> {
+    if !super::dialect::has_sharded_tables(&names_on_target(forward), target)? {
+        return Ok(());
+    }
+    let cause = "the target's tables are in shards, whose changes the coordinator cannot publish";
+    refuse(cause.into(), "leave out --reverse")
 }
 
 fn check_server(
@@ -88,11 +98,7 @@ fn check_server(
 fn check_target_tables(slot: &str, forward: Forward, target: &mut Connection) -> Result<()> {
     const TABLES: &str = "SELECT to_regclass(name) FROM unnest($1::text[]) AS name";
     let names = names_on_target(forward);
-    if super::dialect::has_sharded_tables(&names, target)? {
-        let cause =
-            "the target's tables are in shards, whose changes the coordinator cannot publish";
-        return refuse(cause.into(), "leave out --reverse");
-    }
+
     if let Some(table) = way_back::unpublishable(&names, target)?.first() {
         return refuse(
             format!(

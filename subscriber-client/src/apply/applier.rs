@@ -26,6 +26,7 @@ use super::executor::{Executor, WriteRules};
 use super::position::{Position, Urgency};
 use super::relation_map::{RelationMap, Unready};
 use super::reports::Reports;
+use super::sent_groups::SentGroups;
 use super::serial::failure_at;
 use super::spool::SpoolDir;
 use super::transaction::SourceTransaction;
@@ -41,7 +42,7 @@ const MAX_TIME_SLICE: Duration = Duration::from_secs(1);
 /// A slice is also this many times as long as the coordinator's turns, whose queries take long on a distant target.
 const SLICE_FACTOR: u32 = 4;
 const LONGEST_TIME_SLICE: Duration = Duration::from_secs(5);
-/// How often an idle worker looks whether a table's copy has ended.
+/// How often an idle worker looks whether a table's copy has ended, or a commit has been answered.
 const SYNC_WAIT: Duration = Duration::from_millis(4);
 
 /// Why `run` returned. With each, no commit group is open on the target.
@@ -120,8 +121,9 @@ pub struct Applier {
     position: Position,
     requests: ControlRequests,
     early_apply: EarlyApply,
-    /// Committed transactions, in their order: those to retry serially, the open group, the next one.
+    /// Committed transactions, in their order: those to retry serially, the sent groups, the open group, the next one.
     to_retry: VecDeque<SourceTransaction>,
+    sent: SentGroups,
     group: Option<CommitGroup>,
     next: Option<SourceTransaction>,
     interrupt: Interrupt,
@@ -159,6 +161,7 @@ impl Applier {
             ),
             early_apply: EarlyApply::new(session, setup.encoding, &rules, setup.metrics),
             to_retry: VecDeque::new(),
+            sent: SentGroups::default(),
             group: None,
             next: None,
             interrupt: session.target.interrupt.clone(),
@@ -296,6 +299,7 @@ impl Applier {
 
     /// After a signal: lets the source free what was applied. If this fails, the next run does it.
     pub fn acknowledge_applied(&mut self) {
+        let _ = self.sent.confirm_without_waiting(&mut self.writer, &mut self.position);
         let control = self.relations.connection().limit_to(Duration::from_secs(1));
         let _ = self.position.acknowledge_applied(control, &self.stream);
     }
@@ -334,8 +338,8 @@ impl Applier {
     fn receive(&mut self) -> Flow {
         let timeout = match &self.group {
             Some(group) if self.has_backlog => group.backlog_wait(),
-            Some(_) => Duration::ZERO,
-            None if self.limits.awaits_sync => SYNC_WAIT,
+            Some(_) => self.sent.time_to_gather(),
+            None if self.limits.awaits_sync || !self.sent.is_empty() => SYNC_WAIT,
             None => TICK,
         };
         match self.stream.next(timeout) {
@@ -353,7 +357,7 @@ impl Applier {
             Ok(Some(Event::NeedsOption(option))) => {
                 return Err(Exit::Outcome(ApplyOutcome::NeedsOption(option)));
             }
-            Ok(None) => self.commit_group()?,
+            Ok(None) => self.send_group()?,
             Err(error) => {
                 return match self.commit_group() {
                     Err(Exit::Outcome(ApplyOutcome::Failed(failure))) => Err(failure.into()),
@@ -378,7 +382,7 @@ impl Applier {
             .set_eager(self.limits.lsn.is_some() || self.limits.wake_at.is_some() || is_paused);
         self.early_apply.abort_if_failed();
         if self.group.as_ref().is_some_and(|group| group.is_overdue(self.has_backlog)) {
-            self.commit_group()?;
+            self.send_group()?;
         }
         if self.group.is_some() {
             return Ok(());
@@ -389,8 +393,13 @@ impl Applier {
     }
 
     fn flush(&mut self, urgency: Urgency) -> Flow {
-        self.commit_group()?;
-        Ok(self.position.flush(&mut self.writer, &self.stream, urgency)?)
+        if urgency == Urgency::Now || self.position.is_flush_due(urgency) {
+            self.commit_group()?;
+        }
+        if self.position.is_flush_due(urgency) && self.sent.is_empty() {
+            self.position.flush(&mut self.writer, &self.stream)?;
+        }
+        Ok(())
     }
 
     /// Applies what has been received, up to a commit that may not be applied yet.
@@ -523,24 +532,39 @@ impl Applier {
         let group = self.group.insert(group);
         match added {
             Err(error) => self.abort_group(error),
-            Ok(()) if group.is_full() => self.commit_group(),
+            Ok(()) if group.is_full() => self.send_group(),
             Ok(()) => Ok(()),
         }
     }
 
-    fn commit_group(&mut self) -> Flow {
-        let Some(group) = &mut self.group else { return Ok(()) };
-        match group.commit(&self.relations, &mut self.writer, &mut self.position) {
-            Ok(()) => self.group = None,
-            Err(error) => self.abort_group(error)?,
+    /// Sends the open group's commit, and goes on without its answer.
+    fn send_group(&mut self) -> Flow {
+        if let Some(group) = &mut self.group
+            && let Err(error) =
+                group.send_commit(&self.relations, &mut self.writer, &mut self.position)
+        {
+            return self.abort_group(error);
         }
-        Ok(())
+        self.group.take().into_iter().for_each(|group| self.sent.push(group));
+        let confirmed = self.sent.confirm_arrived(&mut self.writer, &mut self.position);
+        confirmed.or_else(|error| self.abort_group(error))
     }
 
-    /// Rolls the group back, and applies its transactions again by the next method that may help.
+    /// Returns once all that was taken is applied.
+    fn commit_group(&mut self) -> Flow {
+        self.send_group()?;
+        let confirmed = self.sent.confirm_all(&mut self.writer, &mut self.position);
+        confirmed.or_else(|error| self.abort_group(error))
+    }
+
+    /// Rolls back every group that has not committed, and applies their transactions again by the next method that may help.
     fn abort_group(&mut self, mut error: Error) -> Flow {
-        let transactions =
-            self.group.take().map(CommitGroup::into_transactions).unwrap_or_default();
+        // The error may be of the open group alone, and those before it may succeed, or fail for a reason of their own.
+        if let Err(earlier) = self.sent.confirm_all(&mut self.writer, &mut self.position) {
+            error = earlier;
+        }
+        let mut transactions = self.sent.take_failed(&mut self.position);
+        transactions.extend(self.group.take().into_iter().flat_map(CommitGroup::into_transactions));
         let mut method = Method::Sets;
         loop {
             let Some(next) = method.after(&error) else { return Err(error.into()) };

@@ -22,7 +22,7 @@ use crate::target::emptying::{self, Emptied};
 
 /// A batch above this holds a huge row, and is not copied to wait.
 const HUGE_BATCH_BYTES: usize = 16 << 20;
-/// This many inserts go straight to COPY.
+/// This many inserts are not gathered if their table's COPY is open, and four times as many never are.
 const BULK_ROWS: usize = 512;
 
 /// Which tables' rows are looked up before they are written, and what may be resolved then.
@@ -153,7 +153,8 @@ impl ChangeBatcher {
             None => self.lookup_for(oid),
         };
         let is_huge = rows.copy_tuples().len() > HUGE_BATCH_BYTES;
-        if is_huge || (is_insert && rows.len() >= BULK_ROWS && !lookup.resolves_conflicts()) {
+        let min_bulk_rows = if writer.is_copying(mapping) { BULK_ROWS } else { 4 * BULK_ROWS };
+        if is_huge || (is_insert && rows.len() >= min_bulk_rows && !lookup.resolves_conflicts()) {
             self.write_table(oid, false, writer)?;
             let lsns = &[(0, lsn)];
             let reports = &mut self.reports;
@@ -162,7 +163,7 @@ impl ChangeBatcher {
         let mut rest = changes.iter().peekable();
         while rest.peek().is_some() {
             if self.waiting.push(mapping, lookup, &mut rest, lsn) {
-                if self.waiting.only_inserts(oid).is_none() {
+                if self.waiting.only_inserts(oid).is_none() && writer.distance().is_zero() {
                     self.write_bulk_inserts(writer)?;
                 }
                 self.write_table(oid, true, writer)?;

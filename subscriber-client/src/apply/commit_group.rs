@@ -1,8 +1,9 @@
-//! The source transactions that share one open target transaction. They are kept for a retry.
+//! The source transactions that share one target transaction. They are kept for a retry until that has committed.
 
 use std::time::{Duration, Instant};
 
 use pgmi_core::model::error::Result;
+use pgmi_core::model::tally::Tally;
 use pgmi_core::plan::Method;
 
 use super::early_apply::EarlyApply;
@@ -27,6 +28,8 @@ const BACKLOG_WAIT_PER_TABLE: Duration = Duration::from_micros(100);
 pub struct CommitGroup {
     transactions: Vec<SourceTransaction>,
     executor: Executor,
+    /// What it has done, once its commit is sent.
+    tally: Tally,
     bytes: u64,
     max_bytes: u64,
     began: Instant,
@@ -45,6 +48,7 @@ impl CommitGroup {
         Ok(Self {
             transactions: Vec::new(),
             executor: Executor::new(Method::Sets, rules),
+            tally: Tally::default(),
             bytes: 0,
             max_bytes: rules.budget.commit_group_bytes,
             began: Instant::now(),
@@ -68,9 +72,14 @@ impl CommitGroup {
         written
     }
 
+    /// Its share of what the `Budget` lets a group keep.
+    pub fn fullness(&self) -> f64 {
+        (self.bytes as f64 / self.max_bytes as f64)
+            .max(self.transactions.len() as f64 / MAX_TRANSACTIONS as f64)
+    }
+
     pub fn is_full(&self) -> bool {
-        self.bytes >= self.max_bytes
-            || self.transactions.len() >= MAX_TRANSACTIONS
+        self.fullness() >= 1.0
             || self.executor.batcher().uncollapsed() >= MAX_UNCOLLAPSED
             || self.executor.batcher().has_deferrable_trigger()
     }
@@ -84,15 +93,19 @@ impl CommitGroup {
             .min(MAX_AGE)
     }
 
-    pub fn commit(
+    pub fn send_commit(
         &mut self,
         relations: &RelationMap,
         writer: &mut Writer,
         position: &mut Position,
     ) -> Result<()> {
-        let tally = self.executor.finish(writer)?;
-        position.commit(writer, &self.transactions, relations, &tally, &[])?;
+        self.tally = self.executor.finish(writer)?;
+        position.send_commit(writer, &self.transactions, relations, &self.tally, &[])
+    }
+
+    /// Call it once its commit has succeeded.
+    pub fn confirm(mut self, position: &mut Position) {
+        position.confirm(&self.transactions, &self.tally);
         self.executor.log_reports();
-        Ok(())
     }
 }

@@ -4,8 +4,9 @@
 //! join a `CommitGroup`. Its `Executor` gathers their changes in a `WriteSet`, and writes that with few statements. The
 //! `Position` then commits with the rows.
 //!
-//! A position is first received, then applied, then flushed, and only then acknowledged. The applier returns to the
-//! coordinator only between two commits, so the tables never change in the middle of one.
+//! A position is first received, then sent, then applied, then flushed, and only then acknowledged. The next group does not
+//! wait for the answer to a COMMIT, so `SentGroups` keeps each until it has one. The applier returns to the coordinator
+//! only when all are answered, so the tables never change in the middle of a commit.
 //!
 //! The fast path has no savepoints. A group assumes that the target's rows are as the source's were, and checks that by
 //! row counts. If they are not, it is written again after a lookup, which settles conflicts and missing rows in sets. If
@@ -35,6 +36,7 @@ mod relation_map;
 mod reload;
 mod reports;
 mod routing;
+mod sent_groups;
 mod serial;
 mod spool;
 mod table_write;

@@ -36,6 +36,8 @@ pub struct Position {
     metrics: Metrics,
     /// Every commit before this has been received, and is applied or in the open transaction.
     received_lsn: Lsn,
+    /// Its COMMIT has been sent.
+    sent_lsn: Lsn,
     /// Committed on the target.
     applied_lsn: Lsn,
     /// Durable on the target.
@@ -60,6 +62,7 @@ impl Position {
             monitor: monitor.clone(),
             metrics: metrics.clone(),
             received_lsn: start,
+            sent_lsn: start,
             applied_lsn: start,
             flushed_lsn: start,
             flushed_at: Instant::now(),
@@ -88,9 +91,24 @@ impl Position {
         self.received_lsn = self.received_lsn.max(lsn);
     }
 
-    /// Commits the writer's transaction, which has applied these. It adds their changes to tables that
-    /// are being copied to the queue.
+    /// As `send_commit`, and waits for the outcome. No other commit may be under way.
     pub fn commit(
+        &mut self,
+        writer: &mut Writer,
+        transactions: &[SourceTransaction],
+        relations: &RelationMap,
+        tally: &Tally,
+        prepared: &[String],
+    ) -> Result<()> {
+        self.send_commit(writer, transactions, relations, tally, prepared)?;
+        self.await_commit(writer)?;
+        self.confirm(transactions, tally);
+        Ok(())
+    }
+
+    /// Commits the writer's transaction, which has applied these. It adds their changes to tables that
+    /// are being copied to the queue. Call `confirm` once that has succeeded, or else `forget_sent`.
+    pub fn send_commit(
         &mut self,
         writer: &mut Writer,
         transactions: &[SourceTransaction],
@@ -102,31 +120,35 @@ impl Position {
             return Ok(());
         };
         enqueue(transactions, relations, &self.slot, self.queue_bytes, writer)?;
-        self.store(writer, last.end_lsn, Some(last), tally, prepared)?;
+        self.send(writer, last.end_lsn, Some(last), tally, prepared)
+    }
+
+    pub fn confirm(&mut self, transactions: &[SourceTransaction], tally: &Tally) {
+        let Some(last) = transactions.last() else { return };
+        self.set_applied(last.commit.end_lsn);
         crash_point("after-commit");
         self.has_applied_changes = true;
         self.metrics.record(tally);
-        Ok(())
+    }
+
+    /// For when every commit that is not confirmed has failed.
+    pub fn forget_sent(&mut self) {
+        self.sent_lsn = self.applied_lsn;
+    }
+
+    pub fn is_flush_due(&self, urgency: Urgency) -> bool {
+        let waited = self.flushed_at.elapsed();
+        self.flushed_lsn < self.received_lsn
+            && (urgency == Urgency::Now || waited >= self.between_flushes)
+            || waited >= BETWEEN_IDLE_STORES
     }
 
     /// Stores what was received, makes it durable and acknowledges it. No transaction may be open.
-    pub fn flush(
-        &mut self,
-        writer: &mut Writer,
-        stream: &ChangeStream,
-        urgency: Urgency,
-    ) -> Result<()> {
-        let waited = self.flushed_at.elapsed();
+    pub fn flush(&mut self, writer: &mut Writer, stream: &ChangeStream) -> Result<()> {
         let is_behind = self.flushed_lsn < self.received_lsn;
-        if !(is_behind && (urgency == Urgency::Now || waited >= self.between_flushes)
-            || waited >= BETWEEN_IDLE_STORES)
-        {
-            return Ok(());
-        }
         let began = Instant::now();
         if self.applied_lsn < self.received_lsn || !is_behind {
-            writer.queue("BEGIN")?;
-            self.store(writer, self.received_lsn, None, &Tally::default(), &[])?;
+            self.store(writer)?;
         }
         self.acknowledge_applied(writer.connection()?, stream)?;
         self.between_flushes = BETWEEN_FLUSHES.max(began.elapsed() * REST_FACTOR);
@@ -138,8 +160,7 @@ impl Position {
         if self.applied_lsn >= self.received_lsn {
             return Ok(());
         }
-        writer.queue("BEGIN")?;
-        self.store(writer, self.received_lsn, None, &Tally::default(), &[])
+        self.store(writer)
     }
 
     pub fn acknowledge_applied(
@@ -154,7 +175,28 @@ impl Position {
         Ok(())
     }
 
-    fn store(
+    /// Moves the position to what was received, in a transaction that has no rows.
+    fn store(&mut self, writer: &mut Writer) -> Result<()> {
+        writer.queue("BEGIN")?;
+        self.send(writer, self.received_lsn, None, &Tally::default(), &[])?;
+        self.await_commit(writer)?;
+        self.set_applied(self.sent_lsn);
+        Ok(())
+    }
+
+    fn await_commit(&mut self, writer: &mut Writer) -> Result<()> {
+        writer.read_commits(0).inspect_err(|_| self.forget_sent())?;
+        writer.take_commits();
+        Ok(())
+    }
+
+    fn set_applied(&mut self, lsn: Lsn) {
+        self.applied_lsn = lsn;
+        self.advance_received(lsn);
+        self.metrics.position.set(lsn.0);
+    }
+
+    fn send(
         &mut self,
         writer: &mut Writer,
         to: Lsn,
@@ -162,18 +204,16 @@ impl Position {
         tally: &Tally,
         prepared: &[String],
     ) -> Result<()> {
-        writer.commit(&Advance {
+        writer.send_commit(&Advance {
             slot: &self.slot,
-            from: self.applied_lsn,
+            from: self.sent_lsn,
             to,
             last_change_lsn: last.map(|commit| commit.end_lsn),
             source_time: self.monitor.record_position(to, last.map(|commit| commit.time)),
             prepared,
             tally,
         })?;
-        self.applied_lsn = to;
-        self.advance_received(to);
-        self.metrics.position.set(to.0);
+        self.sent_lsn = to;
         Ok(())
     }
 }

@@ -27,6 +27,8 @@ use super::waker::Waker;
 /// libpq moves its whole buffer after each partial write, so it gets COPY data in small pieces.
 const COPY_PIECE: usize = 128 << 10;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
+/// Saving a shorter round trip than this costs the server more than it gains.
+const NEAR: Duration = Duration::from_millis(1);
 
 #[derive(PartialEq)]
 pub enum CopyRead {
@@ -43,6 +45,11 @@ pub struct Connection {
     dialect: ServerDialect,
     capabilities: Capabilities,
     in_pipeline: bool,
+    /// Whether something has been queued since the pipeline's last sync point.
+    needs_sync: bool,
+    /// The sync points that the server has not answered yet.
+    open_syncs: usize,
+    shortest_round_trip: Duration,
     deadline: Option<Instant>,
 }
 
@@ -58,6 +65,9 @@ impl Connection {
             dialect: ServerDialect::Postgres,
             capabilities,
             in_pipeline: false,
+            needs_sync: false,
+            open_syncs: 0,
+            shortest_round_trip: Duration::MAX,
             deadline: None,
         }
     }
@@ -113,6 +123,15 @@ impl Connection {
         self.backend_pid
     }
 
+    /// The time of a round trip, or zero if the server is near.
+    pub fn distance(&self) -> Duration {
+        if (NEAR..Duration::MAX).contains(&self.shortest_round_trip) {
+            self.shortest_round_trip
+        } else {
+            Duration::ZERO
+        }
+    }
+
     pub fn user(&self) -> String {
         sql::pretty(&self.raw.user())
     }
@@ -156,12 +175,20 @@ impl Connection {
     /// Returns a reply for each statement. It stops early at one that starts a COPY.
     pub fn run<'a>(&mut self, query: impl Into<Query<'a>>) -> Result<Vec<Reply>> {
         let query = query.into();
+        let began = Instant::now();
         if query.parameters.is_empty() {
             self.start(&query.text)?;
         } else {
             self.send(&query)?;
         }
-        self.replies()
+        self.timed_replies(began)
+    }
+
+    /// `began` is from before their request was sent.
+    fn timed_replies(&mut self, began: Instant) -> Result<Vec<Reply>> {
+        let replies = self.replies()?;
+        self.shortest_round_trip = self.shortest_round_trip.min(began.elapsed());
+        Ok(replies)
     }
 
     /// Sends statements, and leaves their replies to be read later.
@@ -299,8 +326,55 @@ impl Connection {
         if !self.in_pipeline {
             return Ok(Vec::new());
         }
+        let began = Instant::now();
+        if self.send_sync()? { self.timed_replies(began) } else { self.replies() }
+    }
+
+    /// Sends what is queued, with a sync point after it. Returns false if nothing was queued.
+    pub fn send_sync(&mut self) -> Result<bool> {
+        if !std::mem::take(&mut self.needs_sync) {
+            return Ok(false);
+        }
+        self.open_syncs += 1;
         self.attempt(Raw::sync_pipeline)?;
-        self.replies()
+        self.flush().map(|()| true)
+    }
+
+    /// Discards the replies up to the oldest open sync point. Unless it `may_wait`, it returns false where they have not
+    /// arrived yet. After an error, `sync` discards the rest.
+    pub fn pass_sync(&mut self, may_wait: bool) -> Result<bool> {
+        let mut had_result = true;
+        loop {
+            if !may_wait && self.raw.is_busy() {
+                self.attempt(Raw::consume_input)?;
+                if self.raw.is_busy() {
+                    return Ok(false);
+                }
+            }
+            let Some(result) = self.next_result()? else {
+                if std::mem::take(&mut had_result) {
+                    continue;
+                }
+                return Err(self.lost());
+            };
+            had_result = true;
+            match result.status() {
+                Status::PGRES_PIPELINE_SYNC => return self.count_sync().map(|()| true),
+                Status::PGRES_FATAL_ERROR | Status::PGRES_BAD_RESPONSE => {
+                    return Err(self.failure(&result, 0));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn count_sync(&mut self) -> Result<()> {
+        self.open_syncs = self.open_syncs.saturating_sub(1);
+        if self.open_syncs > 0 || self.needs_sync {
+            return Ok(());
+        }
+        self.in_pipeline = false;
+        self.attempt(Raw::exit_pipeline)
     }
 
     pub fn write_copy(&mut self, data: &[u8]) -> Result<()> {
@@ -444,9 +518,10 @@ impl Connection {
             had_result = true;
             match result.status() {
                 Status::PGRES_PIPELINE_SYNC => {
-                    self.in_pipeline = false;
-                    self.attempt(Raw::exit_pipeline)?;
-                    break;
+                    self.count_sync()?;
+                    if self.open_syncs == 0 {
+                        break;
+                    }
                 }
                 Status::PGRES_COPY_IN | Status::PGRES_COPY_OUT | Status::PGRES_COPY_BOTH => break,
                 Status::PGRES_FATAL_ERROR | Status::PGRES_BAD_RESPONSE => {
@@ -488,6 +563,7 @@ impl Connection {
     }
 
     fn enter_pipeline(&mut self) -> Result<()> {
+        self.needs_sync = true;
         if !std::mem::replace(&mut self.in_pipeline, true) {
             self.attempt(Raw::enter_pipeline)?;
         }

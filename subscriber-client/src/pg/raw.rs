@@ -171,6 +171,7 @@ impl Raw {
         unsafe { function(self.0.as_ptr()) }
     }
 
+    /// Takes what has arrived, and does not wait for more.
     pub fn consume_input(&mut self) -> bool {
         self.call(PQconsumeInput) == 1
     }

@@ -1,10 +1,13 @@
 //! A subscription's row: its position, and the source that the position belongs to.
 
+use std::sync::LazyLock;
+
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::options::SubscriptionOptions;
 use pgmi_core::model::query::{Json, Query};
 use pgmi_core::model::tally::Tally;
+use pgmi_core::sql::count_check::counted;
 use pgmi_wire::Lsn;
 use serde::Deserialize;
 
@@ -323,19 +326,28 @@ pub struct Advance<'a> {
 }
 
 impl Advance<'_> {
-    /// It matches no row if another client has moved the position or a cutover has finished, and must then be rolled back.
+    /// The error of `statement` has these words.
+    pub const COMPLAINT: &'static str = "pgmi expected another stored position, and counted";
+
     /// It runs under the user's `search_path`, so each operator has operands of its exact types.
-    pub const STATEMENT: &'static str = "UPDATE pgmi.subscription SET lsn = $3, \
+    const UPDATE: &'static str = "UPDATE pgmi.subscription SET lsn = $3, \
         applied_lsn = greatest(applied_lsn, $4), \
         source_time = coalesce('2000-01-01 00:00+00'::timestamptz + $5::float8 * interval '1 us', source_time), \
         prepared = $6, conflicts = conflicts + $7, missing_rows = missing_rows + $8, \
         skip_lsn = CASE WHEN skip_lsn >= $3 THEN skip_lsn END, last_error = NULL, last_error_at = NULL \
         WHERE slot = $1 AND lsn = $2 AND cutover IS DISTINCT FROM 'finished'::text AND cutover IS DISTINCT FROM 'complete'::text";
 
+    /// It fails if the position is not `from`, or a cutover has finished.
+    pub fn statement() -> &'static str {
+        static STATEMENT: LazyLock<String> =
+            LazyLock::new(|| format!("WITH {}", counted(Advance::UPDATE, "1", Advance::COMPLAINT)));
+        &STATEMENT
+    }
+
     pub fn parameters(&self) -> Vec<Option<String>> {
         let Self { slot, from, to, last_change_lsn, source_time, prepared, tally } = self;
         bind!(
-            Self::STATEMENT,
+            Self::UPDATE,
             slot,
             from,
             to,

@@ -1,8 +1,9 @@
-//! Inserted rows: by COPY, or by statements if they are few.
+//! Inserted rows: by COPY, or by statements if they are too few to repay its round trips.
 
 use pgmi_core::bind;
 use pgmi_core::model::error::Result;
 use pgmi_core::model::sql::{self, ident};
+use pgmi_core::plan::InsertMethod;
 use pgmi_core::sql::{RelationMapping, RowSet, RowStatement, SetWrite, copy_data};
 use pgmi_wire::{Cell, Operation, Rows};
 
@@ -13,11 +14,10 @@ use super::{restricted_writes, rows};
 
 /// Binary COPY buffers 1,000 rows whatever their size, so a statement ends after this much.
 const COPY_BYTES: usize = 64 << 20;
-/// Fewer rows than this go as statements, which need no round trips of their own.
-const MIN_COPIED: usize = 12;
-/// Fewer than this go as one statement, if their columns can be arrays.
-const MIN_COPIED_OVER_SET: usize = 200;
-const MAX_INSERT_SET_BYTES: usize = 1 << 20;
+/// Making the temporary table for a restricted load costs as much as this many statements.
+const MIN_STAGED_ROWS: usize = 200;
+/// The rows of a statement wait in memory on both sides, so one takes no more once it has this much.
+const STATEMENT_BYTES: usize = 1 << 20;
 
 /// For the stream's rows. An AFTER trigger runs at the end of its statement, and must not see later rows.
 pub fn insert(writer: &mut Writer, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
@@ -41,31 +41,29 @@ pub fn insert(writer: &mut Writer, mapping: &RelationMapping, rows: &Rows) -> Re
 
 /// With as few statements as it can.
 pub fn load(writer: &mut Writer, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
-    let continues_copy =
-        writer.pipeline().open_copy().is_some_and(|copy| copy.mapping == mapping.id);
     let bytes = rows.copy_tuples().len();
-    let has_columns = mapping.assigned().next().is_some();
-    let suits_set = (2..MIN_COPIED_OVER_SET).contains(&rows.len())
-        && bytes <= MAX_INSERT_SET_BYTES
-        && !continues_copy
-        && mapping.rules.is_some()
-        && mapping.takes_arrays();
-    // COPY, like PostgreSQL's own apply, leaves rules out.
-    let suits_copy =
-        rows.len() >= MIN_COPIED || bytes > COPY_BYTES || continues_copy || mapping.table.has_rules;
-    // Making the temporary table costs as much as this many statements.
-    let is_few = rows.len() < MIN_COPIED_OVER_SET && bytes <= MAX_INSERT_SET_BYTES;
-    if has_columns && mapping.is_restricted && !is_few {
-        return restricted_writes::load_restricted(writer, mapping, rows);
-    }
-    if has_columns && suits_copy && !suits_set && !mapping.is_restricted {
+    let method = match writer.cheapest_insert(mapping, rows) {
+        _ if mapping.assigned().next().is_none() => InsertMethod::EachRow,
+        _ if mapping.is_restricted
+            && (rows.len() >= MIN_STAGED_ROWS || bytes > STATEMENT_BYTES) =>
+        {
+            return restricted_writes::load_restricted(writer, mapping, rows);
+        }
+        _ if mapping.is_restricted => InsertMethod::EachRow,
+        // COPY, like PostgreSQL's own apply, leaves rules out.
+        _ if writer.is_copying(mapping) || mapping.table.has_rules || bytes > COPY_BYTES => {
+            InsertMethod::Copy
+        }
+        cheapest => cheapest,
+    };
+    if method == InsertMethod::Copy {
         return copy(writer, mapping, rows);
     }
     let mut cells = Vec::new();
     let mut set = RowSet::new(mapping);
     for row in rows.iter() {
         mapping.spread(Operation::Insert, row, &mut cells);
-        if has_columns && suits_set {
+        if method == InsertMethod::Set {
             set.push(cells.iter().copied(), "");
         } else {
             rows::queue_row(writer, mapping, RowStatement::Insert, &cells, Expect::Anything)?;
@@ -74,15 +72,18 @@ pub fn load(writer: &mut Writer, mapping: &RelationMapping, rows: &Rows) -> Resu
     let rows: Vec<&[Cell]> = set.rows().collect();
     let Some(&first) = rows.first() else { return Ok(()) };
     let statement = SetWrite::Insert.statement(mapping, first, None);
-    set_sender::send_set(
-        writer,
-        mapping,
-        Some(SetKind::Write(SetWrite::Insert)),
-        &statement,
-        &rows,
-        Answer::EveryRow,
-    )
-    .map(drop)
+    let kind = SetKind::Write(SetWrite::Insert);
+    rows.chunks(rows.len().div_ceil(1 + bytes / STATEMENT_BYTES)).try_for_each(|piece| {
+        set_sender::send_set(
+            writer,
+            mapping,
+            Some(kind.clone()),
+            &statement,
+            piece,
+            Answer::Anything,
+        )
+        .map(drop)
+    })
 }
 
 fn copy(writer: &mut Writer, mapping: &RelationMapping, rows: &Rows) -> Result<()> {

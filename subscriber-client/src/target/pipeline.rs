@@ -1,25 +1,33 @@
 //! What is in flight on a writer's connection: queued statements, or one open COPY. Replies are
 //! read as late as they can be, so that the target works while the next rows are prepared.
+//!
+//! A COMMIT is sent without waiting, unless a reply before it still has to be checked here. The next transaction
+//! may follow at once. If the first one then fails, the later ones fail too, since each starts from the position that
+//! the one before it has stored.
 
 use std::ffi::{CStr, CString};
 use std::iter::repeat_n;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::query::Query;
 use pgmi_core::model::sql::literal;
+use pgmi_core::sql::count_check::WRONG_COUNT;
 use pgmi_core::sql::set_lookups::Holders;
 use pgmi_core::sql::{
-    BINARY_HEADER, BINARY_TRAILER, NEW_CODE, Parameter, Restriction, RowStatement, SetWrite,
-    TEXT_OID,
+    BINARY_HEADER, BINARY_TRAILER, CountCheck, NEW_CODE, Parameter, Restriction, RowStatement,
+    SetWrite, TEXT_OID,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::pg::{Connection, Reply, restricted};
-use crate::store::Activity;
+use crate::store::{Activity, Advance};
 
+/// After this many statements, it waits for their replies.
 const MAX_QUEUED: usize = 1000;
+const MAX_QUEUED_AT_A_DISTANCE: usize = 32_000;
 /// libpq buffers whatever the socket does not take, so sending waits for the target after this much.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 const MAX_STORED: usize = 200;
@@ -54,7 +62,7 @@ pub type Sql = (String, Vec<u32>);
 pub enum StatementKey {
     /// A mapping, a kind, and the cells that are unchanged.
     Row(u64, RowStatement, Vec<usize>),
-    Set(u64, SetKind, Vec<usize>),
+    Set(u64, SetKind, CountCheck, Vec<usize>),
     Fixed(&'static str),
 }
 
@@ -77,8 +85,11 @@ pub struct Pipeline {
     used_once: FxHashSet<StatementKey>,
     next_name: u64,
     copy: Option<OpenCopy>,
-    /// One for each queued statement.
+    /// One for each statement that was queued after the last COMMIT.
     expected: Vec<Expect>,
+    /// The commits that were sent and have no answer yet, and those that have succeeded since `take_commits`.
+    open_commits: usize,
+    commits: usize,
     kept: Vec<Reply>,
     /// The statements that exist only if what is queued succeeds.
     unconfirmed: Vec<StatementKey>,
@@ -104,6 +115,8 @@ impl Pipeline {
             next_name: 0,
             copy: None,
             expected: Vec::new(),
+            open_commits: 0,
+            commits: 0,
             kept: Vec::new(),
             unconfirmed: Vec::new(),
             unsent_bytes: 0,
@@ -113,6 +126,52 @@ impl Pipeline {
 
     pub fn capabilities(&self) -> Capabilities {
         self.connection.capabilities()
+    }
+
+    pub fn distance(&self) -> Duration {
+        self.connection.distance()
+    }
+
+    /// Sends COMMIT, and does not wait for its answer.
+    pub fn send_commit(&mut self) -> Result<()> {
+        self.run_stored()?;
+        if self.expected.iter().any(|expect| *expect != Expect::Anything) {
+            self.finish()?;
+        }
+        self.queue_fixed("COMMIT", &[], Expect::Anything)?;
+        self.expected.clear();
+        self.open_commits += 1;
+        self.connection.send_sync().map(drop)
+    }
+
+    /// Reads the answers to commits that have arrived, and waits until no more than `most_open` lack one.
+    pub fn read_commits(&mut self, most_open: usize) -> Result<()> {
+        while self.open_commits > 0 {
+            match self.connection.pass_sync(self.open_commits > most_open) {
+                Ok(true) => self.open_commits -= 1,
+                Ok(false) => break,
+                Err(error) => {
+                    self.open_commits = 0;
+                    return Err(explained(error));
+                }
+            }
+            self.commits += 1;
+        }
+        Ok(())
+    }
+
+    /// For a commit that was made on the connection itself.
+    pub fn count_commit(&mut self) {
+        self.commits += 1;
+    }
+
+    /// How many commits are known to have succeeded since the last call. It is right after an error too.
+    pub fn take_commits(&mut self) -> usize {
+        std::mem::take(&mut self.commits)
+    }
+
+    fn max_queued(&self) -> usize {
+        if self.distance().is_zero() { MAX_QUEUED } else { MAX_QUEUED_AT_A_DISTANCE }
     }
 
     /// The connection, once all that was queued has run.
@@ -125,12 +184,11 @@ impl Pipeline {
         self.end_copy()?;
         self.run_stored()?;
         let expected = std::mem::take(&mut self.expected);
-        let replies = self.connection.sync().map_err(|error| match error.server() {
-            Some(own) if own.message.contains(NEW_CODE) => Error::concurrent_ddl(
-                "a table on the target has got a new constraint, index, default or trigger".into(),
-            ),
-            _ => error,
-        })?;
+        if self.open_commits > 0 {
+            self.connection.send_sync()?;
+            self.read_commits(0)?;
+        }
+        let replies = self.connection.sync().map_err(explained)?;
         self.unconfirmed.clear();
         let mut last = Reply::default();
         for (reply, expect) in replies.into_iter().zip(expected) {
@@ -163,6 +221,7 @@ impl Pipeline {
     pub fn abandon(&mut self) -> Result<()> {
         self.expected.clear();
         self.stored = None;
+        self.open_commits = 0;
         self.kept.clear();
         self.unconfirmed.drain(..).for_each(|key| drop(self.prepared.remove(&key)));
         let outcome = match self.copy.take() {
@@ -236,7 +295,7 @@ impl Pipeline {
         if !self.stored.as_ref().is_some_and(can_join) {
             self.run_stored()?;
             // The calls last only as long as their transaction, which may end with the next wait for replies.
-            if self.expected.len() + 3 * MAX_STORED >= MAX_QUEUED {
+            if self.expected.len() + 3 * MAX_STORED >= self.max_queued() {
                 self.finish()?;
             }
         }
@@ -313,7 +372,7 @@ impl Pipeline {
         binary: bool,
         expect: Expect,
     ) -> Result<()> {
-        if self.copy.is_some() || self.expected.len() >= MAX_QUEUED {
+        if self.copy.is_some() || self.expected.len() >= self.max_queued() {
             self.finish()?;
         }
         self.expected.push(expect);
@@ -380,6 +439,22 @@ impl Pipeline {
 
     fn prepare_fixed(&mut self, sql: &'static str) -> Result<Arc<Prepared>> {
         self.prepare(StatementKey::Fixed(sql), || ((sql.into(), Vec::new()), Vec::new()))
+    }
+}
+
+/// Gives the failure of a check that ran on the target its meaning.
+fn explained(error: Error) -> Error {
+    let says = |words: &str| error.server().is_some_and(|own| own.message.contains(words));
+    if says(NEW_CODE) {
+        Error::concurrent_ddl(
+            "a table on the target has got a new constraint, index, default or trigger".into(),
+        )
+    } else if says(WRONG_COUNT) {
+        Error::unexpected_rows()
+    } else if says(Advance::COMPLAINT) {
+        Advance::conflict()
+    } else {
+        error
     }
 }
 

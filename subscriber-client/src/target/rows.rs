@@ -34,6 +34,11 @@ pub fn queue_row(
     } else {
         Vec::new()
     };
+    let is_checked_there = expect == Expect::Rows(1) && writer.leaves_counts_to_target(mapping);
+    let (kind, expect) = match kind.of_one_row() {
+        Some(checked) if is_checked_there => (checked, Expect::Anything),
+        _ => (kind, expect),
+    };
     let key = StatementKey::Row(mapping.id, kind, unchanged);
     let build = || row_statement(mapping, kind, cells);
     if let Some(restriction) = mapping.restriction()?.filter(|_| kind != RowStatement::ShowKey) {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use pgmi_core::model::error::Result;
 use pgmi_core::model::settings::ValueSetting;
-use pgmi_core::sql::{RelationMapping, RowSet, RowStatement, SetStatement, SetWrite, values};
+use pgmi_core::sql::{
+    CountCheck, RelationMapping, RowSet, RowStatement, SetStatement, SetWrite, values,
+};
 use pgmi_wire::Cell;
 
 use super::pipeline::{Expect, SetKind, StatementKey};
@@ -17,7 +19,7 @@ pub(super) const MAX_PARAMETERS: usize = 65_535;
 /// A list of VALUES with this many rows is prepared once, and takes a set piece by piece.
 const VALUES_ROWS: usize = 256;
 
-/// Before a set of this size, the writer waits for what it has sent, to learn of a failure early.
+/// Before a set of this size, the writer waits for what it has sent to a near target, to learn of a failure early.
 const LARGE_SET_ROWS: usize = 1024;
 
 const PLAIN_SCANS: &str = "SELECT pg_catalog.set_config('enable_sort', 'off', true), \
@@ -29,6 +31,7 @@ const ANY_SCANS: &str = "SELECT pg_catalog.set_config('enable_sort', NULL, true)
 /// What the target has to answer.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Answer {
+    Anything,
     EveryRow,
     OneRow,
     Nothing,
@@ -60,23 +63,38 @@ pub(super) fn send_set(
     } else {
         VALUES_ROWS.max(16 * mapping.min_set_rows()).min(MAX_PARAMETERS / parameters.len().max(1))
     };
+    let check = match answer {
+        _ if !statement.can_check_count() || !writer.leaves_counts_to_target(mapping) => {
+            CountCheck::Any
+        }
+        Answer::EveryRow => CountCheck::EveryRow,
+        Answer::OneRow => CountCheck::Exactly(1),
+        Answer::Nothing => CountCheck::Exactly(0),
+        _ => CountCheck::Any,
+    };
     if statement.needs_plain_scans {
         writer.queue(PLAIN_SCANS)?;
     }
     for piece in rows.chunks(piece_rows) {
         let build = || {
-            if takes_arrays { statement.with_arrays() } else { statement.with_values(piece.len()) }
+            if takes_arrays {
+                statement.with_arrays(check)
+            } else {
+                statement.with_values(piece.len(), check)
+            }
         };
         let name = match &kind {
             Some(kind) if takes_arrays || piece.len() == piece_rows => {
                 let is_update = matches!(kind, SetKind::Write(SetWrite::Update { .. }));
                 let unchanged = if is_update { mapping.unchanged_cells(first) } else { Vec::new() };
-                let key = StatementKey::Set(mapping.id, kind.clone(), unchanged);
+                let key = StatementKey::Set(mapping.id, kind.clone(), check, unchanged);
                 writer.pipeline().prepare(key, || (build(), Vec::new()))?
             }
             _ => Arc::new(writer.pipeline().prepare_once(build())?),
         };
         let expect = match answer {
+            _ if check != CountCheck::Any => Expect::Anything,
+            Answer::Anything => Expect::Anything,
             Answer::EveryRow => Expect::Rows(piece.len() as u64),
             Answer::OneRow => Expect::Rows(1),
             Answer::Nothing => Expect::Rows(0),
@@ -100,7 +118,11 @@ pub(super) fn send_set(
 
 /// Comes before a set of this many rows is sent.
 pub(super) fn wait_before(writer: &mut Writer, rows: usize) -> Result<()> {
-    if rows >= LARGE_SET_ROWS { writer.finish().map(drop) } else { Ok(()) }
+    if rows >= LARGE_SET_ROWS && writer.distance().is_zero() {
+        writer.finish().map(drop)
+    } else {
+        Ok(())
+    }
 }
 
 pub(super) fn write_each(

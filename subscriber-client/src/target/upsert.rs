@@ -30,7 +30,8 @@ pub fn suits_upsert(
 ) -> bool {
     let pays = match inserts {
         0 => mapping.table.family.len() > MIN_PARTITIONS,
-        _ => updates + inserts <= MAX_MIXED_ROWS,
+        // Its reply has to be read before the commit, which costs more at a distance than a second statement.
+        _ => updates + inserts <= MAX_MIXED_ROWS && writer.distance().is_zero(),
     };
     updates > 0 && pays && writer.capabilities().has_returning_old && is_like_update(mapping)
 }

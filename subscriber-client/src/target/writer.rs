@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use pgmi_core::bind;
 use pgmi_core::model::capabilities::Capabilities;
@@ -11,7 +12,10 @@ use pgmi_core::model::query::{Query, ToSql};
 use pgmi_core::model::settings::{self, Scope, ValueSetting};
 use pgmi_core::model::tally::Growth;
 use pgmi_core::model::{captured, sql};
+use pgmi_core::plan::{InsertMethod, InsertRun};
+use pgmi_core::sql::count_check::{WRONG_COUNT, check_count};
 use pgmi_core::sql::{RelationMapping, TargetTable, UniqueExpressions};
+use pgmi_wire::Rows;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::read_unique_expressions;
@@ -50,6 +54,8 @@ pub struct Writer {
     workers: Workers,
     /// By mapping, for the open transaction, whose locks keep them true.
     unique_expressions: FxHashMap<u64, Arc<UniqueExpressions>>,
+    /// The mapping that the open transaction has last inserted rows with, and how many it has had in a row.
+    last_inserts: Option<(u64, InsertRun)>,
 }
 
 /// Which settings have pgmi's value on the connection now.
@@ -97,6 +103,7 @@ impl Writer {
             prints_offsets,
             workers,
             unique_expressions: FxHashMap::default(),
+            last_inserts: None,
         })
     }
 
@@ -173,18 +180,46 @@ impl Writer {
         self.end_with_commit()
     }
 
-    /// Stores the position and commits.
-    pub fn commit(&mut self, advance: &Advance) -> Result<()> {
+    /// Stores the position and commits. `read_commits` waits for the outcome, and `take_commits` tells it.
+    pub fn send_commit(&mut self, advance: &Advance) -> Result<()> {
         // Deferred triggers run at the commit.
         self.fix_settings(&[])?;
         self.queue_name_check()?;
         self.count_rows(advance.slot, &advance.tally.growth)?;
-        self.pipeline.queue_fixed(Advance::STATEMENT, &advance.parameters(), Expect::Anything)?;
-        if self.finish()?.rows != 1 {
-            return Err(Advance::conflict());
-        }
+        self.pipeline.queue_fixed(Advance::statement(), &advance.parameters(), Expect::Anything)?;
         crash_point("before-commit");
-        self.end_with_commit()
+        if self.workers.allow_pipelined_commit() {
+            self.pipeline.send_commit()?;
+        } else {
+            self.end_with_commit()?;
+            self.pipeline.count_commit();
+        }
+        crash_point("after-send-commit");
+        Ok(())
+    }
+
+    /// Reads the answers to commits that have arrived, and waits until no more than `most_open` lack one.
+    pub fn read_commits(&mut self, most_open: usize) -> Result<()> {
+        self.pipeline.read_commits(most_open)
+    }
+
+    /// How many commits of `send_commit` have succeeded since the last call. Any error may be that of the next one.
+    pub fn take_commits(&mut self) -> usize {
+        self.pipeline.take_commits()
+    }
+
+    /// The time of a round trip, or zero if the target is near.
+    pub fn distance(&self) -> Duration {
+        self.pipeline.distance()
+    }
+
+    /// Whether this table's statements check their own row counts. That is more work for the target, and spares the
+    /// commit a round trip.
+    pub(super) fn leaves_counts_to_target(&self, mapping: &RelationMapping) -> bool {
+        !self.distance().is_zero()
+            && self.workers.allow_pipelined_commit()
+            && !mapping.is_restricted
+            && !mapping.table.has_rules
     }
 
     /// Queues the statement that records how many rows this transaction has added to each table.
@@ -321,24 +356,21 @@ impl Writer {
     /// was written to is now locked, so if the intended one still has the name, they are the same.
     fn queue_name_check(&mut self) -> Result<()> {
         static CHECK: LazyLock<String> = LazyLock::new(|| {
-            format!(
-                "SELECT FROM ROWS FROM (pg_catalog.unnest($1::oid[]), pg_catalog.unnest($2::int8[])) AS wanted (id, digest) \
-                 WHERE {} = digest",
+            let unchanged = format!(
+                "ROWS FROM (pg_catalog.unnest($1::oid[]), pg_catalog.unnest($2::int8[])) AS wanted (id, digest) WHERE {} = digest",
                 TargetTable::NAME_DIGEST
-            )
+            );
+            check_count(&unchanged, "pg_catalog.cardinality($1)", WRONG_COUNT)
         });
         self.workers.queue_check(&mut self.pipeline)?;
+        self.last_inserts = None;
         self.checked.clear();
         self.unique_expressions.clear();
         if self.written.is_empty() {
             return Ok(());
         }
         let (oids, digests): (Vec<TargetOid>, Vec<i64>) = self.written.drain().unzip();
-        self.pipeline.queue_fixed(
-            &CHECK,
-            &[oids.to_sql(), digests.to_sql()],
-            Expect::Rows(oids.len() as u64),
-        )
+        self.pipeline.queue_fixed(&CHECK, &[oids.to_sql(), digests.to_sql()], Expect::Anything)
     }
 
     fn undo(&mut self, rollback: &str) -> Result<()> {
@@ -366,7 +398,7 @@ impl Writer {
         let wanted: Vec<ValueSetting> = wanted.collect();
         let statement = settings::value_settings(&wanted, Scope::Session);
         self.fixed = FixedSettings::These(wanted);
-        self.execute(&statement).map(drop)
+        self.queue_query(bind!(statement), Expect::Anything)
     }
 
     /// Queues a statement whose parameters must be ASCII.
@@ -377,6 +409,29 @@ impl Writer {
     /// Queues a statement that is run often, with parameters in binary form.
     pub fn queue_binary(&mut self, sql: &'static str, parameters: &[Vec<u8>]) -> Result<()> {
         self.pipeline.queue_binary(sql, parameters)
+    }
+
+    /// Whether more inserts with this mapping would go on with an open COPY.
+    pub fn is_copying(&self, mapping: &RelationMapping) -> bool {
+        self.pipeline.open_copy().is_some_and(|copy| copy.mapping == mapping.id)
+    }
+
+    /// Call it once for all rows that are inserted.
+    pub(super) fn cheapest_insert(
+        &mut self,
+        mapping: &RelationMapping,
+        rows: &Rows,
+    ) -> InsertMethod {
+        let distance = self.distance();
+        // Near the target, a wrong guess costs too little to be worth remembering the run.
+        let is_continued = |(id, _): &(u64, InsertRun)| *id == mapping.id && !distance.is_zero();
+        let (_, mut run) = self.last_inserts.filter(is_continued).unwrap_or_default();
+        run.rows += rows.len();
+        run.bytes += rows.copy_tuples().len();
+        let method =
+            InsertMethod::choose(run, mapping.rules.is_some() && mapping.takes_arrays(), distance);
+        self.last_inserts = (method != InsertMethod::Copy).then_some((mapping.id, run));
+        method
     }
 
     /// Lends the pipeline out for statements on a table. Call `prepare_for` first.

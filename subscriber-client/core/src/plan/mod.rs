@@ -15,6 +15,7 @@
 //! Changes wait for their plan in a `WriteSet`. `Method` has what is tried when a write fails.
 
 mod changes;
+mod insert_method;
 mod method;
 mod model;
 mod pending;
@@ -26,6 +27,7 @@ use self::changes::ValueId;
 use crate::sql::RowVersionId;
 
 pub use self::changes::{ChangeId, Changes, KeyId};
+pub use self::insert_method::{InsertMethod, InsertRun};
 pub use self::method::{Method, may_need_lookup};
 pub use self::model::plan;
 pub use self::write_set::{Lookup, TableChanges, WriteSet};

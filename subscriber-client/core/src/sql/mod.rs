@@ -17,6 +17,7 @@ mod collisions;
 mod column_map;
 mod conversion;
 mod copy_format;
+pub mod count_check;
 pub mod equality;
 #[cfg(test)]
 pub mod fixtures;
@@ -46,7 +47,7 @@ pub use self::copy_format::{
 };
 pub use self::mapping::{OnMissing, RelationMapping, SchemaMismatch, spread};
 pub use self::merge::Merge;
-pub use self::row_set::{RowSet, SetStatement};
+pub use self::row_set::{CountCheck, RowSet, SetStatement};
 pub use self::row_statements::{RowStatement, row_statement};
 pub use self::row_version::RowVersionId;
 pub use self::set_rules::{FindBy, OtherUnique, SetRules};

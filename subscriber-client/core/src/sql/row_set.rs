@@ -3,6 +3,7 @@
 use pgmi_wire::Cell;
 
 use super::copy_format::ArrayBuilder;
+use super::count_check::{WRONG_COUNT, counted};
 use super::mapping::RelationMapping;
 use super::statements::{Parameter, Statement};
 use crate::model::sql;
@@ -41,6 +42,14 @@ pub enum RowsFrom {
     Arrays,
 }
 
+/// The count of rows without which a statement for a set fails on the target.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum CountCheck {
+    Any,
+    EveryRow,
+    Exactly(usize),
+}
+
 pub struct SetStatement {
     pub body: Statement,
     pub rows_from: RowsFrom,
@@ -54,8 +63,13 @@ impl SetStatement {
         !mapping.relation.text && self.body.parameters.iter().all(|p| p.array_type != 0)
     }
 
+    /// Whether it can take a `CountCheck`.
+    pub fn can_check_count(&self) -> bool {
+        self.rows_from != RowsFrom::Arrays
+    }
+
     /// The whole statement and its parameters' types, with an array for each column.
-    pub fn with_arrays(&self) -> (String, Vec<u32>) {
+    pub fn with_arrays(&self, check: CountCheck) -> (String, Vec<u32>) {
         let parameters = &self.body.parameters;
         let types = parameters.iter().map(|parameter| parameter.array_type).collect();
         if self.rows_from == RowsFrom::Arrays {
@@ -66,21 +80,30 @@ impl SetStatement {
         let number = "pg_catalog.generate_series(0, pg_catalog.cardinality($1) - 1) AS n";
         let number = (self.rows_from == RowsFrom::NumberedS).then(|| number.to_owned());
         let columns = sql::list(columns.chain(number));
-        (format!("WITH s AS (SELECT {columns}) {}", self.body.sql), types)
+        let body = self.after_rows(check, "pg_catalog.cardinality($1)");
+        (format!("WITH s AS (SELECT {columns}){body}"), types)
     }
 
     /// The same, with a parameter for each cell of this many rows.
-    pub fn with_values(&self, rows: usize) -> (String, Vec<u32>) {
+    pub fn with_values(&self, rows: usize, check: CountCheck) -> (String, Vec<u32>) {
         let width = self.body.parameters.len();
         let names = sql::list((1..=width).map(|at| format!("c{at}")));
         let row = |n: usize| {
             format!("({n}, {})", sql::list((1..=width).map(|at| format!("${}", n * width + at))))
         };
         let values = sql::list((0..rows).map(row));
-        (
-            format!("WITH s (n, {names}) AS (VALUES {values}) {}", self.body.sql),
-            self.body.types().repeat(rows),
-        )
+        let body = self.after_rows(check, &rows.to_string());
+        (format!("WITH s (n, {names}) AS (VALUES {values}){body}"), self.body.types().repeat(rows))
+    }
+
+    /// What follows the definition of `s`. `rows` is an expression for the size of the set.
+    fn after_rows(&self, check: CountCheck, rows: &str) -> String {
+        let expected = match check {
+            CountCheck::Any => return format!(" {}", self.body.sql),
+            CountCheck::EveryRow => rows.to_owned(),
+            CountCheck::Exactly(count) => count.to_string(),
+        };
+        format!(", {}", counted(&self.body.sql, &expected, WRONG_COUNT))
     }
 
     pub fn arrays<'a>(

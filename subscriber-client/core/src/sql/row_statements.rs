@@ -3,6 +3,7 @@
 use pgmi_wire::Cell;
 
 use super::builder::Builder;
+use super::count_check::{WRONG_COUNT, check_count, counted};
 use super::mapping::RelationMapping;
 use super::row_lookup::{self, Precision};
 use super::statements::Statement;
@@ -17,6 +18,9 @@ pub enum RowStatement {
     /// An update as a delete and an insert, which Citus needs to move a row to another shard.
     Replace,
     Delete,
+    /// These two fail unless they find just one row.
+    UpdateOne,
+    DeleteOne,
     /// Returns the row's key as text.
     ShowKey,
     /// Selects the rows that have the key.
@@ -29,20 +33,27 @@ pub enum RowStatement {
     Guard,
 }
 
+impl RowStatement {
+    /// The statement that does the same, and fails unless it finds just one row.
+    pub fn of_one_row(self) -> Option<Self> {
+        match self {
+            Self::Update => Some(Self::UpdateOne),
+            Self::Delete => Some(Self::DeleteOne),
+            _ => None,
+        }
+    }
+}
+
 pub fn row_statement(mapping: &RelationMapping, kind: RowStatement, row: &[Cell]) -> Statement {
     let mut builder = Builder::for_row(mapping, row);
     let table = mapping.table.own_rows();
     let sql = match kind {
         RowStatement::Insert => insert(&mut builder),
         RowStatement::InsertIfNew => insert(&mut builder) + " ON CONFLICT DO NOTHING",
-        RowStatement::Update => update(&mut builder),
+        RowStatement::Update | RowStatement::UpdateOne => update(&mut builder, kind),
         RowStatement::Replace => replace(&mut builder),
-        RowStatement::Delete => {
-            format!(
-                "DELETE FROM {table} t WHERE {}",
-                row_lookup::find_row(&mut builder, Precision::AsSent)
-            )
-        }
+        RowStatement::Delete => delete(&mut builder),
+        RowStatement::DeleteOne => of_one_row(&delete(&mut builder)),
         RowStatement::ShowKey => {
             let cells = mapping.width()..mapping.width() + mapping.keys.len();
             let values = sql::list(cells.map(|cell| builder.value(cell)));
@@ -107,7 +118,17 @@ fn recheck(builder: &mut Builder) -> String {
     format!("UPDATE {} t SET {} WHERE {found}", mapping.table.own_rows(), sql::list(assignments))
 }
 
-fn update(builder: &mut Builder) -> String {
+fn of_one_row(statement: &str) -> String {
+    format!("WITH {}", counted(statement, "1", WRONG_COUNT))
+}
+
+fn delete(builder: &mut Builder) -> String {
+    let table = builder.mapping().table.own_rows();
+    format!("DELETE FROM {table} t WHERE {}", row_lookup::find_row(builder, Precision::AsSent))
+}
+
+fn update(builder: &mut Builder, kind: RowStatement) -> String {
+    let is_checked = kind == RowStatement::UpdateOne;
     let mapping = builder.mapping();
     let table = builder.mapping().table.own_rows();
     let found = row_lookup::find_row(builder, Precision::AsSent);
@@ -124,16 +145,23 @@ fn update(builder: &mut Builder) -> String {
     };
     // Under Citus, the writer has chosen `RowStatement::Replace` if one of them may have changed.
     if fixed.is_empty() || !mapping.table.dialect.replaces_rows_in_one_statement() {
-        return update(&found, "");
+        let plain = update(&found, "");
+        return if is_checked { of_one_row(&plain) } else { plain };
     }
     // SQL cannot assign to such an identity column, so a row whose value changed is replaced.
     let same = sql::join(
         fixed.iter().map(|&at| format!("t.{} = {}", builder.name(at), builder.value(at))),
         " AND ",
     );
+    const WRITTEN: &str = "SELECT FROM kept UNION ALL SELECT FROM added";
+    let outcome = if is_checked {
+        check_count(&format!("({WRITTEN}) AS written"), "1", WRONG_COUNT)
+    } else {
+        WRITTEN.to_owned()
+    };
     format!(
         "WITH kept AS ({}), gone AS (DELETE FROM {table} t WHERE {found} AND NOT ({same}) RETURNING *), \
-         added AS ({} RETURNING 1) SELECT FROM kept UNION ALL SELECT FROM added",
+         added AS ({} RETURNING 1) {outcome}",
         update(&format!("{found} AND {same}"), "RETURNING 1"),
         insert_again(builder),
     )

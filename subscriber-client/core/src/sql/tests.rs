@@ -129,10 +129,10 @@ fn a_set_leaves_out_the_key_unless_that_changes() {
 #[test]
 fn a_sets_rows_arrive_as_arrays_or_as_values() {
     let delete = SetWrite::Delete(Target::Key).statement(&mapping(table()), &WHOLE, None);
-    let (sql, types) = delete.with_arrays();
+    let (sql, types) = delete.with_arrays(CountCheck::Any);
     assert!(sql.starts_with("WITH s AS (SELECT pg_catalog.unnest($1) AS c1) DELETE"), "{sql}");
     assert_eq!(types, [1007]);
-    let (sql, types) = delete.with_values(2);
+    let (sql, types) = delete.with_values(2, CountCheck::Any);
     assert!(sql.starts_with("WITH s (n, c1) AS (VALUES (0, $1), (1, $2)) DELETE"), "{sql}");
     assert_eq!(types, [23, 23]);
 }

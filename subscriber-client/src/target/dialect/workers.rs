@@ -48,6 +48,11 @@ impl Workers {
         self.lock_timeout = timeout;
     }
 
+    /// Citus tells by a warning that a worker has missed a commit, and nothing may be written until it has caught up.
+    pub fn allow_pipelined_commit(&self) -> bool {
+        self.dialect == ServerDialect::Postgres
+    }
+
     pub fn bulk_load_setup(&self) -> Option<&'static str> {
         self.dialect.bulk_load_setup()
     }

@@ -7,6 +7,7 @@ use pgmi_core::model::error::Result;
 use pgmi_core::model::oid::TargetOid;
 use pgmi_core::model::options::OnConflict;
 use pgmi_core::model::tally::Tally;
+use pgmi_core::plan::load_order::sort_column;
 use pgmi_core::plan::{Lookup, TableChanges, WriteSet};
 use pgmi_core::sql::{OnMissing, RelationMapping};
 use pgmi_wire::{Lsn, Operation, RowChanges};
@@ -24,6 +25,8 @@ use crate::target::emptying::{self, Emptied};
 const HUGE_BATCH_BYTES: usize = 16 << 20;
 /// This many inserts are not gathered if their table's COPY is open, and four times as many never are.
 const BULK_ROWS: usize = 512;
+/// Inserts that will be sorted are gathered up to this many.
+const SORTED_ROWS: usize = 32_768;
 
 /// Which tables' rows are looked up before they are written, and what may be resolved then.
 #[derive(Clone, Default)]
@@ -154,7 +157,11 @@ impl ChangeBatcher {
         };
         let is_huge = rows.copy_tuples().len() > HUGE_BATCH_BYTES;
         let min_bulk_rows = if writer.is_copying(mapping) { BULK_ROWS } else { 4 * BULK_ROWS };
-        if is_huge || (is_insert && rows.len() >= min_bulk_rows && !lookup.resolves_conflicts()) {
+        let is_bulk = is_insert && rows.len() >= min_bulk_rows && !lookup.resolves_conflicts();
+        // Sorting gains the more, the more rows it has.
+        let awaits_sort =
+            is_insert && rows.len() < SORTED_ROWS && sort_column(mapping, rows).is_some();
+        if is_huge || is_bulk && !awaits_sort {
             self.write_table(oid, false, writer)?;
             let lsns = &[(0, lsn)];
             let reports = &mut self.reports;
@@ -162,7 +169,11 @@ impl ChangeBatcher {
         }
         let mut rest = changes.iter().peekable();
         while rest.peek().is_some() {
-            if self.waiting.push(mapping, lookup, &mut rest, lsn) {
+            let has_enough = self.waiting.push(mapping, lookup, &mut rest, lsn);
+            if awaits_sort && self.waiting.only_inserts(oid).is_some_and(|rows| rows < SORTED_ROWS)
+            {
+                self.waiting.expect_many(oid);
+            } else if has_enough {
                 if self.waiting.only_inserts(oid).is_none() && writer.distance().is_zero() {
                     self.write_bulk_inserts(writer)?;
                 }

@@ -64,11 +64,13 @@ impl Catalog {
         self.tables.retain(|&oid, table| names.name_of(oid) == Some(&table.name));
     }
 
-    /// Whether a replica trigger or rule has been added or dropped since the last call, or a partition's expression.
+    /// Whether a replica trigger or rule has been added or dropped since the last call, or a partition's expression, a BRIN
+    /// index or a mark for CLUSTER.
     pub fn have_triggers_changed(&mut self, target: &mut Connection) -> Result<bool> {
         let now = target.query(
             "SELECT concat((SELECT sum(oid::int8) FROM pg_trigger WHERE tgenabled IN ('R', 'A')), ' ', \
              (SELECT sum(oid::int8) FROM pg_rewrite WHERE ev_enabled IN ('R', 'A')), ' ', \
+             (SELECT sum(indexrelid::int8) FROM pg_index WHERE indisclustered OR indclass[0] IN (SELECT oid FROM pg_opclass WHERE opcmethod = 3580)), ' ', \
              (SELECT sum(hashtext(tree)) FROM pg_inherits, (SELECT conrelid, conbin::text FROM pg_constraint WHERE conbin IS NOT NULL \
                  UNION ALL SELECT indrelid, concat(indexprs, indpred) FROM pg_index WHERE indexprs IS NOT NULL OR indpred IS NOT NULL) \
               AS own (id, tree) WHERE id = inhrelid))",

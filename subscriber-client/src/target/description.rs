@@ -25,6 +25,7 @@ struct MemberRow {
     partition_root: Option<String>,
     triggers: Option<Triggers>,
     has_rules: bool,
+    relies_on_row_order: bool,
     has_not_valid: bool,
     generated: Option<Vec<String>>,
     partition_key: Option<PartitionKey>,
@@ -104,6 +105,7 @@ fn new_table(row: &MemberRow, mut columns: Vec<TargetColumn>) -> TargetTable {
         other_indexes: Vec::new(),
         triggers: None,
         has_rules: false,
+        relies_on_row_order: false,
         dialect: Dialect::Postgres,
         code: None,
     }
@@ -143,6 +145,7 @@ fn add_member(table: &mut TargetTable, row: &MemberRow, indexes: &[IndexRow]) ->
         all.deferrable |= own.deferrable;
     }
     table.has_rules |= row.has_rules;
+    table.relies_on_row_order |= row.relies_on_row_order;
     Ok(())
 }
 

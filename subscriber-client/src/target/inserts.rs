@@ -4,6 +4,7 @@ use pgmi_core::bind;
 use pgmi_core::model::error::Result;
 use pgmi_core::model::sql::{self, ident};
 use pgmi_core::plan::InsertMethod;
+use pgmi_core::plan::load_order::in_load_order;
 use pgmi_core::sql::{RelationMapping, RowSet, RowStatement, SetWrite, copy_data};
 use pgmi_wire::{Cell, Operation, Rows};
 
@@ -21,6 +22,14 @@ const STATEMENT_BYTES: usize = 1 << 20;
 
 /// For the stream's rows. An AFTER trigger runs at the end of its statement, and must not see later rows.
 pub fn insert(writer: &mut Writer, mapping: &RelationMapping, rows: &Rows) -> Result<()> {
+    if let Some(sorted) = in_load_order(mapping, rows) {
+        log::debug!(
+            "loading {} rows into {} in the order of an index",
+            rows.len(),
+            mapping.table.name
+        );
+        return load(writer, mapping, &sorted);
+    }
     if !mapping.table.triggers.is_some_and(|triggers| triggers.after_insert) {
         return load(writer, mapping, rows);
     }

@@ -28,6 +28,9 @@ SELECT root, m.oid, nspname AS schema, m.relname AS name, relkind AS kind, relpe
         FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A') HAVING count(*) > 0
     ) END AS triggers,
     relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = m.oid AND ev_enabled IN ('R', 'A') OFFSET 0) AS has_rules,
+    -- 3580 is the access method of BRIN.
+    EXISTS (SELECT FROM pg_index WHERE indrelid = m.oid
+        AND (indisclustered OR (SELECT relam = 3580 FROM pg_class WHERE oid = indexrelid)) OFFSET 0) AS relies_on_row_order,
     EXISTS (SELECT FROM pg_constraint WHERE conrelid = m.oid AND contype IN ('c', 'n') AND NOT convalidated OFFSET 0) AS has_not_valid,
     CASE WHEN m.oid <> root THEN (
         SELECT json_agg(attname) FROM pg_attribute WHERE attrelid = m.oid AND attnum > 0 AND attgenerated <> ''

@@ -16,6 +16,7 @@
 
 mod changes;
 mod insert_method;
+pub mod load_order;
 mod method;
 mod model;
 mod pending;

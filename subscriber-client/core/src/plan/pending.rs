@@ -42,6 +42,11 @@ impl PendingChanges {
         rows.copy_tuples().len() + rows.len() * self.overhead_bytes
     }
 
+    /// Has it gather as many as it ever does.
+    pub(super) fn expect_many(&mut self) {
+        self.limit = self.limit.max(LAST_LIMIT);
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.changes.rows().len() >= self.limit
     }

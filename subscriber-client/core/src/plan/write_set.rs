@@ -100,6 +100,11 @@ impl WriteSet {
         table.pending.is_full()
     }
 
+    /// For a table whose changes cost less the more of them are written at once.
+    pub fn expect_many(&mut self, table: TargetOid) {
+        self.tables.entry(table).and_modify(|table| table.pending.expect_many());
+    }
+
     pub fn take(&mut self, table: TargetOid) -> Option<TableChanges> {
         let WaitingTable { mapping, lookup, pending } = self.tables.get_mut(&table)?;
         self.bytes -= pending.bytes();

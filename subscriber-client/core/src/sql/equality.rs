@@ -61,6 +61,11 @@ impl Equality {
         Self { collation, ..self.clone() }
     }
 
+    /// Whether it is that of a B-tree.
+    pub fn has_order(&self) -> bool {
+        self.ordering.is_some()
+    }
+
     pub fn operator(&self) -> &str {
         &self.operator
     }

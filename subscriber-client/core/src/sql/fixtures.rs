@@ -44,15 +44,18 @@ pub fn column(number: i16, name: &str, type_name: &str) -> TargetColumn {
     }
 }
 
+pub fn btree_equality() -> Equality {
+    let operator = |name: &str| format!("OPERATOR(pg_catalog.{name})");
+    let ordering = serde_json::json!({"less": operator("<"), "at_most": operator("<="), "at_least": operator(">="), "greater": operator(">")});
+    serde_json::from_value(serde_json::json!({"operator": operator("="), "ordering": ordering}))
+        .unwrap()
+}
+
 /// `s.t (id int4 PRIMARY KEY, v text)`.
 pub fn table() -> TargetTable {
     let columns = vec![column(1, "id", "int4"), column(2, "v", "text")];
-    let key = IndexKey {
-        column: "id".into(),
-        class: 1978,
-        collation: None,
-        equality: columns[0].equality.clone().unwrap(),
-    };
+    let key =
+        IndexKey { column: "id".into(), class: 1978, collation: None, equality: btree_equality() };
     let primary_key = Index {
         name: Some("t_pkey".into()),
         is_unique: true,
@@ -84,6 +87,7 @@ pub fn table() -> TargetTable {
         other_indexes: Vec::new(),
         triggers: None,
         has_rules: false,
+        relies_on_row_order: false,
         dialect: Dialect::Postgres,
         code: None,
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pgmi_wire::{Cell, Column, Identity, Operation, Relation, Row};
+use rustc_hash::FxHashSet;
 
 use super::code::Restriction;
 use super::column_map::ColumnMap;
@@ -46,6 +47,8 @@ pub struct RelationMapping {
     /// The columns that may not hold a value unchanged, by their indexes among the relation's.
     pub conversions: Vec<(usize, Conversion)>,
     pub on_missing: OnMissing,
+    /// The new cells that an index or a partition key depends on.
+    pub indexed_cells: Vec<usize>,
     /// Whether writing its rows runs code of an untrusted role. `restriction` says how that is done.
     pub is_restricted: bool,
 }
@@ -94,8 +97,14 @@ impl RelationMapping {
         }
         let id = NEXT_ID.fetch_add(1, Relaxed);
         let rules = if is_restricted { None } else { SetRules::of(&columns) };
+        let in_indexes = table.indexes().flat_map(|index| &index.columns);
+        let in_partition_keys = table.family.iter().flat_map(|member| &member.partition_key);
+        let indexed: FxHashSet<&String> = in_indexes.chain(in_partition_keys).flatten().collect();
+        let indexed_cells =
+            (0..columns.width()).filter(|&at| indexed.contains(&columns.column(at).name)).collect();
         Ok(Self {
             id,
+            indexed_cells,
             columns,
             fixed_settings,
             rules,

@@ -137,6 +137,8 @@ pub struct TargetTable {
     /// Triggers that fire for replicated rows, here or in a partition.
     pub triggers: Option<Triggers>,
     pub has_rules: bool,
+    /// It has a BRIN index or is marked for CLUSTER, here or in a partition.
+    pub relies_on_row_order: bool,
     pub dialect: Dialect,
     /// `None` if no untrusted role owns anything in the database.
     pub code: Option<Code>,

@@ -23,6 +23,7 @@ use super::commit_group::CommitGroup;
 use super::control_requests::ControlRequests;
 use super::early_apply::EarlyApply;
 use super::executor::{Executor, WriteRules};
+use super::jobs::Jobs;
 use super::position::{Position, Urgency};
 use super::relation_map::{RelationMap, Unready};
 use super::reports::Reports;
@@ -121,6 +122,7 @@ pub struct Applier {
     position: Position,
     requests: ControlRequests,
     early_apply: EarlyApply,
+    jobs: Jobs,
     /// Committed transactions, in their order: those to retry serially, the sent groups, the open group, the next one.
     to_retry: VecDeque<SourceTransaction>,
     sent: SentGroups,
@@ -159,7 +161,8 @@ impl Applier {
                 setup.monitor,
                 setup.metrics,
             ),
-            early_apply: EarlyApply::new(session, setup.encoding, &rules, setup.metrics),
+            early_apply: EarlyApply::new(setup.metrics),
+            jobs: Jobs::new(session, setup.encoding, &rules),
             to_retry: VecDeque::new(),
             sent: SentGroups::default(),
             group: None,
@@ -445,7 +448,7 @@ impl Applier {
         }
         self.commit_group()?;
         let Some(spool) = self.buffer.spool(owner) else { return Ok(()) };
-        Ok(self.early_apply.begin(owner, spool, &mut self.relations, lsn)?)
+        Ok(self.early_apply.begin(owner, spool, &mut self.relations, &mut self.jobs, lsn)?)
     }
 
     fn may_apply(&self, commit_lsn: Lsn) -> bool {
@@ -489,7 +492,12 @@ impl Applier {
             return Ok(self.skip(&transaction)?);
         }
         if self.early_apply.is_on(owner)
-            && self.early_apply.commit(&transaction, &mut self.relations, &mut self.position)?
+            && self.early_apply.commit(
+                &transaction,
+                &mut self.relations,
+                &mut self.jobs,
+                &mut self.position,
+            )?
         {
             return Ok(());
         }
@@ -539,9 +547,23 @@ impl Applier {
 
     /// Sends the open group's commit, and goes on without its answer.
     fn send_group(&mut self) -> Flow {
+        if self.group.as_ref().is_some_and(CommitGroup::is_worth_sharing) {
+            self.confirm_sent()?;
+            if let Some(group) = &mut self.group
+                && group.commit_shared(
+                    &self.relations,
+                    &mut self.writer,
+                    &mut self.jobs,
+                    &mut self.position,
+                )?
+            {
+                self.metrics.shared_commits.inc();
+                self.group = None;
+            }
+        }
         if let Some(group) = &mut self.group
             && let Err(error) =
-                group.send_commit(&self.relations, &mut self.writer, &mut self.position)
+                group.send_commit(&mut self.relations, &mut self.writer, &mut self.position)
         {
             return self.abort_group(error);
         }
@@ -553,6 +575,10 @@ impl Applier {
     /// Returns once all that was taken is applied.
     fn commit_group(&mut self) -> Flow {
         self.send_group()?;
+        self.confirm_sent()
+    }
+
+    fn confirm_sent(&mut self) -> Flow {
         let confirmed = self.sent.confirm_all(&mut self.writer, &mut self.position);
         confirmed.or_else(|error| self.abort_group(error))
     }

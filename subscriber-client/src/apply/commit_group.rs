@@ -8,8 +8,10 @@ use pgmi_core::plan::Method;
 
 use super::early_apply::EarlyApply;
 use super::executor::{Executor, WriteRules};
+use super::jobs::Jobs;
 use super::position::Position;
 use super::relation_map::RelationMap;
+use super::shared_changes::SharedChanges;
 use super::transaction::SourceTransaction;
 use crate::target::Writer;
 
@@ -28,10 +30,14 @@ const BACKLOG_WAIT_PER_TABLE: Duration = Duration::from_micros(100);
 pub struct CommitGroup {
     transactions: Vec<SourceTransaction>,
     executor: Executor,
+    /// While this is set, it has all the changes, and the executor has been given none.
+    to_share: Option<SharedChanges>,
+    /// How many of the transactions the executor has been given.
+    written: usize,
     /// What it has done, once its commit is sent.
     tally: Tally,
     bytes: u64,
-    max_bytes: u64,
+    rules: WriteRules,
     began: Instant,
 }
 
@@ -50,7 +56,10 @@ impl CommitGroup {
             executor: Executor::new(Method::Sets, rules),
             tally: Tally::default(),
             bytes: 0,
-            max_bytes: rules.budget.commit_group_bytes,
+            rules: rules.clone(),
+            to_share: (rules.budget.apply_jobs > 1 && !early_apply.is_open())
+                .then(SharedChanges::default),
+            written: 0,
             began: Instant::now(),
         })
     }
@@ -66,20 +75,65 @@ impl CommitGroup {
         relations: &mut RelationMap,
         writer: &mut Writer,
     ) -> Result<()> {
-        let written = self.executor.add(&transaction, relations, writer);
+        let is_shared = self
+            .to_share
+            .as_mut()
+            .map_or(Ok(false), |shared| shared.add(&transaction, relations, &self.rules));
         self.bytes += transaction.spool.bytes();
         self.transactions.push(transaction);
-        written
+        if is_shared? { Ok(()) } else { self.write_alone(relations, writer) }
+    }
+
+    fn write_alone(&mut self, relations: &mut RelationMap, writer: &mut Writer) -> Result<()> {
+        self.to_share = None;
+        let first = std::mem::replace(&mut self.written, self.transactions.len());
+        self.transactions[first..]
+            .iter()
+            .try_for_each(|transaction| self.executor.add(transaction, relations, writer))
+    }
+
+    pub fn is_worth_sharing(&self) -> bool {
+        self.to_share.as_ref().is_some_and(SharedChanges::is_worth_sharing)
+    }
+
+    /// Writes the group over several connections, and commits it. Returns false if that was rolled back, and the group is
+    /// left for `send_commit`. No other commit may be under way, and an error must end the session.
+    pub fn commit_shared(
+        &mut self,
+        relations: &RelationMap,
+        writer: &mut Writer,
+        jobs: &mut Jobs,
+        position: &mut Position,
+    ) -> Result<bool> {
+        let Some(shared) = self.to_share.take() else { return Ok(false) };
+        match shared.write(writer, jobs) {
+            Ok((followers, tally)) => {
+                let commit = |prepared: &[String]| {
+                    position.commit(writer, &self.transactions, relations, &tally, prepared)
+                };
+                jobs.commit_together(followers, commit).map(|()| true)
+            }
+            Err(error) if error.is_interrupted() => Err(error),
+            Err(error) => {
+                log::debug!("writing the group again on one connection: {error}");
+                writer.roll_back()?;
+                writer.queue("BEGIN").map(|()| false)
+            }
+        }
     }
 
     /// Its share of what the `Budget` lets a group keep.
     pub fn fullness(&self) -> f64 {
-        (self.bytes as f64 / self.max_bytes as f64)
+        (self.bytes as f64 / self.rules.budget.commit_group_bytes as f64)
             .max(self.transactions.len() as f64 / MAX_TRANSACTIONS as f64)
     }
 
     pub fn is_full(&self) -> bool {
         self.fullness() >= 1.0
+            || self
+                .to_share
+                .as_ref()
+                .is_some_and(|shared| shared.is_full(self.rules.budget.write_set_bytes))
             || self.executor.batcher().uncollapsed() >= MAX_UNCOLLAPSED
             || self.executor.batcher().has_deferrable_trigger()
     }
@@ -95,10 +149,11 @@ impl CommitGroup {
 
     pub fn send_commit(
         &mut self,
-        relations: &RelationMap,
+        relations: &mut RelationMap,
         writer: &mut Writer,
         position: &mut Position,
     ) -> Result<()> {
+        self.write_alone(relations, writer)?;
         self.tally = self.executor.finish(writer)?;
         position.send_commit(writer, &self.transactions, relations, &self.tally, &[])
     }

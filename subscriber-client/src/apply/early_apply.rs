@@ -1,20 +1,19 @@
 //! Which open transaction is applied before its commit, and what becomes of that at its end.
 
 use pgmi_core::model::error::{Error, Result};
-use pgmi_core::model::sql::literal;
+
 use pgmi_wire::{Change, Lsn};
 
-use super::batcher::{ChangeBatcher, LookupPolicy};
 use super::buffer::Owner;
-use super::early_load::{EarlyLoad, Loaders};
-use super::executor::WriteRules;
+use super::early_load::EarlyLoad;
+use super::jobs::Jobs;
 use super::position::Position;
 use super::relation_map::RelationMap;
 use super::spool::Spool;
 use super::transaction::SourceTransaction;
-use crate::store::{TargetSession, prepared};
+
 use crate::target::Writer;
-use crate::telemetry::{Metrics, crash_point};
+use crate::telemetry::Metrics;
 
 /// A transaction that is not streamed is applied early from this many rows on.
 const MIN_ROWS: usize = 8192;
@@ -22,30 +21,15 @@ const MIN_ROWS: usize = 8192;
 /// At most one transaction is applied early at a time, and none is begun twice.
 pub struct EarlyApply {
     open: Option<EarlyLoad>,
-    loaders: Loaders,
+
     /// Open transactions for which `should_begin` has been true.
     considered: Vec<Owner>,
     metrics: Metrics,
 }
 
 impl EarlyApply {
-    pub fn new(
-        target_session: &TargetSession,
-        encoding: &str,
-        rules: &WriteRules,
-        metrics: &Metrics,
-    ) -> Self {
-        let loaders = Loaders {
-            target_session: target_session.clone(),
-            encoding: encoding.to_owned(),
-            budget: rules.budget,
-            lookup_policy: LookupPolicy {
-                mismatched: rules.mismatched.clone(),
-                ..LookupPolicy::default()
-            },
-            idle: Vec::new(),
-        };
-        Self { open: None, loaders, considered: Vec::new(), metrics: metrics.clone() }
+    pub fn new(metrics: &Metrics) -> Self {
+        Self { open: None, considered: Vec::new(), metrics: metrics.clone() }
     }
 
     pub fn is_open(&self) -> bool {
@@ -72,13 +56,14 @@ impl EarlyApply {
         owner: Owner,
         spool: &Spool,
         relations: &mut RelationMap,
+        jobs: &mut Jobs,
         lsn: Lsn,
     ) -> Result<()> {
         let Some(first) = spool.changes().next().transpose()? else { return Ok(()) };
         if !EarlyLoad::can_take(&first, relations, lsn)? {
             return Ok(());
         }
-        self.open = Some(EarlyLoad::begin(owner, spool, &mut self.loaders));
+        self.open = Some(EarlyLoad::begin(owner, spool, jobs));
         spool.changes().try_for_each(|change| self.apply(&change?, relations, lsn))
     }
 
@@ -126,6 +111,7 @@ impl EarlyApply {
         &mut self,
         transaction: &SourceTransaction,
         relations: &mut RelationMap,
+        jobs: &mut Jobs,
         position: &mut Position,
     ) -> Result<bool> {
         let Some(load) = self.open.take() else { return Ok(false) };
@@ -137,8 +123,7 @@ impl EarlyApply {
                     "a table has another target than when its rows were loaded",
                 ));
             }
-            let mut batcher =
-                ChangeBatcher::new(self.loaders.lookup_policy.clone(), &self.loaders.budget);
+            let mut batcher = jobs.new_batcher();
             if let Some(leader) = writers.first_mut() {
                 batcher.add_transaction(transaction, taken, relations, leader, &mut tally)?;
                 batcher.finish(leader)?;
@@ -155,33 +140,19 @@ impl EarlyApply {
                 return Ok(false);
             }
         };
-        commit_together(&mut writers, &self.loaders.target_session.slot, |leader, prepared| {
-            position.commit(leader, std::slice::from_ref(transaction), relations, &tally, prepared)
+        let followers = writers.split_off(writers.len().min(1));
+        let mut leader = writers.pop().ok_or_else(Error::interrupted)?;
+        jobs.commit_together(followers, |prepared| {
+            position.commit(
+                &mut leader,
+                std::slice::from_ref(transaction),
+                relations,
+                &tally,
+                prepared,
+            )
         })?;
+        jobs.release([leader]);
         self.metrics.early_applies.inc();
-        self.loaders.idle = writers;
         Ok(true)
     }
-}
-
-/// Commits the writers' transactions as one. The others prepare, and the first stores their names
-/// with the position. A failure ends the session, and the next one resolves what was prepared.
-fn commit_together(
-    writers: &mut [Writer],
-    slot: &str,
-    commit_leader: impl FnOnce(&mut Writer, &[String]) -> Result<()>,
-) -> Result<()> {
-    let (leader, followers) = writers.split_first_mut().ok_or_else(Error::interrupted)?;
-    let names: Vec<String> = followers.iter().map(|_| prepared::new_name(slot)).collect();
-    for (follower, name) in followers.iter_mut().zip(&names) {
-        let prepare = follower.execute(&format!("PREPARE TRANSACTION {}", literal(name)));
-        prepare.map_err(|error| error.context("--apply-jobs cannot prepare a transaction"))?;
-        crash_point("after-prepare");
-    }
-    commit_leader(leader, &names)?;
-    for (follower, name) in followers.iter_mut().zip(&names) {
-        follower.execute(&format!("COMMIT PREPARED {}", literal(name)))?;
-        crash_point("after-commit-prepared");
-    }
-    Ok(())
 }

@@ -10,37 +10,29 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Select, Sender};
-use pgmi_core::model::budget::Budget;
+
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::{SourceOid, TargetOid};
 use pgmi_core::model::tally::Tally;
 use pgmi_core::plan::may_need_lookup;
+use pgmi_core::plan::routing::Router;
 use pgmi_core::sql::TargetTable;
 use pgmi_wire::{Change, Commit, Lsn};
 use rustc_hash::FxHashSet;
 
-use super::batcher::{ChangeBatcher, LookupPolicy};
+use super::batcher::ChangeBatcher;
 use super::buffer::Owner;
+use super::jobs::Jobs;
 use super::relation_map::RelationMap;
-use super::routing::Router;
+
 use super::spool::Spool;
 use super::transaction::{Step, check_complete};
 use crate::pg::{Every, Interrupt, TICK, Task};
-use crate::store::TargetSession;
+
 use crate::target::Writer;
 
 /// How often a loader checks whether anyone waits for its locks.
 const BLOCKING_POLL: Duration = Duration::from_secs(1);
-
-/// The connections of early apply, kept from one transaction to the next.
-pub struct Loaders {
-    pub target_session: TargetSession,
-    pub encoding: String,
-    pub budget: Budget,
-    /// It has no policy. The source's locks do not cover a row that only the target has.
-    pub lookup_policy: LookupPolicy,
-    pub idle: Vec<Writer>,
-}
 
 /// Dropping it rolls the load back.
 pub struct EarlyLoad {
@@ -62,28 +54,25 @@ pub struct EarlyLoad {
 
 impl EarlyLoad {
     /// `spool` has the transaction's changes so far.
-    pub fn begin(owner: Owner, spool: &Spool, loaders: &mut Loaders) -> Self {
-        let connections = if spool.has_truncate() { 1 } else { loaders.budget.apply_jobs };
+    pub fn begin(owner: Owner, spool: &Spool, jobs: &mut Jobs) -> Self {
+        let connections = if spool.has_truncate() { 1 } else { jobs.budget().apply_jobs };
         let (queues, receivers): (Vec<_>, Vec<_>) =
             (0..connections).map(|_| crossbeam_channel::bounded(1)).unzip();
         let has_failed = Arc::new(AtomicBool::new(false));
-        let interrupt = loaders.target_session.target.interrupt.clone();
+        let interrupt = jobs.interrupt().clone();
         let tasks = receivers.into_iter().map(|queue| {
-            let idle = loaders.idle.pop();
-            let lookup_policy = loaders.lookup_policy.clone();
+            let connect = jobs.reserve();
+            let mismatched = jobs.rules().mismatched.clone();
             let has_failed = has_failed.clone();
-            let target_session = loaders.target_session.clone();
-            let encoding = loaders.encoding.clone();
             let outer = interrupt.clone();
-            let batcher = ChangeBatcher::new(lookup_policy.clone(), &loaders.budget);
+            let batcher = jobs.new_batcher();
             Task::spawn(&interrupt, move |own| {
-                let connect = || Writer::connect(&target_session.interrupted_by(&own), &encoding);
-                let writer = idle.map_or_else(connect, Ok);
+                let writer = connect(&own);
                 let mut tables = FxHashSet::default();
                 let outcome = writer
                     .and_then(|writer| load(writer, batcher, &queue, &mut tables, (&own, &outer)));
                 if outcome.as_ref().is_err_and(may_need_lookup) {
-                    tables.into_iter().for_each(|table| lookup_policy.mismatched.add(table));
+                    tables.into_iter().for_each(|table| mismatched.add(table));
                 }
                 has_failed.fetch_or(outcome.is_err(), Relaxed);
                 outcome

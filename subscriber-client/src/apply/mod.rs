@@ -16,6 +16,9 @@
 //! blocks do not arrive in the order of their locks, and no deadlock detector sees a wait between two of the client's
 //! connections. So any error, wait or rolled-back row ends the early load, and the transaction is applied at its commit.
 //!
+//! Under `--apply-jobs`, several `Jobs` share an early load or a whole group (`SharedChanges`), and commit in two phases.
+//! If a shared group fails, one connection writes it again.
+//!
 //! Changes to a table that is being copied go to the queue (`enqueue`), and are applied from there later (`catch_up`).
 
 mod applier;
@@ -28,6 +31,7 @@ mod early_apply;
 mod early_load;
 mod enqueue;
 mod executor;
+mod jobs;
 mod mismatched;
 mod old_rows;
 mod planned_write;
@@ -35,9 +39,10 @@ mod position;
 mod relation_map;
 mod reload;
 mod reports;
-mod routing;
+
 mod sent_groups;
 mod serial;
+mod shared_changes;
 mod spool;
 mod table_write;
 mod transaction;

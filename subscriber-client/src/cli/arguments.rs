@@ -327,7 +327,7 @@ pub struct ScopeArguments {
     /// Stream only; do not copy the rows that already exist
     #[arg(long)]
     pub no_copy: bool,
-    /// Load a large insert over N connections; readers may see it arrive in parts
+    /// Write over N connections, by table and by key; readers may see a transaction arrive in parts
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub apply_jobs: u16,
 }

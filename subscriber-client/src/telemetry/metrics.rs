@@ -47,6 +47,7 @@ pub struct Metrics {
     pub replays: Counter,
     pub early_applies: Counter,
     pub early_rollbacks: Counter,
+    pub shared_commits: Counter,
     pub healthy: Gauge,
     pub lag_bytes: PositionGauge,
     lag_seconds: [Gauge<f64, AtomicU64>; 2],
@@ -119,6 +120,7 @@ impl Metrics {
             ("replays", "Commit groups that were retried serially", &self.replays),
             ("early_applies", "Transactions loaded before their commit", &self.early_applies),
             ("early_rollbacks", "Early loads that were rolled back", &self.early_rollbacks),
+            ("shared_commits", "Commit groups that --apply-jobs shared", &self.shared_commits),
         ] {
             registry.register(name, help, counter.clone());
         }

@@ -20,6 +20,7 @@ pub mod load_order;
 mod method;
 mod model;
 mod pending;
+pub mod routing;
 #[cfg(test)]
 mod tests;
 mod write_set;

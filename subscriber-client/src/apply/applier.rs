@@ -34,7 +34,7 @@ use super::transaction::SourceTransaction;
 use crate::pg::{Interrupt, TICK};
 use crate::source::{ChangeStream, Event, PublicationMonitor, has_backlog};
 use crate::store::{TargetSession, notes};
-use crate::target::{Catalog, Expect, Writer};
+use crate::target::{Catalog, Expect, Prefetcher, Writer};
 use crate::telemetry::{Metrics, crash_point};
 
 /// How long `run` goes on before it yields: between groups, and at the latest.
@@ -90,6 +90,7 @@ pub struct ApplySetup<'a> {
     pub spool_dir: &'a SpoolDir,
     pub monitor: &'a PublicationMonitor,
     pub metrics: &'a Metrics,
+    pub prefetcher: &'a Prefetcher,
     pub start_lsn: Lsn,
 }
 
@@ -153,7 +154,7 @@ impl Applier {
             buffer: TransactionBuffer::new(setup.spool_dir.clone()),
             requests: ControlRequests::read(session, &mut relations)?,
             relations,
-            writer,
+            writer: setup.prefetcher.serve(writer)?,
             position: Position::new(
                 &session.slot,
                 setup.start_lsn,
@@ -162,7 +163,7 @@ impl Applier {
                 setup.metrics,
             ),
             early_apply: EarlyApply::new(setup.metrics),
-            jobs: Jobs::new(session, setup.encoding, &rules),
+            jobs: Jobs::new(session, setup.encoding, &rules, setup.prefetcher),
             to_retry: VecDeque::new(),
             sent: SentGroups::default(),
             group: None,

@@ -163,6 +163,7 @@ impl ChangeBatcher {
             is_insert && rows.len() < SORTED_ROWS && sort_column(mapping, rows).is_some();
         if is_huge || is_bulk && !awaits_sort {
             self.write_table(oid, false, writer)?;
+            writer.prefetch_for(mapping);
             let lsns = &[(0, lsn)];
             let reports = &mut self.reports;
             return TableWrite { mapping, changes, lsns, lookup, reports, writer }.run_in_order();
@@ -236,6 +237,7 @@ impl ChangeBatcher {
         let Some(TableChanges { mapping, lookup, changes, lsns }) = self.waiting.take(oid) else {
             return Ok(());
         };
+        writer.prefetch_for(&mapping);
         let mut write = TableWrite {
             mapping: &mapping,
             changes: &changes,

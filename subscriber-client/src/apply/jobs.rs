@@ -8,7 +8,7 @@ use super::batcher::{ChangeBatcher, LookupPolicy};
 use super::executor::WriteRules;
 use crate::pg::Interrupt;
 use crate::store::{TargetSession, prepared};
-use crate::target::Writer;
+use crate::target::{Prefetcher, Writer};
 use crate::telemetry::crash_point;
 
 /// They are kept from one transaction to the next.
@@ -16,15 +16,22 @@ pub struct Jobs {
     target_session: TargetSession,
     encoding: String,
     rules: WriteRules,
+    prefetcher: Prefetcher,
     idle: Vec<Writer>,
 }
 
 impl Jobs {
-    pub fn new(target_session: &TargetSession, encoding: &str, rules: &WriteRules) -> Self {
+    pub fn new(
+        target_session: &TargetSession,
+        encoding: &str,
+        rules: &WriteRules,
+        prefetcher: &Prefetcher,
+    ) -> Self {
         Self {
             target_session: target_session.clone(),
             encoding: encoding.to_owned(),
             rules: rules.clone(),
+            prefetcher: prefetcher.clone(),
             idle: Vec::new(),
         }
     }
@@ -53,11 +60,13 @@ impl Jobs {
         let idle = self.idle.pop();
         let target_session = self.target_session.clone();
         let encoding = self.encoding.clone();
+        let prefetcher = self.prefetcher.clone();
         move |interrupt| {
-            idle.map_or_else(
-                || Writer::connect(&target_session.interrupted_by(interrupt), &encoding),
-                Ok,
-            )
+            let connect = || {
+                prefetcher
+                    .serve(Writer::connect(&target_session.interrupted_by(interrupt), &encoding)?)
+            };
+            idle.map_or_else(connect, Ok)
         }
     }
 

@@ -234,8 +234,11 @@ impl PlannedWrite<'_> {
             return Ok(false);
         }
         let mut set = RowSet::new(self.mapping);
-        for change in updates.iter().map(|update| update.change).chain(inserts.iter().copied()) {
-            set.push(row(changes, Some(change), None), "");
+        let new_rows = inserts.iter().map(|&change| (change, changes.list[change].new_key));
+        for (change, key) in
+            updates.iter().map(|update| (update.change, Some(update.key))).chain(new_rows)
+        {
+            set.push(row(changes, Some(change), key), "");
         }
         upsert::upsert_set(self.writer, self.mapping, &set, updates.len()).map(|()| true)
     }

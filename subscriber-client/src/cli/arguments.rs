@@ -369,6 +369,9 @@ pub struct Run {
     /// Copy N tables, or chunks of a large one, side by side
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub copy_jobs: u16,
+    /// Read pages ahead of the writes over at most N connections when the target waits for its disk; 0 turns it off [default: up to 32]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(0..=256))]
+    pub prefetch_jobs: Option<u16>,
     /// What to do when a row breaks a unique constraint on the target
     #[arg(long, value_enum, value_name = "POLICY", default_value_t)]
     pub on_conflict: ConflictChoice,

@@ -23,7 +23,13 @@ pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> R
         until: arguments.until,
         retry_for: arguments.retry_for.or(arguments.until.map(|_| DEFAULT_RETRY)),
         compression: arguments.compression,
-        budget: Budget { apply_jobs: arguments.scope.apply_jobs.into(), ..Budget::default() },
+        budget: Budget {
+            apply_jobs: arguments.scope.apply_jobs.into(),
+            prefetch_jobs: arguments
+                .prefetch_jobs
+                .map_or(Budget::default().prefetch_jobs, usize::from),
+            ..Budget::default()
+        },
         spool_dir: arguments.spool_dir.clone(),
     };
     let metrics = Metrics::default();

@@ -18,7 +18,9 @@ use crate::source::SourceInfo;
 use crate::source::fence::Fence;
 use crate::store::cutover::Phase;
 use crate::store::queue::{self, Backlog};
-use crate::store::{SubscriptionLock, SubscriptionRow, notes, reverse, schema, table_sync, tables};
+use crate::store::{
+    SubscriptionLock, SubscriptionRow, notes, prefetch_jobs, reverse, schema, table_sync, tables,
+};
 use crate::target::read_names;
 use crate::telemetry::say;
 
@@ -37,6 +39,7 @@ struct Status {
     lag_seconds: Option<f64>,
     stream_lag_seconds: Option<f64>,
     queue_bytes: u64,
+    prefetch_jobs: u64,
     retained_wal_bytes: Option<u64>,
     conflicts: u64,
     missing_rows: u64,
@@ -189,6 +192,7 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         running,
         tables,
         stream_lag_seconds: None,
+        prefetch_jobs: prefetch_jobs::count(&mut target, slot)?,
         queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
         ddl_statements: saved.options.ddl.then_some(saved.ddl_statements),
         cutover: saved.cutover,
@@ -304,6 +308,15 @@ impl Status {
                 .stream_lag_seconds
                 .map(|seconds| format!("; streaming tables are {seconds:.1} seconds behind"));
             line("queue", &(bytes(Some(self.queue_bytes)) + &others.unwrap_or_default()));
+        }
+        if self.prefetch_jobs > 0 {
+            line(
+                "prefetch",
+                &format!(
+                    "{} connection(s) read ahead, since the target waits for its disk",
+                    self.prefetch_jobs
+                ),
+            );
         }
         line("retained WAL", &bytes(self.retained_wal_bytes));
         line(

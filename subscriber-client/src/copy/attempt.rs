@@ -15,6 +15,7 @@ use crate::apply::SpoolDir;
 use crate::pg::{Connection, Interrupt, Server, TICK, lock};
 use crate::relay::RelayCommand;
 use crate::store::{SubscriptionRow, TargetSession};
+use crate::target::Prefetcher;
 use crate::telemetry::{Metrics, SyncMeter};
 
 #[derive(Clone)]
@@ -22,6 +23,7 @@ pub struct SyncSetup {
     pub source: Server,
     pub relay: Option<RelayCommand>,
     pub target_session: TargetSession,
+    pub prefetcher: Prefetcher,
     pub options: RunOptions,
     pub encoding: String,
     pub spool_dir: SpoolDir,

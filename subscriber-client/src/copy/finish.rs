@@ -226,7 +226,8 @@ impl Finisher<'_> {
         let oid = attempt.oid();
         let writer = match &mut self.writer {
             Some(writer) => writer,
-            none => none.insert(Writer::connect(target_session, encoding)?),
+            none => none
+                .insert(self.setup.prefetcher.serve(Writer::connect(target_session, encoding)?)?),
         };
         let mut catch_up = CatchUp::new(slot, oid, options, spool_dir, metrics);
         let mut last_bytes = usize::MAX;

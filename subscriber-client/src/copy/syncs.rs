@@ -17,6 +17,7 @@ use super::group::{Group, SourceView};
 use super::{reporter, reset};
 use crate::pg::{Backoff, Decision, TICK, Task, given_up};
 use crate::source::HeldSnapshot;
+use crate::target::Prefetcher;
 
 const MAX_DELAY: Duration = Duration::from_secs(30);
 
@@ -79,6 +80,11 @@ impl TableSyncs {
             reporter: None,
             has_failed: false,
         }
+    }
+
+    /// The stream uses it too, so that one limit covers both.
+    pub fn prefetcher(&self) -> &Prefetcher {
+        &self.setup.prefetcher
     }
 
     pub fn is_idle(&self) -> bool {

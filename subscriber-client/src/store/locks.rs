@@ -29,6 +29,8 @@ pub(super) enum LockKind {
     Cutover,
     /// Shared by that command's connection to the source. It is the only kind that is taken there.
     CutoverSource,
+    /// Shared by the connections that prefetch.
+    Prefetch,
 }
 
 impl LockKind {

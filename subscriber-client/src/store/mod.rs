@@ -23,6 +23,7 @@ mod locks;
 pub mod migration;
 pub mod notes;
 pub mod pause;
+pub mod prefetch_jobs;
 pub mod prepared;
 pub mod queue;
 pub mod reverse;

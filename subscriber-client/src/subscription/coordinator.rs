@@ -40,7 +40,7 @@ use crate::source::{HeldSnapshot, PublicationMonitor, PublishedTables, SourceInf
 use crate::store::{
     SubscriptionRow, TargetSession, access, cutover, deferred, queue, table_sync, tables,
 };
-use crate::target::read_names;
+use crate::target::{Prefetcher, read_names};
 use crate::telemetry::crash_point;
 
 /// DETACH CONCURRENTLY waits for the queries on the table, so a running client gives it this long.
@@ -140,16 +140,6 @@ impl<'a> Coordinator<'a> {
             .for_stream(carryover.stream_options(), ddl_log);
         relations.set_tables(registry.tables());
         let options = carryover.options().clone();
-        let for_apply = ApplySetup {
-            options: &options,
-            target_session: &session,
-            encoding: &encoding,
-            spool_dir,
-            monitor: &monitor,
-            metrics,
-            start_lsn,
-        };
-        let applier = Applier::new(&for_apply, stream, relations, writer)?;
         let syncs = match carryover.take_syncs() {
             Some(syncs) => syncs,
             None => {
@@ -157,14 +147,31 @@ impl<'a> Coordinator<'a> {
                     source: endpoints.source.clone(),
                     relay: setup.relay.clone(),
                     target_session: started.session.for_syncs(),
-                    options,
-                    encoding,
+                    prefetcher: Prefetcher::start(
+                        &started.session,
+                        &encoding,
+                        &options.budget,
+                        metrics,
+                    ),
+                    options: options.clone(),
+                    encoding: encoding.clone(),
                     spool_dir: spool_dir.clone(),
                     metrics: metrics.clone(),
                 };
                 TableSyncs::new(for_syncs, table_sync::tables(&mut control, &endpoints.slot)?)
             }
         };
+        let for_apply = ApplySetup {
+            options: &options,
+            target_session: &session,
+            encoding: &encoding,
+            spool_dir,
+            monitor: &monitor,
+            metrics,
+            prefetcher: syncs.prefetcher(),
+            start_lsn,
+        };
+        let applier = Applier::new(&for_apply, stream, relations, writer)?;
         let coordinator = Self {
             setup,
             carryover,

@@ -100,6 +100,7 @@ fn copy(writer: &mut Writer, mapping: &RelationMapping, rows: &Rows) -> Result<(
     if open.is_none_or(|copy| copy.mapping != mapping.id || copy.bytes > COPY_BYTES) {
         start_copy(writer, mapping)?;
     }
+    writer.pipeline().feed().into_iter().for_each(|feed| feed.push_copied(mapping, rows));
     writer.pipeline().write_copy(&copy_data(mapping, rows))
 }
 

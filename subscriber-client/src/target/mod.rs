@@ -9,6 +9,7 @@
 //!
 //! `code` decides which tables run an ordinary role's code, and `restricted_writes` writes those with only that role's
 //! rights. `replacement` replaces a table's rows by writing only those that differ, and `emptying` alone empties a table.
+//! `prefetch` reads the pages that the writers will need, when they wait for a slow disk.
 
 mod catalog;
 mod changed_keys;
@@ -17,9 +18,11 @@ pub mod converted_values;
 mod description;
 mod dialect;
 pub mod emptying;
+mod feed;
 pub mod inserts;
 pub mod not_valid;
 mod pipeline;
+mod prefetch;
 mod rebuildable_indexes;
 pub mod replacement;
 mod restricted_writes;
@@ -35,5 +38,6 @@ pub use self::catalog::{
 pub use self::changed_keys::ChangedKeys;
 pub use self::dialect::{begin_on_workers, is_shard_condition};
 pub use self::pipeline::Expect;
+pub use self::prefetch::Prefetcher;
 pub use self::rebuildable_indexes::RebuildableIndex;
 pub use self::writer::Writer;

@@ -22,6 +22,7 @@ use pgmi_core::sql::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::feed::Feed;
 use crate::pg::{Connection, Reply, restricted};
 use crate::store::{Activity, Advance};
 
@@ -63,6 +64,8 @@ pub enum StatementKey {
     /// A mapping, a kind, and the cells that are unchanged.
     Row(u64, RowStatement, Vec<usize>),
     Set(u64, SetKind, CountCheck, Vec<usize>),
+    /// A mapping, and the statement's text.
+    Probe(u64, Arc<str>),
     Fixed(&'static str),
 }
 
@@ -96,6 +99,7 @@ pub struct Pipeline {
     unsent_bytes: usize,
     /// The statements that wait in the server's settings, to run as another role before anything else does.
     stored: Option<Stored>,
+    feed: Option<Feed>,
 }
 
 struct Stored {
@@ -121,6 +125,7 @@ impl Pipeline {
             unconfirmed: Vec::new(),
             unsent_bytes: 0,
             stored: None,
+            feed: None,
         }
     }
 
@@ -130,6 +135,19 @@ impl Pipeline {
 
     pub fn distance(&self) -> Duration {
         self.connection.distance()
+    }
+
+    pub fn set_feed(&mut self, feed: Feed) {
+        self.feed = Some(feed);
+    }
+
+    /// `None` unless prefetch serves this connection.
+    pub fn feed(&mut self) -> Option<&mut Feed> {
+        self.feed.as_mut()
+    }
+
+    fn clear_feed(&mut self) {
+        self.feed.iter_mut().for_each(Feed::clear);
     }
 
     /// Sends COMMIT, and does not wait for its answer.
@@ -156,6 +174,9 @@ impl Pipeline {
                 }
             }
             self.commits += 1;
+            if self.open_commits == 0 && self.expected.is_empty() {
+                self.clear_feed();
+            }
         }
         Ok(())
     }
@@ -183,12 +204,13 @@ impl Pipeline {
     pub fn finish(&mut self) -> Result<Reply> {
         self.end_copy()?;
         self.run_stored()?;
-        let expected = std::mem::take(&mut self.expected);
         if self.open_commits > 0 {
             self.connection.send_sync()?;
             self.read_commits(0)?;
         }
+        let expected = std::mem::take(&mut self.expected);
         let replies = self.connection.sync().map_err(explained)?;
+        self.clear_feed();
         self.unconfirmed.clear();
         let mut last = Reply::default();
         for (reply, expect) in replies.into_iter().zip(expected) {
@@ -223,6 +245,7 @@ impl Pipeline {
         self.stored = None;
         self.open_commits = 0;
         self.kept.clear();
+        self.clear_feed();
         self.unconfirmed.drain(..).for_each(|key| drop(self.prepared.remove(&key)));
         let outcome = match self.copy.take() {
             Some(_) => self.connection.end_copy(true),
@@ -287,12 +310,7 @@ impl Pipeline {
         expect: Expect,
         send: impl FnOnce(&mut Self, [Option<&[u8]>; 2]) -> Result<usize>,
     ) -> Result<()> {
-        let can_join = |stored: &Stored| {
-            stored.restriction == *restriction
-                && stored.calls < MAX_STORED
-                && stored.bytes < MAX_UNSENT_BYTES
-        };
-        if !self.stored.as_ref().is_some_and(can_join) {
+        if !self.can_join_stored(restriction) {
             self.run_stored()?;
             // The calls last only as long as their transaction, which may end with the next wait for replies.
             if self.expected.len() + 3 * MAX_STORED >= self.max_queued() {
@@ -316,6 +334,22 @@ impl Pipeline {
         )?;
         self.stored = Some(stored);
         Ok(())
+    }
+
+    fn can_join_stored(&self, restriction: &Restriction) -> bool {
+        self.stored.as_ref().is_some_and(|stored| {
+            stored.restriction == *restriction
+                && stored.calls < MAX_STORED
+                && stored.bytes < MAX_UNSENT_BYTES
+        })
+    }
+
+    /// Sees to it that the next statement which is stored runs in a restricted operation that cannot write.
+    pub fn store_read_only(&mut self, restriction: &Restriction) -> Result<()> {
+        if self.can_join_stored(restriction) {
+            return Ok(());
+        }
+        self.store_plain(restriction, "SET LOCAL transaction_read_only = on")
     }
 
     /// As `store`, for a statement that has no parameters.
@@ -410,7 +444,9 @@ impl Pipeline {
         if copy.is_binary {
             self.connection.write_copy(BINARY_TRAILER)?;
         }
-        self.connection.end_copy(false).map(drop)
+        self.connection.end_copy(false)?;
+        self.clear_feed();
+        Ok(())
     }
 
     /// Queues a statement whose parameters must be ASCII.

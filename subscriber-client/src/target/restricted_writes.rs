@@ -59,6 +59,8 @@ pub(super) fn load_restricted(
         !mapping.relation.text,
     )?;
     writer.pipeline().write_copy(&copy_data(mapping, rows))?;
+    writer.finish()?;
+    writer.pipeline().feed().into_iter().for_each(|feed| feed.push_copied(mapping, rows));
     let insert = format!(
         "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {LOADED}",
         mapping.table.name.quoted(),

@@ -42,19 +42,24 @@ pub fn queue_row(
     let key = StatementKey::Row(mapping.id, kind, unchanged);
     let build = || row_statement(mapping, kind, cells);
     if let Some(restriction) = mapping.restriction()?.filter(|_| kind != RowStatement::ShowKey) {
-        return queue_restricted(writer, (mapping, &restriction), Some(key), build, cells, expect);
+        queue_restricted(writer, (mapping, &restriction), Some(key), build, cells, expect)?;
+    } else {
+        let prepared = writer.pipeline().prepare(key, || {
+            let statement = build();
+            let types = if mapping.is_restricted {
+                statement.harmless_types(mapping)
+            } else {
+                statement.types()
+            };
+            ((statement.sql, types), statement.parameters)
+        })?;
+        let values: Vec<_> = values(&prepared.parameters, cells).collect();
+        writer.pipeline().send(&prepared.name, &values, !mapping.relation.text, expect)?;
     }
-    let prepared = writer.pipeline().prepare(key, || {
-        let statement = build();
-        let types = if mapping.is_restricted {
-            statement.harmless_types(mapping)
-        } else {
-            statement.types()
-        };
-        ((statement.sql, types), statement.parameters)
-    })?;
-    let values: Vec<_> = values(&prepared.parameters, cells).collect();
-    writer.pipeline().send(&prepared.name, &values, !mapping.relation.text, expect)
+    if let Some((feed, access)) = writer.pipeline().feed().zip(kind.access()) {
+        feed.push(mapping, access, std::iter::once(cells));
+    }
+    Ok(())
 }
 
 /// Runs one statement on one row now.

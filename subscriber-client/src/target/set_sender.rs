@@ -109,6 +109,9 @@ pub(super) fn send_set(
             piece.iter().flat_map(|row| values(parameters, row)).collect()
         };
         writer.pipeline().send(&name.name, &values, !mapping.relation.text, expect)?;
+        if let Some((feed, access)) = writer.pipeline().feed().zip(statement.access) {
+            feed.push(mapping, access, piece.iter().copied());
+        }
     }
     if statement.needs_plain_scans {
         writer.queue(ANY_SCANS)?;

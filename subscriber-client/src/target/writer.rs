@@ -180,6 +180,20 @@ impl Writer {
         self.end_with_commit()
     }
 
+    /// Ends a transaction that has written nothing, in the same round trip as its statements.
+    pub(super) fn end_reading(&mut self) -> Result<()> {
+        self.written.clear();
+        self.checked.clear();
+        self.workers.end_transaction();
+        self.queue("COMMIT")?;
+        self.finish().map(drop)
+    }
+
+    /// Comes before the statements that prefetch is to read the pages for.
+    pub fn prefetch_for(&mut self, mapping: &Arc<RelationMapping>) {
+        self.pipeline.feed().into_iter().for_each(|feed| feed.expect(mapping));
+    }
+
     /// Stores the position and commits. `read_commits` waits for the outcome, and `take_commits` tells it.
     pub fn send_commit(&mut self, advance: &Advance) -> Result<()> {
         // Deferred triggers run at the commit.

@@ -48,6 +48,8 @@ pub struct Metrics {
     pub early_applies: Counter,
     pub early_rollbacks: Counter,
     pub shared_commits: Counter,
+    pub prefetched_rows: Counter,
+    pub prefetch_jobs: Gauge,
     pub healthy: Gauge,
     pub lag_bytes: PositionGauge,
     lag_seconds: [Gauge<f64, AtomicU64>; 2],
@@ -121,10 +123,20 @@ impl Metrics {
             ("early_applies", "Transactions loaded before their commit", &self.early_applies),
             ("early_rollbacks", "Early loads that were rolled back", &self.early_rollbacks),
             ("shared_commits", "Commit groups that --apply-jobs shared", &self.shared_commits),
+            (
+                "prefetched_rows",
+                "Rows whose pages were read ahead of their write",
+                &self.prefetched_rows,
+            ),
         ] {
             registry.register(name, help, counter.clone());
         }
         registry.register("healthy", "1 while copying or streaming", self.healthy.clone());
+        registry.register(
+            "prefetch_jobs",
+            "Connections that prefetch now",
+            self.prefetch_jobs.clone(),
+        );
         registry.register("lag_bytes", "Source WAL not yet applied", self.lag_bytes.clone());
         let [of_all, of_stream] = self.lag_seconds.clone();
         registry.register("lag_seconds", "How far the target is behind", of_all);

@@ -20,7 +20,9 @@ pub mod load_order;
 mod method;
 mod model;
 mod pending;
+pub mod prefetch_depth;
 pub mod routing;
+mod sent_rows;
 #[cfg(test)]
 mod tests;
 mod write_set;
@@ -32,6 +34,7 @@ pub use self::changes::{ChangeId, Changes, KeyId};
 pub use self::insert_method::{InsertMethod, InsertRun};
 pub use self::method::{Method, may_need_lookup};
 pub use self::model::plan;
+pub use self::sent_rows::{RowsToPrefetch, SentRows};
 pub use self::write_set::{Lookup, TableChanges, WriteSet};
 
 /// The target's rows, before any of the changes.

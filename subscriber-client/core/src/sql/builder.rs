@@ -2,6 +2,7 @@
 
 use pgmi_wire::Cell;
 
+use super::access::Access;
 use super::mapping::RelationMapping;
 use super::row_set::{RowsFrom, SetStatement};
 use super::statements::{Parameter, Statement, TEXT_ARRAY_OID, TEXT_OID};
@@ -25,8 +26,14 @@ impl<'a> Builder<'a> {
         Self { is_set: true, ..Self::for_row(mapping, row) }
     }
 
-    pub fn finish_set(self, sql: String, rows_from: RowsFrom) -> SetStatement {
+    pub fn finish_set(
+        self,
+        sql: String,
+        rows_from: RowsFrom,
+        access: Option<Access>,
+    ) -> SetStatement {
         SetStatement {
+            access,
             needs_plain_scans: self.needs_plain_scans,
             rows_from,
             body: self.finish(sql),

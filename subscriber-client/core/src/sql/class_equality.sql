@@ -2,7 +2,7 @@
 SELECT json_build_object(
     'operator', operators[CASE cardinality(operators) WHEN 1 THEN 1 ELSE 3 END],
     'ordering', CASE WHEN cardinality(operators) = 5 THEN
-        json_build_object('less', operators[1], 'at_most', operators[2], 'at_least', operators[4]) END,
+        json_build_object('less', operators[1], 'at_most', operators[2], 'at_least', operators[4], 'greater', operators[5]) END,
     'operand', (SELECT format_type(oid, -1) FROM pg_type WHERE oid = opcintype AND typtype <> 'p'),
     'collation', {collation})
 FROM pg_opclass class, LATERAL (

@@ -8,7 +8,7 @@ use super::equality::Equality;
 use super::mapping::RelationMapping;
 use super::row_lookup::{self, Precision};
 use super::statements::Statement;
-use super::table::{Index, TargetTable};
+use super::table::{Index, TargetColumn, TargetTable};
 use crate::model::sql::{self, ident};
 
 /// A table's unique indexes and columns, with their expressions as the catalog prints them.
@@ -49,11 +49,17 @@ impl UniqueExpression {
 }
 
 impl KeyExpression {
+    /// The column, if it is no more than that.
+    pub fn column<'a>(&self, table: &'a TargetTable) -> Option<&'a TargetColumn> {
+        table
+            .columns
+            .iter()
+            .find(|column| [ident(&column.name), column.name.clone()].contains(&self.expression))
+    }
+
     /// If it is a column, that column's type under its domains.
     pub fn base_type<'a>(&self, table: &'a TargetTable) -> Option<&'a str> {
-        let column = (table.columns.iter())
-            .find(|column| [ident(&column.name), column.name.clone()].contains(&self.expression));
-        column.map(|column| column.type_info.base.name.as_str())
+        self.column(table).map(|column| column.type_info.base.name.as_str())
     }
 }
 

@@ -33,6 +33,7 @@ struct Ordering {
     less: String,
     at_most: String,
     at_least: String,
+    greater: String,
 }
 
 #[derive(Deserialize)]
@@ -101,10 +102,26 @@ impl Equality {
         right: &str,
         base_type: Option<&str>,
     ) -> Option<(String, String)> {
-        let Ordering { less, at_most, at_least } = self.ordering.as_ref()?;
+        let Ordering { less, at_most, at_least, .. } = self.ordering.as_ref()?;
         let (left, right, collate) = self.operands(left, right, base_type);
         Some((
             format!("{left} {at_least} {right}{collate} AND {left} {at_most} {right}{collate}"),
+            format!("ORDER BY {left}{collate} USING {less}"),
+        ))
+    }
+
+    /// As `search_in_order`, for the empty range just after all values that equal `right`. A B-tree does not see that it is
+    /// empty, and descends to where a new entry goes. So the cost does not grow with the duplicates, and no row is read.
+    pub fn search_after(
+        &self,
+        left: &str,
+        right: &str,
+        base_type: Option<&str>,
+    ) -> Option<(String, String)> {
+        let Ordering { less, at_most, greater, .. } = self.ordering.as_ref()?;
+        let (left, right, collate) = self.operands(left, right, base_type);
+        Some((
+            format!("{left} {greater} {right}{collate} AND {left} {at_most} {right}{collate}"),
             format!("ORDER BY {left}{collate} USING {less}"),
         ))
     }

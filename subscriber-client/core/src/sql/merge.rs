@@ -72,7 +72,7 @@ impl Merge {
              GET DIAGNOSTICS count = ROW_COUNT; PERFORM pg_catalog.set_config('pgmi.set', count::text, true); END"
         );
         Some(Self {
-            store: builder.finish_set(store, RowsFrom::S),
+            store: builder.finish_set(store, RowsFrom::S, None),
             merge: format!("DO {}", literal(block)),
         })
     }

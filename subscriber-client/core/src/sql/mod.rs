@@ -11,6 +11,7 @@
 //! A set of dense integer keys is joined by hash over its span, since one scan of the span costs the target about half
 //! of what a lookup for each key does. Sparse keys are looked up in their order.
 
+mod access;
 mod builder;
 mod code;
 mod collisions;
@@ -24,6 +25,7 @@ pub mod fixtures;
 pub mod key_range;
 mod mapping;
 mod merge;
+mod probes;
 mod row_lookup;
 mod row_set;
 mod row_statements;
@@ -37,6 +39,7 @@ mod table;
 mod tests;
 mod upsert;
 
+pub use self::access::Access;
 pub use self::code::{
     CODE_OF_TABLE, Code, NEW_CODE, Restriction, refusal_of_author, refusal_of_no_owner,
 };
@@ -47,6 +50,7 @@ pub use self::copy_format::{
 };
 pub use self::mapping::{OnMissing, RelationMapping, SchemaMismatch, spread};
 pub use self::merge::Merge;
+pub use self::probes::ProbedTable;
 pub use self::row_set::{CountCheck, RowSet, SetStatement};
 pub use self::row_statements::{RowStatement, row_statement};
 pub use self::row_version::RowVersionId;

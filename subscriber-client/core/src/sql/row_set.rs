@@ -2,6 +2,7 @@
 
 use pgmi_wire::Cell;
 
+use super::access::Access;
 use super::copy_format::ArrayBuilder;
 use super::count_check::{WRONG_COUNT, counted};
 use super::mapping::RelationMapping;
@@ -55,6 +56,8 @@ pub struct SetStatement {
     pub rows_from: RowsFrom,
     /// Its plan is right only with sorts and bitmap scans turned off.
     pub needs_plain_scans: bool,
+    /// The pages that are worth prefetching for it.
+    pub access: Option<Access>,
 }
 
 impl SetStatement {

@@ -2,6 +2,7 @@
 
 use pgmi_wire::Cell;
 
+use super::access::Access;
 use super::builder::Builder;
 use super::count_check::{WRONG_COUNT, check_count, counted};
 use super::mapping::RelationMapping;
@@ -34,6 +35,15 @@ pub enum RowStatement {
 }
 
 impl RowStatement {
+    /// The pages that are worth prefetching for it.
+    pub fn access(self) -> Option<Access> {
+        match self {
+            Self::Insert | Self::InsertIfNew => Some(Access::NewEntries),
+            Self::Update | Self::UpdateOne => Some(Access::Update),
+            Self::Delete | Self::DeleteOne => Some(Access::OldRow),
+            _ => None,
+        }
+    }
     /// The statement that does the same, and fails unless it finds just one row.
     pub fn of_one_row(self) -> Option<Self> {
         match self {

@@ -4,6 +4,7 @@
 use pgmi_wire::Cell;
 use rustc_hash::FxHashSet;
 
+use super::access::Access;
 use super::builder::Builder;
 use super::collisions::UniqueExpression;
 use super::mapping::RelationMapping;
@@ -34,6 +35,7 @@ pub fn find_keys(mapping: &RelationMapping) -> SetStatement {
     builder.finish_set(
         entries(&format!("s, LATERAL ({search}) AS found (version_id)")),
         RowsFrom::NumberedS,
+        Some(Access::OldRow),
     )
 }
 
@@ -88,7 +90,7 @@ pub fn find_holders(
         sql::join(conditions, " AND "),
         first_only(&mapping.table)
     );
-    builder.finish_set(entries(&from), RowsFrom::NumberedS)
+    builder.finish_set(entries(&from), RowsFrom::NumberedS, Some(Access::NewEntries))
 }
 
 /// How the rows that may be identical to those of a set are read.
@@ -234,5 +236,6 @@ pub fn find_identical(
                 UNION ALL SELECT image, NULL, NULL, version_id FROM {found}) AS both_sides \
           GROUP BY image HAVING pg_catalog.count(n) > 0) AS matched"
     );
-    builder.finish_set(entries(&from), RowsFrom::NumberedS)
+    let access = matches!(candidates, Candidates::Indexed(_)).then_some(Access::OldRow);
+    builder.finish_set(entries(&from), RowsFrom::NumberedS, access)
 }

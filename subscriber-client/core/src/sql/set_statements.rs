@@ -6,6 +6,7 @@
 
 use pgmi_wire::Cell;
 
+use super::access::Access;
 use super::builder::Builder;
 use super::mapping::RelationMapping;
 use super::row_lookup::{self, Precision};
@@ -48,7 +49,7 @@ impl SetWrite {
         let sql = match self {
             Self::Insert => {
                 let sql = insert_arrays(&mut builder);
-                return builder.finish_set(sql, RowsFrom::Arrays);
+                return builder.finish_set(sql, RowsFrom::Arrays, self.access());
             }
             Self::Delete(target) => {
                 let (from, found) = join(&mut builder, target);
@@ -56,7 +57,19 @@ impl SetWrite {
             }
             Self::Update { target, changes_key } => update_set(&mut builder, target, *changes_key),
         };
-        builder.finish_set(sql + &span, RowsFrom::S)
+        builder.finish_set(sql + &span, RowsFrom::S, self.access())
+    }
+
+    /// A row that is written by its version id has just been looked up.
+    fn access(&self) -> Option<Access> {
+        match self {
+            Self::Insert | Self::Update { target: Target::RowVersionId(_), .. } => {
+                Some(Access::NewEntries)
+            }
+            Self::Update { .. } => Some(Access::Update),
+            Self::Delete(Target::RowVersionId(_)) => None,
+            Self::Delete(_) => Some(Access::OldRow),
+        }
     }
 }
 

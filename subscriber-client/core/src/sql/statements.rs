@@ -8,6 +8,7 @@ use crate::model::sql::{self, literal};
 pub const TEXT_OID: u32 = 25;
 pub const TEXT_ARRAY_OID: u32 = 1009;
 
+#[derive(Clone)]
 pub struct Statement {
     pub sql: String,
     pub parameters: Vec<Parameter>,

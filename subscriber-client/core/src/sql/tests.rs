@@ -3,6 +3,7 @@ use pgmi_wire::{Cell, Identity, Relation};
 use super::copy_format::put_text_row;
 use super::fixtures::{column, mapping, relation_of, table};
 use super::mapping::{RelationMapping, SchemaMismatch};
+use super::row_set::CountCheck;
 use super::row_statements::{RowStatement, row_statement};
 use super::set_statements::{SetWrite, Target};
 use super::statements::Statement;
@@ -135,6 +136,25 @@ fn a_sets_rows_arrive_as_arrays_or_as_values() {
     let (sql, types) = delete.with_values(2, CountCheck::Any);
     assert!(sql.starts_with("WITH s (n, c1) AS (VALUES (0, $1), (1, $2)) DELETE"), "{sql}");
     assert_eq!(types, [23, 23]);
+}
+
+#[test]
+fn a_statement_that_checks_its_count_expects_a_row_for_each_change() {
+    let mapping = mapping(table());
+    let delete = SetWrite::Delete(Target::Key).statement(&mapping, &WHOLE, None);
+    for (sql, expected) in [
+        (delete.with_arrays(CountCheck::EveryRow).0, "pg_catalog.cardinality($1)"),
+        (delete.with_values(7, CountCheck::EveryRow).0, "7"),
+        (delete.with_arrays(CountCheck::Exactly(0)).0, "0"),
+        (row_statement(&mapping, RowStatement::UpdateOne, &WHOLE).sql, "1"),
+        (row_statement(&mapping, RowStatement::DeleteOne, &WHOLE).sql, "1"),
+    ] {
+        assert!(
+            sql.contains(" RETURNING 1) SELECT ")
+                && sql.ends_with(&format!("count(*) <> {expected}")),
+            "{sql}"
+        );
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The statement that writes updates as INSERT ... ON CONFLICT DO UPDATE.
 
+use super::access::Access;
 use super::builder::Builder;
 use super::mapping::RelationMapping;
 use super::row_set::{RowsFrom, SetStatement};
@@ -35,7 +36,7 @@ pub fn upsert_statement(mapping: &RelationMapping) -> SetStatement {
         sql::list(other_cells(mapping).map(assign)),
         sql::join(keys.iter().map(|key| format!("old.{key} IS NOT NULL")), " AND ")
     );
-    builder.finish_set(sql, RowsFrom::Arrays)
+    builder.finish_set(sql, RowsFrom::Arrays, Some(Access::Update))
 }
 
 fn key_cells(mapping: &RelationMapping) -> impl Iterator<Item = usize> {

@@ -62,7 +62,7 @@ pub struct Options {
     /// The pgmi to measure [default: the one beside this program]
     #[arg(long, value_name = "FILE")]
     pub pgmi: Option<PathBuf>,
-    /// An earlier release, as make test-release builds it in target/releases/
+    /// The target directory of an earlier release, after make build in its tree
     #[arg(long, value_name = "DIR", conflicts_with = "source")]
     pub release: Option<PathBuf>,
     /// Make the target a Citus cluster with two workers, from CITUS_PG_CONFIG; a table is distributed by its first column

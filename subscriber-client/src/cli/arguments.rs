@@ -366,9 +366,9 @@ pub struct Run {
     #[arg(long, default_value = "zstd",
           value_parser = PossibleValuesParser::new(["zstd", "lz4", "none"]).try_map(|name| name.parse::<Compression>()))]
     pub compression: Compression,
-    /// Copy N tables, or chunks of a large one, side by side
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
-    pub copy_jobs: u16,
+    /// Copy N tables, or chunks of a large one, side by side [default: by the servers and the link]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
+    pub copy_jobs: Option<u16>,
     /// Read pages ahead of the writes over at most N connections when the target waits for its disk; 0 turns it off [default: up to 32]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(0..=256))]
     pub prefetch_jobs: Option<u16>,

@@ -16,7 +16,7 @@ pub fn run(endpoints: Endpoints, arguments: &Run, terminal: &MultiProgress) -> R
     let options = RunOptions {
         subscription: SubscriptionOptions {
             on_conflict: arguments.on_conflict.into(),
-            copy_jobs: arguments.copy_jobs.into(),
+            copy_jobs: arguments.copy_jobs.map(usize::from),
             no_read_ahead: arguments.no_read_ahead,
             ..arguments.scope.options()?
         },

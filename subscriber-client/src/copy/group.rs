@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use crossbeam_channel::Sender;
+use pgmi_core::model::budget::{self, ServerRoom};
 use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::SourceOid;
@@ -21,7 +22,7 @@ use super::row_source::Producer;
 use super::schedule::Schedule;
 use super::start::Starter;
 use super::{finish, loader};
-use crate::pg::{Connection, joined, lock, settle_workers};
+use crate::pg::{Connection, free_connections, joined, lock, settle_workers};
 use crate::schema::mapping_for_copy;
 use crate::source::{
     HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo, SourceTable, slot,
@@ -51,6 +52,14 @@ pub(super) struct Group {
     pub attempts: Vec<Arc<Attempt>>,
     /// Cleared once the group needs no temporary slot any more.
     pub needs_slot: Arc<AtomicBool>,
+}
+
+fn room_of(server: &mut Connection) -> Result<ServerRoom> {
+    Ok(ServerRoom {
+        parallel_workers: server.query("SHOW max_parallel_workers")?.get(0)?,
+        free_connections: free_connections(server)?,
+        distance: server.distance(),
+    })
 }
 
 impl Group {
@@ -153,7 +162,14 @@ impl Group {
         jobs.sort_by_cached_key(|job| job.plan.total().bytes);
         let bytes: u64 = jobs.iter().map(|job| job.plan.total().bytes).sum();
         let useful = ((bytes / BYTES_PER_JOB) as usize).max(jobs.len() / TABLES_PER_JOB);
-        (1..self.setup.options.subscription.copy_jobs.min(useful)).for_each(|_| add_job());
+        let count = match self.setup.options.subscription.copy_jobs {
+            _ if useful <= 1 => 1,
+            Some(named) => named.min(useful),
+            None => budget::copy_jobs([room_of(&mut lock(&held.holder))?, room_of(&mut control)?])
+                .min(useful),
+        };
+        log::debug!("copying with {count} job(s)");
+        (1..count).for_each(|_| add_job());
         let info = &self.source.info;
         if info.export_schema.is_none()
             && info.plugin() == Plugin::PgmiOutput

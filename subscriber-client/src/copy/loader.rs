@@ -61,7 +61,7 @@ fn load(
         }
     }
     let record = table_sync::range_record(job.setup.slot(), job.attempt.oid(), *blocks);
-    writer.queue_query(record, Expect::Rows(1))?;
+    writer.queue_query(record, Expect::Anything)?;
     job.count_rows(Growth::by(*count as i64), writer)?;
     crash_point("before-commit-chunk");
     Ok(())

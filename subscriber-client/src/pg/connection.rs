@@ -136,6 +136,11 @@ impl Connection {
         sql::pretty(&self.raw.user())
     }
 
+    /// As the server has reported it to libpq.
+    pub fn server_version(&self) -> String {
+        self.raw.parameter(c"server_version")
+    }
+
     pub fn database_encoding(&self) -> String {
         self.raw.parameter(c"server_encoding")
     }

@@ -32,7 +32,11 @@ impl Reply {
         Self { rows, columns, text, values }
     }
 
-    fn each_row(&self) -> impl Iterator<Item = impl Iterator<Item = Option<&str>>> {
+    pub fn columns(&self) -> &[String] {
+        &self.columns
+    }
+
+    pub(super) fn each_row(&self) -> impl Iterator<Item = impl Iterator<Item = Option<&str>>> {
         let rows = self.values.chunks(self.columns.len().max(1));
         rows.map(|row| row.iter().map(|range| self.text.get(range.clone()?)))
     }

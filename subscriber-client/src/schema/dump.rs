@@ -13,6 +13,7 @@ use pgmi_core::model::sql;
 use pgmi_wire::internal::STATE_SCHEMA;
 
 use super::archive::{self, ArchiveEntry};
+use super::dump_proxy::DumpProxy;
 use crate::pg::{Connection, Interrupt, Server};
 use crate::source::Snapshot;
 
@@ -83,20 +84,32 @@ pub fn dump(
     // It has no name, so nothing is left of it after a kill.
     let mut service_file = tempfile::tempfile().map_err(io_failure)?;
     service_file.write_all(conninfo.service_file.as_bytes()).map_err(io_failure)?;
-    let mut command = Command::new(&program);
+    let new_command = || {
+        let mut command = Command::new(&program);
+        command
+            .args([
+                "--schema-only",
+                "--format=custom",
+                "--no-password",
+                "--no-publications",
+                "--no-subscriptions",
+            ])
+            .arg(format!("--encoding={encoding}"))
+            .arg(format!("--exclude-schema={STATE_SCHEMA}"))
+            .arg(format!("--exclude-schema={CAPTURE_SCHEMA}"))
+            .args(snapshot.map(|snapshot| format!("--snapshot={}", snapshot.name)));
+        command
+    };
+    // The proxy passes on text in UTF-8 only. After any failure, pg_dump's own connection tells the cause, or succeeds.
+    if !catalog.distance().is_zero() && encoding == "UTF8" {
+        match run_through_proxy(new_command(), source) {
+            Ok(archive) => return archive::entries(&archive),
+            Err(error) => log::debug!("pg_dump connects to the source itself: {error}"),
+        }
+    }
+    let mut command = new_command();
     command
-        .args([
-            "--schema-only",
-            "--format=custom",
-            "--no-password",
-            "--no-publications",
-            "--no-subscriptions",
-        ])
-        .arg(format!("--encoding={encoding}"))
-        .arg(format!("--exclude-schema={STATE_SCHEMA}"))
-        .arg(format!("--exclude-schema={CAPTURE_SCHEMA}"))
         .arg(format!("--dbname={}", conninfo.argument))
-        .args(snapshot.map(|snapshot| format!("--snapshot={}", snapshot.name)))
         .envs(conninfo.password.map(|password| ("PGPASSWORD", password)))
         .env("PGSERVICEFILE", "/dev/stdin")
         .env_remove("PGSERVICE")
@@ -127,6 +140,17 @@ pub fn dump(
         }
         source.interrupt.sleep(RETRY_DELAY)?;
     }
+}
+
+fn run_through_proxy(mut command: Command, source: &Server) -> Result<Vec<u8>> {
+    let proxy = DumpProxy::start(source)?;
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG"))
+    {
+        command.env_remove(name);
+    }
+    let archive = run(command.arg(format!("--dbname={}", proxy.conninfo())), &source.interrupt);
+    proxy.finish().and(archive)
 }
 
 fn read(mut file: File) -> Result<Vec<u8>> {

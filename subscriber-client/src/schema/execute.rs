@@ -22,6 +22,8 @@ const COMPLETING_SCRIPTS: usize = 2;
 /// After this long a transaction commits, so that an index that took hours is not lost with the next.
 const MAX_TRANSACTION_TIME: Duration = Duration::from_secs(2);
 
+const CHECK_CONSTRAINT: &str = "CHECK CONSTRAINT";
+
 /// Runs what is due, and returns whether all of it ran.
 pub fn run(target: &mut Connection, slot: &str, stage: Stage) -> Result<bool> {
     let ids = deferred::pending(target, slot, stage)?;
@@ -84,25 +86,31 @@ fn run_each(
         let mut target = begin(target)?;
         let mut taken = &ids[..ids.len().min(SCRIPTS_PER_TRANSACTION + COMPLETING_SCRIPTS)];
         let mut failure = None;
-        let mut rows =
-            deferred::claim(&mut target, slot, taken)?.into_iter().enumerate().peekable();
+        let rows = deferred::claim(&mut target, slot, taken)?;
         let completes_previous = |row: &Deferred| {
             row.script.object.as_ref().is_some_and(SchemaObject::completes_previous)
         };
-        while let Some((index, row)) = rows.next() {
-            match run_script(&mut target, &row.script)? {
+        let mut have_run = 0;
+        for (index, row) in rows.iter().enumerate() {
+            // The script at which they have stopped is run alone, which tells what is wrong with it.
+            if index == 0 || have_run < index {
+                have_run = index + run_together(&mut target, &rows[index..])?;
+            }
+            match if index < have_run { Ok(()) } else { run_script(&mut target, &row.script)? } {
                 Ok(()) => done.push(row.id),
-                Err(error) => match classify_failure(error, &row, &mut target)? {
+                Err(error) => match classify_failure(error, row, &mut target)? {
                     Failed::GivenUp => done.push(row.id),
                     Failed::Waits => have_all_run = false,
-                    Failed::Stops(error) if completes_previous(&row) => return Err(error),
+                    Failed::Stops(error) if completes_previous(row) => return Err(error),
                     Failed::Stops(error) => failure = Some(error),
                 },
             }
             let is_enough =
                 index + 1 >= SCRIPTS_PER_TRANSACTION || began.elapsed() > MAX_TRANSACTION_TIME;
             if failure.is_some()
-                || is_enough && !rows.peek().is_some_and(|(_, next)| completes_previous(next))
+                || is_enough
+                    && have_run <= index + 1
+                    && !rows.get(index + 1).is_some_and(completes_previous)
             {
                 taken = taken.split_inclusive(|&id| id == row.id).next().unwrap_or(taken);
                 break;
@@ -121,6 +129,35 @@ fn run_each(
         ids = &ids[taken.len()..];
     }
     Ok(have_all_run)
+}
+
+/// Runs the first of these scripts in one round trip, if the target is distant, and returns how many have run. It stops
+/// before one that fails, and once the transaction has lasted long enough.
+fn run_together(target: &mut Transaction, rows: &[Deferred]) -> Result<usize> {
+    let needs_own_role = |row: &Deferred| {
+        row.script.object.as_ref().is_some_and(|object| object.is(CHECK_CONSTRAINT))
+    };
+    let plain = rows.iter().take(SCRIPTS_PER_TRANSACTION).take_while(|row| !needs_own_role(row));
+    if target.distance().is_zero()
+        || !target.dialect().takes_several_statements()
+        || plain.clone().nth(1).is_none()
+    {
+        return Ok(0);
+    }
+    let check_time = format!(
+        "SELECT pg_catalog.concat('pgmi pauses to commit after ', taken)::pg_catalog.int4 \
+         FROM pg_catalog.age(pg_catalog.clock_timestamp(), pg_catalog.now()) AS taken WHERE taken > '{} ms'",
+        MAX_TRANSACTION_TIME.as_millis()
+    );
+    let each = plain.zip(1..).map(|(row, number)| {
+        let check_time = if number > 1 { check_time.as_str() } else { "" };
+        format!("{check_time}; {}\n; SET LOCAL pgmi.scripts_run = {number}; RELEASE script; SAVEPOINT script;", row.script.sql)
+    });
+    target.execute("SET LOCAL pgmi.scripts_run = 0; SAVEPOINT script")?;
+    match target.execute(&each.collect::<String>()) {
+        Err(error) if !error.is_undone_by_savepoint() => Err(error),
+        _ => target.query("ROLLBACK TO script; RELEASE script; SHOW pgmi.scripts_run")?.get(0),
+    }
 }
 
 enum Failed {
@@ -177,7 +214,7 @@ pub(super) fn run_script(target: &mut Transaction, script: &Script) -> Result<Re
     let object = script.object.as_ref();
     // Validating a constraint runs its code as whoever adds it.
     let owner = object
-        .filter(|object| object.is("CHECK CONSTRAINT"))
+        .filter(|object| object.is(CHECK_CONSTRAINT))
         .and_then(|object| object.owner.as_ref());
     let role = owner.map(|owner| target.find_untrusted(owner)).transpose()?.flatten();
     let attempt = |target: &mut Transaction, statements: &str| match role {

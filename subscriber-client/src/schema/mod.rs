@@ -18,6 +18,7 @@ pub mod compare;
 mod copy;
 mod copy_target;
 mod dump;
+mod dump_proxy;
 pub mod execute;
 mod explain;
 pub mod locale;

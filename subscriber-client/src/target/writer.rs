@@ -176,8 +176,11 @@ impl Writer {
     /// Commits a transaction that does not move the position.
     pub fn commit_copy(&mut self) -> Result<()> {
         self.fix_settings(&[])?;
-        self.finish_writing()?;
-        self.end_with_commit()
+        self.queue_name_check()?;
+        self.end_with_commit()?;
+        self.read_commits(0)?;
+        self.take_commits();
+        Ok(())
     }
 
     /// Ends a transaction that has written nothing, in the same round trip as its statements.
@@ -202,12 +205,7 @@ impl Writer {
         self.count_rows(advance.slot, &advance.tally.growth)?;
         self.pipeline.queue_fixed(Advance::statement(), &advance.parameters(), Expect::Anything)?;
         crash_point("before-commit");
-        if self.workers.allow_pipelined_commit() {
-            self.pipeline.send_commit()?;
-        } else {
-            self.end_with_commit()?;
-            self.pipeline.count_commit();
-        }
+        self.end_with_commit()?;
         crash_point("after-send-commit");
         Ok(())
     }
@@ -250,7 +248,12 @@ impl Writer {
 
     fn end_with_commit(&mut self) -> Result<()> {
         self.workers.end_transaction();
-        commit_everywhere(self.connection()?)
+        if self.workers.allow_pipelined_commit() {
+            return self.pipeline.send_commit();
+        }
+        commit_everywhere(self.connection()?)?;
+        self.pipeline.count_commit();
+        Ok(())
     }
 
     /// Inside a transaction, lends the connection out for DDL and for reading the catalog.

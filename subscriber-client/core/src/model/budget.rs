@@ -1,5 +1,7 @@
 //! The limits on one subscription's memory and connections.
 
+use std::time::Duration;
+
 /// Whoever starts a subscription passes this in, so that several subscriptions can divide one.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Budget {
@@ -29,6 +31,66 @@ impl Default for Budget {
             write_set_bytes: 16 << 20,
             commit_group_bytes: 8 << 20,
             queue_bytes: 8 << 20,
+        }
+    }
+}
+
+/// How many of a server's `free` connections pgmi takes for speed alone. It leaves the others half, and at least five.
+pub fn share_of_connections(free: usize) -> usize {
+    (free / 2).min(free.saturating_sub(5))
+}
+
+/// What a server has to offer to a copy.
+#[derive(Debug, Clone, Copy)]
+pub struct ServerRoom {
+    /// Its `max_parallel_workers`. No setting tells the number of cores, but larger servers have this one raised.
+    pub parallel_workers: usize,
+    pub free_connections: usize,
+    /// The time of a round trip, or zero if it is near.
+    pub distance: Duration,
+}
+
+/// How many jobs a copy gets if the user has named no number.
+pub fn copy_jobs(servers: [ServerRoom; 2]) -> usize {
+    const WORKERS_PER_JOB: usize = 4;
+    const CONNECTIONS_PER_JOB: usize = 3;
+    const MOST_JOBS: usize = 8;
+    /// Over a longer link, a job spends much of its time waiting, and one connection cannot fill the link.
+    const FAR: Duration = Duration::from_millis(5);
+    let factor = if servers.iter().any(|server| server.distance >= FAR) { 2 } else { 1 };
+    let of_server = |server: &ServerRoom| {
+        let wanted = factor * (server.parallel_workers / WORKERS_PER_JOB).max(1);
+        // The first job has its connections already.
+        wanted.min(1 + share_of_connections(server.free_connections) / CONNECTIONS_PER_JOB)
+    };
+    servers.iter().map(of_server).fold(MOST_JOBS, usize::min)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connections_are_left_to_others() {
+        assert_eq!([0, 5, 6, 10, 90].map(share_of_connections), [0, 0, 1, 5, 45]);
+    }
+
+    #[test]
+    fn a_copy_gets_more_jobs_from_larger_servers_and_a_longer_link() {
+        let server = |(parallel_workers, free_connections, milliseconds)| ServerRoom {
+            parallel_workers,
+            free_connections,
+            distance: Duration::from_millis(milliseconds),
+        };
+        for (source, target, expected) in [
+            ((8, 90, 0), (8, 90, 0), 2),
+            ((8, 90, 30), (8, 90, 0), 4),
+            ((64, 500, 0), (16, 500, 0), 4),
+            ((64, 500, 0), (64, 500, 20), 8),
+            ((0, 90, 0), (8, 90, 0), 1),
+            ((64, 500, 0), (64, 6, 20), 1),
+        ] {
+            assert_eq!(copy_jobs([source, target].map(server)), expected, "{source:?} {target:?}");
         }
     }
 }

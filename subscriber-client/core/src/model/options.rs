@@ -121,7 +121,9 @@ pub struct SubscriptionOptions {
     /// target. It is decided once, because it changes which tables the subscription has.
     pub enum_hash_via_root: bool,
     pub on_conflict: OnConflict,
-    pub copy_jobs: usize,
+    /// `None` leaves it to each copy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copy_jobs: Option<usize>,
     pub no_read_ahead: bool,
     /// `None` leaves it to the slot, or to what the source can load.
     #[serde(skip_serializing_if = "Option::is_none")]

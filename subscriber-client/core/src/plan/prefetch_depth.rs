@@ -165,11 +165,6 @@ impl Period {
     }
 }
 
-/// How many connections prefetch may have, of `free` ones that count its own. It leaves the others half, and at least five.
-pub fn room_for_prefetch(free: usize) -> usize {
-    (free / 2).min(free.saturating_sub(5))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -241,10 +236,5 @@ mod tests {
             run(&mut depth, &later, 32);
             assert_eq!(depth.jobs() > 0, is_on);
         }
-    }
-
-    #[test]
-    fn it_leaves_connections_to_others() {
-        assert_eq!([0, 5, 6, 10, 90].map(room_for_prefetch), [0, 0, 1, 5, 45]);
     }
 }

@@ -5,13 +5,14 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use pgmi_core::model::budget::share_of_connections;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::sql;
-use pgmi_core::plan::prefetch_depth::{Backends, PrefetchDepth, Sample, room_for_prefetch};
+use pgmi_core::plan::prefetch_depth::{Backends, PrefetchDepth, Sample};
 use serde::Deserialize;
 
 use super::job::{self, JobSetup};
-use crate::pg::{Connection, Every, Interrupt, Task};
+use crate::pg::{Connection, Every, Interrupt, Task, free_connections};
 
 /// A writer whose statements are answered sooner than this has nothing to gain, and is not worth a sample.
 const SLOW_WRITE: Duration = Duration::from_millis(20);
@@ -26,15 +27,6 @@ const SAMPLE: &str = "PREPARE sample (int4[]) AS SELECT pid, tuples_processed AS
         coalesce(lower(wait_event) IN ('datafileread', 'bufferio', 'aioiocompletion', 'aioiouringexecution'), false) AS is_reading \
     FROM pg_stat_get_activity(NULL) LEFT JOIN pg_stat_progress_copy USING (pid) \
     WHERE pid = ANY ($1) AND wait_event_type IS DISTINCT FROM 'Client'";
-
-/// How many more connections the server, the role and the database allow.
-const FREE_CONNECTIONS: &str = "SELECT greatest(0, least( \
-    current_setting('max_connections')::int4 - current_setting('superuser_reserved_connections')::int4 \
-        - coalesce(current_setting('reserved_connections', true)::int4, 0) - count(datid), \
-    (SELECT rolconnlimit FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0) \
-        - count(*) FILTER (WHERE usename = session_user), \
-    (SELECT datconnlimit FROM pg_database WHERE datname = current_database() AND datconnlimit >= 0) \
-        - count(*) FILTER (WHERE datname = current_database()))) FROM pg_stat_activity";
 
 #[derive(Deserialize)]
 struct BusyBackend {
@@ -111,8 +103,8 @@ impl Monitor<'_> {
 
     /// It fails if there is none, so that this connection is given up too.
     fn room_for_jobs(&mut self) -> Result<usize> {
-        let free: usize = self.connection.query(FREE_CONNECTIONS)?.get(0)?;
-        match room_for_prefetch(free + 1 + self.job_pids().len()) {
+        let free = free_connections(&mut self.connection)?;
+        match share_of_connections(free + 1 + self.job_pids().len()) {
             0 | 1 => Err(Error::transient("the target has too few connections to spare")),
             room => Ok(room - 1),
         }

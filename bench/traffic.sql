@@ -262,3 +262,13 @@ DO $$ BEGIN FOR i IN 1..:n / 2 LOOP
     EXECUTE format('INSERT INTO tenant_%s VALUES (%s, 0); UPDATE tenant_%1$s SET n = n + 1 WHERE id = 0',
         abs(hashint4(i)) % (:n / 50), i);
 COMMIT; END LOOP; END $$
+
+-- shape loads_in_turn
+DO $$ BEGIN FOR i IN 0..29 LOOP
+    EXECUTE format('CREATE TABLE log_%s (id int PRIMARY KEY, level int, line text)', i);
+END LOOP; END $$
+
+-- changes
+DO $$ BEGIN FOR i IN 0..:n / 200 LOOP
+    EXECUTE format('INSERT INTO log_%s SELECT %s + g, g %% 5, ''line '' || g FROM generate_series(1, 600) g', i % 30, i * 600);
+COMMIT; END LOOP; END $$

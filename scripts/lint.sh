@@ -7,6 +7,7 @@ source scripts/common.sh
 cargo fmt --all --check
 cargo fmt --manifest-path wire/fuzz/Cargo.toml --check
 shellcheck --external-sources scripts/*.sh .ci/run
+gcc -Wall -Wextra -Werror -fanalyzer -c -o /dev/null tests/harness/slow_disk.c
 cargo_plugin "$PG_CONFIG" clippy -- -D warnings
 others=(--locked --release --workspace --exclude pgmi_output)
 cargo clippy "${others[@]}" --all-targets --all-features -- -D warnings

@@ -17,6 +17,14 @@ pub enum Scenario {
     Reload,
     /// Apply a backlog of each shape of ordinary traffic
     Traffic,
+    /// Apply random changes to a few rows of large tables; meant for --disk
+    LargeTables,
+    /// Apply small transactions to tables whose indexes sleep, which simulates a target with many cores
+    SlowIndex,
+    /// Follow 1,500 pgbench transactions a second; the time is their median delay
+    Steady,
+    /// Move a database with a large table and 200 small ones: schema, rows, indexes, foreign keys and statistics
+    Move,
     /// Apply an UPDATE of every row of bench_copy and of payments
     Update,
     /// Apply a DELETE of every row of bench_copy
@@ -43,12 +51,20 @@ pub enum Peer {
     Native,
     /// pglogical with batched inserts, where it is installed
     Pglogical,
+    /// pg_dump and pg_restore, each with 4 jobs, and then ANALYZE
+    PgRestore,
+    /// pgcopydb clone, where it is installed
+    Pgcopydb,
     /// pgmi with its defaults
     Pgmi,
     PgmiLz4,
     PgmiNone,
     /// pgmi with --apply-jobs 2 and --copy-jobs 2
     PgmiParallel,
+    /// pgmi with --apply-jobs 4
+    PgmiFourJobs,
+    /// pgmi with --prefetch-jobs 0
+    PgmiNoPrefetch,
     /// pgmi with --plugin pgoutput
     Pgoutput,
     /// The same through pgmi relay, at the source's end of the link
@@ -68,6 +84,8 @@ impl Peer {
         match self {
             Self::Pgmi | Self::Release => Some(&[]),
             Self::Pgoutput | Self::Relay => Some(&["--plugin", "pgoutput"]),
+            Self::PgmiFourJobs => Some(&["--apply-jobs", "4"]),
+            Self::PgmiNoPrefetch => Some(&["--prefetch-jobs", "0"]),
             Self::PgmiLz4 => Some(&["--compression", "lz4"]),
             Self::PgmiNone => Some(&["--compression", "none"]),
             Self::PgmiParallel => Some(&["--apply-jobs", "2", "--copy-jobs", "2"]),
@@ -82,6 +100,8 @@ pub enum Profile {
     Loopback,
     /// 2 ms, 1 Gbit/s
     SameRegion,
+    /// 20 ms, 1 Gbit/s
+    NextRegion,
     /// 30 ms, 500 Mbit/s
     CrossRegion,
     /// 80 ms, 200 Mbit/s
@@ -95,6 +115,7 @@ impl Profile {
         let (milliseconds, megabits) = match self {
             Self::Loopback => return Shape::default(),
             Self::SameRegion => (2, 1000),
+            Self::NextRegion => (20, 1000),
             Self::CrossRegion => (30, 500),
             Self::Transatlantic => (80, 200),
             Self::Intercontinental => (140, 50),
@@ -102,6 +123,29 @@ impl Profile {
         Shape {
             round_trip: Duration::from_millis(milliseconds),
             bits_per_second: Some(megabits * 1_000_000),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Disk {
+    /// 1 GB of buffers, which hold every table
+    Cached,
+    /// 32 MB of buffers, and the operating system's cache behind them
+    SmallBuffers,
+    /// 64 MB of buffers, and a simulated disk that takes 0.5 ms for each read
+    Simulated,
+    /// 64 MB of buffers, and this machine's disk with no cache in front of it; it needs PostgreSQL 16
+    Direct,
+}
+
+impl Disk {
+    pub fn settings(self) -> &'static str {
+        match self {
+            Self::Cached => "",
+            Self::SmallBuffers => "shared_buffers = 32MB",
+            Self::Simulated => "shared_buffers = 64MB",
+            Self::Direct => "shared_buffers = 64MB\ndebug_io_direct = data",
         }
     }
 }

@@ -15,6 +15,7 @@ mod scenario;
 mod servers;
 mod traffic;
 mod usage;
+mod whole_database;
 mod workload;
 
 use anyhow::Result;

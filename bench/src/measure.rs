@@ -39,7 +39,7 @@ impl Case<'_> {
             .map(|w| w.dump(&mut servers.source.create_database()?.connect()?))
             .transpose()?;
         let rows = match self.scenario {
-            Scenario::Traffic => self.options.changes,
+            _ if let Some(traffic) = self.traffic => traffic.size,
             Scenario::Latency => LONE_TRANSACTIONS as u64,
             _ => dump.as_ref().map_or(self.options.transactions, |dump| dump.rows),
         };

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
-use crate::choices::{Peer, Profile, Scenario};
+use crate::choices::{Disk, Peer, Profile, Scenario};
 use crate::traffic::{self, Traffic};
 use crate::workload::{Csv, GENERATED, Workload};
 
@@ -29,13 +29,13 @@ pub struct Options {
     /// Rows of each generated table
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     pub rows: u64,
-    /// The shapes of the traffic scenario [default: all]
+    /// The shapes of the traffic and large-tables scenarios [default: all]
     #[arg(long, value_delimiter = ',', value_parser = traffic::names())]
     shapes: Vec<String>,
     /// The size of each such shape: about this many rows, and as many changes
     #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u64).range(100..=1_000_000))]
     pub changes: u64,
-    /// Transactions of the pgbench scenario
+    /// Transactions of the pgbench and steady scenarios
     #[arg(long, default_value_t = 50_000)]
     pub transactions: u64,
     /// The scale of the pgbench scenario
@@ -44,6 +44,12 @@ pub struct Options {
     /// The links between the servers
     #[arg(long, value_delimiter = ',', default_value = "loopback")]
     pub links: Vec<Profile>,
+    /// Put pgmi at the source's end of the link, as for a managed target
+    #[arg(long, conflicts_with = "citus")]
+    pub far_target: bool,
+    /// The target's storage
+    #[arg(long, default_value = "cached", conflicts_with_all = ["source", "citus"])]
+    pub disk: Disk,
     /// Who takes part
     #[arg(long, value_delimiter = ',', default_value = "floor,native,pgmi")]
     peers: Vec<Peer>,
@@ -96,7 +102,7 @@ impl Options {
         let is_chosen = |shape: &Traffic| {
             self.shapes.is_empty() || self.shapes.iter().any(|name| name == shape.name)
         };
-        Traffic::all(self.changes).filter(is_chosen).collect()
+        Traffic::all(self.changes, self.rows).filter(is_chosen).collect()
     }
 
     pub fn peers(&self) -> Vec<Peer> {

@@ -23,6 +23,8 @@ pub enum Start {
     /// From a slot, with no end.
     Follow,
     FirstCopy,
+    /// Into an empty database.
+    Move,
 }
 
 /// One peer with its own target database. Its slot and subscription are named after that.
@@ -32,7 +34,9 @@ pub struct Subscriber {
     relay_link: Option<RelayLink>,
     pub client: Option<Child>,
     pub target: Database,
-    source: String,
+    /// The two databases as the peer reaches them.
+    pub source: String,
+    pub target_route: String,
     start: Start,
 }
 
@@ -44,19 +48,34 @@ impl Subscriber {
         shape: Option<Shape>,
         (source, target): (&Database, Database),
         servers: &Servers,
+        is_target_far: bool,
     ) -> Result<Self> {
-        let (host, port) = servers.source.address();
+        // A subscription runs on the target, so its link is always to the source.
+        let is_target_far =
+            is_target_far && !matches!(peer, Peer::Native | Peer::PlainNative | Peer::Pglogical);
+        let (host, port) =
+            if is_target_far { servers.target.address() } else { servers.source.address() };
         let link = shape
             .filter(|_| peer != Peer::Floor)
             .map(|shape| Link::to(&host, port, shape))
             .transpose()?;
-        let route = servers.source.route(source, link.as_ref().map(|link| link.port));
+        let link_port = link.as_ref().map(|link| link.port);
+        let route = servers.source.route(source, link_port.filter(|_| !is_target_far));
+        let target_route = servers.target.route(&target, link_port.filter(|_| is_target_far));
         let near = servers.source.route(source, None);
-        let relay_link = (shape.filter(|_| peer == Peer::Relay))
+        let relay_link = (shape.filter(|_| peer == Peer::Relay && !is_target_far))
             .map(|shape| RelayLink::start(&servers.pgmi, &near, shape))
             .transpose()?;
-        let subscriber =
-            Self { peer, link, relay_link, client: None, target, source: route, start };
+        let subscriber = Self {
+            peer,
+            link,
+            relay_link,
+            client: None,
+            target,
+            source: route,
+            target_route,
+            start,
+        };
         let (name, mut on_target) = (&subscriber.target.name, subscriber.target.connect()?);
         let create_slot = |plugin: &str| {
             source.execute(&format!(
@@ -64,6 +83,7 @@ impl Subscriber {
             ))
         };
         match peer {
+            _ if start == Start::Move => {}
             Peer::Floor => {}
             Peer::Pglogical => subscriber.prepare_pglogical(source, &mut on_target)?,
             Peer::Native | Peer::PlainNative => {
@@ -96,7 +116,8 @@ impl Subscriber {
         let (name, dsn) = (&self.target.name, literal(&self.source));
         source.execute(&format!(
             "CREATE EXTENSION pglogical; SELECT pglogical.create_node('provider', {dsn}); \
-             SELECT pglogical.replication_set_add_all_tables('default_insert_only', '{{public}}')"
+             SELECT pglogical.replication_set_add_table(CASE WHEN relhasindex THEN 'default' ELSE 'default_insert_only' END, oid) \
+             FROM pg_class WHERE relkind = 'r' AND relnamespace = 'public'::regnamespace"
         ))?;
         target.batch_execute(&format!(
             "CREATE EXTENSION pglogical; SELECT pglogical.create_node('subscriber', {}); \
@@ -128,12 +149,12 @@ impl Subscriber {
     /// pgmi, with this peer's servers and slot.
     pub fn command(&self, pgmi: &Path) -> Command {
         let mut command = Command::new(pgmi);
-        command.env("PGMI_SOURCE", &self.source).env("PGMI_TARGET", &self.target.conninfo);
+        command.env("PGMI_SOURCE", &self.source).env("PGMI_TARGET", &self.target_route);
         command.env("PGMI_SLOT", &self.target.name).env("PGMI_LOG", "pgmi=warn");
         command
     }
 
-    pub fn start(&mut self, target: &mut Client, pgmi: &Path) -> Result<()> {
+    pub fn start(&mut self, target: &mut Client, pgmi: &Path, servers: &Servers) -> Result<()> {
         let name = &self.target.name;
         let Some(arguments) = self.peer.pgmi_arguments() else {
             return Ok(target.batch_execute(&match self.peer {
@@ -148,7 +169,9 @@ impl Subscriber {
             Start::Backlog => ["--no-copy", "--until=now"].as_slice(),
             Start::Follow => &["--no-copy"],
             Start::FirstCopy => &["--until=now"],
+            Start::Move => &["--copy-schema", "--until=now"],
         });
+        command.env("PATH", servers.source.path());
         if self.peer == Peer::Relay {
             let beside = || Ok(format!("{} relay", shell_word(pgmi)));
             command.args([
@@ -164,7 +187,7 @@ impl Subscriber {
     /// has an end is timed until it exits.
     pub fn wait_for(&mut self, marker: i32, target: &mut Client) -> Result<()> {
         let arrived = match (self.start, &self.client) {
-            (Start::FirstCopy, _) => {
+            (Start::FirstCopy | Start::Move, _) => {
                 "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel".to_owned()
             }
             _ => format!("SELECT true FROM pgmi_bench_marker WHERE n = {marker}"),

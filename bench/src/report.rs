@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::choices::name_of;
 use crate::options::Options;
 use crate::servers::{Server, Servers, value};
 
@@ -105,6 +106,8 @@ pub struct Report {
     processor: String,
     cores: usize,
     runs: u64,
+    disk: String,
+    far_target: bool,
     egress_price_per_gb: f64,
     pub results: Vec<Measured>,
 }
@@ -129,6 +132,8 @@ impl Report {
             processor: processor.map_or("unknown", |(_, name)| name).into(),
             cores: std::thread::available_parallelism()?.get(),
             runs: options.runs,
+            disk: name_of(&options.disk),
+            far_target: options.far_target,
             egress_price_per_gb: options.egress_price,
             results: Vec::new(),
         })
@@ -163,9 +168,18 @@ impl Report {
         Some(result.median(figure)? / other.median(figure)?)
     }
 
+    fn cpu_over_native(&self, result: &Measured) -> Option<f64> {
+        let cpu = |of: &Measured| {
+            Some(of.median(Figure::TargetCpu)? + of.median(Figure::ClientCpu).unwrap_or(0.0))
+        };
+        let native =
+            self.results.iter().find(|other| other.is_beside(result) && other.peer == "native")?;
+        Some(cpu(result)? / cpu(native)?)
+    }
+
     fn cells(&self, result: &Measured) -> Vec<(&'static str, String)> {
         use Figure::*;
-        let digits = if result.scenario == "latency" { 5 } else { 2 };
+        let digits = if ["latency", "steady"].contains(&result.scenario.as_str()) { 5 } else { 2 };
         let time = |figure: Figure| {
             let shown = |s: &Spread| {
                 format!("{:.digits$} ({:.digits$} to {:.digits$})", s.median, s.min, s.max)
@@ -191,6 +205,10 @@ impl Report {
             ("WAL over floor", show(self.ratio(result, "floor", WalBytes), 3)),
             ("WAL records/row", show(result.per_row(WalRecords), 2)),
             ("CPU s", sides([SourceCpu, ClientCpu, TargetCpu], 2)),
+            (
+                "Client and target CPU over native",
+                show(self.cpu_over_native(result).filter(|_| result.scenario == "steady"), 2),
+            ),
             ("Peak MB", sides([SourceMemory, ClientMemory, TargetMemory], 0)),
             ("Crash recovery s", time(RecoverySeconds)),
             ("Standby s", time(StandbySeconds)),
@@ -203,6 +221,12 @@ impl Report {
             "PostgreSQL {source} into {target}, on {cores} cores of {processor}. Times are the median and range of \
              {runs} run(s). CPU and memory are source / client / target. Egress costs {price} per GB. \
              Every run ended with equal tables.\n"
+        );
+        let _ = writeln!(
+            out,
+            "The target's disk is {}, and pgmi runs beside the {}.",
+            self.disk,
+            if self.far_target { "source" } else { "target" }
         );
         for table in self.tables() {
             let rows: Vec<_> = table.iter().map(|result| self.cells(result)).collect();

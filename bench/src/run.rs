@@ -1,22 +1,23 @@
 //! One run of a case: set the databases up, make the changes, and time each peer.
 
-use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use pgmi_harness::Shape;
 use postgres::Client;
 
-use crate::choices::{Peer, Scenario};
-use crate::cutover;
+use crate::choices::{Disk, Peer, Scenario};
 use crate::meter::{Meter, time_recovery};
 use crate::peer::{Start, Subscriber};
 use crate::report::{Figure, Sample};
 use crate::scenario::Case;
 use crate::servers::{Database, Servers};
 use crate::workload::{Dump, Workload, literal};
+use crate::{cutover, whole_database};
 
 pub const LONE_TRANSACTIONS: i32 = 200;
+const STEADY_RATE: &str = "--rate=1500";
 
 pub struct Run<'a> {
     pub case: &'a Case<'a>,
@@ -30,27 +31,27 @@ impl Run<'_> {
     /// A backlog is made once and every peer applies it. A live peer gets a source of its own.
     pub fn run(&self, servers: &mut Servers, announce: impl Fn(Peer)) -> Result<Vec<Sample>> {
         let start = match self.case.scenario {
-            Scenario::Live | Scenario::Latency | Scenario::Cutover | Scenario::Pooler => {
-                Start::Follow
-            }
+            Scenario::Live
+            | Scenario::Latency
+            | Scenario::Steady
+            | Scenario::Cutover
+            | Scenario::Pooler => Start::Follow,
             Scenario::FirstCopy => Start::FirstCopy,
+            Scenario::Move => Start::Move,
             _ => Start::Backlog,
         };
+        let is_copy = matches!(start, Start::FirstCopy | Start::Move);
         let mut samples = Vec::new();
         let mut in_turn = self.case.peers.clone();
         in_turn.rotate_left(self.first);
         for peers in in_turn.chunks(if start == Start::Follow { 1 } else { usize::MAX }) {
             let source = self.set_up(servers.source.create_database()?, true, servers)?;
             let tables = match self.dump {
-                Some(dump) => vec![dump.table.clone()],
-                None => source.tables()?,
+                Some(dump) if start != Start::Move => vec![dump.table.clone()],
+                _ => source.tables()?,
             };
             // Not FOR ALL TABLES, which would take in pglogical's own.
-            let marker = if start == Start::FirstCopy || self.dump.is_none() {
-                ""
-            } else {
-                ", pgmi_bench_marker"
-            };
+            let marker = if is_copy || self.dump.is_none() { "" } else { ", pgmi_bench_marker" };
             source.execute(&match self.case.traffic {
                 Some(_) => {
                     "CREATE PUBLICATION bench FOR ALL TABLES WITH (publish_via_partition_root)"
@@ -67,6 +68,7 @@ impl Run<'_> {
                     self.shape,
                     (&source, target),
                     servers,
+                    self.case.options.far_target,
                 )?);
             }
             if start == Start::Backlog {
@@ -76,13 +78,16 @@ impl Run<'_> {
             let mut expected = None;
             for mut subscriber in subscribers {
                 announce(subscriber.peer);
-                if start == Start::FirstCopy {
+                if is_copy {
                     source.execute(match subscriber.peer.reads_pgoutput() {
                         true => "DROP EXTENSION IF EXISTS pgmi_output",
                         false => "CREATE EXTENSION IF NOT EXISTS pgmi_output",
                     })?;
                 }
                 samples.push(self.observe(&mut subscriber, &source, servers)?);
+                if start == Start::Move {
+                    whole_database::check_complete(&source, &subscriber.target)?;
+                }
                 let expected = match &expected {
                     Some(expected) => expected,
                     None => expected.insert(source.digest(&tables)?),
@@ -101,11 +106,14 @@ impl Run<'_> {
     /// Gives a database its tables, and the rows that exist before replication starts.
     fn set_up(&self, database: Database, is_source: bool, servers: &Servers) -> Result<Database> {
         let scenario = self.case.scenario;
+        if scenario == Scenario::Move && !is_source {
+            return Ok(database);
+        }
         database.execute(self.case.workload.map_or("", |workload| &workload.definition))?;
-        if scenario != Scenario::FirstCopy {
+        if !matches!(scenario, Scenario::FirstCopy | Scenario::Move) {
             database.execute("CREATE TABLE pgmi_bench_marker (n int PRIMARY KEY)")?;
         }
-        if scenario == Scenario::Pgbench {
+        if matches!(scenario, Scenario::Pgbench | Scenario::Steady) {
             let scale = format!("--scale={}", self.case.options.scale);
             pgbench(&database, servers, &["--initialize", &scale, "--quiet"])?;
         }
@@ -117,11 +125,18 @@ impl Run<'_> {
         }
         let is_filled = matches!(
             scenario,
-            Scenario::Update | Scenario::Delete | Scenario::Cutover | Scenario::Pooler
+            Scenario::Update
+                | Scenario::Delete
+                | Scenario::Cutover
+                | Scenario::Pooler
+                | Scenario::Move
         ) || (scenario == Scenario::FirstCopy && is_source);
         if let Some(dump) = self.dump.filter(|_| is_filled) {
             database.load(&mut database.connect()?, dump)?;
             database.execute(&format!("VACUUM ANALYZE {}", dump.table))?;
+        }
+        if scenario == Scenario::Move {
+            database.execute(whole_database::SMALL_TABLES)?;
         }
         Ok(database)
     }
@@ -142,15 +157,17 @@ impl Run<'_> {
             }
             (Scenario::Delete, _) => Ok(client.batch_execute("DELETE FROM bench_copy")?),
             (_, Some(dump)) => database.load(client, dump),
-            (_, None) => {
-                let each = format!("--transactions={}", self.case.options.transactions.div_ceil(2));
-                pgbench(
-                    database,
-                    servers,
-                    &["--no-vacuum", "--client=2", "--protocol=prepared", &each],
-                )
-            }
+            (_, None) => self.run_pgbench(database, servers, &[]),
         }
+    }
+
+    fn run_pgbench(&self, database: &Database, servers: &Servers, more: &[&str]) -> Result<()> {
+        let each = format!("--transactions={}", self.case.options.transactions.div_ceil(2));
+        pgbench(
+            database,
+            servers,
+            &[&["--no-vacuum", "--client=2", "--protocol=prepared", &each], more].concat(),
+        )
     }
 
     fn observe(
@@ -171,7 +188,11 @@ impl Run<'_> {
         }
         let mut target = subscriber.target.connect()?;
         let meter = Meter::start(servers, subscriber, &mut target)?;
+        let simulated =
+            servers.target.cluster.as_ref().filter(|_| self.case.options.disk == Disk::Simulated);
+        simulated.iter().try_for_each(|cluster| cluster.set_disk_slow(true))?;
         let elapsed = self.time(subscriber, source, &mut target, servers, &meter)?;
+        simulated.iter().try_for_each(|cluster| cluster.set_disk_slow(false))?;
         let mut sample = meter.stop(servers, subscriber, target)?;
         sample.push((Figure::Seconds, elapsed.as_secs_f64()));
         if let Some((standby, primary)) = standby.zip(servers.target.cluster.as_mut()) {
@@ -193,11 +214,19 @@ impl Run<'_> {
         if let (Peer::Floor, Some(dump)) = (subscriber.peer, self.dump) {
             return subscriber.target.load(target, dump).map(|()| began.elapsed());
         }
-        subscriber.start(target, &pgmi)?;
+        if self.case.scenario == Scenario::Move && subscriber.peer.pgmi_arguments().is_none() {
+            return whole_database::move_by_peer(subscriber, target, servers)
+                .map(|()| began.elapsed());
+        }
+        subscriber.start(target, &pgmi, servers)?;
         subscriber.client.iter().for_each(|client| meter.memory.add_client(client.id()));
         if !matches!(
             self.case.scenario,
-            Scenario::Live | Scenario::Latency | Scenario::Cutover | Scenario::Pooler
+            Scenario::Live
+                | Scenario::Latency
+                | Scenario::Steady
+                | Scenario::Cutover
+                | Scenario::Pooler
         ) {
             return subscriber.wait_for(0, target).map(|()| began.elapsed());
         }
@@ -223,25 +252,43 @@ impl Run<'_> {
             return subscriber.wait_for(1, target).map(|()| committed.elapsed());
         }
         let arrived = target.prepare("SELECT FROM pgmi_bench_marker WHERE n = $1")?;
+        // Under traffic, the target's CPU counts too, so it is asked less often.
+        let is_steady = self.case.scenario == Scenario::Steady;
+        let (between_marks, poll) = if is_steady { (200_000, 1000) } else { (20_000, 50) };
         let mut delays = Vec::new();
-        for n in 1..=LONE_TRANSACTIONS {
-            std::thread::sleep(Duration::from_millis(20));
-            let sent = Instant::now();
-            writer.batch_execute(&mark(n))?;
-            while target.execute(&arrived, &[&n])? == 0 {
-                ensure!(sent.elapsed() < Duration::from_secs(60), "a transaction did not arrive");
-                std::thread::sleep(Duration::from_micros(50));
+        thread::scope(|scope| {
+            let traffic = is_steady
+                .then(|| scope.spawn(|| self.run_pgbench(source, servers, &[STEADY_RATE])));
+            let mut n = 0;
+            while n == 0
+                || traffic.as_ref().map_or(n < LONE_TRANSACTIONS, |traffic| !traffic.is_finished())
+            {
+                n += 1;
+                thread::sleep(Duration::from_micros(between_marks));
+                let sent = Instant::now();
+                writer.batch_execute(&mark(n))?;
+                while target.execute(&arrived, &[&n])? == 0 {
+                    ensure!(
+                        sent.elapsed() < Duration::from_secs(60),
+                        "a transaction did not arrive"
+                    );
+                    thread::sleep(Duration::from_micros(poll));
+                }
+                delays.push(sent.elapsed());
             }
-            delays.push(sent.elapsed());
-        }
+            traffic.map_or(Ok(()), |traffic| {
+                traffic.join().ok().context("pgbench's thread failed")?
+            })?;
+            writer.batch_execute(&mark(n + 1))?;
+            subscriber.wait_for(n + 1, target)
+        })?;
         delays.sort();
         Ok(delays[delays.len() / 2])
     }
 }
 
 fn pgbench(database: &Database, servers: &Servers, arguments: &[&str]) -> Result<()> {
-    let mut command =
-        servers.source.cluster.as_ref().map_or(Command::new("pgbench"), |c| c.tool("pgbench"));
+    let mut command = servers.source.tool("pgbench");
     let output = command
         .args(arguments)
         .arg(&database.conninfo)

@@ -3,8 +3,8 @@
 use crate::choices::{Peer, Scenario};
 use crate::options::Options;
 use crate::servers::Servers;
-use crate::traffic;
 use crate::workload::Workload;
+use crate::{traffic, whole_database};
 
 /// One scenario on one workload.
 pub struct Case<'a> {
@@ -42,27 +42,36 @@ impl<'a> Case<'a> {
                 _ if matches!(scenario, Cutover | Pooler) => {
                     matches!(peer, Peer::Pgmi | Peer::Pgoutput | Peer::Relay)
                 }
+                Peer::PgRestore => scenario == Move,
+                Peer::Pgcopydb => scenario == Move && whole_database::has_pgcopydb(),
                 Peer::Floor => matches!(scenario, CatchUp | FirstCopy | Reload | Recovery),
-                Peer::Pglogical => servers.has_pglogical && scenario == CatchUp,
+                Peer::Pglogical => {
+                    servers.has_pglogical
+                        && matches!(scenario, CatchUp | Pgbench | Steady | LargeTables)
+                }
                 Peer::PgmiParallel => {
                     matches!(scenario, CatchUp | FirstCopy | Live | Update | Delete)
                 }
+                Peer::PgmiFourJobs => matches!(scenario, Traffic | SlowIndex),
                 Peer::Release => options.release.is_some(),
                 _ => true,
             };
             let peers: Vec<Peer> = options.peers().into_iter().filter(takes_part).collect();
+            let shapes: Vec<&traffic::Traffic> =
+                shapes.iter().filter(|shape| shape.scenario == scenario).collect();
             let chosen: Vec<Option<&Workload>> = match scenario {
                 _ if peers.is_empty() => vec![],
-                Pgbench | Latency => vec![None],
-                Traffic => vec![None; shapes.len()],
+                Pgbench | Latency | Steady => vec![None],
+                Traffic | LargeTables | SlowIndex => vec![None; shapes.len()],
+                CatchUp => workloads.iter().map(Some).collect(),
                 Update => workloads.iter().filter(|w| w.update().is_some()).map(Some).collect(),
                 Delete => workloads.iter().filter(|w| w.name == "bench_copy").map(Some).collect(),
-                _ => workloads.iter().map(Some).collect(),
+                _ => workloads.iter().filter(|w| !w.starts_with_rows()).map(Some).collect(),
             };
             cases.extend(chosen.into_iter().enumerate().map(|(at, workload)| Self {
                 scenario,
                 workload,
-                traffic: shapes.get(at).filter(|_| scenario == Traffic),
+                traffic: shapes.get(at).copied(),
                 peers: peers.clone(),
                 options,
             }));

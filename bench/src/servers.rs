@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use pgmi_harness::{Cluster, Install, Role, citus, connect, target_dir, wait_unti
 use postgres::config::Host;
 use postgres::{Client, Config, SimpleQueryMessage};
 
-use crate::choices::Peer;
+use crate::choices::{Disk, Peer};
 use crate::options::Options;
 use crate::workload::{Dump, USER_TABLES, literal};
 
@@ -75,7 +76,17 @@ impl Servers {
                 )?,
                 SETTINGS,
             )?,
-            false => (Cluster::start(&installs[1], Role::Target, &settings)?, Vec::new()),
+            false => {
+                let mut cluster = Cluster::start(
+                    &installs[1],
+                    Role::Target,
+                    &(settings + options.disk.settings()),
+                )?;
+                if options.disk == Disk::Simulated {
+                    cluster.prepare_slow_disk()?;
+                }
+                (cluster, Vec::new())
+            }
         })?;
         Ok(Self { source, target, pgmi, release: options.release.clone(), has_pglogical })
     }
@@ -138,6 +149,17 @@ impl Server {
     pub fn admin(&self) -> Result<Client> {
         let (host, port) = self.address();
         connect(&self.admin_conninfo()).with_context(|| format!("cannot connect to {host}:{port}"))
+    }
+
+    /// One of PostgreSQL's client programs.
+    pub fn tool(&self, name: &str) -> Command {
+        self.cluster.as_ref().map_or_else(|| Command::new(name), |cluster| cluster.tool(name))
+    }
+
+    /// The `PATH`, with those programs first.
+    pub fn path(&self) -> String {
+        let own = self.cluster.iter().map(|cluster| cluster.install.bin_dir.display().to_string());
+        own.chain(std::env::var("PATH")).collect::<Vec<_>>().join(":")
     }
 
     pub fn create_database(&self) -> Result<Database> {

@@ -1,32 +1,51 @@
-//! The shapes of ordinary traffic, which `traffic.sql` defines.
+//! The shapes of ordinary traffic, which `traffic.sql` and two more files of its form define.
 
 use anyhow::{Context, Result};
 use postgres::Client;
 
-const SHAPES: &str = include_str!("../traffic.sql");
+use crate::choices::Scenario;
+
+const FILES: [(Scenario, &str); 3] = [
+    (Scenario::Traffic, include_str!("../traffic.sql")),
+    (Scenario::LargeTables, include_str!("../large_tables.sql")),
+    (Scenario::SlowIndex, include_str!("../slow_index.sql")),
+];
+const EVENTS: &str = "CREATE TABLE events (id uuid, account int, kind text); \
+    INSERT INTO events SELECT md5('old' || g)::uuid, abs(hashint4(g)) % :n, 'view' FROM generate_series(1, 2 * :n) g; \
+    ALTER TABLE events ADD PRIMARY KEY (id); CREATE INDEX ON events (account)";
 const ORDERS: &str = "CREATE TABLE orders (id int, quantity int, reference text); \
     INSERT INTO orders SELECT g, g % 10, md5(g::text) FROM generate_series(1, :n) g";
 
 pub struct Traffic {
+    pub scenario: Scenario,
     pub name: &'static str,
+    pub size: u64,
     set_up: String,
     changes: String,
 }
 
-fn shapes() -> impl Iterator<Item = (&'static str, &'static str)> {
-    SHAPES.split("\n-- shape ").skip(1).filter_map(|shape| shape.split_once('\n'))
+fn shapes() -> impl Iterator<Item = (Scenario, &'static str, &'static str)> {
+    FILES.into_iter().flat_map(|(scenario, file)| {
+        let shapes = file.split("\n-- shape ").skip(1).filter_map(|shape| shape.split_once('\n'));
+        shapes.map(move |(name, text)| (scenario, name, text))
+    })
 }
 
 pub fn names() -> Vec<&'static str> {
-    shapes().map(|(name, _)| name).collect()
+    shapes().map(|(_, name, _)| name).collect()
 }
 
 impl Traffic {
-    pub fn all(changes: u64) -> impl Iterator<Item = Self> {
-        shapes().map(move |(name, text)| {
-            let text = text.replace(":orders", ORDERS).replace(":n", &changes.to_string());
+    /// The large tables have `rows`, and the others `changes`.
+    pub fn all(changes: u64, rows: u64) -> impl Iterator<Item = Self> {
+        shapes().map(move |(scenario, name, text)| {
+            let size = if scenario == Scenario::LargeTables { rows } else { changes };
+            let text = text
+                .replace(":orders", ORDERS)
+                .replace(":events", EVENTS)
+                .replace(":n", &size.to_string());
             let (set_up, changes) = text.split_once("-- changes").unwrap_or((&text, ""));
-            Self { name, set_up: set_up.to_owned(), changes: changes.to_owned() }
+            Self { scenario, name, size, set_up: set_up.to_owned(), changes: changes.to_owned() }
         })
     }
 

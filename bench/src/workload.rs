@@ -34,7 +34,7 @@ pub struct Csv {
     pub null: String,
 }
 
-pub const GENERATED: [(&str, &str); 7] = [
+pub const GENERATED: [(&str, &str); 8] = [
     ("bench_copy", include_str!("../workloads/bench_copy.sql")),
     ("bench_copy_nopk", include_str!("../workloads/bench_copy_nopk.sql")),
     ("narrow", include_str!("../workloads/narrow.sql")),
@@ -42,6 +42,7 @@ pub const GENERATED: [(&str, &str); 7] = [
     ("mixed", include_str!("../workloads/mixed.sql")),
     ("payments", include_str!("../workloads/payments.sql")),
     ("lineitem", include_str!("../workloads/lineitem.sql")),
+    ("events", include_str!("../workloads/events.sql")),
 ];
 
 pub const USER_TABLES: &str = "SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384 AND NOT relispartition";
@@ -74,11 +75,10 @@ pub fn literal(text: &str) -> String {
 
 impl Workload {
     pub fn generated(name: &str, sql: &str, rows: u64) -> Self {
+        let sql = sql.replace(":rows", &rows.to_string());
         let (definition, rows) = match sql.split_once("-- rows") {
-            Some((definition, query)) => {
-                (definition, Rows::Query(query.replace(":rows", &rows.to_string())))
-            }
-            None => (sql, Rows::LineItems(rows)),
+            Some((definition, query)) => (definition, Rows::Query(query.to_owned())),
+            None => (sql.as_str(), Rows::LineItems(rows)),
         };
         Self { name: name.into(), definition: definition.into(), rows }
     }
@@ -92,6 +92,11 @@ impl Workload {
             definition: definition.trim_start_matches('\u{feff}').into(),
             rows: Rows::Csv(csv.clone()),
         })
+    }
+
+    /// Whether its definition gives both servers rows before the load.
+    pub fn starts_with_rows(&self) -> bool {
+        self.name == "events"
     }
 
     /// An UPDATE of every row, for the tables that the update scenario takes.

@@ -21,6 +21,7 @@ use crate::{Install, target_dir, wait_until};
 
 /// PostgreSQL refuses to run as root, so root runs it as `nobody`.
 const NOBODY: u32 = 65534;
+const SLOW_DISK_LIBRARY: &str = "slow_disk.so";
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Clusters of different roles have different system identifiers.
@@ -235,6 +236,24 @@ impl Cluster {
         run(Command::new("install").arg(plugin).arg(self.libraries.join("pgmi_output.so")))
     }
 
+    /// Restarts the server so that `set_disk_slow` can slow its reads down. That is a simulation; see `slow_disk.c`.
+    pub fn prepare_slow_disk(&mut self) -> Result<()> {
+        let source = self.dir().join("slow_disk.c");
+        fs::write(&source, include_str!("slow_disk.c"))?;
+        run(Command::new("cc")
+            .args(["-O2", "-shared", "-fPIC", "-o"])
+            .arg(self.dir().join(SLOW_DISK_LIBRARY))
+            .arg(source))?;
+        self.stop()?;
+        self.resume()
+    }
+
+    pub fn set_disk_slow(&self, is_slow: bool) -> Result<()> {
+        let switch = self.data_dir().join("slow_disk");
+        fs::write(&switch, "")?;
+        if is_slow { Ok(()) } else { Ok(fs::remove_file(switch)?) }
+    }
+
     /// Appends to postgresql.conf. It takes effect at the next start or reload.
     pub fn configure(&self, settings: &str) -> Result<()> {
         let mut file =
@@ -266,6 +285,11 @@ impl Cluster {
         let mut command = self.as_owner(&self.postgres);
         command.arg("-D").arg(self.data_dir()).args(["-p", &self.port.to_string()]);
         command.arg(format!("--dynamic_library_path={}", self.libraries.display()));
+        command.envs(
+            Some(self.dir().join(SLOW_DISK_LIBRARY))
+                .filter(|library| library.exists())
+                .map(|library| ("LD_PRELOAD", library)),
+        );
         let server = self.server.insert(command.stdout(log.try_clone()?).stderr(log).spawn()?);
         let status_file = self.dir.path().join("data/postmaster.pid");
         let started = wait_until("the server to start", START_TIMEOUT, || {

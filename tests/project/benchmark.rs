@@ -51,9 +51,11 @@ fn every_scenario_reports_its_figures() {
         "reload",
         "cutover",
         "pooler",
+        "steady",
+        "slow-index",
     ];
     let arguments = format!(
-        "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --scale 1 --peers pgmi --links same-region",
+        "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --changes 1000 --scale 1 --peers pgmi --links same-region",
         scenarios.join(",")
     );
     Process::spawn(&mut bench(&arguments, dir.path()))
@@ -82,6 +84,31 @@ fn every_scenario_reports_its_figures() {
             .unwrap()
             .contains("bench_copy")
     );
+}
+
+#[test]
+fn the_target_can_be_far_and_have_a_simulated_disk() {
+    let dir = tempfile::tempdir().unwrap();
+    let arguments = "--scenarios large-tables,catch-up --workloads events --rows 3000 --peers pgmi --links same-region --far-target --disk simulated";
+    Process::spawn(&mut bench(arguments, dir.path()))
+        .wait()
+        .succeeded()
+        .says(&["disk is simulated", "beside the source"]);
+    assert_eq!(
+        results(dir.path()).len(),
+        1 + include_str!("../../bench/large_tables.sql").matches("\n-- shape ").count()
+    );
+}
+
+#[test]
+fn a_whole_database_is_moved_by_pgmi_and_by_its_peers() {
+    let dir = tempfile::tempdir().unwrap();
+    let arguments =
+        "--scenarios move --workloads bench_copy --rows 2000 --peers pg-restore,pgmi --no-bytes";
+    Process::spawn(&mut bench(arguments, dir.path())).wait().succeeded();
+    let peers: Vec<Value> =
+        results(dir.path()).iter().map(|result| result["peer"].clone()).collect();
+    assert_eq!(peers, ["pg-restore", "pgmi"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Copying tables beside the stream.
 
 pub mod copy_indexes;
+mod distance;
 mod first_copy;
 mod resume;
 pub mod sync;

@@ -35,7 +35,13 @@ fn assert_clean(pair: &Pair) {
 fn a_crash_at_any_step_of_apply_neither_loses_nor_doubles_a_row() {
     let mut pair = Pair::streaming_with(SMALL_BLOCKS, TABLE);
     pair.catch_up();
-    let serial = ["after-receive", "before-commit", "after-commit", "before-acknowledge"];
+    let serial = [
+        "after-receive",
+        "before-commit",
+        "after-send-commit",
+        "after-commit",
+        "before-acknowledge",
+    ];
     let parallel = serial.into_iter().chain(["after-prepare", "after-commit-prepared"]);
     let cases = (serial.into_iter().flat_map(|point| [(point, 1, 1), (point, 1, 5000)]))
         .chain(parallel.map(|point| (point, 3, 5000)));

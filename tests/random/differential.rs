@@ -1,5 +1,6 @@
 //! Random schemas and random transactions, streamed in small blocks, must end equal, with no crash
 //! of a server. A target may be distant, and have columns, rows and triggers of its own.
+//! The seeds draw prefetch, sorted loads, pipelined commits and shared traffic.
 //! `PGMI_SEEDS` sets how many seeds run, and `PGMI_FIRST_SEED` where they start.
 
 use std::time::Duration;
@@ -192,6 +193,28 @@ impl Generator {
         }
     }
 
+    /// A load in no order, and then single rows in transactions of their own.
+    fn load(&mut self, index: usize) -> Vec<String> {
+        let table = self.tables[index].clone();
+        let values: String = table
+            .columns
+            .iter()
+            .map(|(_, kind)| format!(", {}", self.value(*kind, "id")))
+            .collect();
+        let names: String = table.columns.iter().map(|(column, _)| format!(", {column}")).collect();
+        let mut insert = |rows: u32| {
+            let first = self.fresh(rows);
+            format!(
+                "INSERT INTO {} (id{names}) SELECT id{values} FROM generate_series({first}, {}) id ORDER BY hashint4(id)",
+                table.name,
+                first + rows - 1
+            )
+        };
+        let mut statements = vec![insert(7000)];
+        statements.extend((0..60).map(|n| insert(if n % 20 == 19 { 200 } else { 3 })));
+        statements
+    }
+
     /// The target gets a new column or a wider type first, and keeps a dropped column.
     fn alter(&mut self, index: usize, target: &mut Session) -> String {
         let table = &self.tables[index];
@@ -257,8 +280,8 @@ fn start_over(pair: &Pair, stop: Output) -> Output {
     pair.pgmi("resync --all").succeeded()
 }
 
-/// Returns whether the source could decode its WAL.
-fn check_seed(pair: &mut Pair, seed: u64) -> bool {
+/// Returns the client's log, or `None` if the source could not decode its WAL.
+fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
     let database = format!("seed{seed}");
     (pair.source, pair.target) =
         (Db::create(&pair.source_server, &database, ""), pair.create_target(&database));
@@ -285,17 +308,28 @@ fn check_seed(pair: &mut Pair, seed: u64) -> bool {
     let flags = format!(
         "--compression {} --apply-jobs {}",
         ["zstd", "lz4", "none"][seed as usize % 3],
-        1 + seed % 4 / 3
+        [1, 1, 3, 2][seed as usize % 4]
     );
     // These draws have a generator of their own, so that they do not change a seed's traffic.
     let mut random = StdRng::seed_from_u64(!seed);
     let names = generator.tables.iter().map(|table| table.name.as_str());
     let own = OwnData::draw(pair, names, &mut random, || drop(pair.run(&flags).succeeded()));
-    let _link = (!pair.is_citus() && random.random_bool(0.25)).then(|| {
-        let round_trip = Duration::from_millis(random.random_range(5..40));
-        Pair::delayed_link(&pair.target_server, &mut pair.target, round_trip)
-    });
-    let live = seed.is_multiple_of(2).then(|| pair.start(&flags));
+    let _link =
+        (!pair.is_citus() && (random.random_bool(0.15) || seed.is_multiple_of(8))).then(|| {
+            let round_trip = Duration::from_millis(random.random_range(5..40));
+            Pair::delayed_link(&pair.target_server, &mut pair.target, round_trip)
+        });
+    let prefetches = random.random_bool(0.6);
+    let spawn = |more: &str| {
+        let arguments = format!("run --publication pub {flags} {more}");
+        if prefetches {
+            pair.prefetching(&arguments)
+        } else {
+            Process::spawn(pair.command(&arguments).env("PGMI_LOG", "pgmi=debug"))
+        }
+    };
+    let mut live = seed.is_multiple_of(2).then(|| spawn(""));
+    live.iter_mut().for_each(|client| client.wait_for_log("streaming from"));
     // For each session, its tables' columns at BEGIN and at each savepoint.
     let mut saved: [Vec<Vec<Table>>; 2] = Default::default();
     for _ in 0..160 {
@@ -332,16 +366,32 @@ fn check_seed(pair: &mut Pair, seed: u64) -> bool {
     for session in &mut sessions {
         session.sql("COMMIT");
     }
+    pair.source.sql(&format!(
+        "INSERT INTO scattered SELECT md5(g || ' {seed}')::uuid, g FROM generate_series(1, 9000) g"
+    ));
+    // Small transactions follow. They come one by one if the client runs, and else it finds them together.
+    if let Some(client) = &mut live {
+        let mark = pair.source.value("SELECT pg_logical_emit_message(true, 'pgmi', '')");
+        wait("the load", || {
+            !client.is_running()
+                || pair.target.count(&format!("pgmi.subscription WHERE lsn >= '{mark}'")) == 1
+        });
+    }
+    for n in 0..30 {
+        sessions[0].sql(&format!("UPDATE scattered SET n = -n WHERE n % 1000 = {n}"));
+        std::thread::sleep(Duration::from_millis(if live.is_some() { 10 } else { 0 }));
+    }
     let output = match live {
         Some(client) => {
             pair.settle();
             client.stop()
         }
-        None => pair.run(&flags),
+        None => spawn("--until now").wait(),
     };
     let was_decoded = !output.mentions("PostgreSQL cannot decode");
     let output = if was_decoded { output.succeeded() } else { start_over(pair, output) };
     assert!(!output.mentions("no row"), "{output:?}");
+    let log = output.stderr;
     pair.assert_no_crash();
     pair.pgmi("drop").succeeded();
     pair.source.sql("DROP PUBLICATION pub");
@@ -352,13 +402,21 @@ fn check_seed(pair: &mut Pair, seed: u64) -> bool {
     pair.assert_equal();
     Db::on(&pair.source_server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
     pair.drop_target(&database);
-    was_decoded
+    was_decoded.then_some(log)
 }
 
 fn check_seeds(mut pair: Pair) {
-    for seed in seeds(8) {
-        check_seed(&mut pair, seed);
+    let mut taken = [0; FAST_PATHS.len()];
+    let mut count = 0;
+    for log in seeds(8).filter_map(|seed| check_seed(&mut pair, seed)) {
+        count += 1;
+        taken
+            .iter_mut()
+            .zip(FAST_PATHS)
+            .for_each(|(taken, words)| *taken += u32::from(log.contains(words)));
     }
+    eprintln!("of {count} seeds, {taken:?} took {FAST_PATHS:?}");
+    assert!(count < 8 || pair.is_citus() || !taken.contains(&0));
 }
 
 #[test]
@@ -368,7 +426,7 @@ fn random_schemas_and_transactions_end_equal() {
 
 #[test]
 fn wal_that_the_source_cannot_decode_is_a_stop_whose_fix_works() {
-    if check_seed(&mut Pair::with(SMALL_BLOCKS, ""), 147) {
+    if check_seed(&mut Pair::with(SMALL_BLOCKS, ""), 147).is_some() {
         skip("this server decodes the WAL on which 18.6 fails");
     }
 }

@@ -1,5 +1,6 @@
 //! Transfers, keyless inserts and bulk loads, while the client is killed, either server crashes and
 //! the link is cut. Tables are added and copied again meanwhile, and the client dies at each step of that.
+//! The client prefetches, sorts loads, pipelines commits to a distant target, and shares traffic among its jobs.
 //! `PGMI_FAULTS` sets how many faults there are, and `PGMI_FIRST_SEED` which.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -44,11 +45,13 @@ impl Drop for EndsRound<'_> {
     }
 }
 
-/// Returns how often the balances were checked or a shard was moved, and how many faults hit a copy.
-fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
+/// Returns how often the balances were checked or a shard was moved, and how many faults hit a copy. Adds the clients' logs
+/// to `logs`.
+fn run_round(mut pair: Pair, seed: u64, faults: u64, logs: &mut String) -> (u64, u64) {
     let is_citus = pair.is_citus();
     pair.both("CREATE TABLE checking (id int PRIMARY KEY, balance int8); CREATE TABLE savings (LIKE checking INCLUDING ALL);
-         CREATE TABLE log (n int); CREATE TABLE bulk (n int, h text); CREATE TABLE moving (id int PRIMARY KEY, h text)");
+         CREATE TABLE log (n int); CREATE TABLE bulk (n int, h text); CREATE TABLE moving (id int PRIMARY KEY, h text);
+         CREATE TABLE scattered (id uuid PRIMARY KEY)");
     if is_citus {
         pair.target.sql("SELECT create_distributed_table('checking', 'id'), create_reference_table('savings'),
              create_distributed_table('log', 'n', colocate_with => 'none'), create_distributed_table('bulk', 'n'),
@@ -62,7 +65,11 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
     pair.publish();
     let links = [
         Pair::link(&pair.source_server, &mut pair.source),
-        Pair::link(&pair.target_server, &mut pair.target),
+        Pair::delayed_link(
+            &pair.target_server,
+            &mut pair.target,
+            Duration::from_millis(if is_citus || seed % 2 == 1 { 0 } else { 6 }),
+        ),
     ];
     let (source, target) = (pair.source.clone(), pair.target.clone());
     let (is_over, checks, mut during_copy) = (AtomicBool::new(false), AtomicU64::new(0), 0);
@@ -88,7 +95,10 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
                 if session.try_rows(IS_FAR_BEHIND)? == ["t"] {
                     return Ok(());
                 }
-                let load = format!(
+                if loads.random_bool(0.1) {
+    session.0.batch_execute("INSERT INTO scattered SELECT gen_random_uuid() FROM generate_series(1, 5000)")?;
+}
+let load = format!(
                     "INSERT INTO bulk SELECT generate_series(1, {})",
                     loads.random_range(500..2000)
                 );
@@ -116,10 +126,13 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
                 Ok(())
             });
         });
-        let flags = |random: &mut StdRng| {
-            format!("--copy-jobs 2 --apply-jobs {}", random.random_range(1..=3))
+        let run = |random: &mut StdRng| {
+            format!(
+                "run --publication pub --copy-jobs 2 --apply-jobs {}",
+                random.random_range(1..=3)
+            )
         };
-        let mut client = pair.spawn(&flags(&mut random));
+        let mut client = pair.prefetching(&run(&mut random));
         let mut resyncs = Vec::new();
         for fault in 0..faults {
             // The first faults come quickly. The later ones wait for the stream, most of the time.
@@ -166,6 +179,7 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
                     server.resume().unwrap();
                 }
                 kind => {
+                    *logs += &client.log();
                     drop(client);
                     if kind >= 6 {
                         let point = SYNC_POINTS.choose(&mut random).unwrap();
@@ -177,11 +191,12 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
                                 .wait();
                         assert!(matches!(end.code, None | Some(0)), "{end:?}");
                     }
-                    client = pair.spawn(&flags(&mut random));
+                    client = pair.prefetching(&run(&mut random));
                 }
             }
         }
         pair.settle();
+        *logs += &client.log();
     });
     assert!(!pair.run("").succeeded().mentions("no row"));
     pair.assert_equal();
@@ -197,14 +212,25 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64) -> (u64, u64) {
 
 fn run_rounds(new_pair: fn() -> Option<Pair>) {
     let (faults, first) = (setting("PGMI_FAULTS", FAULTS_PER_ROUND), setting("PGMI_FIRST_SEED", 0));
+    let mut taken = [0; FAST_PATHS.len()];
+    let mut is_citus = false;
     for seed in first..first + faults.div_ceil(FAULTS_PER_ROUND) {
         let Some(pair) = new_pair() else { return };
-        let (checks, during_copy) = run_round(pair, seed, FAULTS_PER_ROUND);
+        is_citus = pair.is_citus();
+        let mut logs = String::new();
+        let (checks, during_copy) = run_round(pair, seed, FAULTS_PER_ROUND, &mut logs);
+        taken
+            .iter_mut()
+            .zip(FAST_PATHS)
+            .for_each(|(taken, words)| *taken += logs.matches(words).count());
+
         eprintln!(
             "seed {seed}: {FAULTS_PER_ROUND} faults, {during_copy} of them during a copy; {checks} balance checks or shard moves"
         );
         assert!(checks > 0);
     }
+    eprintln!("{FAST_PATHS:?} were taken {taken:?} times");
+    assert!(is_citus || !taken.contains(&0));
 }
 
 #[test]

@@ -27,6 +27,14 @@ pub static TIMEOUT: LazyLock<Duration> =
 /// Makes even a few hundred rows stream before their commit.
 pub const SMALL_BLOCKS: &str = "logical_decoding_work_mem = 64kB";
 
+/// What the debug log says of each fast path that depends on the target or on timing.
+pub const FAST_PATHS: [&str; 4] = [
+    "has begun to prefetch",
+    "in the order of an index",
+    "sending a commit before",
+    "changes among",
+];
+
 /// How the client reads the source. `PGMI_TEST_VIA` sets it for the tests that do not choose.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Via {
@@ -263,6 +271,15 @@ impl Pair {
     /// The client that has failure points, with these set.
     pub fn failing(&self, points: &str, arguments: &str) -> Process {
         Process::spawn(self.command_from("failpoints", arguments).env("FAILPOINTS", points))
+    }
+
+    /// As `failing`, with its debug log, and with prefetch on whatever the disk.
+    pub fn prefetching(&self, arguments: &str) -> Process {
+        Process::spawn(
+            self.command_from("failpoints", arguments)
+                .env("FAILPOINTS", "prefetch=return")
+                .env("PGMI_LOG", "pgmi=debug"),
+        )
     }
 
     /// As `failing`, once it has suspended itself at this point of a cutover.

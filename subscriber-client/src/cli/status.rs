@@ -192,7 +192,7 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         running,
         tables,
         stream_lag_seconds: None,
-        prefetch_jobs: prefetch_jobs::count(&mut target, slot)?,
+        prefetch_jobs: prefetch_jobs::count(&mut target, &endpoints.slot)?,
         queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
         ddl_statements: saved.options.ddl.then_some(saved.ddl_statements),
         cutover: saved.cutover,

@@ -155,6 +155,11 @@ impl Pipeline {
         self.run_stored()?;
         if self.expected.iter().any(|expect| *expect != Expect::Anything) {
             self.finish()?;
+        } else if self.open_commits > 0 {
+            log::debug!(
+                "sending a commit before {} earlier one(s) are answered",
+                self.open_commits
+            );
         }
         self.queue_fixed("COMMIT", &[], Expect::Anything)?;
         self.expected.clear();

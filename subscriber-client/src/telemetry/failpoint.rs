@@ -8,6 +8,13 @@ pub fn crash_point(name: &str) {
     fail::fail_point!(name, act);
 }
 
+/// Whether `FAILPOINTS=name=return` is set. It has the tests take a path that depends on timing.
+pub fn is_forced(name: &str) -> bool {
+    let _ = name;
+    fail::fail_point!(name, |_| true);
+    false
+}
+
 #[cfg_attr(not(feature = "failpoints"), expect(dead_code))]
 fn act(argument: Option<String>) {
     match argument {

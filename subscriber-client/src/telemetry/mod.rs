@@ -19,7 +19,7 @@ use log::{Level, LevelFilter};
 
 use crate::pg::read_only;
 
-pub use self::failpoint::crash_point;
+pub use self::failpoint::{crash_point, is_forced};
 pub use self::http::serve_metrics;
 pub use self::metrics::Metrics;
 pub use self::moment::Moment;

@@ -82,13 +82,19 @@ pub(super) fn run(setup: &JobSetup, pid: &AtomicI32, interrupt: &Interrupt) -> R
     prefetch_jobs::join(connection, &setup.slot)?;
     pid.store(connection.backend_pid(), Relaxed);
     let mut most_rows = FIRST_SLICE_ROWS;
+    let mut has_prefetched = false;
     loop {
         interrupt.check()?;
         let Some(slice) = setup.feeds.take(most_rows) else { continue };
         let began = Instant::now();
         match prefetch(&slice, &setup.tables, &mut writer) {
             Ok(false) => continue,
-            Ok(true) => drop(setup.metrics.prefetched_rows.inc_by(slice.rows.len() as u64)),
+            Ok(true) => {
+                setup.metrics.prefetched_rows.inc_by(slice.rows.len() as u64);
+                if !std::mem::replace(&mut has_prefetched, true) {
+                    log::debug!("a job has begun to prefetch, for {}", slice.mapping.table.name);
+                }
+            }
             Err(error) => {
                 interrupt.check()?;
                 log::debug!("cannot prefetch for {} now: {error}", slice.mapping.table.name);

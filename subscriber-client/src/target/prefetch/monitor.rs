@@ -13,6 +13,7 @@ use serde::Deserialize;
 
 use super::job::{self, JobSetup};
 use crate::pg::{Connection, Every, Interrupt, Task, free_connections};
+use crate::telemetry::is_forced;
 
 /// A writer whose statements are answered sooner than this has nothing to gain, and is not worth a sample.
 const SLOW_WRITE: Duration = Duration::from_millis(20);
@@ -51,8 +52,9 @@ struct Monitor<'a> {
 /// Ends only when it is interrupted. It has a connection only while some writer is slow, and for a while after that.
 pub(super) fn run(setup: &JobSetup, most_jobs: usize, interrupt: &Interrupt) -> Result<()> {
     loop {
-        interrupt
-            .wait_until(SLOW_WRITE, || Ok(!setup.feeds.busy_writers(SLOW_WRITE).is_empty()))?;
+        interrupt.wait_until(SLOW_WRITE, || {
+            Ok(is_forced("prefetch") || !setup.feeds.busy_writers(SLOW_WRITE).is_empty())
+        })?;
         let connection = setup.target.interrupted_by(interrupt).connect();
         let outcome = connection.and_then(|connection| {
             Monitor { setup, interrupt, connection, jobs: Vec::new() }.watch(most_jobs)
@@ -94,7 +96,7 @@ impl Monitor<'_> {
                 needed_at = now;
             }
             depth.observe(sample, room.min(most_jobs));
-            self.keep_running(depth.jobs())?;
+            self.keep_running(if is_forced("prefetch") { 2 } else { depth.jobs() })?;
             let is_alert = depth.is_alert() && needed_at.elapsed() < BETWEEN_SAMPLES;
             self.interrupt.sleep(if is_alert { BETWEEN_ALERT_SAMPLES } else { BETWEEN_SAMPLES })?;
         }

@@ -46,6 +46,7 @@ fn schema_of(pair: &Pair, database: &Db) -> Vec<String> {
 fn pg_dump_gets_the_same_schema_from_answers_that_were_asked_in_advance() {
     let mut pair = Pair::new("");
     pair.source.sql(&small_tables(90));
+    pair.both("ALTER DATABASE postgres SET max_parallel_workers = 8");
     pair.publish();
     let _link = Pair::delayed_link(&pair.source_server, &mut pair.source, ROUND_TRIP);
     pair.source.sql("ALTER DATABASE postgres SET log_statement = 'all'");

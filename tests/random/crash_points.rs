@@ -101,7 +101,7 @@ fn drop_settles_what_a_crash_left_prepared_and_no_other_transaction() {
         pair.target.sql("BEGIN; PREPARE TRANSACTION 'pgmi:s2:theirs'");
         pair.source.sql("INSERT INTO t SELECT generate_series(1, 5000)");
         crash_at(&pair, point, "--no-copy --apply-jobs 3");
-        assert_eq!(pair.target.count("pg_prepared_xacts"), 2);
+        pair.target.wait_for("(SELECT count(*) = 2 FROM pg_prepared_xacts)");
         pair.pgmi("drop").succeeded();
         assert_eq!(pair.target.rows("SELECT gid FROM pg_prepared_xacts"), ["pgmi:s2:theirs"]);
         assert_eq!(pair.target.count("t"), rows);

@@ -193,28 +193,6 @@ impl Generator {
         }
     }
 
-    /// A load in no order, and then single rows in transactions of their own.
-    fn load(&mut self, index: usize) -> Vec<String> {
-        let table = self.tables[index].clone();
-        let values: String = table
-            .columns
-            .iter()
-            .map(|(_, kind)| format!(", {}", self.value(*kind, "id")))
-            .collect();
-        let names: String = table.columns.iter().map(|(column, _)| format!(", {column}")).collect();
-        let mut insert = |rows: u32| {
-            let first = self.fresh(rows);
-            format!(
-                "INSERT INTO {} (id{names}) SELECT id{values} FROM generate_series({first}, {}) id ORDER BY hashint4(id)",
-                table.name,
-                first + rows - 1
-            )
-        };
-        let mut statements = vec![insert(7000)];
-        statements.extend((0..60).map(|n| insert(if n % 20 == 19 { 200 } else { 3 })));
-        statements
-    }
-
     /// The target gets a new column or a wider type first, and keeps a dropped column.
     fn alter(&mut self, index: usize, target: &mut Session) -> String {
         let table = &self.tables[index];
@@ -300,9 +278,10 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
             target.sql(&generator.distribute(&on_target));
         }
     }
+    pair.both("CREATE TABLE scattered (id uuid PRIMARY KEY, n int)");
     let entries: Vec<String> = generator.tables.iter().map(Table::publication_entry).collect();
     pair.publish_as(&format!(
-        "FOR TABLE {} WITH (publish_via_partition_root = {via_root})",
+        "FOR TABLE scattered, {} WITH (publish_via_partition_root = {via_root})",
         entries.join(", ")
     ));
     let flags = format!(
@@ -314,11 +293,15 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
     let mut random = StdRng::seed_from_u64(!seed);
     let names = generator.tables.iter().map(|table| table.name.as_str());
     let own = OwnData::draw(pair, names, &mut random, || drop(pair.run(&flags).succeeded()));
-    let _link =
-        (!pair.is_citus() && (random.random_bool(0.15) || seed.is_multiple_of(8))).then(|| {
-            let round_trip = Duration::from_millis(random.random_range(5..40));
-            Pair::delayed_link(&pair.target_server, &mut pair.target, round_trip)
-        });
+    let is_far = !pair.is_citus() && (random.random_bool(0.15) || seed.is_multiple_of(8));
+    let _link = is_far.then(|| {
+        let round_trip = Duration::from_millis(random.random_range(if seed.is_multiple_of(8) {
+            25..40
+        } else {
+            5..40
+        }));
+        Pair::delayed_link(&pair.target_server, &mut pair.target, round_trip)
+    });
     let prefetches = random.random_bool(0.6);
     let spawn = |more: &str| {
         let arguments = format!("run --publication pub {flags} {more}");

@@ -16,8 +16,9 @@ use crate::support::*;
 /// Each round starts from an empty target, so that faults also hit the first copy.
 const FAULTS_PER_ROUND: u64 = 20;
 
-/// NULL until the stream has passed the copy points. One statement, so one snapshot.
-const TOTAL: &str = "SELECT CASE WHEN (SELECT bool_and(state = 'ready' AND copy_lsn <= lsn) FROM pgmi.table_state, pgmi.subscription)
+/// NULL until the stream has passed the copy points, and after a commit that jobs have shared, whose parts arrive one by one.
+/// It is one statement, and so has one snapshot.
+const TOTAL: &str = "SELECT CASE WHEN (SELECT bool_and(state = 'ready' AND copy_lsn <= lsn AND prepared = '{}') FROM pgmi.table_state, pgmi.subscription)
     THEN (SELECT sum(balance) FROM checking) + (SELECT sum(balance) FROM savings) END";
 
 const IS_FAR_BEHIND: &str = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn > 64e6 FROM pg_replication_slots WHERE slot_name = 's'";

@@ -89,10 +89,11 @@ pub fn start_cluster_of(install: &Install, role: Role, settings: &str) -> Cluste
     } else {
         Cluster::start
     };
+    // With four parallel workers a copy takes one job, so that a test which holds one chunk up holds up the whole copy.
     start(
         install,
         role,
-        &format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\n{settings}"),
+        &format!("fsync = off\nshared_buffers = 32MB\nautovacuum = off\nmax_parallel_workers = 4\n{settings}"),
     )
     .unwrap()
 }

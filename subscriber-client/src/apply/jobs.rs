@@ -97,10 +97,7 @@ impl Jobs {
 fn run_on_each(writers: &mut [Writer], command: &str, names: &[String], point: &str) -> Result<()> {
     for (writer, name) in writers.iter_mut().zip(names) {
         writer.connection()?.start(&format!("{command} {}", literal(name)))?;
-    }
-    for writer in writers {
-        writer.connection()?.replies()?;
         crash_point(point);
     }
-    Ok(())
+    writers.iter_mut().try_for_each(|writer| writer.connection()?.replies().map(drop))
 }

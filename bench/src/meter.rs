@@ -1,5 +1,6 @@
 //! What a run costs besides its time: wire bytes, WAL, CPU, memory and recovery.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -15,13 +16,28 @@ use crate::usage::{self, MemoryWatch};
 pub struct Meter {
     pub memory: MemoryWatch,
     before: Sample,
+    /// The CPU seconds of the programs that have made traffic. The system counts them with the client's.
+    traffic_cpu: Mutex<f64>,
 }
 
 impl Meter {
     pub fn start(servers: &Servers, subscriber: &Subscriber, target: &mut Client) -> Result<Self> {
         let mut before = reported_at_exit(servers)?;
         before.extend(running(servers, subscriber, target)?);
-        Ok(Self { memory: MemoryWatch::start(servers.postmasters()), before })
+        Ok(Self {
+            memory: MemoryWatch::start(servers.postmasters()),
+            before,
+            traffic_cpu: Mutex::default(),
+        })
+    }
+
+    /// Runs programs whose CPU time is not to count as the client's.
+    pub fn make_traffic(&self, run: impl FnOnce() -> Result<()>) -> Result<()> {
+        let before = usage::ended_client_seconds();
+        run()?;
+        *self.traffic_cpu.lock().unwrap_or_else(PoisonError::into_inner) +=
+            usage::ended_client_seconds() - before;
+        Ok(())
     }
 
     /// Stops the subscriber too.
@@ -41,9 +57,10 @@ impl Meter {
         after.extend(reported_at_exit(servers)?);
         after.retain(|(figure, _)| had_client || *figure != Figure::ClientCpu);
 
+        let traffic_cpu = self.traffic_cpu.into_inner().unwrap_or_else(PoisonError::into_inner);
         let grown = after.into_iter().filter_map(|(figure, now)| {
             let (_, then) = self.before.iter().find(|(other, _)| *other == figure)?;
-            Some((figure, now - then))
+            Some((figure, now - then - if figure == Figure::ClientCpu { traffic_cpu } else { 0.0 }))
         });
         let memories = [Figure::SourceMemory, Figure::TargetMemory, Figure::ClientMemory];
         Ok(grown.chain(measured(memories.into_iter().zip(peaks))).collect())

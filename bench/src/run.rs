@@ -257,16 +257,23 @@ impl Run<'_> {
         let (between_marks, poll) = if is_steady { (200_000, 1000) } else { (20_000, 50) };
         let mut delays = Vec::new();
         thread::scope(|scope| {
-            let traffic = is_steady
-                .then(|| scope.spawn(|| self.run_pgbench(source, servers, &[STEADY_RATE])));
+            let traffic = is_steady.then(|| {
+                scope.spawn(|| {
+                    meter.make_traffic(|| self.run_pgbench(source, servers, &[STEADY_RATE]))
+                })
+            });
             let mut n = 0;
             while n == 0
                 || traffic.as_ref().map_or(n < LONE_TRANSACTIONS, |traffic| !traffic.is_finished())
             {
                 n += 1;
                 thread::sleep(Duration::from_micros(between_marks));
-                let sent = Instant::now();
+                let mut sent = Instant::now();
                 writer.batch_execute(&mark(n))?;
+                // Under traffic, the source's own commit takes longer than what follows it.
+                if is_steady {
+                    sent = Instant::now();
+                }
                 while target.execute(&arrived, &[&n])? == 0 {
                     ensure!(
                         sent.elapsed() < Duration::from_secs(60),
@@ -289,10 +296,12 @@ impl Run<'_> {
 
 fn pgbench(database: &Database, servers: &Servers, arguments: &[&str]) -> Result<()> {
     let mut command = servers.source.tool("pgbench");
+    // A backlog is made as fast as it can be. But the source would send asynchronous commits in bursts, and not steadily.
+    let commits = if arguments.contains(&STEADY_RATE) { "on" } else { "off" };
     let output = command
         .args(arguments)
         .arg(&database.conninfo)
-        .env("PGOPTIONS", "-c synchronous_commit=off")
+        .env("PGOPTIONS", format!("-c synchronous_commit={commits}"))
         .output();
     let output = output.context("cannot run pgbench")?;
     ensure!(output.status.success(), "pgbench failed: {}", String::from_utf8_lossy(&output.stderr));

@@ -364,6 +364,13 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
         sessions[0].sql(&format!("UPDATE scattered SET n = -n WHERE n % 1000 = {n}"));
         std::thread::sleep(Duration::from_millis(if live.is_some() { 10 } else { 0 }));
     }
+    // A commit follows an unanswered one only between the client's other work, so this seed goes on until it has.
+    if let Some(client) = live.as_mut().filter(|_| is_far && seed.is_multiple_of(8)) {
+        wait("a pipelined commit", || {
+            sessions[0].sql("INSERT INTO scattered VALUES (gen_random_uuid(), 0)");
+            !client.is_running() || client.log().contains(FAST_PATHS[2])
+        });
+    }
     let output = match live {
         Some(client) => {
             pair.settle();

@@ -197,6 +197,18 @@ let load = format!(
             }
         }
         pair.settle();
+        // A fault may have cut short each of the round's few scattered loads.
+        wait("a sorted load", || {
+            let was_taken =
+                is_citus || logs.contains(FAST_PATHS[1]) || client.log().contains(FAST_PATHS[1]);
+            if !was_taken {
+                pair.source.sql(
+                    "INSERT INTO scattered SELECT gen_random_uuid() FROM generate_series(1, 30000)",
+                );
+                pair.settle();
+            }
+            was_taken
+        });
         *logs += &client.log();
     });
     assert!(!pair.run("").succeeded().mentions("no row"));

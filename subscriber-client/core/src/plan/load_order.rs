@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 
 use pgmi_wire::{Cell, Row, Rows};
 
-use crate::sql::{RelationMapping, TargetColumn};
+use crate::sql::RelationMapping;
 
 /// In a smaller batch, few rows share a page.
 const MIN_ROWS: usize = 4096;
@@ -28,7 +28,7 @@ enum Trend {
 /// The rows in the order to load them in, or `None` for the one that they have.
 pub fn in_load_order(mapping: &RelationMapping, rows: &Rows) -> Option<Rows> {
     let cell = sort_column(mapping, rows).filter(|_| rows.len() >= MIN_ROWS)?;
-    let key_of = SortKey::reader(mapping.column(cell), cell);
+    let key_of = SortKey::reader(mapping, cell);
     let mut keyed: Vec<(SortKey, Row)> = rows.iter().map(|row| (key_of(row), row)).collect();
     keyed.sort_unstable_by_key(|(key, _)| *key);
     let mut sorted = Rows::default();
@@ -41,11 +41,7 @@ pub fn sort_column(mapping: &RelationMapping, rows: &Rows) -> Option<usize> {
     let table = &mapping.table;
     // The default of a column that only the target has may count the rows.
     let is_order_unseen = mapping.rules.as_ref().is_some_and(|rules| rules.sends_whole_rows);
-    if !is_order_unseen
-        || table.relies_on_row_order
-        || mapping.relation.text
-        || rows.len() < SAMPLE_ROWS
-    {
+    if !is_order_unseen || table.relies_on_row_order || rows.len() < SAMPLE_ROWS {
         return None;
     }
     let sample: Vec<Row> =
@@ -53,7 +49,7 @@ pub fn sort_column(mapping: &RelationMapping, rows: &Rows) -> Option<usize> {
     let mut random = Vec::new();
     for &cell in &mapping.indexed_cells {
         let keys: Vec<SortKey> =
-            sample.iter().copied().map(SortKey::reader(mapping.column(cell), cell)).collect();
+            sample.iter().copied().map(SortKey::reader(mapping, cell)).collect();
         match trend(&keys) {
             Trend::Ordered => return None,
             Trend::Random => random.push(cell),
@@ -94,11 +90,14 @@ fn value(row: Row<'_>, cell: usize) -> Option<&[u8]> {
 struct SortKey<'a>(u64, &'a [u8]);
 
 impl<'a> SortKey<'a> {
-    fn reader(column: &TargetColumn, cell: usize) -> impl Fn(Row<'a>) -> Self + use<'a> {
+    fn reader(mapping: &RelationMapping, cell: usize) -> impl Fn(Row<'a>) -> Self + use<'a> {
         const SIGNED: [&str; 7] =
             ["int2", "int4", "int8", "date", "time", "timestamp", "timestamptz"];
-        let kind = &column.type_info;
+        const NUMBERS: [&str; 6] = ["int2", "int4", "int8", "numeric", "float4", "float8"];
+        let kind = &mapping.column(cell).type_info;
         let read = match () {
+            () if mapping.relation.text && kind.is_any_of(&NUMBERS) => Self::of_printed_number,
+            () if mapping.relation.text => Self::of_bytes,
             () if kind.is_any_of(&SIGNED) => Self::of_signed,
             () if kind.is_any_of(&["numeric"]) => Self::of_numeric,
             () => Self::of_bytes,
@@ -115,6 +114,12 @@ impl<'a> SortKey<'a> {
 
     fn of_signed(bytes: &'a [u8]) -> Self {
         Self(Self::of_bytes(bytes).0 ^ 1 << 63, &[])
+    }
+
+    fn of_printed_number(bytes: &'a [u8]) -> Self {
+        let number = str::from_utf8(bytes).ok().and_then(|text| text.parse::<f64>().ok());
+        let bits = number.unwrap_or(f64::NAN).to_bits();
+        Self(if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }, bytes)
     }
 
     /// Its binary form has the number of digits, the weight, the sign and the scale in two bytes each, and then the digits.
@@ -184,6 +189,16 @@ mod tests {
         let mut expected: Vec<Row> = sent.iter().collect();
         expected.sort_by_key(|row| i32::from_be_bytes(value(*row, 0).unwrap().try_into().unwrap()));
         assert!(sorted.iter().eq(expected));
+    }
+
+    #[test]
+    fn numbers_in_text_form_sort_by_their_values() {
+        let printed = ["-20", "-3", "0", "9", "10", "10.5", "9007199254740992", "9007199254740993"];
+        assert!(
+            printed
+                .map(|text| SortKey::of_printed_number(text.as_bytes()))
+                .is_sorted_by(|a, b| a < b)
+        );
     }
 
     #[test]

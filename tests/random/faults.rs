@@ -38,6 +38,10 @@ fn keep_doing(
     }
 }
 
+fn scattered_load(rows: u32) -> String {
+    format!("INSERT INTO scattered SELECT gen_random_uuid() FROM generate_series(1, {rows})")
+}
+
 struct EndsRound<'a>(&'a AtomicBool);
 
 impl Drop for EndsRound<'_> {
@@ -64,16 +68,19 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64, logs: &mut String) -> (u64,
          INSERT INTO moving SELECT g, md5(g::text) FROM generate_series(1, 150000) g",
     );
     pair.publish();
+    let is_far = !is_citus && seed.is_multiple_of(2);
     let links = [
         Pair::link(&pair.source_server, &mut pair.source),
         Pair::delayed_link(
             &pair.target_server,
             &mut pair.target,
-            Duration::from_millis(if is_citus || seed % 2 == 1 { 0 } else { 6 }),
+            Duration::from_millis(if is_far { 6 } else { 0 }),
         ),
     ];
     let (source, target) = (pair.source.clone(), pair.target.clone());
     let (is_over, checks, mut during_copy) = (AtomicBool::new(false), AtomicU64::new(0), 0);
+    // While it is set, the transfers change no key, so no commit has to wait for the answer to one of its statements.
+    let is_plain = AtomicBool::new(false);
     let [mut random, mut transfers, mut loads] =
         [0, 1, 2].map(|stream| StdRng::seed_from_u64(seed * 3 + stream));
     thread::scope(|scope| {
@@ -82,24 +89,29 @@ fn run_round(mut pair: Pair, seed: u64, faults: u64, logs: &mut String) -> (u64,
             keep_doing(&source, &is_over, 3, |session| {
                 let [from, to, amount] = [0; 3].map(|_| transfers.random_range(0..500));
                 let row = transfers.random_range(1..150_000);
-                session.0.batch_execute(&format!(
+                let mut statements = format!(
                     "UPDATE checking SET balance = balance - {amount} WHERE id = {from}; INSERT INTO log VALUES ({amount});
-                     UPDATE savings SET balance = balance + {amount} WHERE id = {to};
-                     UPDATE moving SET id = -id, h = h || 'x' WHERE id IN ({row}, -{row});
-                     DELETE FROM moving WHERE id = {row} + 1; INSERT INTO moving VALUES ({row} + 200000) ON CONFLICT DO NOTHING"
-                ))
+                     UPDATE savings SET balance = balance + {amount} WHERE id = {to};"
+                );
+                if !is_plain.load(Relaxed) {
+                    statements += &format!(
+                        "UPDATE moving SET id = -id, h = h || 'x' WHERE id IN ({row}, -{row});
+                         DELETE FROM moving WHERE id = {row} + 1; INSERT INTO moving VALUES ({row} + 200000) ON CONFLICT DO NOTHING"
+                    );
+                }
+                session.0.batch_execute(&statements)
             });
         });
         scope.spawn(|| {
             keep_doing(&source, &is_over, 100, |session| {
                 // On a busy machine, the backlog would otherwise grow for good.
-                if session.try_rows(IS_FAR_BEHIND)? == ["t"] {
+                if is_plain.load(Relaxed) || session.try_rows(IS_FAR_BEHIND)? == ["t"] {
                     return Ok(());
                 }
                 if loads.random_bool(0.1) {
-    session.0.batch_execute("INSERT INTO scattered SELECT gen_random_uuid() FROM generate_series(1, 5000)")?;
-}
-let load = format!(
+                    session.0.batch_execute(&scattered_load(5000))?;
+                }
+                let load = format!(
                     "INSERT INTO bulk SELECT generate_series(1, {})",
                     loads.random_range(500..2000)
                 );
@@ -162,6 +174,15 @@ let load = format!(
                 _ => {}
             }
             thread::sleep(Duration::from_millis(random.random_range(20..450)));
+            // Chance alone seldom puts a fault among commits that are under way.
+            if is_far && fault % 8 == 7 {
+                is_plain.store(true, Relaxed);
+                pair.settle();
+                let before = client.log().len();
+                wait("a pipelined commit", || {
+                    !client.is_running() || client.log()[before..].contains(FAST_PATHS[2])
+                });
+            }
             assert!(client.is_running());
             let is_copied =
                 target.session().try_rows("SELECT bool_and(state = 'ready') FROM pgmi.table_state");
@@ -195,6 +216,7 @@ let load = format!(
                     client = pair.prefetching(&run(&mut random));
                 }
             }
+            is_plain.store(false, Relaxed);
         }
         pair.settle();
         // A fault may have cut short each of the round's few scattered loads.
@@ -202,9 +224,7 @@ let load = format!(
             let was_taken =
                 is_citus || logs.contains(FAST_PATHS[1]) || client.log().contains(FAST_PATHS[1]);
             if !was_taken {
-                pair.source.sql(
-                    "INSERT INTO scattered SELECT gen_random_uuid() FROM generate_series(1, 30000)",
-                );
+                pair.source.sql(&scattered_load(30_000));
                 pair.settle();
             }
             was_taken

@@ -23,7 +23,7 @@ use crate::target::emptying::{self, Emptied};
 
 /// A batch above this holds a huge row, and is not copied to wait.
 const HUGE_BATCH_BYTES: usize = 16 << 20;
-/// This many inserts are not gathered if their table's COPY is open, and four times as many never are.
+/// Unless they await a sort, this many inserts go straight into their table's open COPY, and four times as many open one.
 const BULK_ROWS: usize = 512;
 /// Inserts that will be sorted are gathered up to this many.
 const SORTED_ROWS: usize = 32_768;

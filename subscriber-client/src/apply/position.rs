@@ -185,9 +185,7 @@ impl Position {
     }
 
     fn await_commit(&mut self, writer: &mut Writer) -> Result<()> {
-        writer.read_commits(0).inspect_err(|_| self.forget_sent())?;
-        writer.take_commits();
-        Ok(())
+        writer.await_commit().inspect_err(|_| self.forget_sent())
     }
 
     fn set_applied(&mut self, lsn: Lsn) {

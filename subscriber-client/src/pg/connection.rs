@@ -29,6 +29,8 @@ const COPY_PIECE: usize = 128 << 10;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 /// Saving a shorter round trip than this costs the server more than it gains.
 const NEAR: Duration = Duration::from_millis(1);
+/// A round trip that took longer was not just held up by a busy machine.
+const LONGEST_HOLD_UP: Duration = Duration::from_millis(20);
 
 #[derive(PartialEq)]
 pub enum CopyRead {
@@ -130,6 +132,17 @@ impl Connection {
         } else {
             Duration::ZERO
         }
+    }
+
+    /// As `distance`, but it first times a few more round trips if a busy machine may have made the earlier ones look long.
+    pub fn measure_distance(&mut self) -> Result<Duration> {
+        for _ in 0..3 {
+            let shortest = self.shortest_round_trip;
+            if shortest == Duration::MAX || (NEAR..LONGEST_HOLD_UP).contains(&shortest) {
+                self.execute("")?;
+            }
+        }
+        Ok(self.distance())
     }
 
     pub fn user(&self) -> String {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use pgmi_core::model::budget::FAR;
 use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::captured::CAPTURE_SCHEMA;
 use pgmi_core::model::error::{Error, Result};
@@ -101,7 +102,7 @@ pub fn dump(
         command
     };
     // The proxy passes on text in UTF-8 only. After any failure, pg_dump's own connection tells the cause, or succeeds.
-    if encoding == "UTF8" && is_far(catalog)? {
+    if encoding == "UTF8" && catalog.measure_distance()? >= FAR {
         match run_through_proxy(new_command(), source) {
             Ok(archive) => return archive::entries(&archive),
             Err(error) => log::debug!("pg_dump connects to the source itself: {error}"),
@@ -140,17 +141,6 @@ pub fn dump(
         }
         source.interrupt.sleep(RETRY_DELAY)?;
     }
-}
-
-/// A busy machine can make a few round trips look long.
-fn is_far(source: &mut Connection) -> Result<bool> {
-    const FAR: Duration = Duration::from_millis(5);
-    for _ in 0..3 {
-        if (FAR..4 * FAR).contains(&source.distance()) {
-            source.execute("")?;
-        }
-    }
-    Ok(source.distance() >= FAR)
 }
 
 fn run_through_proxy(mut command: Command, source: &Server) -> Result<Vec<u8>> {

@@ -20,9 +20,6 @@ const MAX_PAUSE: Duration = Duration::from_millis(40);
 /// The sender's kernel joins messages only while the receiver's window is closed, so that has to be
 /// small. It also caps the throughput at this much per round trip, so only a near source gets it.
 const SMALL_WINDOW_BYTES: usize = 64 << 10;
-const NEAR: Duration = Duration::from_millis(1);
-/// A round trip that took longer was not just held up by a busy machine.
-const FAR: Duration = Duration::from_millis(20);
 
 pub(super) struct Pacing {
     burst_messages: u32,
@@ -49,16 +46,8 @@ impl Pacing {
 
     /// pgoutput has a message for each row.
     pub fn of_pgoutput(connection: &mut Connection) -> Result<Self> {
-        for _ in 0..3 {
-            let began = Instant::now();
-            connection.execute("IDENTIFY_SYSTEM")?;
-            let round_trip = began.elapsed();
-            if round_trip < NEAR {
-                connection.limit_receive_buffer(SMALL_WINDOW_BYTES);
-            }
-            if !(NEAR..FAR).contains(&round_trip) {
-                break;
-            }
+        if connection.measure_distance()?.is_zero() {
+            connection.limit_receive_buffer(SMALL_WINDOW_BYTES);
         }
         Ok(Self { burst_messages: 64, ..Self::of_frames() })
     }

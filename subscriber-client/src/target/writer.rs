@@ -178,6 +178,11 @@ impl Writer {
         self.fix_settings(&[])?;
         self.queue_name_check()?;
         self.end_with_commit()?;
+        self.await_commit()
+    }
+
+    /// Waits for the one commit that is under way.
+    pub fn await_commit(&mut self) -> Result<()> {
         self.read_commits(0)?;
         self.take_commits();
         Ok(())

@@ -53,8 +53,9 @@ impl PausedStream {
         let info = SourceInfo::read(source, &endpoints.slot)?;
         let mut exporter = ReplicationConnection::open(&endpoints.source)?;
         let mut control = endpoints.target.connect()?;
-        let max_silence = MAX_SILENCE
-            .max((round_trip(&mut control)? + round_trip(source)?) * ROUND_TRIPS_OF_SILENCE);
+        let max_silence = MAX_SILENCE.max(
+            (control.measure_distance()? + source.measure_distance()?) * ROUND_TRIPS_OF_SILENCE,
+        );
         control.execute(&format!(
             "SET synchronous_commit = off; SET idle_session_timeout = {}",
             max_silence.as_millis()
@@ -96,14 +97,6 @@ impl PausedStream {
         let _ = pause::release(&mut self.control, &self.slot);
         (self.snapshot, self.exporter)
     }
-}
-
-fn round_trip(server: &mut Connection) -> Result<Duration> {
-    let mut time = || {
-        let began = Instant::now();
-        server.execute("").map(|_| began.elapsed())
-    };
-    Ok(time()?.min(time()?))
 }
 
 /// How far apply may go while the slot is being created.

@@ -50,13 +50,16 @@ pub struct ServerRoom {
     pub distance: Duration,
 }
 
+/// From this round trip on, waiting for a server's answers takes longer than its work does.
+pub const FAR: Duration = Duration::from_millis(5);
+
 /// How many jobs a copy gets if the user has named no number.
 pub fn copy_jobs(servers: [ServerRoom; 2]) -> usize {
     const WORKERS_PER_JOB: usize = 4;
     const CONNECTIONS_PER_JOB: usize = 3;
     const MOST_JOBS: usize = 8;
-    /// Over a longer link, a job spends much of its time waiting, and one connection cannot fill the link.
-    const FAR: Duration = Duration::from_millis(5);
+
+    // A job then spends much of its time waiting, and one connection cannot fill the link.
     let factor = if servers.iter().any(|server| server.distance >= FAR) { 2 } else { 1 };
     let of_server = |server: &ServerRoom| {
         let wanted = factor * (server.parallel_workers / WORKERS_PER_JOB).max(1);

@@ -53,11 +53,11 @@ impl Run<'_> {
             // Not FOR ALL TABLES, which would take in pglogical's own.
             let marker = if is_copy || self.dump.is_none() { "" } else { ", pgmi_bench_marker" };
             source.execute(&match self.case.traffic {
-                Some(_) => {
+                Some(_) if !peers.contains(&Peer::Pglogical) => {
                     "CREATE PUBLICATION bench FOR ALL TABLES WITH (publish_via_partition_root)"
                         .to_owned()
                 }
-                None => format!("CREATE PUBLICATION bench FOR TABLE {}{marker}", tables.join(", ")),
+                _ => format!("CREATE PUBLICATION bench FOR TABLE {}{marker}", tables.join(", ")),
             })?;
             let mut subscribers = Vec::new();
             for &peer in peers {

@@ -47,7 +47,7 @@ impl<'a> Case<'a> {
                 Peer::Floor => matches!(scenario, CatchUp | FirstCopy | Reload | Recovery),
                 Peer::Pglogical => {
                     servers.has_pglogical
-                        && matches!(scenario, CatchUp | Pgbench | Steady | LargeTables)
+                        && matches!(scenario, CatchUp | Pgbench | Steady | Traffic | LargeTables)
                 }
                 Peer::PgmiParallel => {
                     matches!(scenario, CatchUp | FirstCopy | Live | Update | Delete)

@@ -123,7 +123,7 @@ impl Feed {
 
     /// Call it before they are sent, which waits for the target to read them.
     pub fn push_copied(&mut self, mapping: &RelationMapping, rows: &Rows) {
-        self.add(mapping, |sent, mapping| sent.push_copied(mapping, rows));
+        self.add(mapping, |sent, mapping| sent.push_copied(mapping, rows, Instant::now()));
     }
 
     /// Call it once the target has answered all that it was sent.

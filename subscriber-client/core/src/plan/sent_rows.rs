@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use pgmi_wire::{Cell, Rows};
 
@@ -13,7 +14,11 @@ use crate::sql::{Access, RelationMapping};
 /// COPY counts a row up to this many rows before it writes its index entries.
 const COPY_BUFFER_ROWS: u64 = 1000;
 /// Pages that are read much further ahead of a COPY may leave the cache before it needs them.
-const LEAD_ROWS: u64 = 4096;
+const LEAD_ROWS: u64 = 1536;
+/// A target that takes rows at this pace is not waiting for its disk, so keeping them for prefetch only costs time. That
+/// shows once it has taken more than the sockets can hold.
+const FAST_ROW: Duration = Duration::from_micros(10);
+const FAST_BYTES: usize = 24 << 20;
 /// A longer value is taken for NULL. No index can have it as a key.
 const MAX_VALUE_BYTES: usize = 8 << 10;
 /// A batch takes no more single rows past this, so that its memory is freed soon.
@@ -42,6 +47,9 @@ pub struct SentRows {
     copy_number: u64,
     copy_rows: u64,
     copy_progress: Option<u64>,
+    /// When the last rows of a COPY would be through at a fast pace, and how many bytes have kept that pace in a row.
+    fast_until: Option<Instant>,
+    fast_bytes: usize,
 }
 
 fn is_short(cell: &Cell) -> bool {
@@ -69,6 +77,8 @@ impl SentRows {
             copy_number: 0,
             copy_rows: 0,
             copy_progress: None,
+            fast_until: None,
+            fast_bytes: 0,
         }
     }
 
@@ -111,10 +121,14 @@ impl SentRows {
     }
 
     /// For the next rows of the open COPY.
-    pub fn push_copied(&mut self, mapping: &Arc<RelationMapping>, rows: &Rows) {
+    pub fn push_copied(&mut self, mapping: &Arc<RelationMapping>, rows: &Rows, now: Instant) {
+        let has_kept_pace =
+            self.fast_until.replace(now + FAST_ROW.mul_f64(rows.len() as f64)) >= Some(now);
+        let fast_bytes = if has_kept_pace { self.fast_bytes } else { 0 };
+        self.fast_bytes = fast_bytes + rows.copy_tuples().len();
         let copy_offset = Some(self.copy_rows);
         self.copy_rows += rows.len() as u64;
-        if rows.copy_tuples().len() <= self.max_bytes {
+        if fast_bytes < FAST_BYTES && rows.copy_tuples().len() <= self.max_bytes {
             let sent = RowsToPrefetch {
                 mapping: mapping.clone(),
                 access: Access::NewEntries,
@@ -220,16 +234,32 @@ mod tests {
     fn prefetch_skips_what_a_copy_has_written_and_stays_near_it() {
         let mapping = Arc::new(fixtures::mapping(fixtures::table()));
         let mut sent = SentRows::new(1 << 20);
-        sent.push_copied(&mapping, &numbered(0..5000));
-        sent.push_copied(&mapping, &numbered(5000..20_000));
+        sent.push_copied(&mapping, &numbered(0..5000), Instant::now());
+        sent.push_copied(&mapping, &numbered(5000..20_000), Instant::now());
         assert_eq!(first_and_count(sent.take(10)), Some((0, 10)));
         sent.set_copy_progress(sent.copy_number() + 1, Some(9000));
         assert_eq!(first_and_count(sent.take(10)), Some((10, 10)));
         sent.set_copy_progress(sent.copy_number(), Some(9000));
-        assert_eq!(first_and_count(sent.take(100_000)), Some((8000, 5096)));
+        assert_eq!(first_and_count(sent.take(100_000)), Some((8000, 2536)));
         assert!(sent.take(10).is_none() && sent.waiting() > 0);
         sent.clear();
         assert_eq!(sent.waiting(), 0);
+    }
+
+    #[test]
+    fn the_rows_of_a_copy_are_kept_unless_the_target_has_long_been_fast() {
+        let mapping = Arc::new(fixtures::mapping(fixtures::table()));
+        let mut rows = Rows::default();
+        (0..1000).for_each(|_| rows.push_cells([Cell::Value(&[0; 4000]), Cell::Null]));
+        let mut sent = SentRows::new(8 << 20);
+        let mut now = Instant::now();
+        let are_kept = [0, 5, 5, 5, 5, 5, 5, 5, 5, 50, 5].map(|milliseconds| {
+            now += Duration::from_millis(milliseconds);
+            sent.clear();
+            sent.push_copied(&mapping, &rows, now);
+            u8::from(sent.waiting() > 0)
+        });
+        assert_eq!(are_kept, [1, 1, 1, 1, 1, 1, 1, 0, 0, 1, 1]);
     }
 
     #[test]

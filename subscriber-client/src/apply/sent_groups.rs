@@ -11,7 +11,7 @@ use super::transaction::SourceTransaction;
 use crate::target::Writer;
 
 /// A commit costs the target far more than a row does. So the transactions of a busy stream gather for this long.
-const BETWEEN_COMMITS: Duration = Duration::from_millis(8);
+const BETWEEN_COMMITS: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct SentGroups {

@@ -33,6 +33,8 @@ pub enum Scenario {
     Pgbench,
     /// The median delay of a lone transaction on an idle stream
     Latency,
+    /// The time that the capture of --ddl adds to a statement on the source
+    DdlCapture,
     /// As catch-up, and then time a standby's catch-up and the target's crash recovery
     Recovery,
     /// How long a writer is paused by cutover --fence --reverse

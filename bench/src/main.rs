@@ -3,6 +3,7 @@
 mod charts;
 mod choices;
 mod cutover;
+mod ddl_capture;
 mod interrupt;
 mod measure;
 mod meter;

@@ -179,7 +179,11 @@ impl Report {
 
     fn cells(&self, result: &Measured) -> Vec<(&'static str, String)> {
         use Figure::*;
-        let digits = if ["latency", "steady"].contains(&result.scenario.as_str()) { 5 } else { 2 };
+        let digits = if ["latency", "steady", "ddl-capture"].contains(&result.scenario.as_str()) {
+            5
+        } else {
+            2
+        };
         let time = |figure: Figure| {
             let shown = |s: &Spread| {
                 format!("{:.digits$} ({:.digits$} to {:.digits$})", s.median, s.min, s.max)

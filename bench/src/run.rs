@@ -155,6 +155,7 @@ impl Run<'_> {
                 database.load(client, dump)?;
                 Ok(client.batch_execute("COMMIT")?)
             }
+            (Scenario::DdlCapture, _) => Ok(()),
             (Scenario::Delete, _) => Ok(client.batch_execute("DELETE FROM bench_copy")?),
             (_, Some(dump)) => database.load(client, dump),
             (_, None) => self.run_pgbench(database, servers, &[]),
@@ -220,6 +221,10 @@ impl Run<'_> {
         }
         subscriber.start(target, &pgmi, servers)?;
         subscriber.client.iter().for_each(|client| meter.memory.add_client(client.id()));
+        if self.case.scenario == Scenario::DdlCapture {
+            subscriber.wait_for(0, target)?;
+            return crate::ddl_capture::time_added(subscriber.command(&pgmi), source);
+        }
         if !matches!(
             self.case.scenario,
             Scenario::Live

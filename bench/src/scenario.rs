@@ -42,6 +42,7 @@ impl<'a> Case<'a> {
                 _ if matches!(scenario, Cutover | Pooler) => {
                     matches!(peer, Peer::Pgmi | Peer::Pgoutput | Peer::Relay)
                 }
+                _ if scenario == DdlCapture => *peer == Peer::Pgmi,
                 Peer::PgRestore => scenario == Move,
                 Peer::Pgcopydb => scenario == Move && whole_database::has_pgcopydb(),
                 Peer::Floor => matches!(scenario, CatchUp | FirstCopy | Reload | Recovery),
@@ -61,7 +62,7 @@ impl<'a> Case<'a> {
                 shapes.iter().filter(|shape| shape.scenario == scenario).collect();
             let chosen: Vec<Option<&Workload>> = match scenario {
                 _ if peers.is_empty() => vec![],
-                Pgbench | Latency | Steady => vec![None],
+                Pgbench | Latency | Steady | DdlCapture => vec![None],
                 Traffic | LargeTables | SlowIndex => vec![None; shapes.len()],
                 CatchUp => workloads.iter().map(Some).collect(),
                 Update => workloads.iter().filter(|w| w.update().is_some()).map(Some).collect(),

@@ -53,6 +53,7 @@ fn every_scenario_reports_its_figures() {
         "pooler",
         "steady",
         "slow-index",
+        "ddl-capture",
     ];
     let arguments = format!(
         "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --changes 1000 --scale 1 --peers pgmi --links same-region",

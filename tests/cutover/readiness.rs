@@ -153,7 +153,7 @@ fn what_autovacuum_would_not_analyze_soon_has_statistics() {
         );
         pair.publish_as("FOR ALL TABLES");
         pair.run("--copy-schema").succeeded();
-        pair.pgmi(&format!("cutover --fence {flags}")).succeeded();
+        let cutover = pair.pgmi(&format!("cutover --fence {flags}")).succeeded();
         let analyzed = pair.target.value(
             "SELECT string_agg(DISTINCT tablename, ' ') FROM pg_stats WHERE schemaname = 'public' AND (inherited OR tablename = 'm')",
         );
@@ -162,6 +162,6 @@ fn what_autovacuum_would_not_analyze_soon_has_statistics() {
             if flags.is_empty() { "m mid parent root" } else { "mid parent root" }
         );
         assert_eq!(pair.target.count("pg_stats_ext WHERE dependencies IS NOT NULL"), 1);
-        assert_eq!(pair.target.count("pg_matviews WHERE ispopulated"), u64::from(flags.is_empty()));
+        assert_eq!(cutover.mentions("refreshed materialized view"), flags.is_empty());
     }
 }

@@ -7,7 +7,7 @@ const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY)";
 const INSTALLED: &str = "(SELECT FROM pg_event_trigger UNION ALL SELECT FROM pg_namespace WHERE nspname = 'pgmi_ddl' \
                          UNION ALL SELECT FROM pg_publication WHERE pubname LIKE 'pgmi_ddl%') AS parts";
 
-fn following(setup: &str) -> Pair {
+pub fn following(setup: &str) -> Pair {
     let pair = Pair::new(setup);
     pair.source.sql(TABLE);
     pair.publish_as("FOR ALL TABLES");
@@ -16,7 +16,7 @@ fn following(setup: &str) -> Pair {
 }
 
 /// The arguments of the command that a stop prints.
-fn skip_of(stop: &Output) -> &str {
+pub fn skip_of(stop: &Output) -> &str {
     stop.stderr.rsplit_once("by hand: pgmi ").unwrap().1.trim()
 }
 
@@ -149,16 +149,18 @@ fn a_stop_names_only_its_statement_and_that_alone_can_be_skipped() {
 }
 
 #[test]
-fn a_statement_whose_text_or_outcome_is_in_doubt_is_a_stop() {
+fn a_statement_whose_text_is_in_doubt_is_a_stop() {
     let pair = following("");
-    pair.source.sql("CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'CREATE TABLE made (n int)'");
+    pair.source.sql(
+        "CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'CREATE TABLE made (n int)';
+         CREATE FUNCTION f(int) RETURNS void LANGUAGE sql AS 'CREATE TABLE other (n int)'",
+    );
     pair.source.sql("SELECT f(); INSERT INTO made VALUES (1)");
     let stop =
-        pair.run(FLAGS).failed(&["CREATE TABLE on public.made", "a function written in SQL"]);
+        pair.run(FLAGS).failed(&["CREATE TABLE on public.made", "cannot be told for certain"]);
     pair.target.sql("CREATE TABLE made (n int)");
     pair.pgmi(skip_of(&stop)).succeeded();
-    pair.source.sql("CREATE TABLE ev (at timestamptz) PARTITION BY RANGE (at); CREATE TABLE ev_1 PARTITION OF ev FOR VALUES FROM (now()) TO (MAXVALUE)");
-    pair.run(FLAGS).failed(&["afterwards public.ev_1 is FOR VALUES FROM"]);
+    pair.run(FLAGS).succeeded();
     assert_eq!(pair.target.rows("TABLE made"), ["1"]);
 }
 

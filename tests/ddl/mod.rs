@@ -1,4 +1,7 @@
 //! Capturing and replaying DDL.
 
 mod capture;
+mod drift;
+mod outcome;
+mod refreshes;
 pub mod replay;

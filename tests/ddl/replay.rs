@@ -7,7 +7,7 @@ pub const FLAGS: &str = "--copy-schema --ddl";
 
 /// Each script is one query string, in a session of its own.
 #[track_caller]
-fn assert_arrive(publication: &str, scripts: &[&str]) -> Vec<Output> {
+pub fn assert_arrive(publication: &str, scripts: &[&str]) -> Vec<Output> {
     let check = |is_live: bool| {
         let pair = Pair::with(SMALL_BLOCKS, "CREATE ROLE app; CREATE ROLE reader");
         pair.source.sql(scripts[0]);
@@ -31,8 +31,8 @@ fn assert_arrive(publication: &str, scripts: &[&str]) -> Vec<Output> {
     vec![check(true), check(false)]
 }
 
-const ALL: &str = "FOR ALL TABLES";
-const USERS: &str = "CREATE TABLE users (id serial PRIMARY KEY, name text UNIQUE); INSERT INTO users (name) SELECT 'u' || generate_series(1, 2000)";
+pub const ALL: &str = "FOR ALL TABLES";
+pub const USERS: &str = "CREATE TABLE users (id serial PRIMARY KEY, name text UNIQUE); INSERT INTO users (name) SELECT 'u' || generate_series(1, 2000)";
 
 #[test]
 fn statements_run_among_the_rows_wherever_they_stood() {

@@ -25,7 +25,10 @@ CREATE TABLE pgmi.subscription (
     cutover text,
     cutover_lsn pg_lsn,
     id uuid NOT NULL DEFAULT gen_random_uuid(),
-    checked_xid xid8
+    checked_xid xid8,
+    schema_drift text[],
+    known_indexes text[],
+    due_refreshes jsonb NOT NULL DEFAULT '{}'
 );
 
 CREATE TABLE pgmi.table_state (

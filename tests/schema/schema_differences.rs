@@ -56,6 +56,54 @@ fn each_difference_is_a_warning_with_the_statement_that_mends_it() {
         ("GRANT SELECT (day) ON ev TO reader", "the grants on column public.ev.day to reader"),
         ("ALTER TYPE tone ADD VALUE 'mid' BEFORE 'hi'", "type public.tone"),
         ("CREATE POLICY p ON t USING (n > 0)", "lacks policy p on public.t"),
+        ("COMMENT ON COLUMN t.v IS 'it''s'", "the comment on column public.t.v"),
+        (
+            "ALTER TABLE t SET (fillfactor = 70, toast.autovacuum_enabled = off)",
+            "option toast.autovacuum_enabled of table public.t",
+        ),
+        (
+            "ALTER TABLE t ALTER v SET STORAGE MAIN, ALTER n SET STATISTICS 5",
+            "the storage of column public.t.v",
+        ),
+        (
+            "ALTER TABLE t REPLICA IDENTITY USING INDEX t_pkey",
+            "the replica identity of table public.t",
+        ),
+        ("CLUSTER t USING t_pkey", "the CLUSTER mark of table public.t"),
+        ("ALTER TABLE ev_2 ALTER id SET DEFAULT 4", "the own DEFAULT of column public.ev_2.id"),
+        ("CREATE STATISTICS joint ON v, n FROM t", "lacks statistics object public.joint"),
+        (
+            "CREATE TYPE pair AS (a int, b text); CREATE TYPE span AS RANGE (subtype = float8)",
+            "lacks type public.span",
+        ),
+        (
+            "CREATE AGGREGATE total(int) (sfunc = int4pl, stype = int, initcond = 0)",
+            "lacks function public.total(integer)",
+        ),
+        (
+            "CREATE OPERATOR === (function = int4eq, leftarg = int, rightarg = int)",
+            "lacks operator public.===(integer,integer)",
+        ),
+        (
+            "CREATE OPERATOR CLASS own FOR TYPE int USING hash AS OPERATOR 1 =, FUNCTION 1 hashint4(int)",
+            "lacks operator class public.own USING hash",
+        ),
+        (
+            "CREATE CAST (tone AS int) WITH INOUT; CREATE COLLATION bytes (locale = 'C')",
+            "lacks cast (public.tone AS integer)",
+        ),
+        (
+            "CREATE TEXT SEARCH CONFIGURATION words (COPY = simple)",
+            "lacks text search configuration public.words",
+        ),
+        (
+            "CREATE FOREIGN DATA WRAPPER none; CREATE SERVER far FOREIGN DATA WRAPPER none OPTIONS (host 'a')",
+            "lacks option host of server far",
+        ),
+        (
+            "ALTER DEFAULT PRIVILEGES FOR ROLE reader REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC",
+            "lacks default privileges revoke",
+        ),
         ("ALTER VIEW w OWNER TO reader", "the owner of view public.w"),
         ("DROP TABLE ev_1", "only the target has partition public.ev_1, and it holds rows"),
     ];

@@ -302,14 +302,21 @@ impl RelationMap {
         if name.schema == STATE_SCHEMA && STATE_TABLES.contains(&name.name.as_str()) {
             return Ok(None);
         }
+        // The list leaves out the tables that pg_repack works with.
+        let is_numbered = |prefix: &str| {
+            name.name.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u32>().is_ok())
+        };
+        if name.schema == "repack" && ["log_", "table_"].into_iter().any(is_numbered) {
+            return Ok(None);
+        }
         // The plugin sends a routed partition under its own name for as long as that has a row filter or a column list.
         let is_parent = |record: &&TableRecord| {
             record.is_published
                 && record.state().applies_at(lsn)
                 && record.source.partitions.iter().any(|own| own.oid == oid && own.began_empty)
         };
-        if let Some(TableRecord { name: parent, target: Some(target), .. }) =
-            self.tables.records().iter().find(is_parent)
+        if let Some(record) = self.tables.records().iter().find(is_parent)
+            && let (parent, Some(target)) = (&record.name, &record.target)
             && !self.tables.rules().no_copy
             && let Some(table) = self.catalog.find(&mut self.connection, *target)?
             && table.family.iter().any(|member| member.is_hash_partitioned)

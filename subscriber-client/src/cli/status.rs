@@ -19,10 +19,13 @@ use crate::source::fence::Fence;
 use crate::store::cutover::Phase;
 use crate::store::queue::{self, Backlog};
 use crate::store::{
-    SubscriptionLock, SubscriptionRow, notes, prefetch_jobs, reverse, schema, table_sync, tables,
+    SubscriptionLock, SubscriptionRow, drift, notes, prefetch_jobs, reverse, schema, table_sync,
+    tables,
 };
 use crate::target::read_names;
 use crate::telemetry::say;
+
+const MAX_DIFFERENCES: usize = 10;
 
 /// The JSON of `--json`. Fields may be added, and none may go.
 #[derive(Serialize)]
@@ -46,6 +49,9 @@ struct Status {
     /// Only under `--ddl`.
     #[serde(skip_serializing_if = "Option::is_none")]
     ddl_statements: Option<u64>,
+    /// Only under `--ddl`, once the schemas have been compared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    schema_differences: Option<Vec<String>>,
     cutover: Option<Phase>,
     changed_after_cutover: bool,
     /// A rollback or a later cutover has put a fence on the target.
@@ -195,6 +201,8 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         prefetch_jobs: prefetch_jobs::count(&mut target, &endpoints.slot)?,
         queue_bytes: syncs.backlogs.values().map(|backlog| backlog.bytes).sum(),
         ddl_statements: saved.options.ddl.then_some(saved.ddl_statements),
+        schema_differences: drift::load(&mut target, &endpoints.slot)?
+            .filter(|_| saved.options.ddl),
         cutover: saved.cutover,
         changed_after_cutover: saved.cutover_lsn.is_some()
             && saved.last_change_lsn > saved.cutover_lsn
@@ -326,6 +334,20 @@ impl Status {
         self.ddl_statements
             .iter()
             .for_each(|count| line("DDL", &format!("{count} statement(s) applied")));
+        let differences = self.schema_differences.as_deref().unwrap_or_default();
+        differences
+            .iter()
+            .take(MAX_DIFFERENCES)
+            .for_each(|difference| line("schema drift", difference));
+        if differences.len() > MAX_DIFFERENCES {
+            line(
+                "schema drift",
+                &format!(
+                    "and {} more, which pgmi verify lists",
+                    differences.len() - MAX_DIFFERENCES
+                ),
+            );
+        }
         self.cutover.iter().for_each(|&phase| line("cutover", &self.describe(phase)));
         if let Some(retained) = self.reverse_retained_wal_bytes {
             let slot = reverse::name(&self.slot);

@@ -138,6 +138,17 @@ impl TableSyncs {
         self.collect_outcomes().inspect_err(|_| self.has_failed = true)
     }
 
+    /// Has the attempts that `collect` has found to have failed tried again, whatever their errors.
+    pub fn blame_ddl(&mut self) {
+        for table in self.tables.values_mut() {
+            if let SyncStage::Ended(_, Err(error)) = &mut table.stage
+                && error.is_fatal()
+            {
+                *error = error.repeated().into_kind(ErrorKind::ConcurrentDdl);
+            }
+        }
+    }
+
     fn collect_outcomes(&mut self) -> Result<bool> {
         for group in
             self.groups.extract_if(.., |group| group.task.is_finished()).collect::<Vec<_>>()

@@ -148,7 +148,11 @@ impl<'a> Checks<'a> {
         if self.options.ignore_schema {
             return Ok(());
         }
-        let outcome = match schema_differences::count_for_cutover(self.client, is_last)? {
+        let outcome = match schema_differences::count_for_cutover(
+            self.client,
+            is_last,
+            self.options.is_dry_run,
+        )? {
             0 => Ok(()),
             count => Err(Error::stop(
                 format!("the schemas differ in {count} place(s)"),
@@ -178,7 +182,7 @@ impl<'a> Checks<'a> {
     ) -> Result<Vec<String>> {
         if self.options.no_refresh {
             say(
-                "the materialized views are not refreshed; one that was never filled on the target cannot be read yet",
+                "the materialized views are not refreshed, so they may have other rows than on the source",
             );
             return Ok(Vec::new());
         }

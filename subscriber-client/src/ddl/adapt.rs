@@ -7,6 +7,7 @@ use pgmi_core::model::options::SchemaOptions;
 use pgmi_core::model::sql::{self, ident, literal};
 
 use super::command::Command;
+use super::stand_ins;
 use crate::source::PLUGIN;
 
 /// The bits of a rewrite's reason.
@@ -16,6 +17,13 @@ const COLUMN_TYPE: u32 = 4;
 impl Command {
     pub fn is_about_publications(&self) -> bool {
         self.tag.ends_with(" PUBLICATION")
+    }
+
+    /// The materialized view that it fills or empties, as SQL writes its name.
+    pub fn refreshed_view(&self) -> Option<&str> {
+        let is_refresh =
+            matches!(self.tag.as_str(), "REFRESH MATERIALIZED VIEW" | "CREATE MATERIALIZED VIEW");
+        self.facts.outcome.objects.first().filter(|_| is_refresh).map(|view| view.identity.as_str())
     }
 
     /// Whether its rows come before it in the stream.
@@ -74,15 +82,23 @@ impl Command {
         options: SchemaOptions,
         former_schema: Option<&str>,
     ) -> Result<Option<String>> {
-        let named = || self.drops.objects.iter().filter(|object| object.is_named);
+        // The server also counts a column as named, if that has the row type of another table in the same DROP.
+        let named = || {
+            self.drops
+                .objects
+                .iter()
+                .filter(|object| object.is_named && !object.kind.ends_with(" column"))
+        };
         let is_left_out = self.is_about_publications()
             || self.tag.ends_with(" SUBSCRIPTION")
-            || self.tag == "REFRESH MATERIALIZED VIEW"
+            // One that fills its view runs beside the stream.
+            || self.tag == "REFRESH MATERIALIZED VIEW" && !self.kind.has_no_data
             || !self.has_objects && self.drops.objects.is_empty() && self.tag != "DROP OWNED"
             || self.facts.extension.as_deref() == Some(PLUGIN)
             || self.tag == "DROP EXTENSION" && named().all(|object| object.identity == PLUGIN)
             || self.tag == "COMMENT" && self.kind.is_on_unreplicated_object
             || self.tag == "ALTER LARGE OBJECT"
+            || self.tag == "ALTER TABLE" && self.kind.enables_repack_trigger
             || options.no_acl
                 && (self.is_grant() && !self.closes_routine()
                     || self.tag == "ALTER DEFAULT PRIVILEGES");
@@ -102,21 +118,25 @@ impl Command {
         }
         let is_drop = self.drops_by_name() && self.statement.is_some();
         if is_drop || self.tag == "DROP INDEX" || self.drops.has_others {
-            // A concurrent build that failed left an index which only the source has.
-            let may_lack = self.tag == "DROP INDEX" || self.statement.is_none();
-            let if_exists = if may_lack || self.kind.has_if_exists { " IF EXISTS" } else { "" };
             let cascade = if self.kind.cascades { " CASCADE" } else { "" };
-            let objects = sql::list(named().map(|object| &object.identity));
-            return Ok(Some(format!("{}{if_exists} {objects}{cascade}", self.tag)));
+            // An aggregate that has no arguments is written with a star.
+            let objects =
+                sql::list(named().map(|object| match object.identity.strip_suffix("()") {
+                    Some(name) if object.kind == "aggregate" => format!("{name}(*)"),
+                    _ => object.identity.clone(),
+                }));
+            // The target never got an index whose concurrent build failed, nor an object that needed a temporary one.
+            return Ok(
+                (!objects.is_empty()).then(|| format!("{} IF EXISTS {objects}{cascade}", self.tag))
+            );
         }
         let schema =
             if self.kind.sets_schema { former_schema } else { self.facts.schema.as_deref() };
         let qualified = schema.and_then(|schema| self.qualified(schema));
-        let statement = qualified.as_ref().or(self.statement.as_ref()).ok_or_else(|| {
-            Error::fatal(
-                "its text cannot be told for certain, as when it ran in a function written in SQL",
-            )
-        })?;
+        let statement = qualified
+            .as_ref()
+            .or(self.statement.as_ref())
+            .ok_or_else(|| Error::fatal("its text cannot be told for certain"))?;
         Ok(match self.tag.as_str() {
             "CREATE INDEX" => Some(create_index(statement, self.facts.index.as_deref())),
             "CREATE MATERIALIZED VIEW" => Some(with_no_data(statement)),
@@ -127,6 +147,21 @@ impl Command {
                 let end =
                     statement.find("detach partition").map(|at| statement.end_of_name(at + 2));
                 end.map(|end| statement.span(0..end).to_owned())
+            }
+            // The typed bound may depend on the clock.
+            "ALTER TABLE"
+                if let Some(at) = statement.find("attach partition")
+                    && let Some(bound) = self
+                        .facts
+                        .last_attached
+                        .as_ref()
+                        .and_then(|table| table.bound.as_ref())
+                    && self.session.has_standard_strings() =>
+            {
+                Some(statement.with(statement.end_of_name(at + 2)..statement.tokens.len(), bound))
+            }
+            "ALTER TABLE" if !self.facts.outcome.temporary.is_empty() => {
+                Some(stand_ins::redirected(statement))
             }
             _ if options.no_owner => without_owner(statement),
             _ => Some(statement.text.clone()),
@@ -181,8 +216,8 @@ fn create_index(statement: &Lexed, name: Option<&str>) -> String {
     )
 }
 
-/// `pgmi cutover` fills it.
-fn with_no_data(statement: &Lexed) -> String {
+/// It is filled beside the stream.
+pub(super) fn with_no_data(statement: &Lexed) -> String {
     let end = statement.tokens.len();
     let clause = [("with data", 2), ("with no data", 3)]
         .into_iter()
@@ -324,7 +359,13 @@ mod tests {
         ] {
             let mut command = command("ALTER TABLE", &format!("ALTER TABLE t {clauses}"));
             let name = TableName { schema: String::new(), name: String::new() };
-            command.rewrites.push(Rewrite { oid: SourceOid(1), name, reason, is_empty: false });
+            command.rewrites.push(Rewrite {
+                level: 0,
+                oid: SourceOid(1),
+                name,
+                reason,
+                is_empty: false,
+            });
             assert_eq!(command.computes_values(adds_column), expected, "{clauses}");
         }
     }

@@ -12,6 +12,7 @@ use pgmi_core::model::sql::{self, ident, literal};
 use serde::Deserialize;
 
 use crate::pg::{Begin, Connection, Transaction, default_privileges};
+use crate::schema::facts;
 use crate::source::{object_name, other_subscribers};
 
 const TRIGGERS: usize = 5;
@@ -51,12 +52,16 @@ fn functions() -> String {
     include_str!("capture.sql")
         .replace("FINDING_STATEMENTS", include_str!("capture_statement.sql"))
         .replace("HOLDING_EVENTS", include_str!("capture_holding.sql"))
+        .replace("DESCRIBING_OUTCOMES", include_str!("capture_outcome.sql"))
+        .replace("ALL_OBJECTS", facts::OBJECTS)
+        .replace("IS_RECENT", &facts::is_recent("xmin"))
         .replace("DEFAULT_PRIVILEGES", &default_privileges::query("role"))
         .replace("OTHER_READERS", &other_subscribers::readers_of("publication"))
         .replace("OLD_ROWS_VALUE", OLD_ROWS_VALUE)
         .replace("GUARDED_KINDS", &sql::list(GUARDED_KINDS.map(literal)))
         .replace("VERSION", &literal(VERSION))
         .replace("SETTINGS", &sql::list(settings))
+        .replace("READING_FACTS", &facts::as_statements())
 }
 
 /// All that `install` would run, for a superuser to run instead. It also upgrades a capture that is there.
@@ -90,10 +95,7 @@ pub fn install(
     let found = state(source, slot)?;
     let is_new = found.log.is_none() || !found.has_publication;
     if is_new && was_in_use {
-        return Err(Error::stop(
-            "the capture of DDL is gone from the source, so DDL may have been missed",
-            "run once with --no-ddl --until now, mend what pgmi verify then shows, and run with --ddl again",
-        ));
+        return Err(gone());
     }
     if found.can_be_upgraded && !is_new {
         // On a standby, the functions stay as they are, and pgmi stops where it would need the newer ones.
@@ -125,15 +127,35 @@ pub fn install(
             error.context("cannot install the capture of DDL").with_hint(fix)
         })?;
     }
-    match if is_new { state(source, slot)? } else { found } {
-        CaptureState { log: Some(log), enabled_triggers: TRIGGERS, .. } => Ok((log, is_new)),
-        _ => Err(Error::stop(
-            format!(
-                "an event trigger named {TRIGGER_PREFIX}... is disabled or dropped on the source, so DDL may have been missed"
-            ),
-            "give each ENABLE ALWAYS again, and then see with pgmi verify what was missed",
-        )),
+    let log = if is_new { state(source, slot)? } else { found }.log_if_on()?;
+    Ok((log, is_new))
+}
+
+fn gone() -> Error {
+    Error::stop(
+        "the capture of DDL is gone from the source, so DDL may have been missed",
+        "run once with --no-ddl --until now, mend what pgmi verify then shows, and run with --ddl again",
+    )
+}
+
+impl CaptureState {
+    fn log_if_on(self) -> Result<SourceOid> {
+        match self {
+            Self { has_publication: false, .. } => Err(gone()),
+            Self { log: Some(log), enabled_triggers: TRIGGERS, .. } => Ok(log),
+            _ => Err(Error::stop(
+                format!(
+                    "an event trigger named {TRIGGER_PREFIX}... is disabled or dropped on the source, so DDL may have been missed"
+                ),
+                "give each ENABLE ALWAYS again, and then see with pgmi verify what was missed",
+            )),
+        }
     }
+}
+
+/// For a running client.
+pub fn check_is_on(source: &mut Connection, slot: &str) -> Result<()> {
+    state(source, slot)?.log_if_on().map(drop)
 }
 
 /// Fails unless a statement inside a function can be found in its frame of the call stack.

@@ -24,13 +24,30 @@ BEGIN
 END $$;
 
 -- A temporary table's trigger or policy has no schema of its own.
-CREATE OR REPLACE FUNCTION pgmi_ddl.is_left_out(kind text, schema text, identity text) RETURNS bool LANGUAGE sql IMMUTABLE
+CREATE OR REPLACE FUNCTION pgmi_ddl.is_left_out(kind text, schema text, identity text) RETURNS bool LANGUAGE sql STABLE
 RETURN coalesce(CASE
+    -- pg_repack builds a copy of a table there, and swaps their files with no DDL.
+    WHEN schema = 'repack' OR kind = 'trigger' AND starts_with(identity, 'repack_trigger on ')
+        THEN EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_repack')
     WHEN kind = 'schema' THEN identity IN ('pgmi', 'pgmi_ddl')
     WHEN kind = 'trigger' AND starts_with(identity, 'pgmi_fence_') THEN true
     WHEN schema IS NOT NULL THEN schema ~ '^(pg_temp(_\d+)?|pgmi|pgmi_ddl)$'
     ELSE identity ~ '^([^" ]+|("[^"]*")+) on (pg_temp(_\d+)?|pgmi|pgmi_ddl)\.' END, false);
 
+-- The server drops such an object when the session ends, and fires no trigger then.
+CREATE OR REPLACE FUNCTION pgmi_ddl.needs_temporary(catalog oid, id oid) RETURNS bool LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN pg_my_temp_schema() <> 0 AND EXISTS (
+        WITH RECURSIVE needed (class, object) AS (
+            SELECT catalog, id
+            UNION
+            SELECT d.* FROM needed, LATERAL (
+                SELECT refclassid, refobjid FROM pg_depend WHERE classid = class AND objid = object AND objsubid = 0 AND deptype IN ('n', 'i') OFFSET 0) AS d
+        )
+        SELECT FROM needed WHERE class = 'pg_namespace'::regclass AND object = pg_my_temp_schema());
+END $$;
+
+DESCRIBING_OUTCOMES
 CREATE OR REPLACE FUNCTION pgmi_ddl.describe_table(id oid, is_created bool, is_altered bool) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
@@ -57,11 +74,8 @@ END $$;
 -- What the names in a GRANT or a REVOKE stand for.
 CREATE OR REPLACE FUNCTION pgmi_ddl.describe_grant(query text, path name[]) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    words name[] := ARRAY(
-        SELECT coalesce(replace(hit[1], '""', '"'), translate(hit[2], 'ABCDEFGHIJKLMNOPQRSTUVWXYZ', 'abcdefghijklmnopqrstuvwxyz'))
-        FROM regexp_matches(query, '"((?:[^"]|"")+)"|([^\s,.()";]+)', 'g') AS hit);
-    kind text := CASE WHEN 'in' = ANY (words) THEN (
-        SELECT word FROM unnest(words) AS word WHERE word IN ('tables', 'sequences', 'functions', 'procedures', 'routines') LIMIT 1) END;
+    words name[] := pgmi_ddl.words_of(query);
+    kind text := lower(substring(query, '(?i)\m(tables|sequences|functions|procedures|routines)\M.*\min\M'));
 BEGIN
     RETURN json_build_object(
         'schemas', (SELECT coalesce(json_object_agg(relname, nspname), '{}') FROM (
@@ -89,7 +103,8 @@ BEGIN
     FOR command IN
         SELECT DISTINCT ON (classid, objid) classid, objid, object_type, command_tag
         FROM pg_event_trigger_ddl_commands() WITH ORDINALITY
-        WHERE NOT pgmi_ddl.is_left_out(object_type, schema_name, object_identity) ORDER BY classid, objid, ordinality
+        WHERE NOT pgmi_ddl.is_left_out(object_type, schema_name, object_identity) AND NOT pgmi_ddl.needs_temporary(classid, objid)
+        ORDER BY classid, objid, ordinality
     LOOP
         facts := coalesce(facts, '{}');
         other := NULL;
@@ -99,10 +114,10 @@ BEGIN
                 SELECT indrelid INTO other FROM pg_index WHERE indexrelid = command.objid;
                 facts := facts || jsonb_build_object('index', (SELECT relname FROM pg_class WHERE oid = command.objid));
             ELSIF command.command_tag = 'CREATE VIEW' THEN
-                    -- OR REPLACE leaves a view's row type as it is.
-                    facts := facts || jsonb_build_object('new_view', (
-                        SELECT oid::regtype::text FROM pg_type WHERE typrelid = command.objid AND age(xmin) <= 0));
-                ELSE
+                -- OR REPLACE leaves a view's row type as it is.
+                facts := facts || jsonb_build_object('new_view', (
+                    SELECT oid::regtype::text FROM pg_type WHERE typrelid = command.objid AND IS_RECENT));
+            ELSE
                 tables := tables || pgmi_ddl.describe_table(command.objid,
                     command.command_tag IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO'), tag LIKE 'ALTER %');
             END IF;
@@ -120,7 +135,8 @@ BEGIN
         END IF;
         -- ATTACH and DETACH name only the parent.
         IF tag = 'ALTER TABLE' AND command.object_type = 'table' THEN
-            SELECT inhrelid INTO other FROM pg_inherits WHERE inhparent = command.objid AND age(xmin) <= 0
+            SELECT inhrelid INTO other FROM pg_inherits WHERE inhparent = command.objid AND IS_RECENT
+                AND (SELECT relname FROM pg_class WHERE oid = inhrelid) = ANY (pgmi_ddl.words_of(query))
             ORDER BY age(xmin), cmin::text::int8 DESC LIMIT 1;
             IF FOUND THEN
                 facts := facts || jsonb_build_object('last_attached', pgmi_ddl.describe_table(other, false, false),
@@ -138,6 +154,10 @@ BEGIN
         facts := facts || jsonb_build_object('checks', ARRAY(
             SELECT json_build_array(conrelid::regclass, conname, pg_get_constraintdef(oid)) FROM pg_constraint
             WHERE contype = 'c' AND conrelid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock')));
+    END IF;
+    IF facts IS NOT NULL THEN
+        facts := facts || jsonb_build_object('outcome', pgmi_ddl.describe_outcome(tag, query,
+            CASE WHEN query ~* '\mattach\M' THEN (facts->'last_attached'->>'oid')::oid END));
     END IF;
     -- A transaction that commits before this one may give a name another meaning.
     IF cardinality(path) > 1 THEN
@@ -160,7 +180,7 @@ END $$;
 CREATE OR REPLACE FUNCTION pgmi_ddl.store_session(role name, path name[]) RETURNS void LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM set_config('pgmi_ddl.session', json_build_object('role', role, 'path', path,
+    PERFORM set_config('pgmi_ddl.session', json_build_object('role', role, 'login', session_user, 'path', path,
         'is_superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = role), 'settings', json_build_object(SETTINGS))::text, true);
 END $$;
 
@@ -180,6 +200,7 @@ SET array_nulls = on SET row_security = on SET jit = off SET enable_seqscan = of
 DECLARE
     extensions int := 0;
     frames text;
+    level int;
     session json;
     query text;
     facts jsonb;
@@ -199,9 +220,13 @@ BEGIN
         RETURN;
     END IF;
 
+    -- The first frame is this function's own. A statement that runs inside another has more of them.
+    GET DIAGNOSTICS frames = PG_CONTEXT;
+    frames := substr(frames, nullif(strpos(frames, E'\n'), 0) + 1);
+    level := coalesce(length(frames), 0);
     IF tg_event = 'table_rewrite' THEN
         PERFORM pgmi_ddl.write(json_build_object(
-            'event', 'rewrite', 'oid', c.oid::int8, 'name', json_build_object('schema', nspname, 'name', relname),
+            'event', 'rewrite', 'level', level, 'oid', c.oid::int8, 'name', json_build_object('schema', nspname, 'name', relname),
             'reason', pg_event_trigger_table_rewrite_reason(), 'is_empty', pg_relation_size(c.oid) = 0))
         FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
         WHERE c.oid = pg_event_trigger_table_rewrite_oid() AND relkind = 'r' AND NOT pgmi_ddl.is_left_out('table', nspname, NULL);
@@ -209,11 +234,12 @@ BEGIN
     END IF;
     IF tg_event = 'sql_drop' THEN
         PERFORM pgmi_ddl.await_publication(object_name) FROM pg_event_trigger_dropped_objects() WHERE object_type = 'publication';
-        PERFORM pgmi_ddl.write(json_build_object('event', 'drop', 'is_complete', true, 'has_others', has_others, 'objects', objects)),
-            set_config('pgmi_ddl.has_dropped', 'on', true)
+        PERFORM pgmi_ddl.write(json_build_object('event', 'drop', 'level', level, 'is_complete', true, 'has_others', has_others, 'objects', objects)),
+            set_config('pgmi_ddl.has_dropped', concat(current_setting('pgmi_ddl.has_dropped', true), '(', level, ')'), true)
         FROM (
             SELECT bool_or(is_left_out AND original) AS has_others, json_agg(json_build_object(
                 'kind', object_type, 'oid', objid::int8, 'identity', object_identity, 'is_named', original,
+                'schema', CASE object_type WHEN 'schema' THEN object_name ELSE schema_name END,
                 'table', CASE WHEN object_type IN ('table', 'table column')
                     THEN json_build_object('schema', address_names[1], 'name', address_names[2]) END
             )) FILTER (WHERE NOT is_left_out AND (original OR object_type IN (GUARDED_KINDS))) AS objects
@@ -231,13 +257,10 @@ BEGIN
     IF tg_tag IN ('GRANT', 'REVOKE') AND (SELECT xmin FROM pg_proc WHERE oid = 'pgmi_ddl.capture'::regproc) = pg_current_xact_id()::xid THEN
         RETURN;
     END IF;
--- The first frame is this function's own.
-    GET DIAGNOSTICS frames = PG_CONTEXT;
     -- A fault here must stop pgmi, and not the application.
     BEGIN
         session := nullif(current_setting('pgmi_ddl.session', true), '')::json;
-        query := pgmi_ddl.find_statement(tg_tag, substr(frames, nullif(strpos(frames, E'\n'), 0) + 1),
-            session->'settings'->>'standard_conforming_strings' IS DISTINCT FROM 'off');
+        query := pgmi_ddl.find_statement(tg_tag, frames, session->'settings'->>'standard_conforming_strings' IS DISTINCT FROM 'off');
         facts := pgmi_ddl.describe_objects(tg_tag, coalesce(query, ''), ARRAY(SELECT json_array_elements_text(session->'path')), session->>'role');
         IF session IS NULL AND facts IS NOT NULL THEN
             RAISE 'its role may not call current_schemas';
@@ -248,17 +271,17 @@ BEGIN
     EXCEPTION WHEN OTHERS THEN
         facts := jsonb_build_object('failure', SQLERRM);
     END;
-    IF facts IS NULL AND current_setting('pgmi_ddl.has_dropped', true) IS DISTINCT FROM 'on'
+    IF facts IS NULL AND strpos(concat(current_setting('pgmi_ddl.has_dropped', true)), concat('(', level, ')')) = 0
         AND tg_tag NOT IN ('CREATE EXTENSION', 'ALTER EXTENSION', 'DROP OWNED')
     THEN
         RETURN;
     END IF;
     PERFORM pgmi_ddl.write(json_build_object(
-        'event', 'statement', 'xid', pg_current_xact_id()::text::int8, 'tag', tg_tag, 'facts', facts,
+        'event', 'statement', 'level', level, 'xid', pg_current_xact_id()::text::int8, 'tag', tg_tag, 'facts', facts,
         'session', coalesce(session, '{"role": "", "path": [], "settings": {}}'), 'is_nested', false, 'place', 1, 'text_id', '',
         -- pgmi does not run the text of these, which may have a password or values in it.
-        'text', CASE WHEN tg_tag !~ 'SUBSCRIPTION|PUBLICATION|TABLE AS|SELECT INTO|REFRESH' THEN coalesce(query, '') ELSE '' END));
-    PERFORM set_config('pgmi_ddl.has_dropped', '', true);
+        'text', CASE WHEN tg_tag !~ 'SUBSCRIPTION|PUBLICATION|TABLE AS|SELECT INTO' THEN coalesce(query, '') ELSE '' END));
+    PERFORM set_config('pgmi_ddl.has_dropped', replace(concat(current_setting('pgmi_ddl.has_dropped', true)), concat('(', level, ')'), ''), true);
     IF current_setting('pgmi_ddl.is_holding', true) = 'on' THEN
         PERFORM pgmi_ddl.release_events()
         WHERE NOT EXISTS (SELECT FROM pgmi_ddl.held WHERE awaited NOT IN (SELECT pubname FROM pg_publication));

@@ -7,11 +7,9 @@ COMMENT ON SCHEMA pgmi_ddl IS 'Captures DDL for pgmi run --ddl. pgmi drop remove
 CREATE TABLE pgmi_ddl.log (xid int8, depth int, event bytea NOT NULL, PRIMARY KEY (xid, depth));
 
 
--- After setval, currval is private to the session and outlives a rollback. Each pair holds a query
--- string's id, and where its next statement begins. nextval would change the session's lastval().
+-- After setval, currval is private to the session and outlives a rollback. These two hold the id of the client's query
+-- string, and where its next statement begins. nextval would change the session's lastval().
 CREATE SEQUENCE pgmi_ddl.top_text MINVALUE -9223372036854775808;
 CREATE SEQUENCE pgmi_ddl.top_count;
-CREATE SEQUENCE pgmi_ddl.nested_text MINVALUE -9223372036854775808;
-CREATE SEQUENCE pgmi_ddl.nested_count;
 -- It changes with each statement that is recorded.
 CREATE SEQUENCE pgmi_ddl.last_change;

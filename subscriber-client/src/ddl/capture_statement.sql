@@ -99,34 +99,57 @@ CREATE OR REPLACE FUNCTION pgmi_ddl.has_tag(words text, tag text) RETURNS bool L
 RETURN coalesce(words ~ CASE WHEN tag = 'SELECT INTO' THEN '\minto\M'
     ELSE concat('^', lower(split_part(tag, ' ', 1)), '\M', '(.*?\m' || lower(nullif(split_part(tag, ' ', 2), '')) || '\M)') END, false);
 
+-- Where the next statement begins in each text of several that a function is running. Such a text cannot roll back a part
+-- of itself, so after an error its row is gone together with all its work. The row is deleted with the last statement.
+CREATE UNLOGGED TABLE IF NOT EXISTS pgmi_ddl.running (xid xid8, text_id int8, next int, PRIMARY KEY (xid, text_id),
+    CONSTRAINT is_written_by_pgmi CHECK (has_table_privilege('pgmi_ddl.running', 'TRUNCATE')));
+
+-- The body of the function in the first frame, if that is written in SQL and no other of its name can be meant.
+CREATE OR REPLACE FUNCTION pgmi_ddl.running_body(tag text, frames text) RETURNS text LANGUAGE sql STABLE
+RETURN (
+    SELECT min(prosrc) FROM pg_proc JOIN pg_language l ON l.oid = prolang
+    WHERE proname = substring(split_part(frames, E'\n', 1), '^SQL function "(.*)" statement \d+$')::name AND lanname = 'sql'
+        AND prosrc ~* concat('\m', split_part(tag, ' ', 1), '\M')
+    HAVING count(DISTINCT prosrc) = 1);
+
 -- The statement that is ending, without the rest of its query string, which may hold a password or rows that are not
 -- published. NULL if it cannot be told for certain.
 CREATE OR REPLACE FUNCTION pgmi_ddl.find_statement(tag text, frames text, has_standard_strings bool) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    is_nested bool := frames IS NOT NULL;
-    query text := CASE WHEN NOT is_nested THEN current_query() WHEN starts_with(frames, 'SQL statement "') THEN substr(frames, 16) END;
-    of_text regclass := CASE WHEN is_nested THEN 'pgmi_ddl.nested_text' ELSE 'pgmi_ddl.top_text' END;
-    of_start regclass := CASE WHEN is_nested THEN 'pgmi_ddl.nested_count' ELSE 'pgmi_ddl.top_count' END;
-    id int8 := hashtextextended(concat(frames, statement_timestamp()), 0);
+    is_nested bool := coalesce(starts_with(frames, 'SQL statement "'), false);
+    query text := CASE WHEN frames IS NULL THEN current_query() WHEN is_nested THEN substr(frames, 16) ELSE pgmi_ddl.running_body(tag, frames) END;
+    id int8 := hashtextextended(concat(regexp_replace(frames, '^(SQL function "[^\n]*" statement )\d+', '\1'), statement_timestamp()), 0);
     start int := 1;
+    own_row tid;
     hit record;
     agreeing text[];
 BEGIN
-    IF query IS NULL OR NOT is_nested AND length(query) < 100000 AND query !~ ';\s*\S|--|/\*' THEN
+    IF query IS NULL OR frames IS NULL AND length(query) < 100000 AND query !~ ';\s*\S|--|/\*' THEN
         RETURN (query);
     END IF;
-    BEGIN
-        IF currval(of_text) = id THEN
-            start := currval(of_start);
-        END IF;
-    EXCEPTION WHEN object_not_in_prerequisite_state THEN
-    END;
-    SELECT * INTO hit FROM pgmi_ddl.next_statement(query, start, is_nested, has_standard_strings);
-    -- A function may run one text again and again.
-    IF hit.statement IS NULL AND is_nested THEN
+    IF frames IS NULL THEN
+        BEGIN
+            IF currval('pgmi_ddl.top_text') = id THEN
+                start := currval('pgmi_ddl.top_count');
+            END IF;
+        EXCEPTION WHEN object_not_in_prerequisite_state THEN
+        END;
+        SELECT * INTO hit FROM pgmi_ddl.next_statement(query, start, is_nested, has_standard_strings);
+        PERFORM setval('pgmi_ddl.top_text', id), setval('pgmi_ddl.top_count', coalesce(hit.next, start));
+    ELSE
         SELECT * INTO hit FROM pgmi_ddl.next_statement(query, 1, is_nested, has_standard_strings);
+        IF hit.next <= length(query) AND (pgmi_ddl.next_statement(query, hit.next, is_nested, has_standard_strings)).statement IS NOT NULL THEN
+            -- A SELECT would make serializable transactions depend on each other.
+            INSERT INTO pgmi_ddl.running AS r VALUES (pg_current_xact_id(), id, 1) ON CONFLICT (xid, text_id) DO UPDATE SET next = r.next
+            RETURNING r.next, r.ctid INTO start, own_row;
+            SELECT * INTO hit FROM pgmi_ddl.next_statement(query, start, is_nested, has_standard_strings);
+            IF (pgmi_ddl.next_statement(query, hit.next, is_nested, has_standard_strings)).statement IS NULL THEN
+                DELETE FROM pgmi_ddl.running WHERE ctid = own_row;
+            ELSE
+                UPDATE pgmi_ddl.running SET next = hit.next WHERE ctid = own_row;
+            END IF;
+        END IF;
     END IF;
-    PERFORM setval(of_text, id), setval(of_start, coalesce(hit.next, start));
     IF pgmi_ddl.has_tag(hit.words, tag) THEN
         RETURN hit.statement;
     END IF;

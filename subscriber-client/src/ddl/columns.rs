@@ -8,6 +8,7 @@ use pgmi_core::model::captured::CapturedTable;
 use pgmi_core::model::error::Result;
 use pgmi_core::model::oid::TargetOid;
 use pgmi_core::model::sql::{self, ident};
+use rustc_hash::FxHashSet;
 
 use crate::pg::Connection;
 use crate::target::code;
@@ -31,10 +32,19 @@ impl Columns {
         Ok(Self(found.into_iter().map(|(table, number, name)| ((table, number), name)).collect()))
     }
 
-    /// The names in one table that the other reading does not have for the same column.
+    pub fn tables(&self) -> FxHashSet<TargetOid> {
+        self.0.keys().map(|&(table, _)| table).collect()
+    }
+
+    /// The names in one table that the other reading does not have for the same column. There are none if that reading
+    /// lacks the table, as it does a partition that has been attached or detached between the two.
     pub fn names_unlike(&self, other: &Self, table: TargetOid) -> impl Iterator<Item = &String> {
-        let own = self.0.range((table, 0)..=(table, i16::MAX));
-        own.filter(|(column, name)| other.0.get(column) != Some(name)).map(|(_, name)| name)
+        let columns = (table, 0)..=(table, i16::MAX);
+        let is_in_both = other.0.range(columns.clone()).next().is_some();
+        self.0
+            .range(columns)
+            .filter(move |(column, name)| is_in_both && other.0.get(column) != Some(name))
+            .map(|(_, name)| name)
     }
 
     /// The tables in which the column of this name is new since `before`.

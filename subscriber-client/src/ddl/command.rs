@@ -1,10 +1,14 @@
 //! Gathers the log's rows into commands, and finds each one's statement in its query string. This does
 //! no I/O.
 
+use std::collections::BTreeMap;
+
 use pgmi_core::model::captured::{
     CapturedSession, CapturedStatement, Drops, LogEvent, Rewrite, StatementFacts,
 };
 use pgmi_core::model::lexer::{self, Lexed};
+use pgmi_core::model::settings::ValueSetting;
+use pgmi_core::model::sql;
 
 use super::kind::DdlKind;
 
@@ -23,12 +27,49 @@ pub struct Command {
     pub facts: StatementFacts,
     pub drops: Drops,
     pub rewrites: Vec<Rewrite>,
+    /// How many statements the user's event triggers have run after it had done its work. The log has them before it.
+    pub followers: u32,
+}
+
+impl Command {
+    /// One of the source's definitions, to run as this statement's role. Those print under fixed settings.
+    pub fn for_definition(&self, statement: Lexed, path: &[&str]) -> Self {
+        const MODIFIERS: [&str; 6] =
+            ["or", "replace", "unique", "unlogged", "constraint", "default"];
+        let words = (0..statement.tokens.len())
+            .filter(|&at| !MODIFIERS.iter().any(|word| statement.has_at(at, word)));
+        let has_kind = ["create", "alter", "drop"].iter().any(|verb| statement.starts_with(verb));
+        let tag =
+            sql::join(words.take(1 + usize::from(has_kind)).map(|at| statement.token(at)), " ");
+        let mut session = self.session.clone();
+        session.path = path.iter().map(|schema| (*schema).to_owned()).collect();
+        let fixed = ValueSetting::ALL.map(ValueSetting::fixed).into_iter();
+        let others = [("standard_conforming_strings", "on"), ("transform_null_equals", "off")];
+        session
+            .settings
+            .extend(fixed.chain(others).map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let facts = StatementFacts {
+            tables: self.facts.tables.clone(),
+            default_privileges: self.facts.default_privileges.clone(),
+            ..StatementFacts::default()
+        };
+        Self {
+            tag,
+            kind: DdlKind::of(&statement),
+            statement: Some(statement),
+            session,
+            facts,
+            ..Self::default()
+        }
+    }
 }
 
 /// Takes the rows of one transaction, in their order.
 #[derive(Default)]
 pub struct Gatherer {
-    next: Command,
+    statements: u32,
+    /// What has come of the statements that have not ended yet, by their levels.
+    unfinished: BTreeMap<u32, Command>,
     /// The id of the last text, and those of its statements that fire event triggers.
     text: (String, Vec<Lexed>),
 }
@@ -37,12 +78,15 @@ impl Gatherer {
     pub fn push(&mut self, event: LogEvent) -> Option<Command> {
         match event {
             LogEvent::ExtensionStart => {}
-            LogEvent::Drop(Drops { objects, has_others, is_complete }) => {
-                self.next.drops.is_complete = is_complete;
-                self.next.drops.objects.extend(objects);
-                self.next.drops.has_others |= has_others;
+            LogEvent::Drop(Drops { level, objects, has_others, is_complete }) => {
+                let drops = &mut self.unfinished.entry(level).or_default().drops;
+                drops.is_complete = is_complete;
+                drops.objects.extend(objects);
+                drops.has_others |= has_others;
             }
-            LogEvent::Rewrite(rewrite) => self.next.rewrites.push(rewrite),
+            LogEvent::Rewrite(rewrite) => {
+                self.unfinished.entry(rewrite.level).or_default().rewrites.push(rewrite)
+            }
             LogEvent::Statement(statement) => return Some(self.finish(*statement)),
         }
         None
@@ -50,7 +94,17 @@ impl Gatherer {
 
     fn finish(
         &mut self,
-        CapturedStatement { xid, tag, facts, session, is_nested, number_in_text, text_id, text }: CapturedStatement,
+        CapturedStatement {
+            level,
+            xid,
+            tag,
+            facts,
+            session,
+            is_nested,
+            number_in_text,
+            text_id,
+            text,
+        }: CapturedStatement,
     ) -> Command {
         if let Some(text) = text {
             let is_standard = session.has_standard_strings();
@@ -67,21 +121,47 @@ impl Gatherer {
         let statement = (self.text.0 == text_id)
             .then(|| pick(&self.text.1, &tag, number_in_text, is_nested))
             .flatten()
-            .cloned();
-        let number = self.next.number + 1;
-        let parts = std::mem::replace(&mut self.next, Command { number, ..Command::default() });
+            .map(|statement| with_login(statement, &tag, &session));
+        self.statements += 1;
+        let parts = self.unfinished.remove(&level).unwrap_or_default();
+        for outer in self.unfinished.values_mut().filter(|outer| !outer.drops.objects.is_empty()) {
+            outer.followers += 1;
+        }
+        let has_objects = facts.is_some();
+        let mut facts = facts.unwrap_or_default();
+        if parts.followers > 0 {
+            // These show the work of the followers too, which is checked with each of them.
+            facts.outcome.facts = None;
+        }
         Command {
-            number,
+            number: self.statements,
             xid,
             tag,
             kind: statement.as_ref().map(DdlKind::of).unwrap_or_default(),
             statement,
             session,
-            has_objects: facts.is_some(),
-            facts: facts.unwrap_or_default(),
+            has_objects,
+            facts,
             ..parts
         }
     }
+}
+
+/// Where a statement names a role, SESSION_USER would be pgmi's on the target. In a query or an expression it is a value.
+fn with_login(statement: &Lexed, tag: &str, session: &CapturedSession) -> Lexed {
+    const BEFORE_ROLE: [&str; 8] =
+        ["to", "from", ",", "authorization", "for", "role", "by", "group"];
+    let has_query = tag.starts_with("CREATE ")
+        && ["VIEW", "FUNCTION", "PROCEDURE", "RULE"].iter().any(|kind| tag.ends_with(kind));
+    let text = statement.with_each(|at| {
+        let names_role = statement.has_at(at, "session_user")
+            && statement.tokens[at].depth == 0
+            && BEFORE_ROLE.iter().any(|word| statement.has_at(at.saturating_sub(1), word));
+        session.login.as_deref().filter(|_| names_role && !has_query).map(sql::ident)
+    });
+    lexer::split(&text, session.has_standard_strings())
+        .and_then(|mut found| found.pop())
+        .unwrap_or_else(|| statement.clone())
 }
 
 /// The statements in the first frame of a call stack. Nothing marks where its text ends, but no shorter

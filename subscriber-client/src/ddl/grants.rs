@@ -31,6 +31,9 @@ pub struct Grant {
     before: String,
     pub objects: Vec<String>,
     after: String,
+    /// The words before ON, and those after the objects.
+    pub privileges: Vec<String>,
+    pub roles: Vec<String>,
 }
 
 impl Grant {
@@ -44,7 +47,7 @@ impl Grant {
 }
 
 /// As the server reads an identifier.
-fn name_of(token: &str) -> String {
+pub(super) fn name_of(token: &str) -> String {
     match token.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
         Some(quoted) => quoted.replace("\"\"", "\""),
         None => token.to_ascii_lowercase(),
@@ -72,6 +75,14 @@ impl Command {
         let head = statement.span(0..on);
         let after = statement.span(end..statement.tokens.len()).to_owned();
         let granted = self.facts.granted.as_ref();
+        let words = |tokens: Range<usize>| -> Vec<String> {
+            tokens
+                .filter(|&at| statement.tokens[at].depth == 0)
+                .map(|at| statement.token(at).to_owned())
+                .collect()
+        };
+        let privileges = words(1..on);
+        let roles = words(end + 1..statement.find("granted by").unwrap_or(statement.tokens.len()));
         if statement.has_at(on, "all") && statement.has_at(on + 2, "in schema") {
             let schemas: Vec<String> = items(statement, on + 4..end)
                 .into_iter()
@@ -86,6 +97,8 @@ impl Command {
                 before: format!("{head} {}", kind.trim_end_matches('S')),
                 objects,
                 after,
+                privileges,
+                roles,
             });
         }
         // A table may have the name of a kind, and then no other name follows that word.
@@ -102,6 +115,8 @@ impl Command {
             before: statement.span(0..first).to_owned(),
             objects: objects.collect(),
             after,
+            privileges,
+            roles,
         })
     }
 }
@@ -113,6 +128,9 @@ fn object(
     kind: Option<&str>,
     granted: Option<&Granted>,
 ) -> Option<String> {
+    if kind == Some("large object") {
+        return None;
+    }
     let typed = statement.span(item.clone());
     let first = name_of(statement.token(item.start));
     if kind == Some("schema") || statement.token(item.start + 1) == "." {
@@ -146,6 +164,7 @@ mod tests {
                 Some("REVOKE ALL ON TABLE \"s\".T, o.u FROM x"),
             ),
             ("GRANT ALL ON scratch, pg_temp.t, pgmi.queue TO x", None),
+            ("GRANT SELECT ON LARGE OBJECT 1, 2 TO x", None),
             (
                 "REVOKE EXECUTE ON FUNCTION t(int, int), f FROM x",
                 Some("REVOKE EXECUTE ON FUNCTION t(int, int), f FROM x"),

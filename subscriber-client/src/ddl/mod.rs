@@ -9,8 +9,8 @@
 //! and tries again.
 //!
 //! For each statement, `command` finds its text and `kind` classifies it. `adapt` changes it where the target needs that.
-//! `own_objects` and `own_rows` keep it from taking what only the target has. `run` executes it, and `outcome` compares
-//! the result with the source's. `replay` leads through those steps, and tells the registry what has happened.
+//! `own_objects` and `own_rows` keep it from taking what only the target has. `run` executes it, and `correcting` compares
+//! the result with the source's facts. `replay` leads through those steps, and tells the registry what has happened.
 
 mod adapt;
 mod before;
@@ -18,6 +18,7 @@ pub mod capture;
 mod columns;
 mod command;
 mod copies;
+mod correcting;
 mod grants;
 mod kind;
 mod names;
@@ -27,6 +28,7 @@ mod own_rows;
 mod replay;
 mod run;
 mod set_aside;
+mod stand_ins;
 mod transaction;
 pub mod triggers;
 

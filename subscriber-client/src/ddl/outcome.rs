@@ -11,6 +11,7 @@ use pgmi_core::sql::TargetTable;
 use serde::Deserialize;
 
 use super::command::Command;
+use super::grants::name_of;
 use crate::pg::{Connection, Transaction};
 use crate::target::Catalog;
 
@@ -25,6 +26,29 @@ pub fn find(name: &TableName, target: &mut Connection) -> Result<Option<TargetOi
     let query = "SELECT c.oid::int8 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
                  WHERE nspname = $1 AND relname = $2 AND relkind IN ('r', 'p')";
     Ok(target.column(bind!(query, name.schema, name.name))?.pop())
+}
+
+/// One of the schemas of a statement's objects, if the target has none of them. Such a statement is not for the target.
+pub fn absent_schema(command: &Command, target: &mut Connection) -> Result<Option<String>> {
+    let touched = command.facts.outcome.objects.iter().map(|object| object.schema.as_deref());
+    let dropped = command.drops.objects.iter().map(|object| object.schema.as_deref());
+    let schemas: Option<Vec<&str>> = touched.chain(dropped).collect();
+    let former = command
+        .statement
+        .as_ref()
+        .filter(|_| command.tag == "ALTER SCHEMA")
+        .map(|own| name_of(own.token(2)));
+    let schemas: Vec<&str> =
+        former.as_deref().map(|name| vec![name]).or(schemas).unwrap_or_default();
+    // With the schema that it moves an object to, a statement does not say where that object was.
+    if schemas.is_empty() || command.tag == "CREATE SCHEMA" || command.kind.sets_schema {
+        return Ok(None);
+    }
+    let has_any = target.holds(bind!(
+        "EXISTS (SELECT FROM pg_namespace WHERE nspname = ANY ($1::text[]::name[]))",
+        schemas
+    ))?;
+    Ok(schemas.first().filter(|_| !has_any).map(|schema| (*schema).to_owned()))
 }
 
 /// The partition that a statement attaches or detaches.

@@ -5,7 +5,7 @@ use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::TargetOid;
 use pgmi_core::model::sql::{self, TableName};
 use pgmi_core::model::tally::Growth;
-use pgmi_core::sql::TargetTable;
+use pgmi_core::sql::{MemberKind, TargetTable};
 use pgmi_core::tables::{TableRecord, TableSet};
 
 use super::before::Before;
@@ -18,6 +18,20 @@ use crate::target::{count_rows, find_empty};
 
 /// Counting the rows of a larger partition would hold up the stream, so its root's count is given up instead.
 const MAX_COUNTED_BYTES: u64 = 128 << 20;
+
+fn has_foreign_partition(table: &TargetTable) -> bool {
+    table.family.iter().any(|member| member.kind == MemberKind::Foreign)
+}
+
+/// DDL takes no rows from a foreign partition, whose server need not even be in reach.
+fn count_stored_rows(table: &TargetTable, target: &mut Transaction) -> Result<u64> {
+    if !has_foreign_partition(table) {
+        return count_rows(table, target);
+    }
+    let local = table.family.iter().filter(|member| member.kind == MemberKind::Ordinary);
+    let counts = local.map(|member| format!(" + (SELECT count(*) FROM ONLY {})", member.name));
+    target.query(&format!("SELECT 0{}", counts.collect::<String>()))?.get(0)
+}
 
 /// The tables are as the transaction has left them so far.
 pub(super) struct OwnRows<'a> {
@@ -98,7 +112,7 @@ impl OwnRows<'_> {
             .filter(|&oid| is_followed(oid) && (table.is_partitioned || *oid == table.oid));
         let written: Option<u64> = members.map(|oid| counts.get(oid)?.written_rows()).sum();
         let Some(written) = written else { return Ok(()) };
-        match count_rows(table, target)?.saturating_sub(written) {
+        match count_stored_rows(table, target)?.saturating_sub(written) {
             0 => Ok(()),
             own => Err(own_objects::refusal(&format!(
                 "the values in {own} row(s) of {} that did not come from the source",
@@ -128,7 +142,10 @@ impl OwnRows<'_> {
             }
             let described = outcome::describe(table, target)?;
             // The probe leaves the user's path set.
-            let is_empty = !find_empty(target, described.as_slice())?.is_empty();
+            let is_empty = match described.as_ref().filter(|table| has_foreign_partition(table)) {
+                Some(table) => count_stored_rows(table, target)? == 0,
+                None => !find_empty(target, described.as_slice())?.is_empty(),
+            };
             target.execute("SET LOCAL search_path = ''")?;
             if !is_empty {
                 return Err(Error::stop(
@@ -199,7 +216,7 @@ impl OwnRows<'_> {
                 .filter(|table| table.dialect.stores_rows_in_relation());
             match table {
                 Some(table) if target.holds(bind!(is_small, partition, MAX_COUNTED_BYTES))? => {
-                    let rows = count_rows(&table, target)?;
+                    let rows = count_stored_rows(&table, target)?;
                     let taken = roots.iter().map(|&root| (root, Growth::by(-(rows as i64))));
                     target.execute(row_counts::grow(
                         slot,

@@ -21,13 +21,14 @@ use rustc_hash::FxHashSet;
 use super::before::{self, Before};
 use super::columns::Columns;
 use super::command::Command;
+use super::correcting::OutcomeCheck;
 use super::own_rows::OwnRows;
 use super::run::Runner;
 use super::set_aside::SetAside;
 use super::{copies, outcome, own_objects};
 use crate::pg::{Connection, Transaction};
 use crate::source::Unpublished;
-use crate::store::{SubscriptionRow, row_counts, table_sync, tables};
+use crate::store::{SubscriptionRow, drift, refreshes, row_counts, table_sync, tables};
 use crate::target::emptying::empty_each;
 use crate::target::{read_names, replacement};
 
@@ -69,6 +70,7 @@ pub struct DdlReplay<'a> {
     /// The tables whose copy, if they had one, is void.
     restarted: Vec<SourceOid>,
     has_suspects: bool,
+    has_dropped: bool,
     statements: u64,
     xid: Option<u64>,
 }
@@ -92,6 +94,7 @@ impl<'a> DdlReplay<'a> {
             done: FxHashSet::default(),
             restarted: Vec::new(),
             has_suspects: false,
+            has_dropped: false,
             statements: 0,
             xid: None,
         }
@@ -115,7 +118,9 @@ impl<'a> DdlReplay<'a> {
         if !self.restarted.is_empty() {
             table_sync::discard(target, slot, &self.restarted)?;
         }
-        target.execute(row_counts::removal_of_dropped(slot))?;
+        if self.has_dropped {
+            target.execute(row_counts::removal_of_dropped(slot))?;
+        }
         SubscriptionRow::count_statements(target, slot, self.statements)
     }
 
@@ -158,7 +163,10 @@ impl<'a> DdlReplay<'a> {
             return Ok(None);
         }
         self.xid = Some(command.xid);
-        self.replay_new(command, target).map_err(|error| {
+        let replayed = self.replay_new(command, target);
+        let replayed =
+            replayed.and_then(|need| self.note_for_later(command, target).map(|()| need));
+        replayed.map_err(|error| {
             if !error.is_fatal() {
                 return error;
             }
@@ -181,6 +189,22 @@ impl<'a> DdlReplay<'a> {
         })
     }
 
+    /// Stores what the work beside the stream has to know of a statement.
+    fn note_for_later(&self, command: &Command, target: &mut Transaction) -> Result<()> {
+        let slot = self.setup.slot;
+        if let Some((index, table)) = command.facts.index.as_ref().zip(command.facts.tables.first())
+        {
+            drift::add_known_index(target, slot, &drift::index_key(table.oid, index))?;
+        }
+        match command.refreshed_view().filter(|_| !self.setup.skipped.contains(&command.number)) {
+            Some(view) if command.kind.has_no_data => refreshes::withdraw(target, slot, view),
+            Some(view) => {
+                refreshes::request(target, slot, view, self.lsn, command.kind.is_concurrent)
+            }
+            None => Ok(()),
+        }
+    }
+
     fn replay_new(
         &mut self,
         command: &Command,
@@ -193,6 +217,14 @@ impl<'a> DdlReplay<'a> {
         let is_skipped = self.setup.skipped.contains(&command.number);
         let sql = if is_skipped { None } else { command.sql(options, self.schema_of(command))? };
         if sql.is_none() && !is_skipped {
+            return Ok(None);
+        }
+        if let Some(schema) = outcome::absent_schema(command, target)? {
+            self.transition.note(Notice::Warning(format!(
+                "left out {} in schema {}, which the target does not have",
+                command.tag,
+                sql::pretty(&schema)
+            )));
             return Ok(None);
         }
         for (table, name, is_concerned) in before::tables_named(command) {
@@ -227,6 +259,8 @@ impl<'a> DdlReplay<'a> {
         own_objects::check(&runner, &sql, &replicated, target)?;
         self.own_rows().check_dropped_rows(command, target)?;
         self.own_rows().count_moved_rows(command, &before, target)?;
+        let trusts_recent = self.setup.skipped.is_empty();
+        let check = OutcomeCheck::begin(&runner, trusts_recent, target)?;
         let mut set_aside = SetAside::default();
         while let Err(error) = runner.run(&sql, target)? {
             if !self.setup.has_whole_schema {
@@ -260,8 +294,18 @@ impl<'a> DdlReplay<'a> {
                     continue;
                 }
             }
+            // The typed text may need what only its session had, but no definition helps against rows or a name that is taken.
+            let may_help = error
+                .sqlstate()
+                .is_some_and(|state| !state.is_in_class("23") && !state.means_duplicate());
+            if let Some(check) = check.as_ref().filter(|_| may_help)
+                && check.build_instead(target)?
+            {
+                break;
+            }
             return Err(self.blame_gaps(runner.explain(error, &sql, target), &before));
         }
+        check.map_or(Ok(()), |check| check.finish(target))?;
         let had_no_rows = !set_aside.is_empty();
         set_aside.put_back(target)?;
         self.take_outcome(command, &before, had_no_rows, target).map(|()| None)
@@ -340,7 +384,12 @@ impl<'a> DdlReplay<'a> {
     /// Keeps the names of the source's columns in each record, by which the target's own are known.
     fn follow_columns(&mut self, command: &Command, before: &Columns, after: &Columns) {
         let mut changes = Vec::new();
-        for record in self.tables().records() {
+        let altered = before.tables();
+        let is_touched = |record: &&TableRecord| {
+            record.target.is_some_and(|table| altered.contains(&table))
+                || command.facts.tables.iter().any(|table| table.oid == record.oid())
+        };
+        for record in self.tables().records().iter().filter(is_touched) {
             let Some(table) = record.target else { continue };
             let described = command.facts.tables.iter().filter(|table| table.oid == record.oid());
             let changed = described.flat_map(|table| &table.columns).map(|column| &column.name);
@@ -375,6 +424,7 @@ impl<'a> DdlReplay<'a> {
             facts.tables.iter().filter(|table| !table.is_logged).map(|table| table.oid).collect();
         self.happened(DdlEvent::SetUnlogged(&unlogged));
         self.happened(DdlEvent::Dropped(&dropped));
+        self.has_dropped |= !dropped.is_empty();
         self.restarted.extend(dropped);
         for table in facts.tables.iter().filter(|table| table.is_created && table.is_logged) {
             self.add(table.oid, &table.name, Some(self.lsn), target)?;
@@ -384,8 +434,12 @@ impl<'a> DdlReplay<'a> {
             let parents: Vec<SourceOid> = facts.tables.iter().map(|table| table.oid).collect();
             self.happened(DdlEvent::PartitionMoved { family: &family, parents: &parents });
         }
-        if command.statement.is_none() || kind.renames || kind.sets_schema {
-            self.follow_names(target)?;
+        let moves_many = ["ALTER SCHEMA", "ALTER EXTENSION"].contains(&command.tag.as_str());
+        if command.statement.is_none() || kind.renames_object || kind.sets_schema {
+            let named =
+                facts.tables.iter().filter_map(|table| self.tables().get(table.oid)?.target);
+            let moved = if moves_many { self.tables().targets() } else { named.collect() };
+            self.follow_names(&moved, target)?;
         }
         // Another table may take a name in a later transaction than the one that freed it.
         for table in facts
@@ -406,13 +460,9 @@ impl<'a> DdlReplay<'a> {
         Ok(())
     }
 
-    fn follow_names(&mut self, target: &mut Transaction) -> Result<()> {
+    fn follow_names(&mut self, moved: &[TargetOid], target: &mut Transaction) -> Result<()> {
         let before = self.tables().clone();
-        self.happened(DdlEvent::Renamed(read_names(
-            target,
-            std::iter::empty(),
-            &before.targets(),
-        )?));
+        self.happened(DdlEvent::Renamed(read_names(target, std::iter::empty(), moved)?));
         for record in before.published() {
             let Some(table) = record.target else { continue };
             let name = self.tables().names().name_of(table);

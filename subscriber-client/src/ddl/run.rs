@@ -2,14 +2,15 @@
 
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::lexer;
 use pgmi_core::model::oid::RoleOid;
 use pgmi_core::model::options::SchemaOptions;
 use pgmi_core::model::query::{Json, Query};
-use pgmi_core::model::sql::{self, ident, pretty};
+use pgmi_core::model::sql::{self, ident, literal, pretty};
 use pgmi_core::sql::refusal_of_no_owner;
 
 use super::command::Command;
-use super::{names, triggers};
+use super::{adapt, names, stand_ins, triggers};
 use crate::pg::default_privileges::Exchange;
 use crate::pg::{Transaction, restricted};
 use crate::schema::execute::validate_later;
@@ -73,6 +74,18 @@ impl Runner<'_> {
             log::warn!("the target gets its default version of an extension: {error}");
             return self.attempt(&typed.text, target);
         }
+        // Until the cutover, a sequence on the target stays where it began, which its new bounds may not allow.
+        let positions = &self.command.facts.outcome.positions;
+        if error.sqlstate() == Some(SqlState::INVALID_PARAMETER_VALUE) && !positions.is_empty() {
+            let restarts = positions
+                .iter()
+                .map(|(name, value)| format!("ALTER SEQUENCE {name} RESTART WITH {value};"));
+            let restarts: String = restarts.collect();
+            return target.attempt(|target| {
+                self.run_definitions(&restarts, target)?;
+                self.execute(sql, target)
+            });
+        }
         if error.sqlstate() == Some(SqlState::FOREIGN_KEY_VIOLATION) && tag == "ALTER TABLE" {
             // A VALIDATE on its own has nothing else to do.
             let only_validates =
@@ -82,6 +95,30 @@ impl Runner<'_> {
             }
         }
         Ok(Err(error))
+    }
+
+    /// Runs statements that the source's server has printed, with no more rights than this statement had.
+    pub fn run_definitions(&self, statements: &str, target: &mut Transaction) -> Result<()> {
+        self.run_definitions_in(&[], statements, target)
+    }
+
+    /// The same, with these schemas on the `search_path`.
+    fn run_definitions_in(
+        &self,
+        path: &[&str],
+        statements: &str,
+        target: &mut Transaction,
+    ) -> Result<()> {
+        for statement in lexer::split(statements, true)
+            .ok_or_else(|| Error::unexpected("a definition has no end"))?
+        {
+            let is_filled = statement.starts_with("create materialized");
+            let sql =
+                if is_filled { adapt::with_no_data(&statement) } else { statement.text.clone() };
+            let command = self.command.for_definition(statement, path);
+            Runner { command: &command, ..*self }.run(&sql, target)??;
+        }
+        Ok(())
     }
 
     /// Runs the statement, has `look` see its outcome, and undoes it. `None` if it fails.
@@ -174,7 +211,16 @@ impl Runner<'_> {
 
     fn execute_as(&self, role: StatementRole, sql: &str, target: &mut Transaction) -> Result<()> {
         let session = &self.command.session;
-        let path = session.path.iter().filter(|schema| !schema.starts_with("pg_temp"));
+        let outcome = &self.command.facts.outcome;
+        let path =
+            session.path.iter().map(String::as_str).filter(|schema| !schema.starts_with("pg_temp"));
+        let path = path.chain(outcome.temporary.first().map(|_| stand_ins::SCHEMA));
+        // The role sets these itself, since one of them may be a setting of the target's that it has no right to.
+        let custom = outcome.settings.iter().filter(|(name, _)| !name.starts_with("pgmi"));
+        let custom = custom.map(|(name, value)| {
+            format!("SELECT pg_catalog.set_config({}, {}, true)", literal(name), literal(value))
+        });
+        let statements: Vec<String> = custom.chain([sql.to_owned()]).collect();
         let settings = [
             // Without the source's tablespace, an object goes to the database's default.
             bind!(
@@ -183,19 +229,25 @@ impl Runner<'_> {
                 Json(&session.settings)
             ),
             bind!(
-                "SELECT set_config('search_path', $1, true), set_config('role', $2, true)",
-                sql::list(path.map(|schema| ident(schema))),
+                // The source has checked a function's body, which may name what only its session had.
+                "SELECT set_config('check_function_bodies', 'off', true), set_config('search_path', $1, true), set_config('role', $2, true)",
+                sql::list(path.map(ident)),
                 if let StatementRole::Trusted(name) = role { name } else { "none" }
             ),
         ];
         let queries: Vec<Query> = match role {
             // The extended protocol runs no more than one statement.
             StatementRole::Trusted(_) => {
-                settings.into_iter().chain([sql.into(), "SET LOCAL role = none".into()]).collect()
+                let statements = statements.iter().map(Query::from);
+                settings
+                    .into_iter()
+                    .chain(statements)
+                    .chain(["SET LOCAL role = none".into()])
+                    .collect()
             }
             StatementRole::Untrusted(role) => {
                 // The settings come last, since they can change how pgmi's own statements are read.
-                let mut queries = restricted::queries(role, &[sql.to_owned()]);
+                let mut queries = restricted::queries(role, &statements);
                 let entry = queries.pop();
                 queries.into_iter().chain(settings).chain(entry).collect()
             }
@@ -220,11 +272,16 @@ impl Runner<'_> {
         if let Some([before, _]) = around {
             target.execute(before)?;
         }
-        self.execute_as_its_role(sql, target)?;
+        let define = |definition: &str, target: &mut Transaction| {
+            self.run_definitions_in(&[stand_ins::SCHEMA], definition, target)
+        };
+        stand_ins::around(self.command, self.options.no_owner, target, define, |target| {
+            self.execute_as_its_role(sql, target)?;
+            target.fix_settings()
+        })?;
         if let Some([_, after]) = around {
             target.execute(after)?;
         }
-        target.fix_settings()?;
         if !exchange.after.is_empty() {
             target.execute(&exchange.after)?;
         }

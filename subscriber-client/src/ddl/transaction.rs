@@ -50,14 +50,14 @@ fn from_hex(text: &[u8]) -> Result<Vec<u8>> {
 /// For each change to the log, the entries of its rows that were not rolled back.
 fn read_log(transaction: &SourceTransaction, log: SourceOid) -> Result<VecDeque<Vec<LogEntry>>> {
     let mut gatherer = Gatherer::default();
-    let mut all = VecDeque::new();
+    let mut all = VecDeque::<Vec<LogEntry>>::new();
     for change in transaction.spool.changes() {
         let change = change?;
         if !is_of(&change, log) {
             continue;
         }
         let mut rows = change.decode()?;
-        let mut entries = Vec::new();
+        all.push_back(Vec::new());
         rows.retain_owners(|xid| transaction.commit.keeps(xid));
         for (_, row) in rows.iter().filter(|(operation, _)| *operation == Operation::Insert) {
             let Some(Cell::Value(json)) = row.cells().nth(2) else {
@@ -77,14 +77,35 @@ fn read_log(transaction: &SourceTransaction, log: SourceOid) -> Result<VecDeque<
                 )
             })?;
             match event {
-                LogEvent::ExtensionStart => entries.push(LogEntry::ExtensionStart),
-                event => entries
-                    .extend(gatherer.push(event).map(|command| LogEntry::Command(command.into()))),
+                LogEvent::ExtensionStart => add(LogEntry::ExtensionStart, 0, &mut all),
+                event => {
+                    if let Some(command) = gatherer.push(event) {
+                        let followers = command.followers;
+                        add(LogEntry::Command(command.into()), followers, &mut all);
+                    }
+                }
             }
         }
-        all.push_back(entries);
     }
     Ok(all)
+}
+
+/// Puts an entry before this many of the last commands.
+fn add(entry: LogEntry, followers: u32, all: &mut VecDeque<Vec<LogEntry>>) {
+    let commands = all.iter().enumerate().rev().flat_map(|(change, entries)| {
+        let commands = entries
+            .iter()
+            .enumerate()
+            .rev()
+            .filter(|(_, entry)| matches!(entry, LogEntry::Command(_)));
+        commands.map(move |(index, _)| (change, index))
+    });
+    match commands.take(followers as usize).last() {
+        Some((change, index)) => all[change].insert(index, entry),
+        None => {
+            all.back_mut().into_iter().zip([entry]).for_each(|(entries, entry)| entries.push(entry))
+        }
+    }
 }
 
 impl DdlTransaction<'_, '_> {

@@ -53,6 +53,8 @@ pub struct Connection {
     open_syncs: usize,
     shortest_round_trip: Duration,
     deadline: Option<Instant>,
+    /// The names that `prepare_unless_done` has used.
+    prepared: Vec<String>,
 }
 
 impl Connection {
@@ -71,6 +73,7 @@ impl Connection {
             open_syncs: 0,
             shortest_round_trip: Duration::MAX,
             deadline: None,
+            prepared: Vec::new(),
         }
     }
 
@@ -224,6 +227,15 @@ impl Connection {
         self.enter_pipeline()?;
         queries.into_iter().try_for_each(|query| self.send(&query))?;
         self.sync()
+    }
+
+    /// Prepares a statement for EXECUTE. `rest` gives what follows its name in PREPARE.
+    pub fn prepare_unless_done(&mut self, name: &str, rest: impl FnOnce() -> String) -> Result<()> {
+        if !self.prepared.iter().any(|known| known == name) {
+            self.execute(&format!("PREPARE {name} {}", rest()))?;
+            self.prepared.push(name.to_owned());
+        }
+        Ok(())
     }
 
     /// Returns the last statement's reply.

@@ -3,7 +3,13 @@ SELECT attnum, attacl, attislocal AS is_local, attnotnull AS is_required, parts.
     concat_ws(' ', name, type, generation, 'DEFAULT ' || expression, identity, CASE WHEN attnotnull THEN 'NOT NULL' END) AS definition,
     CASE WHEN atthasmissing THEN (attmissingval::text::text[])[1] END AS old_rows_value
 FROM pg_attribute, LATERAL (
-    SELECT (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE atthasdef AND adrelid = attrelid AND adnum = attnum) AS stored OFFSET 0
+    -- A default that needs one of this session's temporary objects goes when the session ends.
+    SELECT (
+        SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef d WHERE atthasdef AND adrelid = attrelid AND adnum = attnum
+            AND (pg_my_temp_schema() = 0 OR NOT EXISTS (
+                SELECT FROM pg_depend WHERE classid = d.tableoid AND objid = d.oid AND deptype = 'n'
+                    AND (pg_identify_object(refclassid, refobjid, 0)).schema ~ '^pg_temp' OFFSET 0))
+    ) AS stored OFFSET 0
 ) AS attrdef, LATERAL (
     SELECT quote_ident(attname) AS name, format_type(atttypid, atttypmod) AS type_name,
         concat(format_type(atttypid, atttypmod), (

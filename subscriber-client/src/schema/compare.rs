@@ -2,18 +2,18 @@
 //!
 //! Both servers describe their objects by the same queries, so this needs no pg_dump.
 
-use pgmi_core::bind;
 use pgmi_core::model::error::Result;
+use pgmi_core::model::fact::{Fact, has_same_words};
 use pgmi_core::model::name_map::NameMap;
 use pgmi_core::model::options::SchemaOptions;
-use pgmi_core::model::query::{Json, Query};
-use pgmi_core::model::settings::INDEX_SCANS_ONLY;
 use pgmi_core::model::sql::{self, TableName};
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::Deserialize;
 
-use super::column::COLUMNS;
+use super::facts::{self, Chosen};
 use crate::pg::{Begin, Connection};
+
+/// Stands where no statement of pgmi's can make an object.
+const BY_HAND: &str = "-- what pg_dump prints for it";
 
 /// Copied, each of these could shut every session out of the target, or make it read-only.
 const UNCOPIED_SETTINGS: [&str; 5] = [
@@ -29,27 +29,6 @@ pub enum Subject {
     /// Its settings, owner, grants and comment, and the owner and grants of schema public.
     Database,
     Objects,
-}
-
-/// A row of the `facts_of_*.sql` queries.
-#[derive(Deserialize)]
-struct Fact {
-    kind: String,
-    name: String,
-    /// The `key` of the object that it is part of.
-    parent: Option<String>,
-    definition: String,
-    /// Where it differs, the object has to be dropped and created again.
-    shape: Option<String>,
-    create: String,
-    /// `None` if it does no harm that only the target has it.
-    drop: Option<String>,
-    /// For a definition that differs: the target's `undo`, then the source's `redo`. They stand in for
-    /// `drop` and `create`.
-    undo: Option<String>,
-    redo: Option<String>,
-    /// It comes from how the server or pgmi's role was set up, or from a failed statement, and not from the application.
-    is_default: bool,
 }
 
 /// When `--copy-schema` carries a property of the database over.
@@ -77,75 +56,60 @@ pub struct Difference {
     pub is_only_on_target: bool,
     /// The target lacks it, and nothing that both have behaves differently for that.
     pub is_separate: bool,
+    kind: String,
+    parent: Option<String>,
 }
 
-impl Fact {
-    fn key(&self) -> String {
-        format!("{} {}", self.kind, self.name)
+impl Difference {
+    /// Whether the target lacks the source's mark. CLUSTER sets that with no event trigger.
+    pub fn is_cluster_mark(&self) -> bool {
+        self.kind == "CLUSTER mark" && !self.is_only_on_target
     }
 
-    fn is_grant_to_all(&self) -> bool {
-        self.kind == "grants" && self.name.ends_with(" to PUBLIC")
+    /// A target may have objects of its own. But a policy of its own shows other rows than the source does.
+    pub fn makes_target_wrong(&self) -> bool {
+        !self.is_only_on_target || self.kind == "policy"
     }
 
-    /// Whether it is neither a part of another object nor a setting. A plain index changes no result.
-    fn stands_alone(&self) -> bool {
-        match self.kind.as_str() {
-            "index" => !self.definition.starts_with("CREATE UNIQUE"),
-            "setting" | "grants" | "owner" => false,
-            _ => self.parent.is_none(),
-        }
-    }
-
-    fn is_partition(&self) -> bool {
-        self.shape.as_deref() == Some("partition")
-    }
-
-    fn shown(&self) -> String {
-        match self.kind.as_str() {
-            _ if self.is_partition() => format!("partition {}", self.name),
-            "grants" | "owner" | "comment" | "state" | "DEFAULT" | "setting" => {
-                format!("the {}", self.key())
-            }
-            _ => self.key(),
-        }
+    /// The table that it is in, as SQL writes its name.
+    pub fn table(&self) -> Option<&str> {
+        let parent = self.parent.as_deref()?;
+        parent.strip_prefix("table ").or(parent.strip_prefix("materialized view "))
     }
 }
 
-fn facts(
+fn is_grant_to_all(fact: &Fact) -> bool {
+    fact.kind == "grants" && fact.name.ends_with(" to PUBLIC")
+}
+
+/// Whether it is neither a part of another object nor a setting. A plain index changes no result.
+fn stands_alone(fact: &Fact) -> bool {
+    match fact.kind.as_str() {
+        "index" => !fact.definition.starts_with("CREATE UNIQUE"),
+        "setting" | "grants" | "owner" => false,
+        "comment" | "CLUSTER mark" | "statistics object" | "statistics target" => true,
+        _ => fact.parent.is_none(),
+    }
+}
+
+/// `database` is the name of the target's.
+fn read_facts(
     subject: Subject,
     options: SchemaOptions,
     database: &str,
     server: &mut Connection,
 ) -> Result<Vec<Fact>> {
-    let own = match subject {
-        Subject::Database => format!(
-            include_str!("facts_of_database.sql"),
-            is_of_database_owner = server.capabilities().gives_public_schema_to_database_owner
-        ),
-        Subject::Objects => format!(include_str!("facts_of_objects.sql"), columns = COLUMNS),
+    let mut facts = match subject {
+        Subject::Database => facts::of_database(database, server)?,
+        Subject::Objects => {
+            let mut server = server.begin()?;
+            // Printing a definition waits for its table's lock.
+            server.execute("SELECT set_config('lock_timeout', '10s', true) WHERE current_setting('lock_timeout') = '0'")?;
+            Chosen::all(&mut server)?.facts(None, &mut server)?
+        }
     };
-    let query = bind!(
-        own + include_str!("facts_of_grants.sql"),
-        database,
-        !options.no_owner,
-        !options.no_acl
-    );
-    read_facts(query, "", server)
-}
-
-/// Names print without their schema if that is on the `path`.
-fn read_facts(query: Query, path: &str, server: &mut Connection) -> Result<Vec<Fact>> {
-    // Printing a definition waits for its table's lock.
-    let settings = bind!(
-        "SELECT set_config('lock_timeout', '10s', true), set_config('search_path', $1, true)",
-        path
-    );
-    server
-        .run_all([INDEX_SCANS_ONLY.into(), settings, query.rows_as_json()])?
-        .pop()
-        .unwrap_or_default()
-        .json()
+    facts.retain(|fact| fact.counts_under(options));
+    Ok(facts)
 }
 
 /// Under `--map`, the target may hold much else, and definitions name other schemas. So only these tables are
@@ -166,8 +130,7 @@ pub fn differences_of_mapped(
     };
     let read = |own: &NameMap, server: &mut Connection| {
         let names = tables.iter().map(|table| serde_json::json!({ "own": own.apply(table).quoted(), "label": map.apply(table).to_string() }));
-        let query = format!(include_str!("facts_of_mapped_tables.sql"), columns = COLUMNS);
-        read_facts(bind!(query, Json(names.collect::<Vec<_>>())), &path_under(own), server)
+        facts::of_mapped_tables(names.collect(), &path_under(own), server)
     };
     let wanted = read(&NameMap::default(), source)?;
     let present = read(map, target)?;
@@ -188,8 +151,8 @@ pub fn differences(
 ) -> Result<Vec<Difference>> {
     let reply = target.query("SELECT current_database(), quote_ident(current_user)")?;
     let (database, user): (String, String) = (reply.get(0)?, reply.get(1)?);
-    let wanted = facts(subject, options, &database, source)?;
-    let present = facts(subject, options, &database, target)?;
+    let wanted = read_facts(subject, options, &database, source)?;
+    let present = read_facts(subject, options, &database, target)?;
     let mut differences = compare(&wanted, &present, &user, options.is_way_back, target)?;
     let [on_source, on_target] =
         [&wanted, &present].map(|facts| facts.iter().map(Fact::key).collect::<FxHashSet<String>>());
@@ -238,12 +201,21 @@ fn compare(
     {
         let twin = on_target.get(&fact.key());
         let is_new = |parent: &String| !on_target.contains_key(parent);
-        let comes_with_parent = matches!(fact.kind.as_str(), "column" | "NOT NULL" | "DEFAULT")
-            || fact.is_grant_to_all() && fact.name.starts_with("on function ");
+        let comes_with_parent = matches!(
+            fact.kind.as_str(),
+            "column"
+                | "generation"
+                | "NOT NULL"
+                | "DEFAULT"
+                | "partition key"
+                | "inheritance"
+                | "persistence"
+        ) || is_grant_to_all(fact) && fact.name.starts_with("on function ");
         let is_alike = match twin {
             // These two are what the cutover in the other direction has accepted.
             _ if is_way_back && fact.is_default => true,
             Some(twin) if is_way_back && twin.is_default && twin.kind == "owner" => true,
+            None if fact.is_optional() => true,
             None => {
                 fact.parent.as_ref().is_some_and(is_new)
                     && (comes_with_parent || fact.kind == "owner" && fact.definition == user)
@@ -256,7 +228,7 @@ fn compare(
         };
         if !is_alike {
             let is_separate =
-                twin.is_none() && (fact.parent.as_ref().is_some_and(is_new) || fact.stands_alone());
+                twin.is_none() && (fact.parent.as_ref().is_some_and(is_new) || stands_alone(fact));
             differences.push(Difference { is_separate, ..unlike(fact, twin.copied(), user) });
         }
     }
@@ -271,13 +243,15 @@ fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Di
         object: fact.shown(),
         what: format!("only the target has {}{rows}", fact.shown()),
         statements: drop.to_owned(),
-        carry: if fact.is_grant_to_all() {
+        carry: if is_grant_to_all(fact) {
             to_all(None, Some(fact), drop)
         } else {
             CopyStage::Nothing
         },
         is_only_on_target: true,
         is_separate: false,
+        kind: fact.kind.clone(),
+        parent: fact.parent.clone(),
     })
 }
 
@@ -297,12 +271,12 @@ fn to_all(wanted: Option<&Fact>, present: Option<&Fact>, whole: &str) -> CopySta
 /// `twin` is the target's object of that name. `user` is pgmi's role there.
 fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
     let object = fact.shown();
-    let create = fact.create.clone();
+    let create = fact.create.clone().unwrap_or(BY_HAND.to_owned());
     let Some(twin) = twin else {
         let setting = fact.name.split(' ').next().unwrap_or_default().to_lowercase();
         let is_copied = fact.kind != "setting" || !UNCOPIED_SETTINGS.contains(&setting.as_str());
         let carry = match is_copied {
-            _ if fact.is_grant_to_all() => to_all(Some(fact), None, &create),
+            _ if is_grant_to_all(fact) => to_all(Some(fact), None, &create),
             true => CopyStage::First(create.clone()),
             false => CopyStage::LeftToUser,
         };
@@ -313,14 +287,13 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
             carry,
             is_only_on_target: false,
             is_separate: false,
+            kind: fact.kind.clone(),
+            parent: fact.parent.clone(),
         };
     };
-    let can_alter = fact.shape == twin.shape || fact.is_partition() || twin.is_partition();
-    let undo = twin.undo.as_ref().filter(|_| can_alter).or(twin.drop.as_ref());
-    let redo = fact.redo.as_ref().filter(|_| can_alter).unwrap_or(&create);
-    let statements = format!("{} {redo}", undo.map_or("", String::as_str)).trim().to_owned();
+    let statements = fact.in_place_of(twin).unwrap_or(BY_HAND.to_owned());
     let carry = match fact.kind.as_str() {
-        _ if fact.is_grant_to_all() => to_all(Some(fact), Some(twin), &statements),
+        _ if is_grant_to_all(fact) => to_all(Some(fact), Some(twin), &statements),
         "grants" => CopyStage::First(create),
         "owner" if fact.name == "of schema public" => CopyStage::First(statements.clone()),
         // A database that was made for another role keeps it.
@@ -334,6 +307,8 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
         carry,
         is_only_on_target: false,
         is_separate: false,
+        kind: fact.kind.clone(),
+        parent: fact.parent.clone(),
     }
 }
 
@@ -342,7 +317,7 @@ fn prints_alike(fact: &Fact, twin: &Fact, target: &mut Connection) -> Result<boo
     let (Some((options, query)), Some((own_options, own)), "view" | "materialized view") =
         (fact.definition.split_once('\n'), twin.definition.split_once('\n'), fact.kind.as_str())
     else {
-        return Ok(has_same_words(&fact.kind, &fact.definition, &twin.definition));
+        return Ok(fact.reads_like(twin));
     };
     let mut target = target.begin()?;
     let printed = target.query(&format!(
@@ -354,56 +329,4 @@ fn prints_alike(fact: &Fact, twin: &Fact, target: &mut Connection) -> Result<boo
             Err(error) if error.is_fatal() => has_same_words("rule", query, own),
             Err(error) => return Err(error),
         })
-}
-
-fn has_same_words(kind: &str, one: &str, other: &str) -> bool {
-    // A restore moves the cast of `varchar IN (...)` from the array to its elements.
-    let [one, other] = [one, other].map(|text| text.replace("::text[]", "").replace("::text", ""));
-    let has_sql_body = one.contains("\nBEGIN ATOMIC\n") || one.contains("\nRETURN ");
-    match kind {
-        "constraint" | "index" | "trigger" => one == other,
-        // From 16 on, a query of one table prints its columns without the table's name.
-        "rule" | "policy" => unqualified(&one).eq(unqualified(&other)),
-        // The server prints such a body only with all its parentheses.
-        "function" if has_sql_body => {
-            let [one, other] = [one, other]
-                .map(|text| unqualified(&text).collect::<String>().replace(['(', ')'], ""));
-            one == other
-        }
-        _ => false,
-    }
-}
-
-/// The words of a definition, each without what stands before its last dot.
-fn unqualified(definition: &str) -> impl Iterator<Item = &str> {
-    let words = definition.split_inclusive(|c: char| !(c.is_alphanumeric() || "_.\"".contains(c)));
-    words.filter_map(|word| word.rsplit('.').next()).map(str::trim).filter(|word| !word.is_empty())
-}
-
-#[cfg(test)]
-mod tests {
-
-    #[test]
-    fn only_what_a_restore_or_a_version_changes_is_no_difference() {
-        for (kind, one, other, is_same) in [
-            (
-                "constraint",
-                "v::text = ANY (ARRAY['a'::character varying]::text[])",
-                "v::text = ANY (ARRAY['a'::character varying::text])",
-                true,
-            ),
-            ("constraint", "(a OR b) AND c", "a OR b AND c", false),
-            ("index", "ON a.t (x)", "ON b.t (x)", false),
-            (
-                "policy",
-                "USING (id IN (SELECT u.id FROM u))",
-                "USING (id IN (SELECT id FROM u))",
-                true,
-            ),
-            ("function", "AS $$ SELECT a.x $$", "AS $$ SELECT b.x $$", false),
-            ("column", "text", "text[]", false),
-        ] {
-            assert_eq!(super::has_same_words(kind, one, other), is_same, "{one}");
-        }
-    }
 }

@@ -279,12 +279,14 @@ pub fn validate_later(error: &Error, slot: &str, target: &mut Transaction) -> Re
          or being copied; it is validated once the copies are done, if its rows allow that",
         pretty(&name)
     );
-    let keys = "SELECT json_build_array(oid::int8, conrelid::int8) FROM pg_constraint WHERE conname = $1 AND contype = 'f' AND NOT convalidated \
+    let keys = "SELECT json_build_array(oid::int8, conrelid::int8, confrelid::int8) FROM pg_constraint WHERE conname = $1 AND contype = 'f' AND NOT convalidated \
                 AND conparentid = 0 ORDER BY age(xmin) LIMIT 1";
-    for (oid, table) in target.column::<(u32, u32)>(bind!(keys, name))? {
+    for (oid, table, referenced) in target.column::<(u32, u32, u32)>(bind!(keys, name))? {
+        // A partition that is detached meanwhile keeps a key of its own, which was made after this one.
         let block = format!(
-            "BEGIN EXECUTE coalesce((SELECT format('ALTER TABLE %s VALIDATE CONSTRAINT %I', conrelid::regclass, conname) \
-             FROM pg_constraint WHERE oid = {oid} OR conrelid = {table} AND conname = {} LIMIT 1), ''); END",
+            "BEGIN EXECUTE coalesce((SELECT string_agg(format('ALTER TABLE %s VALIDATE CONSTRAINT %I;', conrelid::regclass, conname), ' ') \
+             FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 \
+             AND (oid = {oid} OR conname = {} AND (conrelid = {table} OR confrelid = {referenced} AND oid > {oid}))), ''); END",
             literal(&name)
         );
         let object = SchemaObject {

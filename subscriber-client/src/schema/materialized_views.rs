@@ -14,7 +14,7 @@ use pgmi_core::sql::refusal_of_author;
 use serde::Deserialize;
 
 use super::explain::NAME_NOT_FOUND;
-use crate::pg::{Begin, Connection, Transaction};
+use crate::pg::{Begin, Connection, Server, Transaction};
 
 #[derive(Deserialize)]
 struct View {
@@ -70,13 +70,13 @@ pub fn refresh_all(
         in_order(
             needed,
             spare,
-            |view| target.attempt(|target| refresh(view, target))?.map(|_| Vec::new()),
+            |view| target.attempt(|target| refresh(view, false, target))?.map(|_| Vec::new()),
             |_| {},
         )?;
     } else {
         let refresh_one = |view: &str| {
             let mut target = target.begin()?;
-            let read = refresh(view, &mut target)?;
+            let read = refresh(view, false, &mut target)?;
             target.commit().map(|()| read)
         };
         for view in in_order(needed, spare, refresh_one, report)?
@@ -93,6 +93,61 @@ pub fn refresh_all(
     let populated = names(|view| view.is_populated);
     missing.retain(|view| populated.contains(view));
     Ok(Refreshed { views, missing })
+}
+
+/// The views that cannot be read on the target, although they can on the source.
+pub fn left_empty(source: &Server, target: &mut Connection) -> Result<Vec<String>> {
+    const NAMES: &str = "SELECT oid::regclass FROM pg_class WHERE relkind = 'm' AND relispopulated = $1 ORDER BY oid";
+    let mut empty: Vec<String> = target.column(bind!(NAMES, false))?;
+    if !empty.is_empty() {
+        let filled: Vec<String> = source.connect()?.column(bind!(NAMES, true))?;
+        empty.retain(|view| filled.contains(view));
+    }
+    Ok(empty)
+}
+
+/// Refreshes each of these views in a transaction of its own, after those that it reads. The flag asks for CONCURRENTLY.
+/// `on_end` gets each one's outcome, and the others go on after a failure that is the view's own.
+pub fn refresh_each(
+    views: &[(String, bool)],
+    target: &mut Connection,
+    mut on_end: impl FnMut(&str, Result<()>, &mut Connection) -> Result<()>,
+) -> Result<()> {
+    let mut waiting: VecDeque<&(String, bool)> = views.iter().collect();
+    let mut put_back = 0;
+    while let Some(next @ (view, is_concurrent)) = waiting.pop_front() {
+        let mut refresh_one = || {
+            check_authors(std::slice::from_ref(view), target)?;
+            let is_filled = "(SELECT relispopulated FROM pg_class WHERE oid = $1::regclass)";
+            let is_concurrent = *is_concurrent && target.holds(bind!(is_filled, view))?;
+            let mut target = target.begin()?;
+            let read = refresh(view, is_concurrent, &mut target)?;
+            target.commit().map(|()| read)
+        };
+        let outcome = refresh_one();
+        let comes_too_early = match &outcome {
+            Ok(read) => {
+                read.iter().any(|read| waiting.iter().any(|(other, _)| *other == read.to_string()))
+            }
+            Err(error) => error.sqlstate() == Some(SqlState::NOT_IN_STATE),
+        };
+        match outcome {
+            _ if comes_too_early && put_back < waiting.len() => {
+                waiting.push_back(next);
+                put_back += 1;
+            }
+            Err(error)
+                if !error.is_fatal() || error.sqlstate() == Some(SqlState::QUERY_CANCELED) =>
+            {
+                return Err(error);
+            }
+            outcome => {
+                on_end(view, outcome.map(drop), target)?;
+                put_back = 0;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The server refreshes a view as its owner, which must not lend its rights to another role's function.
@@ -155,7 +210,8 @@ fn in_order(
 }
 
 /// Returns the materialized views that it has read.
-fn refresh(view: &str, target: &mut Transaction) -> Result<Vec<TableName>> {
+fn refresh(view: &str, is_concurrent: bool, target: &mut Transaction) -> Result<Vec<TableName>> {
+    let how = if is_concurrent { "CONCURRENTLY " } else { "" };
     // The view's query may depend on the settings that its users have, and above all its owner.
     let of_owner: Vec<String> = target.column(bind!(
         "SELECT format(', pg_catalog.set_config(%L, %L, true)', key, substr(setting, length(key) + 2)) \
@@ -167,7 +223,7 @@ fn refresh(view: &str, target: &mut Transaction) -> Result<Vec<TableName>> {
         view
     ))?;
     target.execute_without_event_triggers(&format!(
-        "SET LOCAL row_security TO DEFAULT; {}{}; REFRESH MATERIALIZED VIEW {view}; SET LOCAL search_path = ''",
+        "SET LOCAL row_security TO DEFAULT; {}{}; REFRESH MATERIALIZED VIEW {how}{view}; SET LOCAL search_path = ''",
         settings::user_settings(Scope::Transaction),
         of_owner.concat()
     )).map_err(|error| explain(error, view, target))?;

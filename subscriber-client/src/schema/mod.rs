@@ -7,7 +7,8 @@
 //! A script is removed from the state in the transaction that runs it, so none runs twice. The stages come in the order
 //! of `Stage`: tables before their rows, indexes after them, and foreign keys once the stream has passed every snapshot.
 //!
-//! `compare` finds the differences between two schemas. `refusals` and `mismatch` say why a pair of tables cannot work.
+//! `facts` describes objects, and `compare` finds the differences between two schemas.
+//! `refusals` and `mismatch` say why a pair of tables cannot work.
 
 mod archive;
 mod catalog;
@@ -21,6 +22,7 @@ mod dump;
 mod dump_proxy;
 pub mod execute;
 mod explain;
+pub mod facts;
 pub mod locale;
 pub mod materialized_views;
 pub mod mismatch;

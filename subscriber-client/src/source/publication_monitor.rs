@@ -10,7 +10,7 @@ use std::time::Duration;
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, ErrorKind, Result, Side};
 use pgmi_core::model::oid::SourceOid;
-use pgmi_core::model::sql::{TableName, literal};
+use pgmi_core::model::sql::{self, TableName, literal};
 use pgmi_wire::Lsn;
 
 use super::ddl_counter::DdlCounter;
@@ -62,6 +62,8 @@ pub struct Unpublished {
     /// The table, and all below it.
     pub family: Vec<SourceOid>,
     is_unlogged: bool,
+    /// The unlogged tables that its foreign keys lead to, each after those that it refers to itself.
+    unlogged_referenced: Vec<String>,
     /// The fix that publishes it.
     #[serde(skip)]
     pub fix: String,
@@ -135,7 +137,11 @@ impl PublicationMonitor {
         let found: Option<Unpublished> = lock(&self.source).select_one(bind!(
             "SELECT relpersistence = 'u' AS is_unlogged, ARRAY(WITH RECURSIVE family (oid) AS ( \
                  SELECT c.oid UNION ALL SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid) \
-                 SELECT oid::int8 FROM family) AS family \
+                 SELECT oid::int8 FROM family) AS family, \
+                 ARRAY(WITH RECURSIVE referenced (id, path) AS (SELECT c.oid, ARRAY[c.oid] UNION ALL \
+                     SELECT confrelid, path || confrelid FROM referenced JOIN pg_constraint ON conrelid = id JOIN pg_class r ON r.oid = confrelid \
+                     WHERE r.relpersistence = 'u' AND confrelid <> ALL (path)) \
+                 SELECT id::regclass FROM referenced WHERE id <> c.oid GROUP BY id ORDER BY max(cardinality(path)) DESC) AS unlogged_referenced \
              FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relname = $2 AND relkind IN ('r', 'p')",
             name.schema,
             name.name
@@ -152,7 +158,10 @@ impl PublicationMonitor {
         let source = &mut lock(&self.source);
         let statement = match publications.first().filter(|_| !found.is_unlogged) {
             Some(publication) => format!("ALTER PUBLICATION {publication} ADD TABLE {name};"),
-            None => format!("ALTER TABLE {name} SET LOGGED;"),
+            None => {
+                let tables = found.unlogged_referenced.iter().cloned().chain([name.to_string()]);
+                sql::join(tables.map(|table| format!("ALTER TABLE {table} SET LOGGED;")), " ")
+            }
         };
         found.fix = Needs::of([name], source)?.fix(&publications, &statement, source)?;
         Ok(Some(found))

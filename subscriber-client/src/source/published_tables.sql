@@ -71,6 +71,8 @@ WITH RECURSIVE publication AS MATERIALIZED (
     ) AS c
     WHERE (relkind = 'r' OR is_via_root) AND NOT (nspname = {state_schema} AND relname = ANY ({state_tables}))
         AND (nspname, relname) <> ('pgmi_ddl', 'log')
+        -- pg_repack makes and drops these while it rebuilds a table.
+        AND NOT (nspname = 'repack' AND relname ~ '^(log|table)_\d+$')
 ), user_types AS MATERIALIZED (
     SELECT (SELECT sum(hashtextextended(enumlabel, oid::int8)) FROM pg_enum) AS labels, (
         SELECT sum(hashtextextended(concat(attnum, ' ', atttypid), attrelid::int8))

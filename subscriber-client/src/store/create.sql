@@ -25,7 +25,10 @@ CREATE TABLE pgmi.subscription (
     cutover text,                 -- its phase
     cutover_lsn pg_lsn,           -- the drain point, if it had no fence
     id uuid NOT NULL DEFAULT gen_random_uuid(),  -- by which the source knows whose slot it is
-    checked_xid xid8              -- table_state shows every rewrite by a source transaction before this
+    checked_xid xid8,             -- table_state shows every rewrite by a source transaction before this
+    schema_drift text[],          -- how the schemas differed when they were last compared
+    known_indexes text[],         -- the source's valid indexes then, and those that DDL has made since
+    due_refreshes jsonb NOT NULL DEFAULT '{}'    -- the materialized views to refresh, by their OIDs here
 );
 
 -- A table is known by its OID on the source, and tied to one table here.

@@ -17,6 +17,7 @@
 pub mod access;
 pub mod cutover;
 pub mod deferred;
+pub mod drift;
 mod durable;
 mod heartbeat;
 mod locks;
@@ -26,6 +27,7 @@ pub mod pause;
 pub mod prefetch_jobs;
 pub mod prepared;
 pub mod queue;
+pub mod refreshes;
 pub mod reverse;
 pub mod row_counts;
 pub mod schema;

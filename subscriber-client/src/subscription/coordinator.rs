@@ -22,11 +22,13 @@ use pgmi_wire::Lsn;
 
 use super::carryover::Carryover;
 use super::comparisons::{Comparisons, check_all_compared};
+
 use super::new_tables::publish_new_tables;
 use super::schema_copy::{self, DeferredSchema, SchemaMoment};
 use super::setup::{Role, Setup};
 use super::start::Started;
 use super::tracking::{Reached, SchemaTracking};
+use super::upkeep::{Need, Turn, Upkeep};
 use super::{failures, stream, table_checks};
 use crate::apply::{Applier, ApplyOutcome, ApplySetup, CatchUp, DdlLog, Limits, RelationMap};
 use crate::copy::{SourceView, SyncSetup, TableSyncs};
@@ -36,7 +38,9 @@ use crate::preflight::{
     Inspection, ListedTables, check_may_replace, check_no_loop, listing, refusal_to_replace,
 };
 use crate::schema::{check_empty, execute};
-use crate::source::{HeldSnapshot, PublicationMonitor, PublishedTables, SourceInfo, StreamRequest};
+use crate::source::{
+    DdlCounter, HeldSnapshot, PublicationMonitor, PublishedTables, SourceInfo, StreamRequest,
+};
 use crate::store::{
     SubscriptionRow, TargetSession, access, cutover, deferred, queue, table_sync, tables,
 };
@@ -81,6 +85,7 @@ pub(super) struct Coordinator<'a> {
     inspection: Inspection,
     deferred: DeferredSchema,
     comparisons: Comparisons,
+    upkeep: Upkeep,
     syncs: TableSyncs,
     /// The snapshot of a slot that this attempt has made, until the first copies take it.
     held: Option<HeldSnapshot>,
@@ -187,6 +192,7 @@ impl<'a> Coordinator<'a> {
             inspection: started.inspection,
             deferred: DeferredSchema::new(schema_lsn),
             comparisons: Comparisons::new(setup.until),
+            upkeep: Upkeep::new(&options.subscription),
             syncs,
             held: started.held,
             may_have_queued: false,
@@ -198,6 +204,7 @@ impl<'a> Coordinator<'a> {
 
     fn run_to_end(mut self, request: &StreamRequest) -> Result<AttemptEnd> {
         let outcome = self.take_turns(request).or_else(|error| {
+            let error = schema_copy::create_if_named(error, &self.session);
             failures::option_or_fix(
                 error,
                 &self.setup.endpoints,
@@ -287,8 +294,9 @@ impl<'a> Coordinator<'a> {
             ApplyOutcome::ReachedEnd => {
                 self.run_deferred_schema()?;
                 if self.monitor.tables().check_no_pending_detach().is_ok() {
-                    return check_all_compared(self.tables())
-                        .map(|()| Some(AttemptEnd::ReachedEnd));
+                    check_all_compared(self.tables())?;
+                    let is_done = self.do_upkeep(Upkeep::finish)? == Need::Nothing;
+                    return Ok(is_done.then_some(AttemptEnd::ReachedEnd));
                 }
                 self.monitor.refresh()?.check_no_pending_detach()?;
                 self.update_tables()?;
@@ -350,7 +358,27 @@ impl<'a> Coordinator<'a> {
         )
     }
 
+    fn do_upkeep(&mut self, work: fn(&mut Upkeep, Turn) -> Result<Need>) -> Result<Need> {
+        let tables = self.registry.tables();
+        let turn = Turn {
+            setup: self.setup,
+            options: &self.carryover.options().subscription,
+            tracking: &self.tracking,
+            monitor: &self.monitor,
+            session: &self.session,
+            control: &mut self.control,
+            applier: &mut self.applier,
+            is_copied: self.deferred.is_complete() && tables.is_listed() && !tables.awaits_copy(),
+        };
+        let need = work(&mut self.upkeep, turn)?;
+        if need == Need::NewListing {
+            self.note(TableEvent::ListingOutdated);
+        }
+        Ok(need)
+    }
+
     fn housekeeping(&mut self) -> Result<()> {
+        self.do_upkeep(Upkeep::take_turn)?;
         self.take_copy_requests()?;
         match self.monitor.tables().check_no_pending_detach() {
             Ok(()) => self.detaching_since = None,
@@ -452,13 +480,18 @@ impl<'a> Coordinator<'a> {
                 Reached::Snapshot(snapshot) => break snapshot,
             }
         };
+        let began = Instant::now();
         let transition = self.list(&snapshot.tables)?;
+        if self.setup.keeps_running() {
+            self.tracking.rest_after_listing(began.elapsed());
+        }
         self.check_names(ListedTables { published: &snapshot.tables, set: transition.tables() })?;
         if transition.tables().needs_schema() && snapshot.ddl_counter.is_none() {
             return Err(Error::concurrent_ddl(
                 "the target lacks a table, and DDL is running on the source".into(),
             ));
         }
+
         let moment = snapshot.ddl_counter.map_or(SchemaMoment::Now, SchemaMoment::WithoutDdlSince);
         self.take_listing(snapshot.tables, transition, moment).map(drop)
     }
@@ -486,6 +519,7 @@ impl<'a> Coordinator<'a> {
                 moment,
             )?;
             self.deferred = DeferredSchema::new(schema_lsn);
+            self.upkeep.note_schema_copy();
             transition = self.list(&published)?;
         }
         let tables = transition.tables().clone();
@@ -583,6 +617,14 @@ impl<'a> Coordinator<'a> {
     fn sync_tables(&mut self) -> Result<()> {
         if self.syncs.collect()? {
             self.update_tables()?;
+            // The source prints a value as its type is now, and the stream may not have brought that DDL yet.
+            let counter = self.tracking.counter();
+            if self.tracking.is_captured()
+                && (counter.is_none() || self.monitor.with_source(DdlCounter::read)? != counter)
+            {
+                self.syncs.blame_ddl();
+                self.note(TableEvent::ListingOutdated);
+            }
         }
         loop {
             self.begin_copies()?;
@@ -807,6 +849,7 @@ impl<'a> Coordinator<'a> {
         if let Some(xid) = xid {
             transition.then(TableEvent::ListingOutdated);
             self.tracking.note_replayed(xid);
+            self.upkeep.note_ddl();
             self.deferred.reopen();
         }
         self.take_stored(transition);

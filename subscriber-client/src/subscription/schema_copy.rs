@@ -1,7 +1,7 @@
 //! Running `--copy-schema`, and the statements of it that wait for the rows.
 
 use pgmi_core::model::ddl::Stage;
-use pgmi_core::model::error::Result;
+use pgmi_core::model::error::{Error, Result, SqlState};
 use pgmi_core::model::options::RunOptions;
 use pgmi_core::tables::TableSet;
 use pgmi_wire::Lsn;
@@ -50,6 +50,26 @@ pub(super) fn run(
     .run(session)
 }
 
+/// A value of type `regclass` may name an index that waits for its table's rows. For the error of such a value, this
+/// creates all that waits, and returns one after which the subscription tries again.
+pub(super) fn create_if_named(error: Error, session: &TargetSession) -> Error {
+    let create = || -> Result<bool> {
+        let mut target = session.connect()?;
+        let is_waiting = !deferred::pending_named(&mut target, &session.slot)?.is_empty();
+        if is_waiting {
+            execute::run_ahead(&mut target, &session.slot)?;
+        }
+        Ok(is_waiting)
+    };
+    if error.is_fatal()
+        && error.sqlstate() == Some(SqlState::UNDEFINED_TABLE)
+        && create().unwrap_or(false)
+    {
+        return Error::concurrent_ddl("a value names a relation that was not created yet".into());
+    }
+    error
+}
+
 /// How far the statements that wait have been run.
 pub(super) struct DeferredSchema {
     /// None of them runs before the stream is here.
@@ -65,6 +85,11 @@ impl DeferredSchema {
 
     pub fn schema_lsn(&self) -> Lsn {
         self.schema_lsn
+    }
+
+    /// Whether every table has its rows, and all has run that does not wait for the cutover.
+    pub fn is_complete(&self) -> bool {
+        self.done == Some(Stage::CaughtUp)
     }
 
     /// Call it when statements for the later stages may have been added, or may have to wait longer.

@@ -399,8 +399,16 @@ impl Pipeline {
     }
 
     pub fn forget_prepared(&mut self) -> Result<()> {
-        self.prepared.clear();
-        self.connection()?.execute("DEALLOCATE ALL").map(drop)
+        self.finish()?;
+        let names = self
+            .prepared
+            .drain()
+            .map(|(_, own)| format!("DEALLOCATE {};", own.name.to_string_lossy()));
+        let statements: String = names.collect();
+        if !statements.is_empty() {
+            self.connection.execute(&statements)?;
+        }
+        Ok(())
     }
 
     /// Queues a prepared statement.

@@ -50,6 +50,7 @@ pub struct Metrics {
     pub shared_commits: Counter,
     pub prefetched_rows: Counter,
     pub prefetch_jobs: Gauge,
+    pub schema_differences: Gauge,
     pub healthy: Gauge,
     pub lag_bytes: PositionGauge,
     lag_seconds: [Gauge<f64, AtomicU64>; 2],
@@ -136,6 +137,11 @@ impl Metrics {
             "prefetch_jobs",
             "Connections that prefetch now",
             self.prefetch_jobs.clone(),
+        );
+        registry.register(
+            "schema_differences",
+            "How many differences the last comparison of the schemas found",
+            self.schema_differences.clone(),
         );
         registry.register("lag_bytes", "Source WAL not yet applied", self.lag_bytes.clone());
         let [of_all, of_stream] = self.lag_seconds.clone();

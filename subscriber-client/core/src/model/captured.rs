@@ -1,10 +1,11 @@
-//! What the source's event triggers record of a DDL statement. `source/capture.sql` writes it.
+//! What the source's event triggers record of a DDL statement. `ddl/capture.sql` writes it.
 
 use std::collections::BTreeMap;
 
 use pgmi_wire::Relation;
 use serde::{Deserialize, Serialize};
 
+use super::fact::{Fact, ObjectName};
 use super::oid::SourceOid;
 use super::sql::TableName;
 
@@ -12,7 +13,7 @@ pub const CAPTURE_SCHEMA: &str = "pgmi_ddl";
 pub const LOG_TABLE: &str = "log";
 
 /// The settings that can change what a statement does. The target runs it with the source's.
-pub const SETTINGS: [&str; 13] = [
+pub const SETTINGS: [&str; 12] = [
     "TimeZone",
     "DateStyle",
     "IntervalStyle",
@@ -22,7 +23,6 @@ pub const SETTINGS: [&str; 13] = [
     "xmloption",
     "standard_conforming_strings",
     "transform_null_equals",
-    "check_function_bodies",
     "default_table_access_method",
     "default_tablespace",
     "default_toast_compression",
@@ -69,6 +69,9 @@ pub enum LogEvent {
 
 #[derive(Debug, Default, Deserialize)]
 pub struct Drops {
+    /// As in `CapturedStatement`.
+    #[serde(default)]
+    pub level: u32,
     pub objects: Vec<Dropped>,
     /// Whether the statement also names temporary objects.
     pub has_others: bool,
@@ -84,12 +87,17 @@ pub struct Dropped {
     pub oid: SourceOid,
     pub identity: String,
     pub is_named: bool,
+    #[serde(default)]
+    pub schema: Option<String>,
     /// For a table or a column.
     pub table: Option<TableName>,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Rewrite {
+    /// As in `CapturedStatement`.
+    #[serde(default)]
+    pub level: u32,
     pub oid: SourceOid,
     pub name: TableName,
     /// The bits of `pg_event_trigger_table_rewrite_reason`.
@@ -99,6 +107,9 @@ pub struct Rewrite {
 
 #[derive(Debug, Default, Deserialize)]
 pub struct CapturedStatement {
+    /// It is the same in all events of one statement, and another in those of a statement that runs inside it.
+    #[serde(default)]
+    pub level: u32,
     pub xid: u64,
     pub tag: String,
     /// `None` if it reports no object.
@@ -115,9 +126,12 @@ pub struct CapturedStatement {
     pub text: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 pub struct CapturedSession {
     pub role: String,
+    /// What SESSION_USER stood for. Version 1 of the capture did not say.
+    #[serde(default)]
+    pub login: Option<String>,
     /// Version 1 of the capture did not say.
     #[serde(default)]
     pub is_superuser: bool,
@@ -154,6 +168,27 @@ pub struct StatementFacts {
     /// Those of the statement's role, if it can create anything.
     pub default_privileges: Option<Vec<DefaultPrivilege>>,
     pub granted: Option<Granted>,
+    pub outcome: CapturedOutcome,
+}
+
+/// What the target has to have after a statement, and what it may need to get there.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct CapturedOutcome {
+    /// Those that it has touched, or whose parts it has.
+    pub objects: Vec<ObjectName>,
+    /// Whether it has created them all.
+    pub are_new: bool,
+    /// The one topic of facts that it can concern, if there is only one.
+    pub topic: Option<String>,
+    /// `None` from version 1 of the capture, and where reading them would have waited for a lock.
+    pub facts: Option<Vec<Fact>>,
+    /// Each sequence that it has altered, as SQL writes its name, with its last value.
+    pub positions: Vec<(String, i64)>,
+    /// The settings with a dot in their name that it may have read.
+    pub settings: BTreeMap<String, String>,
+    /// Its session's temporary objects, if it names any.
+    pub temporary: Vec<Fact>,
 }
 
 /// One way in which a role's default privileges differ from the built-in ones.
@@ -177,7 +212,7 @@ pub struct Granted {
     pub members: Vec<(String, String)>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct CapturedTable {
     pub oid: SourceOid,
     pub name: TableName,
@@ -191,7 +226,7 @@ pub struct CapturedTable {
     pub columns: Vec<CapturedColumn>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct CapturedColumn {
     pub name: String,
     pub r#type: String,

@@ -55,6 +55,15 @@ impl Lexed {
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ")
     }
 
+    /// The text, with each token replaced for which `replacement` has another.
+    pub fn with_each(&self, replacement: impl Fn(usize) -> Option<String>) -> String {
+        let mut text = self.text.clone();
+        for (at, token) in self.tokens.iter().enumerate().rev() {
+            replacement(at).iter().for_each(|new| text.replace_range(token.at.clone(), new));
+        }
+        text
+    }
+
     /// Where the name that starts at this token ends, with its schema.
     pub fn end_of_name(&self, mut at: usize) -> usize {
         while self.token(at + 1) == "." {
@@ -68,6 +77,20 @@ fn is_in_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'_' || !byte.is_ascii()
 }
 
+/// The length of the white space and the comments of one line at the start of `rest`.
+fn blank(rest: &[u8]) -> usize {
+    let mut at = 0;
+    loop {
+        at += match &rest[at..] {
+            [b'-', b'-', line @ ..] => {
+                2 + line.iter().take_while(|byte| !b"\n\r".contains(byte)).count()
+            }
+            [byte, ..] if byte.is_ascii_whitespace() => 1,
+            _ => return at,
+        };
+    }
+}
+
 /// The length of the quoted text at the start of `rest`. A string that goes on in a later line does so
 /// with the same escapes.
 fn quoted(rest: &[u8], has_escapes: bool) -> Option<usize> {
@@ -78,8 +101,7 @@ fn quoted(rest: &[u8], has_escapes: bool) -> Option<usize> {
             b'\\' if has_escapes => at += 2,
             byte if byte != quote => at += 1,
             _ => {
-                let gap =
-                    rest[at + 1..].iter().take_while(|byte| byte.is_ascii_whitespace()).count();
+                let gap = blank(&rest[at + 1..]);
                 let goes_on = gap == 0 || quote == b'\'' && rest[at + 1..][..gap].contains(&b'\n');
                 if !(goes_on && rest.get(at + 1 + gap) == Some(&quote)) {
                     return Some(at + 1);
@@ -132,10 +154,10 @@ fn next(rest: &[u8], has_standard_strings: bool) -> Option<(usize, bool)> {
 pub fn split(text: &str, has_standard_strings: bool) -> Option<Vec<Lexed>> {
     let mut statements = Vec::new();
     let mut tokens = Vec::<Token>::new();
-    // `blocks` counts BEGIN ATOMIC, and each CASE inside it.
+
     let mut at = 0;
     let mut depth = 0u32;
-    let mut blocks = 0u32;
+    let mut is_in_body = false;
     let mut end_statement = |tokens: &mut Vec<Token>| {
         if let Some((start, end)) =
             tokens.first().zip(tokens.last()).map(|(first, last)| (first.at.start, last.at.end))
@@ -152,22 +174,24 @@ pub fn split(text: &str, has_standard_strings: bool) -> Option<Vec<Lexed>> {
         let range = at..at + length;
         let word = text.get(at..at + length)?;
         at += length;
-        if word == ";" && depth == 0 && blocks == 0 {
+        if word == ";" && depth == 0 && !is_in_body {
             end_statement(&mut tokens);
         } else if is_token {
             let is = |token: Option<&Token>, word: &str| {
                 token.is_some_and(|token| text[token.at.clone()].eq_ignore_ascii_case(word))
             };
-            let is_label = is(tokens.last(), ".") || is(tokens.last(), "as");
+
             match word.to_ascii_lowercase().as_str() {
                 ")" => depth = depth.saturating_sub(1),
                 "atomic"
                     if depth == 0 && is(tokens.last(), "begin") && is(tokens.first(), "create") =>
                 {
-                    blocks += 1
+                    is_in_body = true
                 }
-                "case" if blocks > 0 && !is_label => blocks += 1,
-                "end" if !is_label => blocks = blocks.saturating_sub(1),
+                // Any other END closes a CASE, or names a column.
+                "end" if is(tokens.last(), ";") || is(tokens.last(), "atomic") => {
+                    is_in_body = false
+                }
                 _ => {}
             }
             tokens.push(Token { at: range, depth });
@@ -197,6 +221,12 @@ mod tests {
                 "BEGIN; CREATE f() BEGIN ATOMIC a; CASE t.end END AS end; END; END",
                 true,
                 Some(vec!["BEGIN", "CREATE f() BEGIN ATOMIC a; CASE t.end END AS end; END", "END"]),
+            ),
+            ("a E'x'\n-- b\n'\\';'; c", true, Some(vec!["a E'x'\n-- b\n'\\';'", "c"])),
+            (
+                "CREATE BEGIN ATOMIC a 1 end; END; b",
+                true,
+                Some(vec!["CREATE BEGIN ATOMIC a 1 end; END", "b"]),
             ),
             ("a 'b", true, None),
             ("a $$ b $", true, None),

@@ -1,5 +1,7 @@
 //! What a replayed DDL statement does to the records.
 
+use std::sync::Arc;
+
 use super::event::DdlEvent;
 use super::notice::Notice;
 use super::record::{TableRecord, TableState, TargetNames};
@@ -10,7 +12,7 @@ use crate::model::oid::TargetOid;
 pub(super) fn follow_ddl(
     event: DdlEvent,
     records: &mut Vec<TableRecord>,
-    names: &mut TargetNames,
+    names: &mut Arc<TargetNames>,
     notices: &mut Vec<Notice>,
 ) {
     let has_target_in = |record: &TableRecord, tables: &[TargetOid]| {
@@ -27,11 +29,13 @@ pub(super) fn follow_ddl(
             let mut record = TableRecord::unlisted(table, name.clone(), target, created_at);
             record.source.columns = created_at.map(|_| Vec::new());
             records.push(record);
-            names.insert(target, name.clone());
+            Arc::make_mut(names).insert(target, name.clone());
         }
         DdlEvent::Dropped(tables) => records.retain_mut(|record| {
             let is_dropped = tables.contains(&record.oid());
-            record.is_published &= !is_dropped;
+            if is_dropped {
+                record.is_published = false;
+            }
             // Only a root's record tells that pgmi filled the partitions which were detached from it.
             !is_dropped || !record.source.partitions.is_empty()
         }),
@@ -45,11 +49,12 @@ pub(super) fn follow_ddl(
             }
         }
         DdlEvent::Renamed(now) => {
-            let before = std::mem::replace(names, now);
+            let before = names.clone();
+            now.iter().for_each(|(table, name)| Arc::make_mut(names).insert(table, name.clone()));
             for record in records {
                 let Some(target) = record.target else { continue };
                 let Some(name) =
-                    names.name_of(target).filter(|&name| before.name_of(target) != Some(name))
+                    now.name_of(target).filter(|&name| before.name_of(target) != Some(name))
                 else {
                     continue;
                 };

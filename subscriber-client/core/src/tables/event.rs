@@ -79,7 +79,7 @@ pub enum DdlEvent<'a> {
     },
     Dropped(&'a [SourceOid]),
     SetUnlogged(&'a [SourceOid]),
-    /// These are the target's names now.
+    /// These are the names that some of the target's tables have now.
     Renamed(TargetNames),
     ColumnsChanged {
         table: SourceOid,

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::gaps;
 use super::notice::Notice;
 use super::published::{Published, Rules};
-use super::record::{CopyMethod, History, TableRecord, TableState, TargetNames};
+use super::record::{CopyMethod, History, RecordFields, TableRecord, TableState, TargetNames};
 use super::targets::{Binding, Targets};
 use crate::model::fingerprint::Fingerprint;
 use crate::model::gap::Gap;
@@ -59,7 +59,7 @@ pub(super) fn reconcile(
     for &table in published {
         let old = by_oid.get(&table.source.oid).copied();
         let binding = targets.binding(table, old);
-        let mut record = TableRecord {
+        let mut record = TableRecord::from(RecordFields {
             name: table.name.clone(),
             source: table.source.clone(),
             is_published: true,
@@ -67,7 +67,7 @@ pub(super) fn reconcile(
             common_name: table.name.clone(),
             state: rules.first_state(),
             history: old.map(|old| history_after(old, table.source)).unwrap_or_default(),
-        };
+        });
         let predecessor =
             record.target.and_then(|target| predecessors.get(&target)).map(|&at| &mut left[at]);
         match old.filter(|old| old.state != TableState::New) {
@@ -265,7 +265,12 @@ pub fn match_by_name(saved: &[TableRecord], published: &[Published]) -> Vec<Tabl
         } else {
             TableState::Stale { previous_copy: None, method: CopyMethod::Reload }
         };
-        Some(TableRecord { source: table.source.clone(), is_published: true, state, ..old.clone() })
+        Some(TableRecord::from(RecordFields {
+            source: table.source.clone(),
+            is_published: true,
+            state,
+            ..(**old).clone()
+        }))
     };
     published.iter().filter_map(adopt).collect()
 }

@@ -1,6 +1,8 @@
 //! A replicated table: which source table goes to which target table, and in what state.
 
 use std::collections::BTreeSet;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -11,8 +13,38 @@ use crate::model::gap::Gap;
 use crate::model::oid::{SourceOid, TargetOid};
 use crate::model::sql::TableName;
 
+/// Clones share their fields until one is changed. So an event that concerns one table does not copy all others.
+#[derive(Debug, Clone)]
+pub struct TableRecord(Arc<RecordFields>);
+
+impl From<RecordFields> for TableRecord {
+    fn from(fields: RecordFields) -> Self {
+        Self(Arc::new(fields))
+    }
+}
+
+impl Deref for TableRecord {
+    type Target = RecordFields;
+
+    fn deref(&self) -> &RecordFields {
+        &self.0
+    }
+}
+
+impl DerefMut for TableRecord {
+    fn deref_mut(&mut self) -> &mut RecordFields {
+        Arc::make_mut(&mut self.0)
+    }
+}
+
+impl PartialEq for TableRecord {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
-pub struct TableRecord {
+pub struct RecordFields {
     /// The source table's name when it was last published.
     pub name: TableName,
     pub source: Fingerprint,
@@ -161,7 +193,7 @@ impl TableRecord {
         target: TargetOid,
         created_at: Option<Lsn>,
     ) -> Self {
-        Self {
+        Self::from(RecordFields {
             common_name: name.clone(),
             name,
             source: Fingerprint::unlisted(oid),
@@ -169,7 +201,7 @@ impl TableRecord {
             target: Some(target),
             state: TableState::Streaming { copy_lsn: created_at, contents: Contents::InSync },
             history: History::default(),
-        }
+        })
     }
 
     /// The table's rows stay for their readers, and are replaced if it is published again.
@@ -209,8 +241,8 @@ impl TableRecord {
 /// The target's tables that have a published table's name, or are recorded as one's target.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct TargetNames {
-    by_name: FxHashMap<TableName, TargetOid>,
-    by_oid: FxHashMap<TargetOid, TableName>,
+    by_name: FxHashMap<Arc<TableName>, TargetOid>,
+    by_oid: FxHashMap<TargetOid, Arc<TableName>>,
     /// Only tables that may become a record's new target are tested for this.
     pub empty: FxHashSet<TargetOid>,
     /// By table and column, the value that ADD COLUMN gave the rows that were there. It is read only for the
@@ -224,19 +256,29 @@ impl TargetNames {
     }
 
     pub fn insert(&mut self, oid: TargetOid, name: TableName) {
-        self.by_name.insert(name.clone(), oid);
-        self.by_oid.insert(oid, name);
+        let name = Arc::new(name);
+        if let Some(former) = self.by_oid.insert(oid, name.clone())
+            && self.by_name.get(&former) == Some(&oid)
+        {
+            self.by_name.remove(&former);
+        }
+        self.by_name.insert(name, oid);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (TargetOid, &TableName)> {
+        self.by_oid.iter().map(|(&oid, name)| (oid, &**name))
     }
 
     /// `None` if the table was dropped.
     pub fn name_of(&self, oid: TargetOid) -> Option<&TableName> {
-        self.by_oid.get(&oid)
+        self.by_oid.get(&oid).map(|name| &**name)
     }
 }
 
 impl FromIterator<(TargetOid, TableName)> for TargetNames {
     fn from_iter<T: IntoIterator<Item = (TargetOid, TableName)>>(tables: T) -> Self {
-        let by_oid: FxHashMap<TargetOid, TableName> = tables.into_iter().collect();
+        let by_oid: FxHashMap<TargetOid, Arc<TableName>> =
+            tables.into_iter().map(|(oid, name)| (oid, Arc::new(name))).collect();
         let by_name = by_oid.iter().map(|(&oid, name)| (name.clone(), oid)).collect();
         Self { by_name, by_oid, ..Self::default() }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::ddl_events::follow_ddl;
-use super::event::TableEvent;
+use super::event::{DdlEvent, TableEvent};
 use super::gaps::after_comparison;
 use super::notice::Notice;
 use super::published::{Published, Rules};
@@ -116,6 +116,15 @@ impl Transition {
     }
 
     pub fn then(&mut self, event: TableEvent) {
+        let may_move_records = match &event {
+            TableEvent::Ddl(
+                DdlEvent::DidNotFit([]) | DdlEvent::Dropped([]) | DdlEvent::SetUnlogged([]),
+            ) => return,
+            TableEvent::Ddl(event) => {
+                matches!(event, DdlEvent::TableSeen { .. } | DdlEvent::Dropped(_))
+            }
+            event => !matches!(event, TableEvent::ListingOutdated),
+        };
         let tables = Arc::make_mut(&mut self.after);
         let notices = &mut self.notices;
         let records = &mut tables.reconciled.records;
@@ -124,7 +133,7 @@ impl Transition {
                 tables.reconciled =
                     reconcile(records, published, (&names, &tables.map), tables.rules);
                 notices.append(&mut tables.reconciled.notices);
-                tables.names = names;
+                tables.names = Arc::new(names);
                 tables.is_listed = true;
             }
             TableEvent::TargetNamesRead(names) => {
@@ -136,7 +145,7 @@ impl Transition {
                 }
                 tables.reconciled =
                     Reconciled { records: std::mem::take(records), ..Reconciled::default() };
-                tables.names = names;
+                tables.names = Arc::new(names);
                 tables.is_listed = false;
             }
             TableEvent::ListingOutdated => tables.is_listed = false,
@@ -238,7 +247,9 @@ impl Transition {
             }
             TableEvent::Ddl(event) => follow_ddl(event, records, &mut tables.names, notices),
         }
-        tables.positions = positions_of(tables.records());
+        if may_move_records {
+            tables.positions = positions_of(tables.records());
+        }
     }
 }
 

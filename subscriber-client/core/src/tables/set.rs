@@ -1,5 +1,7 @@
 //! The tables of a subscription at one moment. Nothing outside the registry can change one.
 
+use std::sync::Arc;
+
 use pgmi_wire::Lsn;
 use rustc_hash::FxHashMap;
 
@@ -13,7 +15,7 @@ use crate::model::oid::{SourceOid, TargetOid};
 pub struct TableSet {
     pub(super) rules: Rules,
     pub(super) map: NameMap,
-    pub(super) names: TargetNames,
+    pub(super) names: Arc<TargetNames>,
     /// It has the records, and what the last listing has found.
     pub(super) reconciled: Reconciled,
     pub(super) is_listed: bool,

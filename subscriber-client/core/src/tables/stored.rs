@@ -3,7 +3,7 @@
 use pgmi_wire::Lsn;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Contents, CopyMethod, History, TableRecord, TableState};
+use super::record::{Contents, CopyMethod, History, RecordFields, TableRecord, TableState};
 use crate::model::fingerprint::Fingerprint;
 use crate::model::gap::Gap;
 use crate::model::oid::TargetOid;
@@ -42,7 +42,7 @@ impl From<StoredRecord> for TableRecord {
             StoredState::Stale => TableState::Stale { previous_copy: row.copy_lsn, method },
             StoredState::Ready => TableState::Streaming { copy_lsn: row.copy_lsn, contents },
         };
-        Self {
+        Self::from(RecordFields {
             common_name: row.common_name.unwrap_or_else(|| row.name.clone()),
             name: row.name,
             source: row.source,
@@ -50,7 +50,7 @@ impl From<StoredRecord> for TableRecord {
             target: row.target,
             history: row.history.unwrap_or_default(),
             state,
-        }
+        })
     }
 }
 

@@ -7,7 +7,9 @@ use super::event::{CaughtUp, DdlEvent, TableEvent};
 use super::gaps::after_comparison;
 use super::published::{Published, Rules};
 use super::reconcile::{Reconciled, match_by_name, reconcile};
-use super::record::{Contents, CopyMethod, History, TableRecord, TableState, TargetNames};
+use super::record::{
+    Contents, CopyMethod, History, RecordFields, TableRecord, TableState, TargetNames,
+};
 use super::registry::TableRegistry;
 use crate::model::fingerprint::{
     ColumnFacts, ColumnVersion, Fingerprint, Membership, Partition, RowFilter, Storage,
@@ -82,7 +84,7 @@ fn streaming(contents: Contents) -> TableState {
 
 /// A table that was copied, and is in step.
 fn record(called: &str, oid: u32, target: Option<u32>) -> TableRecord {
-    TableRecord {
+    TableRecord::from(RecordFields {
         name: name(called),
         source: fingerprint(oid),
         is_published: true,
@@ -90,7 +92,7 @@ fn record(called: &str, oid: u32, target: Option<u32>) -> TableRecord {
         common_name: name(called),
         state: streaming(Contents::InSync),
         history: History::default(),
-    }
+    })
 }
 
 /// Reads "a=1 b=2" as names with their OIDs.
@@ -435,8 +437,10 @@ fn a_comparison_counts_only_for_the_table_that_it_saw() {
         (Rewritten, Comparison::Different { how: String::new() }, 1, Some("stale")),
         (Rewritten, Comparison::NotComparable { why: String::new() }, 1, Some("stale")),
     ] {
-        let mut record =
-            TableRecord { state: streaming(Contents::ToCompare(gap)), ..record("a", 1, Some(11)) };
+        let mut record = TableRecord::from(RecordFields {
+            state: streaming(Contents::ToCompare(gap)),
+            ..(*record("a", 1, Some(11))).clone()
+        });
         let compared =
             Compared { source: record.source.clone(), target: TargetOid(11), comparison };
         record.source.storage.filenode = filenode;
@@ -488,7 +492,8 @@ fn a_detached_partition_is_copied_as_its_root_would_be() {
         (TableState::New, DDL, "new"),
         (streaming(Contents::InSync), NO_COPY, "streams"),
     ] {
-        let mut root = TableRecord { state, ..record("root", 1, Some(11)) };
+        let mut root =
+            TableRecord::from(RecordFields { state, ..(*record("root", 1, Some(11))).clone() });
         root.source.partitions.push(partition(2, "leaf", true));
         let out = run(&[root], "leaf=2 root=1", "root=11 leaf=12", rules);
         assert_eq!(word(&out.records[0].state), expected);
@@ -497,7 +502,7 @@ fn a_detached_partition_is_copied_as_its_root_would_be() {
 
 fn registry(state: TableState) -> TableRegistry {
     TableRegistry::restore(
-        vec![TableRecord { state, ..record("a", 1, Some(11)) }],
+        vec![TableRecord::from(RecordFields { state, ..(*record("a", 1, Some(11))).clone() })],
         &SubscriptionOptions::default(),
     )
 }
@@ -583,4 +588,19 @@ fn nobody_sees_a_transition_before_its_commit() {
     registry.commit(transition);
     assert!(registry.tables().get(SourceOid(1)).is_none());
     assert!(earlier.get(SourceOid(1)).is_some());
+}
+
+#[test]
+fn ddl_on_one_table_copies_no_record_of_another() {
+    let registry = TableRegistry::restore(
+        vec![record("a", 1, Some(11)), record("b", 2, Some(12))],
+        &Default::default(),
+    );
+    let event = DdlEvent::MayDiffer(&[TargetOid(11)], Gap::ComputedValues);
+    let transition = registry.handle(TableEvent::Ddl(event));
+    let pairs = registry.tables().records().iter().zip(transition.tables().records());
+    assert_eq!(
+        pairs.map(|(old, new)| std::ptr::eq::<RecordFields>(&**old, &**new)).collect::<Vec<_>>(),
+        [false, true]
+    );
 }

@@ -3,7 +3,10 @@ UPDATE pgmi.version SET version = 3;
 
 ALTER TABLE pgmi.subscription
     ADD id uuid NOT NULL DEFAULT gen_random_uuid(),
-    ADD checked_xid xid8;
+    ADD checked_xid xid8,
+    ADD schema_drift text[],
+    ADD known_indexes text[],
+    ADD due_refreshes jsonb NOT NULL DEFAULT '{}';
 
 ALTER TABLE pgmi.table_state ADD history jsonb;
 ALTER TABLE pgmi.deferred_ddl ADD CONSTRAINT is_written_by_pgmi CHECK (has_table_privilege('pgmi.deferred_ddl', 'TRUNCATE'));

@@ -1,6 +1,6 @@
--- Ends a query that has the table `securable`. $3 is whether grants count. MAINTAIN exists from 17 on.
-SELECT 'grants', format('on %s to %s', label, role), parent, privileges, NULL, statements,
-    format('REVOKE ALL %sON %s FROM %s;', columns || ' ', subject, role), NULL, NULL, role = quote_ident(current_user)
+-- Ends a query that has the table `securable`. The shape is the role. MAINTAIN exists from 17 on.
+SELECT 'grants', format('on %s to %s', label, role), parent, privileges, role, statements,
+    format('REVOKE ALL %sON %s FROM %s;', columns || ' ', subject, role), NULL, NULL, role = quote_ident(current_user), NULL
 FROM securable, LATERAL (
     SELECT role, string_agg(concat(privilege_type, '*' || nullif(is_grantable, false)), ' ' ORDER BY privilege_type) AS privileges,
         concat_ws(' ',
@@ -14,4 +14,3 @@ FROM securable, LATERAL (
         FROM aclexplode(nullif(acl, '{}')) WHERE grantee <> owner AND privilege_type <> 'MAINTAIN' GROUP BY 1, 2
     ) AS granted GROUP BY role
 ) AS grants
-WHERE $3

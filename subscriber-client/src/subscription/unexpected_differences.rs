@@ -1,0 +1,84 @@
+//! The differences between the two schemas that a subscription does not explain, and correcting one.
+
+use pgmi_core::bind;
+use pgmi_core::model::ddl::Stage;
+use pgmi_core::model::error::Result;
+use pgmi_core::model::lexer;
+use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::options::{SchemaOptions, SubscriptionOptions};
+use pgmi_core::model::sql::TableName;
+
+use crate::pg::{Begin, Connection};
+use crate::schema::compare::{self, Difference, Subject};
+use crate::store::deferred;
+
+/// `tables` are the published ones, which matter only under a map.
+pub(super) fn between(
+    (source, target): (&mut Connection, &mut Connection),
+    options: SchemaOptions,
+    map: &NameMap,
+    tables: &[TableName],
+) -> Result<Vec<Difference>> {
+    if !map.is_empty() {
+        return compare::differences_of_mapped(&Vec::from_iter(tables), map, source, target);
+    }
+    let mut differences = compare::differences(Subject::Database, options, source, target)?;
+    differences.extend(compare::differences(Subject::Objects, options, source, target)?);
+    Ok(differences)
+}
+
+/// The differences, but for those that the subscription has made or accepted. `tables` are as for `between`.
+pub(super) fn unexpected(
+    (source, target): (&mut Connection, &mut Connection),
+    slot: &str,
+    SubscriptionOptions { schema, map, way_back, .. }: &SubscriptionOptions,
+    tables: &[TableName],
+) -> Result<Vec<Difference>> {
+    target.silence_event_triggers()?;
+    // What waits for the cutover is as it should be, and mending it now would do harm.
+    let bare = |sql: &str| {
+        sql.to_lowercase()
+            .replace(" only ", " ")
+            .replace(|c: char| c.is_whitespace() || "'()".contains(c), "")
+    };
+    let waiting = deferred::of_schema(target, slot)?;
+    let waiting: Vec<String> = waiting
+        .iter()
+        .filter(|row| row.is_of(Stage::Cutover))
+        .map(|row| bare(&row.script.sql))
+        .collect();
+    let mut differences = between((source, target), *schema, map, tables)?;
+    differences.retain(|difference| {
+        let statements = bare(&difference.statements);
+        !waiting.iter().any(|script| script.contains(&statements))
+            && way_back
+                .as_ref()
+                .is_none_or(|way_back| !way_back.differences.contains(&difference.what))
+    });
+    Ok(differences)
+}
+
+/// Runs its statements with the rights of the table's owner. Returns false if they fail.
+pub(super) fn correct(difference: &Difference, target: &mut Connection) -> Result<bool> {
+    let Some(table) = difference.table() else { return Ok(false) };
+    let statements = lexer::split(&difference.statements, true).unwrap_or_default();
+    let statements: Vec<String> = statements.into_iter().map(|statement| statement.text).collect();
+    target.silence_event_triggers()?;
+    let mut target = target.begin()?;
+    let outcome = target.attempt(|target| {
+        let owner = "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = $1::regclass";
+        let owner: String = target.query(bind!(owner, table))?.get(0)?;
+        match target.find_untrusted(&owner)? {
+            Some(owner) => target.execute_restricted(owner, &statements).map(drop),
+            None => target.run_all(statements.iter().map(Into::into)).map(drop),
+        }
+    })?;
+    match &outcome {
+        Ok(()) => log::info!(
+            "{}, which no event trigger reports, so pgmi has corrected that",
+            difference.what
+        ),
+        Err(error) => log::warn!("{}, and correcting that failed: {error}", difference.what),
+    }
+    target.commit().map(|()| outcome.is_ok())
+}

@@ -44,7 +44,7 @@ fn what_the_text_leaves_open_is_taken_from_the_sources_definitions() {
         "CREATE TABLE part (id int PRIMARY KEY); CREATE TABLE bolt (length int) INHERITS (part); ALTER TABLE part ADD price int;
          CREATE SEQUENCE invoices; SELECT setval('invoices', 5000); CREATE TABLE counted (id int GENERATED ALWAYS AS IDENTITY);
          INSERT INTO counted SELECT FROM generate_series(1, 50)",
-        "CREATE VIEW offer (id, mm, cents) AS SELECT * FROM bolt; DROP TABLE IF EXISTS nothing",
+        "CREATE VIEW offer (id, mm, cents) AS SELECT bolt.* FROM bolt, part",
         "CREATE TABLE archive WITH (toast.autovacuum_enabled = false) AS SELECT 'x'::text AS body",
         "ALTER SEQUENCE invoices MINVALUE 1000 START 1000; ALTER TABLE counted ALTER id SET MINVALUE 20 SET START 20",
         "CREATE TABLE ev (n int) PARTITION BY LIST (n); CREATE TABLE ev_1 PARTITION OF ev DEFAULT; ALTER TABLE ev DETACH PARTITION ev_1; DROP TABLE ev_1",
@@ -59,7 +59,7 @@ fn what_the_text_leaves_open_is_taken_from_the_sources_definitions() {
 #[test]
 fn each_statement_runs_once_wherever_it_is_nested() {
     assert_arrive(ALL, &[
-        "CREATE TABLE a (n int); CREATE TABLE b (n int); CREATE TABLE c (n int); GRANT ALL ON a, b, c TO app; CREATE SEQUENCE tries;
+        "CREATE TABLE a (n int); CREATE TABLE b (n int); CREATE TABLE c (n int); GRANT SELECT, INSERT ON a, b, c TO app; CREATE SEQUENCE tries;
          CREATE FUNCTION make(name text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE format('CREATE TABLE %I (); DROP TABLE %1$I', name); END $$;
          CREATE FUNCTION grow() RETURNS void LANGUAGE sql AS 'ALTER TABLE a ADD x int; INSERT INTO b VALUES (1); ALTER TABLE b ADD y int'",
         "DO $$ BEGIN EXECUTE 'REVOKE ALL ON a FROM app; SELECT make(''one''); REVOKE ALL ON b FROM app'; END $$",
@@ -174,21 +174,28 @@ fn a_value_that_names_an_index_which_waits_for_its_rows_stops_no_copy() {
 }
 
 #[test]
-fn a_copy_that_meets_a_changed_type_before_the_stream_does_starts_again() {
-    let pair = Pair::new(GATE);
-    let table = "CREATE TYPE address AS (street text); CREATE TABLE slow (n int); CREATE TABLE member (contact address, pad text";
-    pair.source.sql(&format!("{table}); INSERT INTO member SELECT ROW('main')::address, repeat(md5(g::text), 30) FROM generate_series(1, 60000) g"));
-    pair.target.sql(&format!("{table} CHECK (gate()))"));
-    pair.publish_as(ALL);
-    let gate = pair.target.close_gate();
-    let mut client = pair.spawn(FLAGS);
-    pair.target.wait_at_gate();
-    client.wait_for_log("copying 2 table(s)");
-    pair.source.sql("ALTER TYPE address ADD ATTRIBUTE city text");
-    drop(gate);
-    client.wait_for_log("copied public.member");
-    pair.settle_or_exit(&mut client);
-    pair.assert_equal();
+fn a_change_to_a_type_or_a_domain_stops_no_copy() {
+    for change in [
+        "ALTER TYPE address ADD ATTRIBUTE city text",
+        "UPDATE member SET fee = 0 WHERE fee < 0; ALTER DOMAIN amount ADD CHECK (VALUE >= 0)",
+    ] {
+        let pair = Pair::new(GATE);
+        let table = "CREATE TYPE address AS (street text); CREATE DOMAIN amount AS int; CREATE DOMAIN price AS amount;
+            CREATE TABLE member (id int PRIMARY KEY, contact address, fee price, pad text";
+        pair.source.sql(&format!(
+            "{table}); INSERT INTO member SELECT g, ROW('main')::address, g % 999 - 1, repeat(md5(g::text), 20) FROM generate_series(1, 30000) g"
+        ));
+        pair.target.sql(&format!("{table} CHECK (id < 20000 OR gate()))"));
+        pair.publish_as(ALL);
+        let gate = pair.target.close_gate();
+        let mut client = pair.spawn(FLAGS);
+        pair.target.wait_at_gate();
+        pair.source.sql(change);
+        drop(gate);
+        client.wait_for_log("copied public.member");
+        pair.settle_or_exit(&mut client);
+        pair.assert_equal();
+    }
 }
 
 #[test]

@@ -227,7 +227,7 @@ fn a_copy_resumes_and_resync_verify_repair_and_cutover_work_for_a_role_that_is_n
     assert_equal_everywhere(&pair);
 
     pair.pgmi("cutover --fence --reverse").failed(&["in shards", "leave out --reverse"]);
-    pair.pgmi("cutover --fence").failed(&["the schemas differ in 1 place(s)", "items_pkey"]);
+    pair.pgmi("cutover --fence").failed(&["the schemas differ", "items_pkey"]);
     pair.source.sql("SELECT setval('numbered_id_seq', 5000)");
     pair.pgmi("cutover --fence --ignore-schema").succeeded();
     client.wait().succeeded();

@@ -121,8 +121,8 @@ impl<'a> OutcomeCheck<'a> {
         }
     }
 
-    /// For a statement that only adds, and cannot run as it was typed. Makes its objects from the source's definitions, and returns false if
-    /// that fails too.
+    /// For a statement that only adds, and cannot run as it was typed. Makes its objects from the source's
+    /// definitions, and returns false if that fails too.
     pub fn build_instead(&self, target: &mut Transaction) -> Result<bool> {
         let is_present = |fact: &Fact| {
             self.before.iter().any(|own| own.kind == fact.kind && own.name == fact.name)

@@ -100,11 +100,10 @@ fn add(entry: LogEntry, followers: u32, all: &mut VecDeque<Vec<LogEntry>>) {
             .filter(|(_, entry)| matches!(entry, LogEntry::Command(_)));
         commands.map(move |(index, _)| (change, index))
     });
-    match commands.take(followers as usize).last() {
-        Some((change, index)) => all[change].insert(index, entry),
-        None => {
-            all.back_mut().into_iter().zip([entry]).for_each(|(entries, entry)| entries.push(entry))
-        }
+    if let Some((change, index)) = commands.take(followers as usize).last() {
+        all[change].insert(index, entry);
+    } else if let Some(entries) = all.back_mut() {
+        entries.push(entry);
     }
 }
 

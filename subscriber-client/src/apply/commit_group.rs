@@ -92,6 +92,10 @@ impl CommitGroup {
             .try_for_each(|transaction| self.executor.add(transaction, relations, writer))
     }
 
+    pub fn transaction_count(&self) -> usize {
+        self.transactions.len()
+    }
+
     pub fn is_worth_sharing(&self) -> bool {
         self.to_share.as_ref().is_some_and(SharedChanges::is_worth_sharing)
     }

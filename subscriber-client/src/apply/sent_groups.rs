@@ -11,12 +11,15 @@ use super::transaction::SourceTransaction;
 use crate::target::Writer;
 
 /// A commit costs the target far more than a row does. So the transactions of a busy stream gather for this long.
-const BETWEEN_COMMITS: Duration = Duration::from_millis(10);
+const BETWEEN_COMMITS: Duration = Duration::from_millis(8);
+/// After a group of this many, a longer wait saves more. A slower stream would only be delayed by it.
+const MANY_TRANSACTIONS: usize = 8;
+const AFTER_MANY_TRANSACTIONS: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct SentGroups {
     groups: VecDeque<CommitGroup>,
-    last_sent: Option<Instant>,
+    gather_until: Option<Instant>,
 }
 
 impl SentGroups {
@@ -25,13 +28,16 @@ impl SentGroups {
     }
 
     pub fn push(&mut self, group: CommitGroup) {
+        let has_many = group.transaction_count() >= MANY_TRANSACTIONS;
+        let wait = if has_many { AFTER_MANY_TRANSACTIONS } else { BETWEEN_COMMITS };
+        self.gather_until = Some(Instant::now() + wait);
         self.groups.push_back(group);
-        self.last_sent = Some(Instant::now());
     }
 
     /// How long the open group still waits for more transactions. After a quiet time, it does not wait.
     pub fn time_to_gather(&self) -> Duration {
-        self.last_sent.map_or(Duration::ZERO, |sent| BETWEEN_COMMITS.saturating_sub(sent.elapsed()))
+        self.gather_until
+            .map_or(Duration::ZERO, |end| end.saturating_duration_since(Instant::now()))
     }
 
     /// Confirms those that have committed. It waits while more are under way than it takes to fill the link, so that the

@@ -159,6 +159,9 @@ fn with_login(statement: &Lexed, tag: &str, session: &CapturedSession) -> Lexed 
             && BEFORE_ROLE.iter().any(|word| statement.has_at(at.saturating_sub(1), word));
         session.login.as_deref().filter(|_| names_role && !has_query).map(sql::ident)
     });
+    if text == statement.text {
+        return statement.clone();
+    }
     lexer::split(&text, session.has_standard_strings())
         .and_then(|mut found| found.pop())
         .unwrap_or_else(|| statement.clone())

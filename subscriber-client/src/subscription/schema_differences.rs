@@ -17,7 +17,7 @@ const READINGS: usize = 3;
 /// Logs each difference. Returns those that make the target wrong: where pgmi keeps the schema, nearly all but the objects
 /// that only the target has. Any other target may differ on purpose.
 pub fn check(client: &mut SubscriptionHandle) -> Result<Vec<String>> {
-    let is_kept = client.saved().options.copy_schema || client.saved().options.ddl;
+    let is_kept = client.saved().options.keeps_schema();
     let counts = |difference: &&Difference| is_kept && difference.makes_target_wrong();
     let mut found = read(client);
     for _ in 1..READINGS {
@@ -53,7 +53,7 @@ pub fn count_for_cutover(
 ) -> Result<usize> {
     let options = &client.saved().options;
     let is_way_back = options.schema.is_way_back;
-    let keeps_schema = options.copy_schema || options.ddl;
+    let keeps_schema = options.keeps_schema();
     let mut found = Vec::new();
     for difference in read(client)? {
         let is_carried = keeps_schema

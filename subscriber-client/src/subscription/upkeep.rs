@@ -69,7 +69,7 @@ impl Upkeep {
     pub fn new(options: &SubscriptionOptions) -> Self {
         Self {
             check_of_capture: Every::new(BETWEEN_CHECKS_OF_CAPTURE),
-            refreshes: Refreshes::new(options.copy_schema || options.ddl),
+            refreshes: Refreshes::new(options.keeps_schema()),
             drift: DriftWatch::new(),
             has_asked_at_end: false,
         }

@@ -148,6 +148,11 @@ pub struct SubscriptionOptions {
 }
 
 impl SubscriptionOptions {
+    /// Whether pgmi makes the target's schema, or keeps it up to date.
+    pub fn keeps_schema(&self) -> bool {
+        self.copy_schema || self.ddl
+    }
+
     /// Takes over what outlasts a run. `saved` is what an earlier one stored.
     pub fn inherit(&mut self, saved: Option<&Self>) -> Result<()> {
         if let Some(saved) = saved {

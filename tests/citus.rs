@@ -227,7 +227,9 @@ fn a_copy_resumes_and_resync_verify_repair_and_cutover_work_for_a_role_that_is_n
     assert_equal_everywhere(&pair);
 
     pair.pgmi("cutover --fence --reverse").failed(&["in shards", "leave out --reverse"]);
-    pair.pgmi("cutover --fence").failed(&["the schemas differ", "items_pkey"]);
+    // From 18 on, the shard move has also renamed a NOT NULL constraint.
+    let differ = format!("the schemas differ in {} place(s)", 1 + u32::from(pair.major() >= 18));
+    pair.pgmi("cutover --fence").failed(&[&differ, "items_pkey"]);
     pair.source.sql("SELECT setval('numbered_id_seq', 5000)");
     pair.pgmi("cutover --fence --ignore-schema").succeeded();
     client.wait().succeeded();

@@ -163,5 +163,6 @@ fn what_autovacuum_would_not_analyze_soon_has_statistics() {
         );
         assert_eq!(pair.target.count("pg_stats_ext WHERE dependencies IS NOT NULL"), 1);
         assert_eq!(cutover.mentions("refreshed materialized view"), flags.is_empty());
+        assert_eq!(pair.target.count("pg_matviews WHERE ispopulated"), 1);
     }
 }

@@ -14,10 +14,12 @@ fn pair(schema: &str) -> Option<Pair> {
     is_new_enough.then_some(pair)
 }
 
+/// A busy machine can make the target look distant, and pgmi then prefers two statements.
 #[track_caller]
 fn run(pair: &Pair, flags: &str) -> Output {
-    let mut run = pair.command(&format!("run --publication pub --until now --no-copy {flags}"));
-    Process::spawn(run.env("PGMI_LOG", "pgmi=debug")).wait()
+    let arguments = format!("run --publication pub --until now --no-copy {flags}");
+    let mut run = pair.command_from("failpoints", &arguments);
+    Process::spawn(run.env("FAILPOINTS", "near=return").env("PGMI_LOG", "pgmi=debug")).wait()
 }
 
 /// Rows 1 to 4000 in `old`, which on the target has 40 partitions. One has its columns in another order.

@@ -25,6 +25,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::feed::Feed;
 use crate::pg::{Connection, Reply, restricted};
 use crate::store::{Activity, Advance};
+use crate::telemetry::is_forced;
 
 /// After this many statements, it waits for their replies.
 const MAX_QUEUED: usize = 1000;
@@ -134,7 +135,7 @@ impl Pipeline {
     }
 
     pub fn distance(&self) -> Duration {
-        self.connection.distance()
+        if is_forced("near") { Duration::ZERO } else { self.connection.distance() }
     }
 
     pub fn set_feed(&mut self, feed: Feed) {

@@ -7,6 +7,8 @@ source scripts/common.sh
 cargo fmt --all --check
 cargo fmt --manifest-path wire/fuzz/Cargo.toml --check
 shellcheck --external-sources scripts/*.sh .ci/run
+promtool check rules --lint-fatal packaging/pgmi.rules.yml
+promtool test rules tests/project/alerts.yml
 gcc -Wall -Wextra -Werror -fanalyzer -c -o /dev/null tests/harness/slow_disk.c
 cargo_plugin "$PG_CONFIG" clippy -- -D warnings
 others=(--locked --release --workspace --exclude pgmi_output)

@@ -53,7 +53,7 @@ install -D -m 644 "$stage/manuals/pgmi.bash" "$usr/share/bash-completion/complet
 install -D -m 644 -t "$usr/share/zsh/vendor-completions" "$stage/manuals/_pgmi"
 install -D -m 644 -t "$usr/share/fish/vendor_completions.d" "$stage/manuals/pgmi.fish"
 install -D -m 644 -t "$usr/lib/systemd/system" packaging/pgmi@.service
-install -D -m 644 -t "$usr/share/doc/pgmi" README.md CHANGELOG.md packaging/example.env
+install -D -m 644 -t "$usr/share/doc/pgmi" README.md CHANGELOG.md packaging/example.env packaging/pgmi.rules.yml
 install -D -m 644 -t "$usr/share/doc/pgmi/docs" docs/*.md docs/*.svg
 pack pgmi /usr/bin/pgmi "" "fast PostgreSQL-to-PostgreSQL replication"
 

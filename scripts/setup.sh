@@ -81,10 +81,14 @@ if [[ ${PG_CONFIG:-} =~ ^/usr/lib/postgresql/([0-9]+)/ ]]; then
 fi
 case $purpose in
   test)
-    tools+=(openssl openssh-client)
+    tools+=(openssl openssh-client bsdutils)
     mapfile -t services < <(missing_of pgbouncer openssh-server)
     ;;
-  lint) tools+=(shellcheck) ;;
+  lint)
+    tools+=(shellcheck)
+    # Before Debian 13, promtool is a part of the server's package.
+    command -v promtool >/dev/null || services=("$(grep -qx 'VERSION_ID="12"' /etc/os-release && echo prometheus || echo promtool)")
+    ;;
 esac
 
 private=$(private_folder)/debian/$server_version
@@ -106,7 +110,7 @@ if [[ -n ${to_install[*]}${to_unpack[*]}$lacks_clang ]]; then
   # The unpacked programs need their libraries. The headers need none of what their package asks for.
   mapfile -t programs < <(printf '%s\n' "${to_unpack[@]}" | grep -v -e server-dev -e '^$')
   if ((${#programs[@]} > 0)); then
-    mapfile -t -O "${#to_install[@]}" to_install < <(plan_of "${programs[@]}" | awk '$1 == "Inst" && $2 ~ /^lib/ && $3 !~ /^\[/ { print $2 }')
+    mapfile -t -O "${#to_install[@]}" to_install < <(plan_of "${programs[@]}" | awk '$1 == "Inst" && $2 ~ /^lib/ && $2 !~ /^libjs/ && $3 !~ /^\[/ { print $2 }')
   fi
   ((${#to_install[@]} == 0)) || install_packages "${to_install[@]}"
   mkdir -p "$private"
@@ -128,4 +132,4 @@ fi
 if ((${#server[@]} > 0)); then
   export PG_CONFIG=$private$PG_CONFIG PGMI_UNPACKED=$private
 fi
-PATH=$PATH:/usr/sbin:$private/usr/sbin exec "$@"
+PATH=$PATH:/usr/sbin:$private/usr/sbin:$private/usr/bin exec "$@"

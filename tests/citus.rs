@@ -347,3 +347,28 @@ fn check_names_what_cannot_work() {
     pair.workers[1].stop().unwrap();
     pair.pgmi("check --publication pub").failed(&["cannot reach its worker"]);
 }
+
+#[test]
+fn a_long_statement_on_a_worker_is_waited_for_and_a_dead_link_is_not() {
+    let Some(mut pair) = Pair::with_citus("", "CREATE TABLE t (id int PRIMARY KEY, n int)") else {
+        return;
+    };
+    pair.target.each(
+        "SELECT create_distributed_table('t', 'id')
+         CREATE FUNCTION slow(n int) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(n); RETURN true; END'
+         ALTER TABLE t ADD CHECK (slow(n))",
+    );
+    pair.source.sql("INSERT INTO t VALUES (1, 0)");
+    pair.publish();
+    let link = Pair::link(&pair.target_server, &mut pair.target);
+    let mut client = pair.start("");
+    pair.source.sql("UPDATE t SET n = 15");
+    wait("status to blame the target", || pair.status()["waiting_for"]["kind"] == "target_cpu");
+    pair.settle();
+    assert_eq!(client.metric("retries_total"), 0.0);
+    link.freeze();
+    pair.source.sql("UPDATE t SET n = 0");
+    client.wait_for_log("the link to the target timed out");
+    pair.settle();
+    pair.assert_equal();
+}

@@ -59,6 +59,9 @@ pub struct Options {
     /// On loopback, leave out the untimed run that counts wire bytes
     #[arg(long)]
     pub no_bytes: bool,
+    /// Before each first copy by pgmi, run pgmi check and report its forecast
+    #[arg(long)]
+    pub forecast: bool,
     /// The price of egress, per GB
     #[arg(long, default_value_t = 0.02)]
     pub egress_price: f64,

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use pgmi_harness::{Link, Shape, wait_until};
 use postgres::Client;
 
 use crate::choices::Peer;
 use crate::relay_link::{RelayLink, shell_word};
+use crate::report::{Figure, Sample};
 use crate::servers::{Database, Servers, value};
 use crate::workload::literal;
 
@@ -152,6 +153,33 @@ impl Subscriber {
         command.env("PGMI_SOURCE", &self.source).env("PGMI_TARGET", &self.target_route);
         command.env("PGMI_SLOT", &self.target.name).env("PGMI_LOG", "pgmi=warn");
         command
+    }
+
+    /// The range of seconds that `pgmi check` prints for the first copy. Other peers have none.
+    pub fn forecast(&self, servers: &Servers) -> Result<Sample> {
+        let Some(arguments) = self
+            .peer
+            .pgmi_arguments()
+            .filter(|_| ![Peer::Release, Peer::Relay].contains(&self.peer))
+        else {
+            return Ok(Vec::new());
+        };
+        let mut check = self.command(&servers.install(self.peer)?);
+        let output = check.args(["check", "--publication", "bench"]).args(arguments).output()?;
+        let output = String::from_utf8_lossy(&output.stdout);
+        let line = output.lines().find_map(|line| line.strip_prefix("  time")).unwrap_or_default();
+        let [low, "to", high, unit, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            bail!("pgmi check gave no forecast:\n{output}");
+        };
+        let seconds = match unit {
+            "hours;" => 3600.0,
+            "minutes;" => 60.0,
+            _ => 1.0,
+        };
+        Ok(vec![
+            (Figure::ForecastLow, low.parse::<f64>()? * seconds),
+            (Figure::ForecastHigh, high.parse::<f64>()? * seconds),
+        ])
     }
 
     pub fn start(&mut self, target: &mut Client, pgmi: &Path, servers: &Servers) -> Result<()> {

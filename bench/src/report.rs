@@ -28,6 +28,8 @@ pub enum Figure {
     TargetMemory,
     RecoverySeconds,
     StandbySeconds,
+    ForecastLow,
+    ForecastHigh,
 }
 
 /// What one run of one peer gave.
@@ -201,6 +203,13 @@ impl Report {
             ("Rows", result.rows.to_string()),
             ("Peer", result.peer.clone()),
             ("Seconds", time(Seconds)),
+            (
+                "Forecast",
+                result
+                    .median(ForecastLow)
+                    .zip(result.median(ForecastHigh))
+                    .map_or("-".into(), |(low, high)| format!("{low:.2} to {high:.2}")),
+            ),
             ("Faster than native", show(self.ratio(result, "native", Seconds).map(f64::recip), 2)),
             ("Time over floor", show(self.ratio(result, "floor", Seconds), 2)),
             ("Wire B/row", show(result.per_row(WireBytes), 2)),

@@ -84,7 +84,10 @@ impl Run<'_> {
                         false => "CREATE EXTENSION IF NOT EXISTS pgmi_output",
                     })?;
                 }
-                samples.push(self.observe(&mut subscriber, &source, servers)?);
+                let has_forecast = self.case.options.forecast && start == Start::FirstCopy;
+                let forecast =
+                    if has_forecast { subscriber.forecast(servers)? } else { Vec::new() };
+                samples.push([forecast, self.observe(&mut subscriber, &source, servers)?].concat());
                 if start == Start::Move {
                     whole_database::check_complete(&source, &subscriber.target)?;
                 }

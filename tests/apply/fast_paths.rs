@@ -105,7 +105,7 @@ fn parallel_apply_falls_back_for_an_update_of_rows_that_were_spread() {
     session.sql("UPDATE t SET v = 1; COMMIT");
     assert_eq!(finish(&pair, &client), [0.0, 1.0]);
     drop(client);
-    pair.run("--apply-jobs 20").failed(&["max_prepared_transactions"]);
+    pair.run("--apply-jobs 20").succeeded().says(&["room for 8, so fewer jobs write"]);
 }
 
 #[test]

@@ -45,9 +45,7 @@ fn assert_equal_soon(pair: &Pair) {
 }
 
 fn jobs_in_status(pair: &Pair) -> u64 {
-    let status: serde_json::Value =
-        serde_json::from_str(&pair.pgmi("status --json").succeeded().stdout).unwrap();
-    status["prefetch_jobs"].as_u64().unwrap()
+    pair.status()["prefetch_jobs"].as_u64().unwrap()
 }
 
 #[test]

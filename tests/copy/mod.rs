@@ -3,5 +3,6 @@
 pub mod copy_indexes;
 mod distance;
 mod first_copy;
+mod rate;
 mod resume;
 pub mod sync;

@@ -108,6 +108,13 @@ CREATE TABLE pgmi.row_count (
     PRIMARY KEY (slot, target)
 ) WITH (fillfactor = 50);
 
+CREATE UNLOGGED TABLE pgmi.activity (
+    slot text PRIMARY KEY,
+    pid int NOT NULL,
+    reported_at timestamptz NOT NULL,
+    report jsonb NOT NULL
+);
+
 INSERT INTO pgmi.row_count VALUES ('s', 't', 0, 1), ('s', 'half', 0, 1);
 INSERT INTO pgmi.subscription VALUES (
     's', ':system_id', 1, false, ':lsn', ':lsn', '2026-01-01 00:00+00', '{}', NULL,

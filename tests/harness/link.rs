@@ -14,6 +14,7 @@ use crate::free_port;
 const READ_BYTES: usize = 64 << 10;
 /// What one direction of one connection may have in flight, as a TCP window would allow.
 const WINDOW_BYTES: u64 = 6 << 20;
+const SLOW_PIECE_BYTES: usize = 4 << 10;
 const POLL: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -38,6 +39,8 @@ impl Wire {
 struct Shared {
     shape: Shape,
     bytes: AtomicU64,
+    /// For each connection and direction, or 0 for no limit.
+    bytes_per_second: AtomicU64,
     /// For each direction, when it will have sent all that it has taken.
     busy_until: Mutex<[Instant; 2]>,
     wires: Mutex<Vec<Arc<Wire>>>,
@@ -55,6 +58,7 @@ impl Link {
         let shared = Arc::new(Shared {
             shape,
             bytes: 0.into(),
+            bytes_per_second: 0.into(),
             busy_until: Mutex::new([Instant::now(); 2]),
             wires: Mutex::default(),
             is_closed: false.into(),
@@ -83,6 +87,11 @@ impl Link {
     /// The bytes that have crossed, in both directions.
     pub fn bytes(&self) -> u64 {
         self.shared.bytes.load(SeqCst)
+    }
+
+    /// From now on, each connection passes this many bytes a second, and buffers the rest as a tunnel does.
+    pub fn limit_each(&self, bytes_per_second: Option<u64>) {
+        self.shared.bytes_per_second.store(bytes_per_second.unwrap_or(0), SeqCst);
     }
 
     /// Closes the open connections. New ones still work.
@@ -136,7 +145,16 @@ impl Shared {
                 for (arrival, bytes) in queue {
                     thread::sleep(arrival.saturating_duration_since(Instant::now()));
                     thaw();
-                    is_open = is_open && output.write_all(&bytes).is_ok();
+                    let rate = self.bytes_per_second.load(SeqCst);
+                    for piece in bytes.chunks(if rate == 0 { READ_BYTES } else { SLOW_PIECE_BYTES })
+                    {
+                        if rate > 0 && is_open {
+                            thread::sleep(Duration::from_secs_f64(
+                                piece.len() as f64 / rate as f64,
+                            ));
+                        }
+                        is_open = is_open && output.write_all(piece).is_ok();
+                    }
                     in_flight.fetch_sub(bytes.len() as u64, SeqCst);
                     if !is_open {
                         wire.cut();

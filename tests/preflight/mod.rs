@@ -2,4 +2,5 @@
 
 mod check;
 mod gaps;
+mod plan;
 mod refusals;

@@ -56,7 +56,7 @@ fn every_scenario_reports_its_figures() {
         "ddl-capture",
     ];
     let arguments = format!(
-        "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --changes 1000 --scale 1 --peers pgmi --links same-region",
+        "--scenarios {} --workloads bench_copy --rows 2000 --transactions 100 --changes 1000 --scale 1 --peers pgmi --links same-region --forecast",
         scenarios.join(",")
     );
     Process::spawn(&mut bench(&arguments, dir.path()))
@@ -80,6 +80,9 @@ fn every_scenario_reports_its_figures() {
     ] {
         assert!(results[7]["figures"][figure]["median"].as_f64() > Some(0.0), "{figure}");
     }
+    let forecast = ["forecast_low", "forecast_high"]
+        .map(|end| results[1]["figures"][end]["median"].as_f64().unwrap());
+    assert!(0.0 < forecast[0] && forecast[0] < forecast[1], "{forecast:?}");
     assert!(
         fs::read_to_string(dir.path().join("out/catch-up-same-region.svg"))
             .unwrap()

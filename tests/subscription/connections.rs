@@ -24,7 +24,7 @@ fn a_wrong_connection_string_exits_at_once_and_never_shows_the_password() {
         (format!("{good} password=hunter2 dbname=nope"), "\"nope\" does not exist"),
         (format!("{good} password=hunter2 user=nobody"), "\"nobody\" does not exist"),
         (format!("{good} password=my hunter2"), "not a valid connection string"),
-        (format!("{good} hots=x"), "invalid connection option \"hots\""),
+        (format!("{good} hots=x"), "unknown parameter hots"),
         (format!("postgresql://postgres:a@hunter2@127.0.0.1:{port}/postgres"), "percent-encoded"),
         (format!("postgresql://postgres:hunter2/a@127.0.0.1:{port}/postgres"), "percent-encoded"),
         (format!("postgresql://postgres:hunter2%zz@127.0.0.1:{port}/postgres"), "percent-encoded"),

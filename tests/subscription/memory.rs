@@ -7,9 +7,7 @@ const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, n int, payload text); A
 
 fn assert_bounded(pair: &Pair, client: &Process) {
     pair.settle();
-    let status = std::fs::read_to_string(format!("/proc/{}/status", client.pid())).unwrap();
-    let peak: u64 =
-        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
+    let peak = client.memory("VmHWM");
     assert!(peak < BOUND_KB, "{peak} kB");
 }
 
@@ -38,4 +36,26 @@ fn large_rows_do_not_pile_up_before_a_target_that_is_blocked() {
     drop(gate);
     assert_bounded(&pair, &client);
     pair.assert_equal();
+}
+
+#[test]
+fn a_new_stream_frees_what_the_old_one_knew_of_dropped_tables() {
+    let pair = Pair::new(TABLE);
+    pair.publish_as("FOR ALL TABLES");
+    let mut client = pair.start("--ddl");
+    let walsender =
+        || pair.source.value("SELECT active_pid FROM pg_replication_slots WHERE slot_name = 's'");
+    let first = walsender();
+    let columns: String = (0..1500).map(|at| format!(", c{at} int")).collect();
+    for round in 0..8 {
+        pair.source.each(&format!(
+            "CREATE TABLE job (id int PRIMARY KEY {columns}); INSERT INTO job VALUES (1); INSERT INTO t VALUES ({round})\nDROP TABLE job"
+        ));
+    }
+    client.wait_for_log("are gone or altered; starting a new stream");
+    pair.source.sql("INSERT INTO t VALUES (-1)");
+    pair.settle();
+    pair.assert_equal();
+    assert_ne!(walsender(), first);
+    assert_eq!(client.metric("retries_total"), 0.0);
 }

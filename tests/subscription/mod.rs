@@ -1,5 +1,6 @@
 //! Running a subscription day to day.
 
+mod causes_of_lag;
 mod choices;
 mod connections;
 mod distance;
@@ -7,4 +8,9 @@ mod limits;
 mod liveness;
 mod memory;
 mod operations;
+mod outages;
+mod server_limits;
+mod skip;
+mod soak;
 mod topologies;
+mod typing;

@@ -1,15 +1,11 @@
 //! Running pgmi day to day: status, metrics, signals, one applier at a time, and drop.
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
 const TABLE: &str = "CREATE TABLE t (n int PRIMARY KEY)";
-
-fn status(pair: &Pair) -> Value {
-    serde_json::from_str(&pair.pgmi("status --json").succeeded().stdout).unwrap()
-}
 
 #[test]
 fn usage_errors_exit_2_and_help_has_examples() {
@@ -19,7 +15,7 @@ fn usage_errors_exit_2_and_help_has_examples() {
         "run",
         "frobnicate",
         "run --publication p --until soon",
-        "run --publication p --slot No",
+        "run --publication p --slot no-such",
         "resync",
         "skip --lsn 5",
     ] {
@@ -43,7 +39,7 @@ fn status_shows_lag_retained_wal_tables_and_the_last_error() {
     pair.target.sql("INSERT INTO t VALUES (1)");
     pair.source.sql("INSERT INTO t SELECT generate_series(1, 10000)");
     pair.run("").exited(1);
-    let behind = status(&pair);
+    let behind = pair.status();
     assert!(
         behind["lag_bytes"].as_u64() > Some(0) && behind["lag_seconds"].as_f64() > Some(0.0),
         "{behind}"
@@ -58,8 +54,8 @@ fn status_shows_lag_retained_wal_tables_and_the_last_error() {
 
     pair.target.sql("DELETE FROM t WHERE n = 1");
     let client = pair.start("");
-    wait("the lag to end", || status(&pair)["lag_bytes"] == 0);
-    let current = status(&pair);
+    wait("the lag to end", || pair.status()["lag_bytes"] == 0);
+    let current = pair.status();
     assert_eq!(
         [&current["running"], &current["streaming"], &current["last_error"]],
         [&json!(true), &json!(true), &json!(null)]
@@ -188,7 +184,7 @@ fn drop_removes_the_slot_and_the_state_and_keeps_the_rows() {
     pair.catch_up();
     pair.pgmi("drop --slot foreign_one").failed(&["uses the plugin pgoutput"]);
     pair.pgmi("drop").succeeded();
-    pair.pgmi("drop").succeeded().says(&["no slot s"]);
+    pair.pgmi("drop").failed(&["no slot or subscription s"]);
     assert_eq!(pair.source.rows("SELECT slot_name FROM pg_replication_slots"), ["foreign_one"]);
     assert_eq!(
         (pair.target.count("pg_namespace WHERE nspname = 'pgmi'"), pair.target.count("t")),

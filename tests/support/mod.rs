@@ -269,6 +269,11 @@ impl Pair {
         Process::spawn(&mut self.command(arguments)).wait()
     }
 
+    #[track_caller]
+    pub fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&self.pgmi("status --json").succeeded().stdout).unwrap()
+    }
+
     /// The client that has failure points, with these set.
     pub fn failing(&self, points: &str, arguments: &str) -> Process {
         Process::spawn(self.command_from("failpoints", arguments).env("FAILPOINTS", points))

@@ -101,6 +101,10 @@ impl Process {
         String::from_utf8_lossy(&std::fs::read(&self.files[file]).unwrap()).into_owned()
     }
 
+    pub fn output(&self) -> String {
+        self.read(0)
+    }
+
     pub fn log(&self) -> String {
         self.read(1)
     }
@@ -125,11 +129,33 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    #[track_caller]
+    pub fn wait_until_suspended(&self) {
+        let status = format!("/proc/{}/status", self.pid());
+        wait("a process to suspend itself", || {
+            std::fs::read_to_string(&status).unwrap().contains("T (stopped)")
+        });
+    }
+
     /// SIGTERM, after which it must exit with 0.
     #[track_caller]
     pub fn stop(self) -> Output {
         self.signal(Signal::TERM);
         self.wait().succeeded()
+    }
+
+    /// A figure of its memory in kB, such as `VmHWM`.
+    pub fn memory(&self, name: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status
+            .split_once(&format!("{name}:"))
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 
     pub fn http(&self, path: &str) -> String {

@@ -2,7 +2,7 @@
 
 /// The schema of a target's state. Its tables are never replicated.
 pub const STATE_SCHEMA: &str = "pgmi";
-pub const STATE_TABLES: [&str; 9] = [
+pub const STATE_TABLES: [&str; 10] = [
     "version",
     "subscription",
     "table_state",
@@ -12,6 +12,7 @@ pub const STATE_TABLES: [&str; 9] = [
     "copied_range",
     "queue",
     "row_count",
+    "activity",
 ];
 
 /// A transaction that emits a logical message with this prefix is sent even if it is empty.

@@ -8,6 +8,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use pgmi_core::model::activity::ApplyPhase;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::{RunOptions, StreamOption};
@@ -145,10 +146,13 @@ impl Applier {
         setup: &ApplySetup,
         stream: ChangeStream,
         mut relations: RelationMap,
-        writer: Writer,
+        mut writer: Writer,
     ) -> Result<Self> {
         let session = setup.target_session;
         let rules = WriteRules::of(setup.options);
+        let waits = &setup.metrics.observations.waits;
+        relations.connection().report_waits_to(waits);
+        writer.connection()?.report_waits_to(waits);
         Ok(Self {
             stream,
             buffer: TransactionBuffer::new(setup.spool_dir.clone()),
@@ -163,7 +167,7 @@ impl Applier {
                 setup.metrics,
             ),
             early_apply: EarlyApply::new(setup.metrics),
-            jobs: Jobs::new(session, setup.encoding, &rules, setup.prefetcher),
+            jobs: Jobs::new(session, setup.encoding, &rules, setup.prefetcher, waits),
             to_retry: VecDeque::new(),
             sent: SentGroups::default(),
             group: None,
@@ -314,6 +318,8 @@ impl Applier {
         // One long turn says nothing of the distance.
         let usual_turn = turn.min(std::mem::replace(&mut self.last_turn, turn));
         let shortest_slice = (usual_turn * SLICE_FACTOR).min(LONGEST_TIME_SLICE);
+        self.set_phase(ApplyPhase::Writing);
+        self.jobs.recount(self.relations.connection())?;
         self.retry_serially()?;
         loop {
             self.apply_buffered()?;
@@ -327,7 +333,9 @@ impl Applier {
             self.housekeeping()?;
             let slice = if self.group.is_some() { MAX_TIME_SLICE } else { TIME_SLICE };
             if self.next.is_some() {
+                self.set_phase(ApplyPhase::Paused);
                 self.interrupt.sleep(TICK)?;
+                self.set_phase(ApplyPhase::Writing);
             } else {
                 self.receive()?;
             }
@@ -346,7 +354,10 @@ impl Applier {
             None if self.limits.awaits_sync || !self.sent.is_empty() => SYNC_WAIT,
             None => TICK,
         };
-        match self.stream.next(timeout) {
+        self.set_phase(ApplyPhase::Receiving);
+        let event = self.stream.next(timeout);
+        self.set_phase(ApplyPhase::Writing);
+        match event {
             Ok(Some(Event::Frames { bytes, sent_at })) => {
                 crash_point("after-receive");
                 self.buffer.push(&bytes);
@@ -372,6 +383,10 @@ impl Applier {
         Ok(())
     }
 
+    pub fn set_phase(&self, phase: ApplyPhase) {
+        self.metrics.observations.set_phase(phase);
+    }
+
     /// What has to happen now and then, whatever arrives.
     fn housekeeping(&mut self) -> Flow {
         self.interrupt.check()?;
@@ -385,6 +400,11 @@ impl Applier {
             .feedback()
             .set_eager(self.limits.lsn.is_some() || self.limits.wake_at.is_some() || is_paused);
         self.early_apply.abort_if_failed();
+        let may_pause = !is_paused && self.limits.lsn.is_none() && self.next.is_none();
+        if may_pause && self.buffer.is_due_for_new_stream(self.relations.tables()) {
+            self.flush(Urgency::Now)?;
+            return Err(Exit::Outcome(ApplyOutcome::NeedsOption(StreamOption::Renewed)));
+        }
         if self.group.as_ref().is_some_and(|group| group.is_overdue(self.has_backlog)) {
             self.send_group()?;
         }

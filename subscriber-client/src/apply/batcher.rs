@@ -47,6 +47,8 @@ pub struct ChangeBatcher {
     reports: Reports,
     /// The writes that could not be collapsed, whatever their keys.
     uncollapsed: usize,
+    /// How much of the target's lock table its writes to tables with very many partitions may have taken.
+    lock_share: f64,
     /// A trigger may run at the commit, and must not see the rows of a later transaction then.
     has_deferrable_trigger: bool,
 }
@@ -60,6 +62,7 @@ impl ChangeBatcher {
             reloads: Reloads::default(),
             reports: Reports::default(),
             uncollapsed: 0,
+            lock_share: 0.0,
             has_deferrable_trigger: false,
         }
     }
@@ -70,6 +73,10 @@ impl ChangeBatcher {
 
     pub fn uncollapsed(&self) -> usize {
         self.uncollapsed
+    }
+
+    pub fn lock_share(&self) -> f64 {
+        self.lock_share
     }
 
     pub fn has_deferrable_trigger(&self) -> bool {
@@ -143,6 +150,7 @@ impl ChangeBatcher {
             self.reloads.before_inserts(&mapping.table, rows.len(), writer)?;
         } else {
             self.reloads.end(oid, writer)?;
+            self.lock_share += rows.len() as f64 * mapping.table.lock_share_of_row();
             self.uncollapsed += if mapping.rules.is_none() { rows.len() } else { 0 };
         }
         let mut terms = self.waiting.terms_of(oid);

@@ -1,9 +1,11 @@
 //! Sorts the stream's messages into transactions.
 
 use pgmi_core::model::error::Result;
+use pgmi_core::tables::TableSet;
 use pgmi_wire::{Change, Commit, Decoder, Message};
 use rustc_hash::FxHashMap;
 
+use super::descriptions::Descriptions;
 use super::spool::{Spool, SpoolDir};
 use super::transaction::SourceTransaction;
 
@@ -22,6 +24,7 @@ pub struct TransactionBuffer {
     dir: SpoolDir,
     block: Owner,
     open: FxHashMap<Owner, Spool>,
+    descriptions: Descriptions,
 }
 
 impl TransactionBuffer {
@@ -31,6 +34,7 @@ impl TransactionBuffer {
             dir,
             block: None,
             open: FxHashMap::default(),
+            descriptions: Descriptions::default(),
         }
     }
 
@@ -42,12 +46,18 @@ impl TransactionBuffer {
         self.open.get(&owner)
     }
 
+    /// Whether a new stream would free much memory, and no open transaction would have to be sent again.
+    pub fn is_due_for_new_stream(&mut self, tables: &TableSet) -> bool {
+        self.open.is_empty() && self.descriptions.is_mostly_outdated(tables)
+    }
+
     /// The next thing that matters, from the bytes pushed so far. A change is already spooled.
     pub fn next(&mut self) -> Result<Option<StreamEvent>> {
         while let Some(message) = self.decoder.next_message()? {
             match message {
                 Message::StreamStart { xid } => self.block = Some(xid),
                 Message::StreamStop => self.block = None,
+                Message::Relation(relation) => self.descriptions.add(&relation),
                 Message::Change(change) => {
                     let spool =
                         self.open.entry(self.block).or_insert_with(|| Spool::new(&self.dir));

@@ -20,6 +20,8 @@ const MAX_TRANSACTIONS: usize = 32_768;
 
 /// The target cannot prune the versions of a row until they commit, and each lookup passes them all.
 const MAX_UNCOLLAPSED: usize = 1000;
+/// The rest of the target's lock table is for its other sessions.
+const MAX_LOCK_SHARE: f64 = 0.25;
 const MAX_AGE: Duration = Duration::from_millis(250);
 /// Each table of a group costs a few statements, however few rows it has.
 const MAX_AGE_IN_BACKLOG: Duration = Duration::from_secs(1);
@@ -115,15 +117,15 @@ impl CommitGroup {
                 let commit = |prepared: &[String]| {
                     position.commit(writer, &self.transactions, relations, &tally, prepared)
                 };
-                jobs.commit_together(followers, commit).map(|()| true)
+                if jobs.commit_together(followers, commit)? {
+                    return Ok(true);
+                }
             }
-            Err(error) if error.is_interrupted() => Err(error),
-            Err(error) => {
-                log::debug!("writing the group again on one connection: {error}");
-                writer.roll_back()?;
-                writer.queue("BEGIN").map(|()| false)
-            }
+            Err(error) if error.is_interrupted() => return Err(error),
+            Err(error) => log::debug!("writing the group again on one connection: {error}"),
         }
+        writer.roll_back()?;
+        writer.queue("BEGIN").map(|()| false)
     }
 
     /// Its share of what the `Budget` lets a group keep.
@@ -139,6 +141,7 @@ impl CommitGroup {
                 .as_ref()
                 .is_some_and(|shared| shared.is_full(self.rules.budget.write_set_bytes))
             || self.executor.batcher().uncollapsed() >= MAX_UNCOLLAPSED
+            || self.executor.batcher().lock_share() >= MAX_LOCK_SHARE
             || self.executor.batcher().has_deferrable_trigger()
     }
 

@@ -142,7 +142,7 @@ impl EarlyApply {
         };
         let followers = writers.split_off(writers.len().min(1));
         let mut leader = writers.pop().ok_or_else(Error::interrupted)?;
-        jobs.commit_together(followers, |prepared| {
+        let has_committed = jobs.commit_together(followers, |prepared| {
             position.commit(
                 &mut leader,
                 std::slice::from_ref(transaction),
@@ -151,6 +151,10 @@ impl EarlyApply {
                 prepared,
             )
         })?;
+        if !has_committed {
+            self.metrics.early_rollbacks.inc();
+            return Ok(false);
+        }
         jobs.release([leader]);
         self.metrics.early_applies.inc();
         Ok(true)

@@ -55,7 +55,7 @@ pub struct EarlyLoad {
 impl EarlyLoad {
     /// `spool` has the transaction's changes so far.
     pub fn begin(owner: Owner, spool: &Spool, jobs: &mut Jobs) -> Self {
-        let connections = if spool.has_truncate() { 1 } else { jobs.budget().apply_jobs };
+        let connections = if spool.has_truncate() { 1 } else { jobs.count() };
         let (queues, receivers): (Vec<_>, Vec<_>) =
             (0..connections).map(|_| crossbeam_channel::bounded(1)).unzip();
         let has_failed = Arc::new(AtomicBool::new(false));

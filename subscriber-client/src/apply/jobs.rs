@@ -1,15 +1,17 @@
 //! The connections that write beside the applier's own, and how their transactions commit as one.
 
-use pgmi_core::model::budget::Budget;
 use pgmi_core::model::error::Result;
 use pgmi_core::model::sql::literal;
+use std::time::{Duration, Instant};
 
 use super::batcher::{ChangeBatcher, LookupPolicy};
 use super::executor::WriteRules;
-use crate::pg::Interrupt;
+use crate::pg::{Connection, Interrupt, Waits};
 use crate::store::{TargetSession, prepared};
 use crate::target::{Prefetcher, Writer};
 use crate::telemetry::crash_point;
+
+const BETWEEN_COUNTS: Duration = Duration::from_secs(2);
 
 /// They are kept from one transaction to the next.
 pub struct Jobs {
@@ -18,6 +20,10 @@ pub struct Jobs {
     rules: WriteRules,
     prefetcher: Prefetcher,
     idle: Vec<Writer>,
+    waits: Waits,
+    /// How many may write now. It is less than the `Budget` allows while the target is short of prepared transactions.
+    count: usize,
+    counted_at: Option<Instant>,
 }
 
 impl Jobs {
@@ -26,6 +32,7 @@ impl Jobs {
         encoding: &str,
         rules: &WriteRules,
         prefetcher: &Prefetcher,
+        waits: &Waits,
     ) -> Self {
         Self {
             target_session: target_session.clone(),
@@ -33,6 +40,9 @@ impl Jobs {
             rules: rules.clone(),
             prefetcher: prefetcher.clone(),
             idle: Vec::new(),
+            waits: waits.clone(),
+            count: 1,
+            counted_at: None,
         }
     }
 
@@ -40,8 +50,18 @@ impl Jobs {
         &self.rules
     }
 
-    pub fn budget(&self) -> &Budget {
-        &self.rules.budget
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Asks now and then how many transactions the target can prepare, since others use them too.
+    pub fn recount(&mut self, control: &mut Connection) -> Result<()> {
+        let wanted = self.rules.budget.apply_jobs;
+        if wanted > 1 && self.counted_at.is_none_or(|at| at.elapsed() > BETWEEN_COUNTS) {
+            self.count = wanted.min(1 + prepared::room(control)?);
+            self.counted_at = Some(Instant::now());
+        }
+        Ok(())
     }
 
     pub fn interrupt(&self) -> &Interrupt {
@@ -61,10 +81,13 @@ impl Jobs {
         let target_session = self.target_session.clone();
         let encoding = self.encoding.clone();
         let prefetcher = self.prefetcher.clone();
+        let waits = self.waits.clone();
         move |interrupt| {
             let connect = || {
-                prefetcher
-                    .serve(Writer::connect(&target_session.interrupted_by(interrupt), &encoding)?)
+                let mut writer =
+                    Writer::connect(&target_session.interrupted_by(interrupt), &encoding)?;
+                writer.connection()?.report_waits_to(&waits);
+                prefetcher.serve(writer)
             };
             idle.map_or_else(connect, Ok)
         }
@@ -76,28 +99,51 @@ impl Jobs {
     }
 
     /// Commits the followers' transactions with the leader's. They prepare, and `commit_leader` stores their names with
-    /// the position. A failure must end the session, and the next one resolves what was prepared.
+    /// the position. Returns false if one could not prepare, and then the caller has to roll the leader back. A failure
+    /// must end the session, and the next one resolves what was prepared.
     pub fn commit_together(
         &mut self,
         mut followers: Vec<Writer>,
         commit_leader: impl FnOnce(&[String]) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let names: Vec<String> =
             followers.iter().map(|_| prepared::new_name(&self.target_session.slot)).collect();
-        run_on_each(&mut followers, "PREPARE TRANSACTION", &names, "after-prepare")
-            .map_err(|error| error.context("--apply-jobs cannot prepare a transaction"))?;
+        let outcomes = run_on_each(&mut followers, "PREPARE TRANSACTION", &names, "after-prepare")?;
+        if outcomes.iter().any(Result::is_err) {
+            for ((writer, name), outcome) in followers.iter_mut().zip(&names).zip(outcomes) {
+                match outcome {
+                    Ok(()) => {
+                        writer.execute(&format!("ROLLBACK PREPARED {}", literal(name))).map(drop)?
+                    }
+                    Err(error) if error.is_fatal() => {
+                        log::debug!("a job cannot prepare its transaction: {error}")
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            self.counted_at = None;
+            self.count = 1;
+            return Ok(false);
+        }
         commit_leader(&names)?;
-        run_on_each(&mut followers, "COMMIT PREPARED", &names, "after-commit-prepared")?;
+        let outcomes =
+            run_on_each(&mut followers, "COMMIT PREPARED", &names, "after-commit-prepared")?;
+        outcomes.into_iter().collect::<Result<()>>()?;
         self.release(followers);
-        Ok(())
+        Ok(true)
     }
 }
 
 /// Each of these commands waits for the disk, so all are sent before any answer is read.
-fn run_on_each(writers: &mut [Writer], command: &str, names: &[String], point: &str) -> Result<()> {
+fn run_on_each(
+    writers: &mut [Writer],
+    command: &str,
+    names: &[String],
+    point: &str,
+) -> Result<Vec<Result<()>>> {
     for (writer, name) in writers.iter_mut().zip(names) {
         writer.connection()?.start(&format!("{command} {}", literal(name)))?;
         crash_point(point);
     }
-    writers.iter_mut().try_for_each(|writer| writer.connection()?.replies().map(drop))
+    Ok(writers.iter_mut().map(|writer| writer.connection()?.replies().map(drop)).collect())
 }

@@ -27,6 +27,7 @@ mod buffer;
 mod catch_up;
 mod commit_group;
 mod control_requests;
+mod descriptions;
 mod early_apply;
 mod early_load;
 mod enqueue;

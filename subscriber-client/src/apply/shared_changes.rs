@@ -70,8 +70,7 @@ impl SharedChanges {
 
     /// The `leader` writes one share in its open transaction. Returns the connections that have the others in theirs.
     pub fn write(self, leader: &mut Writer, jobs: &mut Jobs) -> Result<(Vec<Writer>, Tally)> {
-        let mut shares =
-            routing::share(self.tables.into_values().collect(), jobs.budget().apply_jobs);
+        let mut shares = routing::share(self.tables.into_values().collect(), jobs.count());
         log::debug!("sharing {} changes among {} connection(s)", self.rows, shares.len());
         let own = shares.pop().ok_or_else(Error::interrupted)?;
         let interrupt = &jobs.interrupt().clone();

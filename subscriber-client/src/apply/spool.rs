@@ -32,7 +32,11 @@ impl SpoolDir {
     /// Fails now, and not during a large load, if the directory cannot be written.
     pub fn open(chosen: Option<&Path>) -> Result<Self> {
         // /tmp is often held in memory, which a spool is meant to spare.
-        let usual = || std::env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from);
+        let usual = || {
+            std::env::var_os("TMPDIR")
+                .filter(|dir| !dir.is_empty())
+                .map_or("/var/tmp".into(), PathBuf::from)
+        };
         let path = chosen.map_or_else(usual, Path::to_owned);
         let dir = Self { path: path.into(), in_memory: Arc::default() };
         dir.create_file().map_err(|error| dir.failure(error))?;

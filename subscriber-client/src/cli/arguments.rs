@@ -3,16 +3,20 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, TypedValueParser};
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, Parser, Subcommand, value_parser};
+use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
+use pgmi_core::model::budget::Budget;
 use pgmi_core::model::error;
 use pgmi_core::model::name_map::{MapEntry, NameMap};
-use pgmi_core::model::options::{LeftBehind, Plugin, SubscriptionOptions, Until};
+use pgmi_core::model::options::{
+    DEFAULT_RETRY, LeftBehind, Plugin, RunOptions, SubscriptionOptions, Until,
+};
 use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 
 use super::choices::{ConflictChoice, HookArguments, PluginChoice, SchemaChoices};
+use super::values::{Word, choice, duration, left_behind, rate, slot_name, until};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -62,7 +66,19 @@ pub struct Cli {
 impl Cli {
     /// clap would only list the modes of a cutover, and the choice between them needs an explanation.
     pub fn parse_or_exit() -> Self {
-        let cli = Self::parse();
+        // A variable that is empty counts as unset.
+        let without_empty_variable = |argument: Arg| {
+            let value = argument.get_env().and_then(std::env::var_os);
+            if value.is_some_and(|value| value.to_string_lossy().trim().is_empty()) {
+                argument.env(None)
+            } else {
+                argument
+            }
+        };
+        let command =
+            Self::command().mut_subcommands(|command| command.mut_args(without_empty_variable));
+        let cli =
+            Self::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
         if let CliCommand::Cutover(CutoverArguments { fence, no_fence, reverse, handover, .. }) =
             &cli.command
             && !(*fence || *no_fence || handover.dry_run || handover.abort)
@@ -78,21 +94,17 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum CliCommand {
-    /// Test that everything is in place for run, whose flags it takes; each failure comes with its fix
+    /// Test that everything is in place for run, whose flags it takes, and forecast the copy
     #[command(after_help = "Example:\n  pgmi check --publication shop --copy-schema")]
     Check(Run),
     /// Set up if new, copy what is not yet copied, then stream
     #[command(after_help = RUN_EXAMPLES)]
     Run(Run),
-    /// Show lag, retained WAL, each table's state and the last error
-    #[command(after_help = "Example:\n  pgmi status --json | jq .lag_bytes")]
-    Status {
-        #[command(flatten)]
-        servers: ServerArguments,
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-    },
+    /// Show the lag and its cause, the slot's WAL, each table's state and the last error
+    #[command(
+        after_help = "Examples:\n  pgmi status --watch\n  pgmi status --check --max-lag 5min\n  pgmi status --json | jq .lag_bytes"
+    )]
+    Status(StatusArguments),
     /// Compare source and target at one consistent point, also under writes
     #[command(
         after_help = "Examples:\n  pgmi verify && echo equal\n  pgmi verify --repair public.orders"
@@ -118,7 +130,7 @@ pub enum CliCommand {
     },
     /// Pass over one failing transaction, or keep a table's rows after a gap
     #[command(
-        after_help = "Examples:\n  pgmi skip --lsn 16/B374D848\n  pgmi skip --table public.orders"
+        after_help = "Examples:\n  pgmi skip --lsn 16/B374D848 --dry-run\n  pgmi skip --lsn 16/B374D848\n  pgmi skip --table public.orders"
     )]
     Skip {
         #[command(flatten)]
@@ -132,6 +144,9 @@ pub enum CliCommand {
         /// Pass over only the DDL statement with this number, which the error named too
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         statement: Option<u32>,
+        /// Show what the transaction holds, by table and action, and change nothing
+        #[arg(long, conflicts_with = "table")]
+        dry_run: bool,
     },
     /// Remove the slot and the target's state; the replicated tables stay
     #[command(
@@ -188,6 +203,24 @@ pub struct ServerArguments {
 }
 
 #[derive(Args)]
+pub struct StatusArguments {
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// For a monitor: exit 1 if no client runs, a table needs attention, the lag is too long, or the slot is near its limit
+    #[arg(long)]
+    pub check: bool,
+    /// The longest lag that --check accepts
+    #[arg(long, value_name = "TIME", default_value = "1min", requires = "check", value_parser = duration)]
+    pub max_lag: Duration,
+    /// Show it again every two seconds, until Ctrl-C
+    #[arg(long, conflicts_with = "check")]
+    pub watch: bool,
+    #[command(flatten)]
+    pub servers: ServerArguments,
+}
+
+#[derive(Args)]
 pub struct Verify {
     /// A table, as in SQL [default: all]
     #[arg(value_name = "TABLE")]
@@ -195,6 +228,9 @@ pub struct Verify {
     /// Replace the rows that differ with the source's, while the stream runs
     #[arg(long)]
     pub repair: bool,
+    /// Read at most this much of the source's tables a second, as in 20M [default: as in the last run]
+    #[arg(long, value_name = "BYTES", value_parser = rate)]
+    pub max_rate: Option<u64>,
     /// Compare N tables side by side
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub jobs: u16,
@@ -243,7 +279,7 @@ pub struct Handover {
     #[arg(long, value_name = "KIND[,KIND]", value_delimiter = ',', value_parser = left_behind)]
     pub leave_behind: Vec<LeftBehind>,
     /// Lift the fence and exit 1 if writes have been paused for this long
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub max_pause: Duration,
     /// Do not compare the rows
     #[arg(long)]
@@ -308,7 +344,7 @@ pub struct ScopeArguments {
     #[arg(long, value_name = "P[,Q]", required = true)]
     pub publication: Vec<String>,
     /// The slot's output plugin [default: the slot's; else pgmi_output if the source loads it; else pgoutput]
-    #[arg(long, value_enum, env = "PGMI_PLUGIN")]
+    #[arg(long, env = "PGMI_PLUGIN", value_parser = choice::<PluginChoice>())]
     pub plugin: Option<PluginChoice>,
     /// Create what the target lacks, through pg_dump; it holds until --no-copy-schema
     #[arg(long)]
@@ -360,20 +396,23 @@ pub struct Run {
     #[arg(long, value_name = "now|LSN", value_parser = until)]
     pub until: Option<Until>,
     /// Give up after failing to reach a server for this long [default: 30s with --until, else never]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
     pub retry_for: Option<Duration>,
     /// The block compressor behind the column codecs
     #[arg(long, default_value = "zstd",
-          value_parser = PossibleValuesParser::new(["zstd", "lz4", "none"]).try_map(|name| name.parse::<Compression>()))]
+          value_parser = Word::of(["zstd", "lz4", "none"]).try_map(|name| name.parse::<Compression>()))]
     pub compression: Compression,
     /// Copy N tables, or chunks of a large one, side by side [default: by the servers and the link]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
     pub copy_jobs: Option<u16>,
+    /// Let copies and comparisons together read at most this much of the source's tables a second, as in 20M
+    #[arg(long, value_name = "BYTES", value_parser = rate)]
+    pub max_rate: Option<u64>,
     /// Read pages ahead of the writes over at most N connections when the target waits for its disk; 0 turns it off [default: up to 32]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(0..=256))]
     pub prefetch_jobs: Option<u16>,
     /// What to do when a row breaks a unique constraint on the target
-    #[arg(long, value_enum, value_name = "POLICY", default_value_t)]
+    #[arg(long, value_name = "POLICY", default_value = "stop", value_parser = choice::<ConflictChoice>())]
     pub on_conflict: ConflictChoice,
     /// Have the source's walsender decode WAL one record at a time, with the server's own decoders
     #[arg(long)]
@@ -386,26 +425,27 @@ pub struct Run {
     pub spool_dir: Option<PathBuf>,
 }
 
-fn slot_name(name: &str) -> Result<String, &'static str> {
-    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
-    if (1..=63).contains(&name.len()) && name.chars().all(is_allowed) {
-        return Ok(name.to_owned());
-    }
-    Err("a slot's name has 1 to 63 lower-case letters, digits and underscores")
-}
-
-fn left_behind(text: &str) -> Result<LeftBehind, &'static str> {
-    let name = text.trim().replace(['_', ' '], "-").to_lowercase();
-    let kinds = [LeftBehind::LargeObjects, LeftBehind::Unlogged, LeftBehind::Unpublished];
-    kinds
-        .into_iter()
-        .find(|kind| kind.to_string() == name)
-        .ok_or("the kinds are large-objects, unlogged and unpublished")
-}
-
-fn until(text: &str) -> Result<Until, String> {
-    match text {
-        "now" => Ok(Until::Now),
-        lsn => lsn.parse().map(Until::Lsn).map_err(|error| format!("give now or an LSN; {error}")),
+impl Run {
+    pub fn options(&self) -> error::Result<RunOptions> {
+        Ok(RunOptions {
+            subscription: SubscriptionOptions {
+                on_conflict: self.on_conflict.into(),
+                copy_jobs: self.copy_jobs.map(usize::from),
+                no_read_ahead: self.no_read_ahead,
+                max_rate: self.max_rate,
+                ..self.scope.options()?
+            },
+            until: self.until,
+            retry_for: self.retry_for.or(self.until.map(|_| DEFAULT_RETRY)),
+            compression: self.compression,
+            budget: Budget {
+                apply_jobs: self.scope.apply_jobs.into(),
+                prefetch_jobs: self
+                    .prefetch_jobs
+                    .map_or(Budget::default().prefetch_jobs, usize::from),
+                ..Budget::default()
+            },
+            spool_dir: self.spool_dir.clone(),
+        })
     }
 }

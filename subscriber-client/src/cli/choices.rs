@@ -5,10 +5,9 @@ use pgmi_core::model::options::{OnConflict, Plugin, SchemaOptions, SwitchedOff};
 
 use crate::cutover::Hooks;
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 pub enum ConflictChoice {
     /// Stop before the transaction that has the conflict
-    #[default]
     Stop,
     /// Keep the target's row
     Skip,

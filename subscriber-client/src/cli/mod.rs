@@ -6,6 +6,7 @@
 mod arguments;
 mod check;
 mod choices;
+mod copy_plan;
 mod handover;
 mod inspect;
 mod manuals;
@@ -14,6 +15,7 @@ mod run;
 mod signals;
 mod skip;
 mod status;
+mod values;
 mod verify;
 
 use indicatif::MultiProgress;
@@ -30,21 +32,21 @@ pub use self::arguments::Cli;
 
 pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
     match command {
-        CliCommand::Check(arguments) => {
-            check::check(&endpoints(&arguments.servers)?, &arguments.scope)
-        }
+        CliCommand::Check(arguments) => check::check(&endpoints(&arguments.servers)?, &arguments),
         CliCommand::Run(arguments) => {
             run::run(endpoints(&arguments.servers)?, &arguments, terminal)
         }
-        CliCommand::Status { servers, json } => status::status(&endpoints(&servers)?, json),
-        CliCommand::Verify(arguments) => verify::verify(
-            &mut SubscriptionHandle::new(
-                Role::StandInForVerify,
-                endpoints(&arguments.servers)?,
-                terminal,
-            )?,
-            &arguments,
-        ),
+        CliCommand::Status(arguments) => {
+            status::status(&endpoints(&arguments.servers)?, &arguments)
+        }
+        CliCommand::Verify(arguments) => {
+            let mut endpoints = endpoints(&arguments.servers)?;
+            endpoints.source.limit_rate(arguments.max_rate);
+            verify::verify(
+                &mut SubscriptionHandle::new(Role::StandInForVerify, endpoints, terminal)?,
+                &arguments,
+            )
+        }
         CliCommand::Cutover(arguments) => {
             handover::cutover(endpoints(&arguments.servers)?, &arguments, terminal)
         }
@@ -56,7 +58,8 @@ pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
             &tables,
             all,
         ),
-        CliCommand::Skip { servers, lsn, statement, table } => match (lsn, statement) {
+        CliCommand::Skip { servers, lsn, statement, table, dry_run } => match (lsn, statement) {
+            (Some(lsn), _) if dry_run => skip::show(&endpoints(&servers)?, lsn),
             (Some(lsn), None) => skip::skip(&endpoints(&servers)?, lsn),
             (Some(lsn), Some(number)) => skip::skip_statement(&endpoints(&servers)?, lsn, number),
             (None, _) => skip::skip_gaps(&endpoints(&servers)?, &table),

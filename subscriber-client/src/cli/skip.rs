@@ -1,30 +1,66 @@
 //! `pgmi skip`.
 
+use indicatif::HumanCount;
 use pgmi_core::model::error::{Error, Result};
-use pgmi_core::model::sql::TableName;
+use pgmi_core::model::sql::{self, TableName};
 use pgmi_core::tables::TableEvent;
 use pgmi_wire::Lsn;
 
-use crate::pg::{Begin, Endpoints};
-use crate::store::{Holder, SubscriptionLock, SubscriptionRow, notes, queue, tables};
-use crate::subscription::find_table;
+use crate::apply::failure_at;
+use crate::pg::{Begin, Connection, Endpoints};
+use crate::store::{Holder, SubscriptionLock, SubscriptionRow, notes, tables};
+use crate::subscription::{Contents, TableContents, find_table};
 use crate::telemetry::say;
 
 pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
-    let position = SubscriptionRow::require_current(&mut target, &endpoints.slot)?.applied_lsn;
-    let is_queued = queue::spans(&mut target, &endpoints.slot, lsn)?;
-    if lsn < position && !is_queued {
-        return Err(Error::stop(
-            format!("the target is already past {lsn}, at {position}"),
-            "give the commit LSN from the last error, which pgmi status shows",
-        ));
-    }
+    let saved = SubscriptionRow::require_current(&mut target, &endpoints.slot)?;
+    let position = saved.applied_lsn;
+    check_is_commit(endpoints, &saved, lsn, &mut target)?;
     SubscriptionRow::request_skip(&mut target, &endpoints.slot, lsn)?;
     let changes = if lsn < position { "the changes that wait in the queue" } else { "its changes" };
     say(format!(
         "pgmi run will pass over the transaction at commit LSN {lsn}; none of {changes} will reach the target"
     ));
+    Ok(true)
+}
+
+/// The transaction at which the client has stopped is known to be one, and can be long to read again.
+fn check_is_commit(
+    endpoints: &Endpoints,
+    saved: &SubscriptionRow,
+    lsn: Lsn,
+    target: &mut Connection,
+) -> Result<()> {
+    let stop = format!("{}:", failure_at(lsn));
+    if lsn >= saved.applied_lsn
+        && saved.last_error.as_ref().is_some_and(|error| error.contains(&stop))
+    {
+        return Ok(());
+    }
+    Contents::read(endpoints, saved, lsn, target).map(drop)
+}
+
+/// `--dry-run`.
+pub fn show(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
+    let mut target = endpoints.target.connect()?;
+    let saved = SubscriptionRow::require(&mut target, &endpoints.slot)?;
+    let contents = Contents::read(endpoints, &saved, lsn, &mut target)?;
+    let part = if lsn < saved.applied_lsn { "what the queue has of " } else { "" };
+    say(format!("pgmi skip would pass over {part}the transaction at commit LSN {lsn}:"));
+    for (name, TableContents { rows, is_truncated }) in &contents.tables {
+        let counts =
+            rows.iter().zip(["inserted", "updated", "deleted"]).filter(|(rows, _)| **rows > 0);
+        let counts = counts.map(|(&rows, action)| format!("{} {action}", HumanCount(rows)));
+        say(format!(
+            "  {name}: {}",
+            sql::list(is_truncated.then(|| "truncated".to_owned()).into_iter().chain(counts))
+        ));
+    }
+    if contents.has_ddl {
+        say("  one or more DDL statements");
+    }
+    say("nothing was changed");
     Ok(true)
 }
 
@@ -81,6 +117,7 @@ pub fn skip_statement(endpoints: &Endpoints, lsn: Lsn, number: u32) -> Result<bo
             "give the commit LSN and the number from the last error, which pgmi status shows",
         ));
     }
+    check_is_commit(endpoints, &saved, lsn, &mut target)?;
     SubscriptionRow::request_skip_of_statement(&mut target, &endpoints.slot, lsn, number)?;
     say(format!(
         "pgmi run will pass over DDL statement {number} at commit LSN {lsn}, and apply the rest of that transaction"

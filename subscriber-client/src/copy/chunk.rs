@@ -85,12 +85,27 @@ impl<'a> Selection<'a> {
     }
 }
 
+/// Keeps to `--max-rate`. Call it before these blocks are asked for. A table that comes in one piece is paced by `receive`.
+pub fn wait_for_turn(job: &CopyJob, blocks: BlockRange) -> Result<()> {
+    let bytes = if job.plan.can_be_split { job.plan.bytes_in(blocks) } else { 0 };
+    job.setup.source.throttle().take(bytes, job.setup.interrupt())
+}
+
 /// Reads the rows of one selection's query. After an error, close the connection.
 pub fn receive(
     job: &CopyJob,
     source: &mut RowSource,
-    take: impl FnMut(Rows) -> Result<()>,
+    mut take: impl FnMut(Rows) -> Result<()>,
 ) -> Result<()> {
+    /// About what a row takes in its table beyond its size as binary COPY.
+    const ROW_HEADER_BYTES: usize = 16;
+    let take = |rows: Rows| {
+        if !job.plan.can_be_split {
+            let bytes = rows.copy_tuples().len() + ROW_HEADER_BYTES * rows.len();
+            job.setup.source.throttle().take(bytes as u64, job.setup.interrupt())?;
+        }
+        take(rows)
+    };
     let changed =
         || Error::concurrent_ddl("it was rewritten or renamed after the copy's snapshot".into());
     match source.receive(job, take) {

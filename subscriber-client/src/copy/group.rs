@@ -62,6 +62,11 @@ fn room_of(server: &mut Connection) -> Result<ServerRoom> {
     })
 }
 
+/// How many jobs a large copy gets if the user has named no number.
+pub fn default_jobs(source: &mut Connection, target: &mut Connection) -> Result<usize> {
+    Ok(budget::copy_jobs([room_of(source)?, room_of(target)?]))
+}
+
 impl Group {
     /// Ends each attempt. An error means that a connection to the target has failed, or concerns all.
     /// `held` is the snapshot of a slot that has just been made.
@@ -165,8 +170,7 @@ impl Group {
         let count = match self.setup.options.subscription.copy_jobs {
             _ if useful <= 1 => 1,
             Some(named) => named.min(useful),
-            None => budget::copy_jobs([room_of(&mut lock(&held.holder))?, room_of(&mut control)?])
-                .min(useful),
+            None => default_jobs(&mut lock(&held.holder), &mut control)?.min(useful),
         };
         log::debug!("copying with {count} job(s)");
         (1..count).for_each(|_| add_job());

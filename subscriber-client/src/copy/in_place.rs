@@ -98,7 +98,8 @@ fn read_all(
         while rest.count() > 0 {
             job.attempt.check()?;
             let wanted = if job.plan.can_be_split {
-                request_bytes.div_ceil(bytes_per_block)
+                let most = job.setup.source.throttle().piece_bytes().unwrap_or(u64::MAX);
+                request_bytes.min(most).div_ceil(bytes_per_block)
             } else {
                 u64::MAX
             };
@@ -106,6 +107,7 @@ fn read_all(
                 BlockRange { end: rest.first + wanted.min(rest.count().into()) as u32, ..rest };
             rest.first = blocks.end;
 
+            chunk::wait_for_turn(job, blocks)?;
             let began = Instant::now();
             let mut count = 0;
             meter.request_rows();

@@ -37,6 +37,7 @@ mod start;
 mod syncs;
 
 pub use self::attempt::SyncSetup;
-pub use self::group::SourceView;
+pub use self::group::{SourceView, default_jobs};
+pub use self::plan::{Measured, TablePlan};
 pub use self::reset::check_may_resync;
 pub use self::syncs::TableSyncs;

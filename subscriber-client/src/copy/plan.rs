@@ -23,6 +23,7 @@ struct Size {
     blocks: u32,
     bytes: u64,
     rows: u64,
+    has_statistics: bool,
     is_heap: bool,
     is_readable: bool,
 }
@@ -46,6 +47,8 @@ pub struct TablePlan {
     /// False if a range of blocks cannot be read on its own.
     pub can_be_split: bool,
     pub estimated_rows: u64,
+    /// Whether that estimate is from ANALYZE.
+    pub has_statistics: bool,
 }
 
 impl TablePlan {
@@ -139,6 +142,7 @@ impl Measured {
             relations: leaves.iter().map(relation).collect(),
             can_be_split: leaves.iter().all(|(size, _)| size.is_heap),
             estimated_rows: leaves.iter().map(|(size, _)| size.rows).sum(),
+            has_statistics: leaves.iter().all(|(size, _)| size.has_statistics),
         };
         plan.relations.sort_by_key(|relation| relation.oid);
         // One partition at a time is faster, but the role may have privileges only on the root.

@@ -135,17 +135,23 @@ impl<'a> ChunkReader<'a> {
             second => second,
         };
         while let Some(mut source) = self.idle.pop() {
-            let chunks = self.schedule.take(self.request_bytes);
+            let throttle = self.setup.source.throttle();
+            // A request that has been sent holds its table's lock until it is read, so that comes before any wait.
+            let may_send = self.sent.is_empty() || throttle.is_ready();
+            let room = self.request_bytes.min(throttle.piece_bytes().unwrap_or(u64::MAX));
+            let chunks = if may_send { self.schedule.take(room) } else { Vec::new() };
             if chunks.is_empty() {
                 self.idle.push(source);
                 return;
             }
+            let paced =
+                chunks.iter().try_for_each(|chunk| chunk::wait_for_turn(&chunk.job, chunk.blocks));
             let queries = chunks
                 .iter()
                 .map(|chunk| Selection::of_blocks(&chunk.job, chunk.blocks).row_query())
                 .collect();
             chunks.iter().for_each(|chunk| chunk.job.attempt.meter.request_rows());
-            match source.start(queries) {
+            match paced.and_then(|()| source.start(queries)) {
                 Ok(()) => self.sent.push_back(ChunkRequest { source, chunks: chunks.into() }),
                 Err(error) => self.give_up(chunks.into(), error),
             }

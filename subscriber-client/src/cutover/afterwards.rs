@@ -43,7 +43,7 @@ pub fn clean_up(endpoints: &Endpoints, is_fenced: bool) -> Result<()> {
     if wait_for_slot(endpoints, &mut source)?.slot.is_some() {
         slot::drop_slot(&mut ReplicationConnection::open(&endpoints.source)?, &endpoints.slot)?;
     }
-    slot_owner::remove(&mut source, &endpoints.slot)
+    slot_owner::remove(&mut source, &endpoints.slot).map(drop)
 }
 
 /// After a cutover with no fence: says how the source has changed since, if it has and its slot is still there. It

@@ -3,6 +3,7 @@
 use pgmi_core::model::ddl::Stage;
 use pgmi_core::model::error::{Error, Result, Side, SqlState};
 use pgmi_core::model::options::Plugin;
+use pgmi_core::model::sql;
 
 use super::afterwards::check_unchanged;
 use crate::ddl::capture;
@@ -36,10 +37,10 @@ impl Removal {
         }
     }
 
-    /// What a rollback has used up is removed unasked.
-    fn remove_way_back(&self, server: &Server, target: &mut Connection) -> Result<()> {
+    /// What a rollback has used up is removed unasked. Returns whether there was a way back.
+    fn remove_way_back(&self, server: &Server, target: &mut Connection) -> Result<bool> {
         if !reverse::publication(&self.slot).exists(target)? {
-            return Ok(());
+            return Ok(false);
         }
         let name = reverse::name(&self.slot);
         let is_live = reverse::retained_wal(&self.slot, target)?.is_some();
@@ -52,27 +53,51 @@ impl Removal {
                 say(format!(
                     "the way back stays, and its slot {name} keeps WAL on {server} until pgmi drop --with-reverse"
                 ));
-                Ok(())
+                Ok(true)
             }
-            _ => self.way_back().run(),
+            _ => self.way_back().remove(),
         }
     }
 
+    /// A name that neither server knows is most likely a mistake, after which the slot that was meant goes on keeping WAL.
     pub fn run(&self) -> Result<()> {
+        if self.remove()? {
+            return Ok(());
+        }
+        let mut others: Vec<String> = Vec::new();
+        if let Some(source) = &self.source {
+            others = source.connect()?.column(
+                "SELECT slot_name FROM pg_replication_slots WHERE database = current_database() AND NOT temporary ORDER BY 1",
+            )?;
+        }
+        let others = if others.is_empty() {
+            String::new()
+        } else {
+            format!("; the source has {}", sql::list(others))
+        };
+        Err(Error::stop(
+            format!("there is no slot or subscription {}, so nothing was removed", self.slot),
+            format!("check --slot, --source and --target{others}"),
+        ))
+    }
+
+    /// Returns whether it has found anything.
+    fn remove(&self) -> Result<bool> {
         let name = &self.slot;
+        let mut has_found = false;
         let Some(server) = &self.target else {
             if let Some(source) = &self.source {
-                drop_slot(source, name, None)?;
+                has_found = drop_slot(source, name, None)?;
                 if self.with_reverse == Some(true)
                     && reverse::saved(name, &mut source.connect()?)?.is_some()
                 {
-                    self.way_back().run()?;
+                    has_found |= self.way_back().remove()?;
                 }
             }
             say(format!(
                 "the other server was left alone; if it still exists, its state for slot {name} stays until pgmi drop --target-only"
             ));
-            return Ok(());
+            return Ok(has_found);
         };
         let lock = SubscriptionLock::try_acquire(server, name, Holder::Other)
             .map_err(|error| if_gone(error, Side::Target))?
@@ -100,13 +125,13 @@ impl Removal {
                 check_unchanged(&endpoints, saved, &mut target)?;
             }
         }
-        self.remove_way_back(server, &mut target)?;
+        has_found |= self.remove_way_back(server, &mut target)? || saved.is_some();
         let followed = match saved.as_ref().map(|saved| &saved.origin) {
             Some(Origin::Follows(followed)) => Some(followed.system_id.as_str()),
             _ => None,
         };
         match &self.source {
-            Some(source) => drop_slot(source, name, followed)?,
+            Some(source) => has_found |= drop_slot(source, name, followed)?,
             None => say(format!(
                 "the other server was left alone; if it still exists, its slot {name} keeps WAL until pgmi drop --source-only"
             )),
@@ -118,7 +143,7 @@ impl Removal {
             }
             None => say(format!("{server} has no state for slot {name}")),
         }
-        Ok(())
+        Ok(has_found)
     }
 }
 
@@ -155,8 +180,8 @@ fn check_is_own(source: &Server, name: &str, saved: Option<&SubscriptionRow>) ->
     ))
 }
 
-/// `followed` is the system identifier that the target has recorded.
-fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> {
+/// `followed` is the system identifier that the target has recorded. Returns whether the source has anything of this name.
+fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<bool> {
     let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
     let info = SourceInfo::read(&mut connection, name)?;
     if info.slot.is_none() {
@@ -169,7 +194,7 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
         log::warn!(
             "{source} is not the source that the target followed, so its slot {name} is left alone"
         );
-        return Ok(());
+        return Ok(true);
     }
     info.check_slot_is_ours(name, None)?;
     slot::wait_for_release(&mut connection, name, info, &source.interrupt)?;
@@ -177,11 +202,12 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<()> 
         error.hint_for(SqlState::OBJECT_IN_USE, "stop the client that reads the slot")
     })?;
     say(format!("dropped slot {name} on {source}"));
-    remove_objects(source, &mut connection, name)
+    remove_objects(source, &mut connection, name).map(|_| true)
 }
 
-fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Result<()> {
-    slot_owner::remove(source, name)?;
+/// Returns whether there were any.
+fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Result<bool> {
+    let had_owner = slot_owner::remove(source, name)?;
     let is_way_back = Publication { name: name.to_owned() }.remove(source)?;
     if is_way_back {
         say(format!("dropped publication {name} on {server}"));
@@ -198,12 +224,12 @@ fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Resul
     }
     match capture::remove(source, name) {
         Ok(true) => say(format!("removed the capture of DDL for slot {name} on {server}")),
-        Ok(false) => {}
+        Ok(false) => return Ok(had_owner || is_way_back),
         // Whoever installed it has to remove it, and the rest need not wait for that.
         Err(error) if error.is_fatal() => log::warn!("{error}"),
         Err(error) => return Err(error),
     }
-    Ok(())
+    Ok(true)
 }
 
 fn remove_state(target: &mut Connection, saved: &SubscriptionRow) -> Result<()> {

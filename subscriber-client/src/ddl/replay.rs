@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use pgmi_core::model::activity::ApplyPhase;
 use pgmi_core::model::error::{Error, Result, SqlState};
 use pgmi_core::model::gap::Gap;
 use pgmi_core::model::oid::{SourceOid, TargetOid};
@@ -31,6 +32,7 @@ use crate::source::Unpublished;
 use crate::store::{SubscriptionRow, drift, refreshes, row_counts, table_sync, tables};
 use crate::target::emptying::empty_each;
 use crate::target::{read_names, replacement};
+use crate::telemetry::Observations;
 
 /// What has to happen outside the transaction, before it is applied again.
 pub enum Prerequisite {
@@ -58,6 +60,7 @@ pub struct DdlSetup<'a> {
     pub unfit: &'a [SourceOid],
     /// The source's table of this name, if it is not published.
     pub find_unpublished: &'a dyn Fn(&TableName) -> Result<Option<Unpublished>>,
+    pub observations: &'a Observations,
 }
 
 pub struct DdlReplay<'a> {
@@ -163,22 +166,24 @@ impl<'a> DdlReplay<'a> {
             return Ok(None);
         }
         self.xid = Some(command.xid);
+        let Command { tag, number, facts, drops, .. } = command;
+        let dropped = drops
+            .objects
+            .iter()
+            .filter(|object| object.is_named)
+            .map(|object| object.identity.clone());
+        let objects =
+            sql::list(facts.tables.iter().map(|table| table.name.to_string()).chain(dropped));
+        let on = if objects.is_empty() { String::new() } else { format!(" on {objects}") };
+        self.setup.observations.set_phase(ApplyPhase::Ddl(format!("{tag}{on}")));
         let replayed = self.replay_new(command, target);
+        self.setup.observations.set_phase(ApplyPhase::Writing);
         let replayed =
             replayed.and_then(|need| self.note_for_later(command, target).map(|()| need));
         replayed.map_err(|error| {
             if !error.is_fatal() {
                 return error;
             }
-            let Command { tag, number, facts, drops, .. } = command;
-            let dropped = drops
-                .objects
-                .iter()
-                .filter(|object| object.is_named)
-                .map(|object| object.identity.clone());
-            let objects =
-                sql::list(facts.tables.iter().map(|table| table.name.to_string()).chain(dropped));
-            let on = if objects.is_empty() { String::new() } else { format!(" on {objects}") };
             let skip = format!("pgmi skip --lsn {} --statement {number}", self.lsn);
             error
                 .context(format!("its DDL statement {number}, {tag}{on}, failed"))

@@ -1,12 +1,13 @@
 //! Queries, pipelines and COPY on one connection. Every wait can be interrupted.
 
 use std::ffi::{CStr, CString};
+use std::hash::Hasher;
 use std::time::{Duration, Instant};
 
 use pgmi_core::bind;
 use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::dialect::ServerDialect;
-use pgmi_core::model::error::{Error, ErrorKind, Result, ServerError, Side, SqlState};
+use pgmi_core::model::error::{Error, Result, ServerError, Side, SqlState};
 use pgmi_core::model::oid::RoleOid;
 use pgmi_core::model::query::Query;
 use pgmi_core::model::settings::{self, Scope, ValueSetting};
@@ -22,6 +23,8 @@ use super::raw::{Raw, RawResult, Status, field};
 use super::reply::Reply;
 use super::restricted;
 use super::stall::Stall;
+use super::throttle::Throttle;
+use super::waits::Waits;
 use super::waker::Waker;
 
 /// libpq moves its whole buffer after each partial write, so it gets COPY data in small pieces.
@@ -53,6 +56,11 @@ pub struct Connection {
     open_syncs: usize,
     shortest_round_trip: Duration,
     deadline: Option<Instant>,
+    /// What has been sent since the server last had nothing left to answer.
+    sent_bytes: usize,
+    waits: Option<Waits>,
+    /// Whether libpq has been asked for input since the socket was last ready.
+    has_read_again: bool,
     /// The names that `prepare_unless_done` has used.
     prepared: Vec<String>,
 }
@@ -71,8 +79,11 @@ impl Connection {
             in_pipeline: false,
             needs_sync: false,
             open_syncs: 0,
+            has_read_again: false,
             shortest_round_trip: Duration::MAX,
             deadline: None,
+            sent_bytes: 0,
+            waits: None,
             prepared: Vec::new(),
         }
     }
@@ -112,6 +123,36 @@ impl Connection {
         &self.server.interrupt
     }
 
+    /// From now on, `waits` has this connection's backend whenever the client waits for it.
+    pub fn report_waits_to(&mut self, waits: &Waits) {
+        self.waits = Some(waits.clone());
+    }
+
+    pub fn throttle(&self) -> &Throttle {
+        &self.server.throttle
+    }
+
+    /// Whether the server was in recovery when it last answered.
+    pub fn is_standby(&self) -> bool {
+        self.raw.parameter(c"in_hot_standby") == "on"
+    }
+
+    /// How long it takes to send this many bytes and to hear that they have arrived.
+    pub fn time_upload(&mut self, bytes: usize) -> Result<Duration> {
+        // A tunnel may compress what it carries.
+        let mut noise = std::hash::DefaultHasher::new();
+        let mut payload = Vec::with_capacity(bytes + 8);
+        while payload.len() < bytes {
+            noise.write_usize(payload.len());
+            payload.extend(noise.finish().to_le_bytes());
+        }
+        const BYTEA: u32 = 17;
+        let began = Instant::now();
+        self.queue_prepare(c"", "SELECT $1 IS NULL", &[BYTEA])?;
+        self.queue(c"", &[Some(&payload)], true)?;
+        self.sync().map(|_| began.elapsed())
+    }
+
     pub fn side(&self) -> Side {
         self.server.side
     }
@@ -139,11 +180,12 @@ impl Connection {
 
     /// As `distance`, but it first times a few more round trips if a busy machine may have made the earlier ones look long.
     pub fn measure_distance(&mut self) -> Result<Duration> {
-        for _ in 0..3 {
-            let shortest = self.shortest_round_trip;
-            if shortest == Duration::MAX || (NEAR..LONGEST_HOLD_UP).contains(&shortest) {
-                self.execute("")?;
-            }
+        let began = Instant::now();
+        while (self.shortest_round_trip == Duration::MAX
+            || (NEAR..LONGEST_HOLD_UP).contains(&self.shortest_round_trip))
+            && began.elapsed() < 2 * LONGEST_HOLD_UP
+        {
+            self.execute("")?;
         }
         Ok(self.distance())
     }
@@ -215,6 +257,7 @@ impl Connection {
     /// Sends statements, and leaves their replies to be read later.
     pub fn start(&mut self, statements: &str) -> Result<()> {
         let statements = self.encode(statements)?;
+        self.sent_bytes += statements.count_bytes();
         self.attempt(|raw| raw.send_query(&statements))?;
         self.flush()
     }
@@ -335,6 +378,12 @@ impl Connection {
             query.parameters.iter().map(|value| value.as_deref().map(CString::new).transpose());
         let values: Vec<Option<CString>> =
             values.collect::<std::result::Result<_, _>>().map_err(Error::fatal)?;
+        self.sent_bytes += values
+            .iter()
+            .flatten()
+            .chain([&statement])
+            .map(|text| text.count_bytes())
+            .sum::<usize>();
         self.attempt(|raw| raw.send_query_with(&statement, &values))
     }
 
@@ -342,12 +391,14 @@ impl Connection {
     pub fn queue_prepare(&mut self, name: &CStr, statement: &str, types: &[u32]) -> Result<()> {
         let statement = self.encode(statement)?;
         self.enter_pipeline()?;
+        self.sent_bytes += statement.count_bytes();
         self.attempt(|raw| raw.send_prepare(name, &statement, types))
     }
 
     /// Queues a prepared statement in the pipeline.
     pub fn queue(&mut self, name: &CStr, values: &[Option<&[u8]>], binary: bool) -> Result<()> {
         self.enter_pipeline()?;
+        self.sent_bytes += values.iter().flatten().map(|value| value.len()).sum::<usize>();
         self.attempt(|raw| raw.send_prepared(name, values, binary))
     }
 
@@ -376,6 +427,7 @@ impl Connection {
         let mut had_result = true;
         loop {
             if !may_wait && self.raw.is_busy() {
+                self.has_read_again = false;
                 self.attempt(Raw::consume_input)?;
                 if self.raw.is_busy() {
                     return Ok(false);
@@ -403,11 +455,13 @@ impl Connection {
         if self.open_syncs > 0 || self.needs_sync {
             return Ok(());
         }
+        self.sent_bytes = 0;
         self.in_pipeline = false;
         self.attempt(Raw::exit_pipeline)
     }
 
     pub fn write_copy(&mut self, data: &[u8]) -> Result<()> {
+        self.sent_bytes += data.len();
         for piece in data.chunks(COPY_PIECE) {
             self.attempt(|raw| raw.put_copy_data(piece))?;
             self.flush()?;
@@ -455,6 +509,7 @@ impl Connection {
     /// Waits until bytes arrive, or can be sent if `to_write`, for as long as the server is alive.
     pub fn wait(&mut self, to_write: bool) -> Result<()> {
         let mut stall = Stall::new();
+        let _waiting = self.waits.as_ref().map(|waits| waits.begin(self.backend_pid));
         while !self.wait_for(to_write, TICK, None)? {
             // If the probe fails too, TCP keepalives decide.
             if self.deadline.is_none() && stall.is_due() {
@@ -479,8 +534,18 @@ impl Connection {
         let mut probe = Self::new(raw, self.server.clone());
         probe.give_up_after(Stall::PROBE_TIMEOUT);
         probe.execute("SET search_path = ''")?;
-        let is_dead =
-            stall.is_dead(probe.select_one(bind!(Stall::PROBE, self.backend_pid))?, self.side());
+        let has_workers =
+            self.dialect != ServerDialect::Postgres && probe.holds(ServerDialect::HAS_EXTENSION)?;
+        let query = Stall::probe(&if has_workers {
+            ServerDialect::waits_for_worker("$1")
+        } else {
+            "false".to_owned()
+        });
+        let is_dead = stall
+            .is_cut_off(probe.select_one(bind!(query, self.backend_pid))?, self.side())
+            && !stall.may_be_slow(self.sent_bytes, |bytes| {
+                probe.time_upload(bytes).unwrap_or(Stall::PROBE_TIMEOUT)
+            });
         if is_dead {
             // The backend would keep its locks until its own keepalives notice.
             let end = "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity WHERE pid = $1";
@@ -500,6 +565,9 @@ impl Connection {
         if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(Error::transient(format!("the {} did not answer", self.server.side)));
         }
+        // Older releases of libpq read only a part of a full TLS record. The rest waits in OpenSSL, where `poll` cannot see it.
+        let may_hold_input = !self.has_read_again && self.raw.is_encrypted();
+        let timeout = if may_hold_input { Duration::ZERO } else { timeout };
         let socket = self.raw.socket().ok_or_else(|| self.lost())?;
         let wanted = PollFlags::IN | if to_write { PollFlags::OUT } else { PollFlags::empty() };
         let mut sockets = vec![PollFd::new(&socket, wanted)];
@@ -515,10 +583,11 @@ impl Connection {
         {
             waker.reset();
         }
-        if !(ready - PollFlags::OUT).is_empty() {
+        self.has_read_again = ready.is_empty();
+        if may_hold_input || !(ready - PollFlags::OUT).is_empty() {
             self.attempt(Raw::consume_input)?;
         }
-        Ok(!ready.is_empty())
+        Ok(may_hold_input || !ready.is_empty())
     }
 
     /// Reads replies up to the end of the command or pipeline, or the start of a COPY.
@@ -538,7 +607,10 @@ impl Connection {
                 // In a pipeline this separates two commands, so only two in a row mean the end.
                 Ok(None) if self.in_pipeline && std::mem::take(&mut had_result) => continue,
                 Ok(None) if self.in_pipeline => return Err(self.lost()),
-                Ok(None) => break,
+                Ok(None) => {
+                    self.sent_bytes = 0;
+                    break;
+                }
                 // The server's FATAL error says more than the lost connection that follows it.
                 Err(error) => {
                     let is_final = |e: &Error| e.server().is_some_and(|e| e.ends_session);
@@ -629,7 +701,8 @@ impl Connection {
             result.field(field::HINT),
             context.and_then(restricted::without_own_frames),
         ];
-        let error = Error::from(ServerError {
+        Error::from(ServerError {
+            file: result.field(field::FILE).unwrap_or_default(),
             side: self.server.side,
             ends_session: result.field(field::SEVERITY).is_some_and(|level| level != "ERROR"),
             sqlstate,
@@ -639,10 +712,7 @@ impl Connection {
             message: result.field(field::MESSAGE).unwrap_or_default(),
             notes: notes.into_iter().flatten().collect(),
             is_of_restricted_statement,
-        });
-        let is_of_worker =
-            self.dialect.means_lost_worker(sqlstate, result.field(field::FILE).as_deref());
-        if is_of_worker { error.into_kind(ErrorKind::Transient) } else { error }
+        })
     }
 
     /// Silences those in the default state, for the session. Only `pgmi drop` gets this far with a role

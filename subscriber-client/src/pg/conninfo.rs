@@ -5,6 +5,7 @@ use std::ffi::CString;
 use pgmi_core::model::error::{Error, Result, Side};
 use serde::{Deserialize, Serialize};
 
+use super::conninfo_errors::{is_secret, of_keywords, of_uri};
 use super::raw::{self, Raw};
 
 /// libpq 14 reads lines of up to 256 bytes from a service file.
@@ -54,13 +55,16 @@ impl Conninfo {
         }
         let parsed =
             raw::parse_conninfo(&CString::new(text).map_err(|_| invalid("it holds a NUL"))?);
-        parsed.map(Self).map_err(|complaint| {
-            let may_hold_password = ["pass", "secret", "key", "options", "@"]
-                .iter()
-                .any(|word| text.to_lowercase().contains(word));
-            let before_quote = complaint.split('"').next().unwrap_or_default();
-            invalid(if may_hold_password { before_quote } else { &complaint }.trim())
-        })
+        let is_uri = text.starts_with("postgres") && text.contains("://");
+        let pairs =
+            parsed.map_err(|_| invalid(&if is_uri { of_uri(text) } else { of_keywords(text) }))?;
+        // After an empty value, libpq takes the next parameter for it, and would print it as a host or a role.
+        let has_secret =
+            |value: &str| value.split_once('=').is_some_and(|(keyword, _)| is_secret(keyword));
+        match pairs.iter().find(|(keyword, value)| !is_secret(keyword) && has_secret(value)) {
+            Some((keyword, _)) => Err(invalid(&format!("the parameter {keyword} has no value"))),
+            None => Ok(Self(pairs)),
+        }
     }
 
     /// The value of a keyword in the string itself, or else in libpq's environment variable for it.

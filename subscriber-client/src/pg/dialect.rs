@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::connection::Connection;
 use super::interrupt::TICK;
-use super::raw::take_warning;
+use super::warnings::take_warnings;
 
 /// A commit that is under way leaves its prepared transactions for less than this.
 const COMMIT_TIME: Duration = Duration::from_millis(100);
@@ -34,15 +34,23 @@ pub fn set_everywhere<'a>(
 /// Whether this database has the extension.
 pub fn has_citus(connection: &mut Connection) -> Result<bool> {
     Ok(connection.dialect() == ServerDialect::Citus
-        && connection
-            .holds("pg_catalog.to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL")?)
+        && connection.holds(ServerDialect::HAS_EXTENSION)?)
+}
+
+/// A condition that the backend with this process id waits for a worker.
+pub fn waits_for_worker(pid: &str, connection: &mut Connection) -> Result<String> {
+    Ok(if has_citus(connection)? {
+        ServerDialect::waits_for_worker(pid)
+    } else {
+        "false".to_owned()
+    })
 }
 
 /// Citus reports only by a warning that a worker has missed the second phase of a commit.
 pub fn commit_everywhere(connection: &mut Connection) -> Result<()> {
-    take_warning();
+    take_warnings();
     connection.execute("COMMIT")?;
-    if take_warning().is_some() { settle_workers(connection) } else { Ok(()) }
+    if take_warnings().has_any { settle_workers(connection) } else { Ok(()) }
 }
 
 /// Waits until the workers show every transaction that the coordinator has committed. Until then, a change

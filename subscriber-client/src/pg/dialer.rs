@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::RecvTimeoutError;
-use pgmi_core::model::error::{Error, Result, Side, SqlState};
+use pgmi_core::model::error::{Error, ErrorKind, Result, Side, SqlState};
+use pgmi_core::model::retry_policy::Verdict;
 use pgmi_core::model::sql;
 
 use super::conninfo::Conninfo;
@@ -15,6 +16,7 @@ use super::interrupt::{Interrupt, TICK, lock};
 use super::raw::Raw;
 use super::read_only;
 use super::refusal::{self, ConnectionRefusal, RefusalCause};
+use super::throttle::Throttle;
 
 /// The user's connection string overrides these.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -34,7 +36,10 @@ pub struct Dialer {
     pub interrupt: Interrupt,
     /// From `--other-subscribers-ready`.
     pub are_subscribers_ready: bool,
-    was_reached: Arc<AtomicBool>,
+    /// It holds copies and comparisons to `--max-rate`.
+    pub(super) throttle: Throttle,
+    /// Whether an ordinary connection has been made, and one for replication. A server can refuse just the second.
+    was_admitted: Arc<[AtomicBool; 2]>,
     /// The host, the port and the database of the latest connection.
     address: Arc<Mutex<Option<[String; 3]>>>,
 }
@@ -66,17 +71,31 @@ impl Dialer {
             conninfo,
             interrupt: interrupt.clone(),
             are_subscribers_ready: false,
-            was_reached: Arc::default(),
+            throttle: Throttle::default(),
+            was_admitted: Arc::default(),
             address: Arc::default(),
         }
     }
 
+    /// A limit that has been set stays, so that all clones go on sharing it.
+    pub fn limit_rate(&mut self, bytes_per_second: Option<u64>) {
+        if self.throttle.piece_bytes().is_none() {
+            self.throttle = Throttle::new(bytes_per_second);
+        }
+    }
+
+    pub fn throttle(&self) -> &Throttle {
+        &self.throttle
+    }
+
     /// A failure to connect is then no longer taken for a mistake in the connection string.
     pub fn note_reached(&self) {
-        self.was_reached.store(true, Relaxed);
+        self.was_admitted.iter().for_each(|flag| flag.store(true, Relaxed));
     }
 
     pub(super) fn open_raw(&self, overrides: &[(&str, &str)]) -> Result<Raw> {
+        let was_admitted = &self.was_admitted
+            [usize::from(overrides.iter().any(|&(keyword, _)| keyword == "replication"))];
         let timeout =
             std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "15"));
         // libpq ignores an empty value, so it would not override an earlier one.
@@ -113,10 +132,20 @@ impl Dialer {
                     read_only::note(self.side, is_past_fence || is_read_only);
                     let [(_, host), _, (_, port)] = raw.address();
                     *lock(&self.address) = Some([host, port, raw.option("dbname")]);
-                    self.note_reached();
+                    was_admitted.store(true, Relaxed);
                     return Ok(raw);
                 }
-                Ok(Err(refusal)) => return Err(self.explain(&refusal)),
+                Ok(Err(refusal)) => {
+                    let verdict = refusal.cause.verdict();
+                    let error = self.explain(&refusal, verdict);
+                    let may_pass =
+                        verdict == Verdict::RetryOnceAdmitted && was_admitted.load(Relaxed);
+                    return Err(if may_pass {
+                        error.into_kind(ErrorKind::Transient)
+                    } else {
+                        error
+                    });
+                }
                 Err(RecvTimeoutError::Timeout) => self.interrupt.check()?,
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(Error::transient("libpq is out of memory"));
@@ -125,14 +154,14 @@ impl Dialer {
         }
     }
 
-    fn explain(&self, refusal: &ConnectionRefusal) -> Error {
+    fn explain(&self, refusal: &ConnectionRefusal, verdict: Verdict) -> Error {
         let side = self.side;
         let message = &refusal.message;
         let cause = format!("cannot connect to the {side}: {message}");
-        if refusal.cause.is_transient(self.was_reached.load(Relaxed)) {
+        if verdict == Verdict::Retry {
             return Error::transient(cause);
         }
-        // Several faults share a SQLSTATE, so the words choose the advice. It is a stop either way.
+        // Several faults share a SQLSTATE, so the words choose the advice, and nothing else.
         let says = |words: &str| message.contains(words);
         let code = if let RefusalCause::Refused(code) = refusal.cause { Some(code) } else { None };
         let fix = match code {

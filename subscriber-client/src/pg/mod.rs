@@ -6,11 +6,12 @@
 //! Every wait looks at an `Interrupt`, at least once each `TICK`. Interrupts form a tree whose root is the process's
 //! signal, and a `Task` is a thread with an interrupt of its own. Dropping a task ends the thread and waits for it.
 //!
-//! `retry` decides between trying again and stopping by the SQLSTATE, never by a message's words. libpq gives no
+//! `retry` times the attempts after a failure that `retry_policy` has judged by its SQLSTATE. libpq gives no
 //! SQLSTATE for a connection that has failed, so `refusal` tries once more to get it.
 
 mod connection;
 mod conninfo;
+mod conninfo_errors;
 pub mod default_privileges;
 mod dialect;
 mod dialer;
@@ -27,19 +28,25 @@ mod retry;
 mod server;
 mod spare_connections;
 mod stall;
+mod throttle;
 mod transaction;
+mod waits;
 mod waker;
+mod warnings;
 
 pub use self::connection::{Connection, CopyRead};
 pub use self::conninfo::Conninfo;
-pub use self::dialect::{commit_everywhere, has_citus, set_everywhere, settle_workers};
+pub use self::dialect::{
+    commit_everywhere, has_citus, set_everywhere, settle_workers, waits_for_worker,
+};
 pub use self::endpoints::Endpoints;
 pub use self::frontend::Frontend;
 pub use self::interrupt::{Every, Interrupt, TICK, Task, holds_within, joined, lock};
-pub use self::raw::take_warning;
 pub use self::reply::Reply;
 pub use self::retry::{Backoff, Decision, given_up};
 pub use self::server::{SESSION_LOCK, Server, own_backend};
 pub use self::spare_connections::free_connections;
 pub use self::transaction::{Begin, Transaction};
+pub use self::waits::Waits;
 pub use self::waker::Waker;
+pub use self::warnings::take_warnings;

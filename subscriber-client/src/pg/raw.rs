@@ -1,30 +1,28 @@
 //! The libpq calls that pgmi uses, made safe. Once connected, none of them blocks.
 
 use std::borrow::Cow;
-use std::cell::Cell;
+
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null, null_mut};
 
-use pgmi_core::model::error::SqlState;
 use pq_sys::*;
 
+use super::warnings;
+
 pub use pq_sys::ExecStatusType as Status;
-
-thread_local! {
-    static WARNING: Cell<Option<SqlState>> = const { Cell::new(None) };
-}
-
-/// The SQLSTATE of a warning that a connection has received on this thread since the last call.
-#[inline]
-pub fn take_warning() -> Option<SqlState> {
-    WARNING.take()
-}
 
 /// Copies a string that libpq owns.
 unsafe fn owned(text: *const c_char) -> Option<String> {
     // SAFETY: the caller passes null or a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+/// The keywords that this libpq takes in a connection string.
+pub fn known_keywords() -> Vec<String> {
+    // SAFETY: the result is null or a new array that ends in a null keyword.
+    let options = unsafe { take_options(PQconninfoParse(c"".as_ptr(), null_mut())) };
+    options.into_iter().map(|(keyword, _)| keyword).collect()
 }
 
 /// The keywords that a connection string sets, or libpq's complaint.
@@ -38,12 +36,16 @@ pub fn parse_conninfo(text: &CStr) -> Result<Vec<(String, String)>, String> {
             PQfreemem(complaint.cast());
             return Err(message);
         }
-        Ok(take_options(options))
+        Ok(only_set(take_options(options)))
     }
 }
 
-/// Frees an array of options, and returns those that are set.
-unsafe fn take_options(options: *mut PQconninfoOption) -> Vec<(String, String)> {
+fn only_set(options: Vec<(String, Option<String>)>) -> Vec<(String, String)> {
+    options.into_iter().filter_map(|(keyword, value)| Some((keyword, value?))).collect()
+}
+
+/// Frees an array of options, and returns them.
+unsafe fn take_options(options: *mut PQconninfoOption) -> Vec<(String, Option<String>)> {
     if options.is_null() {
         return Vec::new();
     }
@@ -53,7 +55,6 @@ unsafe fn take_options(options: *mut PQconninfoOption) -> Vec<(String, String)> 
             .map_while(|at| {
                 Some((owned((*options.add(at)).keyword)?, owned((*options.add(at)).val)))
             })
-            .filter_map(|(keyword, value)| Some((keyword, value?)))
             .collect();
         PQconninfoFree(options);
         pairs
@@ -113,7 +114,7 @@ impl Raw {
     /// All keywords that have a value, from whichever source.
     pub fn options(&self) -> Vec<(String, String)> {
         // SAFETY: the connection is live, and the result is null or a new array.
-        unsafe { take_options(PQconninfo(self.0.as_ptr())) }
+        only_set(unsafe { take_options(PQconninfo(self.0.as_ptr())) })
     }
 
     fn text(&self, get: unsafe extern "C" fn(*const PGconn) -> *mut c_char) -> String {
@@ -174,6 +175,10 @@ impl Raw {
     /// Takes what has arrived, and does not wait for more.
     pub fn consume_input(&mut self) -> bool {
         self.call(PQconsumeInput) == 1
+    }
+
+    pub fn is_encrypted(&mut self) -> bool {
+        self.call(PQsslInUse) == 1 || self.call(PQgssEncInUse) == 1
     }
 
     pub fn is_busy(&mut self) -> bool {
@@ -336,10 +341,10 @@ unsafe extern "C" fn log_warning(_: *mut c_void, notice: *const PGresult) {
     // SAFETY: libpq passes a live result.
     let read = |code: u8| unsafe { owned(PQresultErrorField(notice, code.into())) };
     if read(field::SEVERITY).is_some_and(|severity| severity == "WARNING") {
-        log::warn!("a server says: {}", read(field::MESSAGE).unwrap_or_default());
-        // A plain warning must not hide one that has a code of its own.
-        let code = read(field::SQLSTATE).and_then(|code| SqlState::parse(&code));
-        WARNING.set(code.filter(|code| !code.is_in_class("01")).or(WARNING.get()).or(code));
+        warnings::receive(
+            read(field::MESSAGE).unwrap_or_default(),
+            &read(field::FILE).unwrap_or_default(),
+        );
     }
 }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use dns_lookup::LookupErrorKind;
 use pgmi_core::model::error::SqlState;
+use pgmi_core::model::retry_policy::{Failure, Unreachable, Verdict};
 
 use super::raw::Raw;
 
@@ -20,27 +21,16 @@ const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum RefusalCause {
-    /// No server answered, or it went away.
-    NoAnswer,
-    /// The host's name does not resolve.
-    UnknownHost,
+    Unreachable(Unreachable),
     /// A server refused with this SQLSTATE.
     Refused(SqlState),
-    /// The server wants a password, and there is none.
-    NoPassword,
-    /// libpq gave up on its own, as it does over a certificate or a bad option.
-    ClientSide,
 }
 
 impl RefusalCause {
-    /// `was_reached` says that the same connection string has worked before.
-    pub fn is_transient(&self, was_reached: bool) -> bool {
-        match self {
-            Self::NoAnswer => true,
-            Self::UnknownHost | Self::ClientSide => was_reached,
-            // Insufficient resources, and operator intervention such as a start or a shutdown.
-            Self::Refused(sqlstate) => sqlstate.is_in_class("53") || sqlstate.is_in_class("57"),
-            Self::NoPassword => false,
+    pub fn verdict(&self) -> Verdict {
+        match *self {
+            Self::Unreachable(cause) => Failure::Unreachable(cause).verdict(),
+            Self::Refused(sqlstate) => Failure::Refused(&sqlstate.to_string()).verdict(),
         }
     }
 }
@@ -69,7 +59,7 @@ pub fn diagnose(mut failed: Raw) -> Result<Raw, ConnectionRefusal> {
     let host =
         Some(failed.option("hostaddr")).filter(|address| !address.is_empty()).unwrap_or(host);
     if !names_several && let Err(cause) = probe(&host, &port) {
-        return Err(refusal(cause));
+        return Err(refusal(RefusalCause::Unreachable(cause)));
     }
     let Err(report) = failed.reconnect_for_sqlstates() else { return Ok(failed) };
     // A server that is of the wrong kind now may be promoted.
@@ -77,13 +67,17 @@ pub fn diagnose(mut failed: Raw) -> Result<Raw, ConnectionRefusal> {
     let wants_a_kind = !matches!(wanted.as_str(), "" | "any");
     let cause = match refused_with(&report) {
         Some(sqlstate) => RefusalCause::Refused(sqlstate),
-        None if failed.needs_password() => RefusalCause::NoPassword,
-        None if names_several || wants_a_kind => RefusalCause::NoAnswer,
-        None => probe(&host, &port).err().unwrap_or(RefusalCause::ClientSide),
+        None => RefusalCause::Unreachable(if failed.needs_password() {
+            Unreachable::NoPassword
+        } else if names_several || wants_a_kind {
+            Unreachable::NoAnswer
+        } else {
+            probe(&host, &port).err().unwrap_or(Unreachable::ClientSide)
+        }),
     };
     // A login trigger that writes gets this SQLSTATE.
     let may_be_read_only = report.contains(&format!(":  {}", SqlState::READ_ONLY))
-        || cause == RefusalCause::NoAnswer && wanted == "read-write";
+        || cause == RefusalCause::Unreachable(Unreachable::NoAnswer) && wanted == "read-write";
     let options_if_read_only = may_be_read_only.then(|| failed.option("options"));
     Err(ConnectionRefusal { options_if_read_only, ..refusal(cause) })
 }
@@ -94,12 +88,12 @@ fn refused_with(report: &str) -> Option<SqlState> {
     let attempts = report.lines().filter(|line| !line.starts_with(char::is_whitespace));
     let codes: Option<Vec<SqlState>> =
         attempts.map(|line| SqlState::parse(line.rsplit_once(":  ")?.1)).collect();
-    codes?.into_iter().max_by_key(|&code| RefusalCause::Refused(code).is_transient(false))
+    codes?.into_iter().max_by_key(|&code| RefusalCause::Refused(code).verdict())
 }
 
 /// Succeeds if a PostgreSQL server answers there. It sends no name and no password.
-fn probe(host: &str, port: &str) -> Result<(), RefusalCause> {
-    let port: u16 = port.trim().parse().map_err(|_| RefusalCause::ClientSide)?;
+fn probe(host: &str, port: &str) -> Result<(), Unreachable> {
+    let port: u16 = port.trim().parse().map_err(|_| Unreachable::ClientSide)?;
     let file = format!("{host}/.s.PGSQL.{port}");
     let answered = if let Some(name) = file.strip_prefix('@') {
         net::SocketAddr::from_abstract_name(name).and_then(|address| ask_locally(&address))
@@ -108,7 +102,7 @@ fn probe(host: &str, port: &str) -> Result<(), RefusalCause> {
     } else {
         let found = dns_lookup::getaddrinfo(Some(host), None, None).map_err(|error| {
             let is_temporary = matches!(error.kind(), LookupErrorKind::Again);
-            if is_temporary { RefusalCause::NoAnswer } else { RefusalCause::UnknownHost }
+            if is_temporary { Unreachable::NoAnswer } else { Unreachable::UnknownHost }
         })?;
         let mut addresses: Vec<SocketAddr> =
             found.flatten().map(|found| SocketAddr::new(found.sockaddr.ip(), port)).collect();
@@ -117,8 +111,8 @@ fn probe(host: &str, port: &str) -> Result<(), RefusalCause> {
         answer.unwrap_or(Err(ErrorKind::NotConnected.into()))
     };
     answered.map_err(|error| match error.kind() {
-        ErrorKind::PermissionDenied | ErrorKind::InvalidInput => RefusalCause::ClientSide,
-        _ => RefusalCause::NoAnswer,
+        ErrorKind::PermissionDenied | ErrorKind::InvalidInput => Unreachable::ClientSide,
+        _ => Unreachable::NoAnswer,
     })
 }
 
@@ -157,27 +151,6 @@ mod tests {
             (String::new(), None),
         ] {
             assert_eq!(refused_with(&report), expected.and_then(SqlState::parse), "{report}");
-        }
-    }
-
-    #[test]
-    fn only_causes_that_time_can_cure_are_transient() {
-        let refused = |code: &str| RefusalCause::Refused(SqlState::parse(code).unwrap());
-        for (cause, at_first, once_reached) in [
-            (RefusalCause::NoAnswer, true, true),
-            (RefusalCause::UnknownHost, false, true),
-            (RefusalCause::ClientSide, false, true),
-            (RefusalCause::NoPassword, false, false),
-            (refused("53300"), true, true),
-            (refused("57P03"), true, true),
-            (refused("28P01"), false, false),
-            (refused("3D000"), false, false),
-        ] {
-            assert_eq!(
-                [false, true].map(|r| cause.is_transient(r)),
-                [at_first, once_reached],
-                "{cause:?}"
-            );
         }
     }
 }

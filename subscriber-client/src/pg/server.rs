@@ -13,6 +13,7 @@ use super::connection::Connection;
 use super::conninfo::Conninfo;
 use super::dialer::{Dialer, pooler_in_path};
 use super::interrupt::{Interrupt, Task};
+use super::throttle::Throttle;
 
 /// Every session of pgmi shares the advisory lock with this first key, by which a fence knows to spare it.
 pub const SESSION_LOCK: i32 = 0x7067_6d68;
@@ -67,6 +68,7 @@ impl Server {
 
     pub fn as_other_side(&self) -> Self {
         let mut other = self.clone();
+        other.throttle = Throttle::default();
         other.side = if self.side == Side::Source { Side::Target } else { Side::Source };
         other
     }

@@ -18,7 +18,7 @@ use super::publication_switch::{self, PublicationSwitch};
 use super::{listing, schema_trial, source_probes, target_probes};
 use crate::schema::find_pg_dump;
 use crate::source::standby_refusal;
-use crate::store::{SubscriptionRow, prepared, schema};
+use crate::store::{SubscriptionRow, check_is_primary, prepared, schema};
 
 /// All that a run needs to begin. Nothing of it has been stored yet.
 pub struct StartPlan {
@@ -80,7 +80,9 @@ fn check_source(
         findings.require::<()>(Err(standby_refusal(Side::Source).into_kind(kind)))?;
     }
     findings.require_as("wal_level is logical", info.check_wal_level())?;
+    findings.require(info.check_can_decode(connection.capabilities(), slot))?;
     findings.require(info.check_slot_is_ours(slot, options.plugin))?;
+    findings.require(info.check_not_two_phase(slot, saved.flatten().is_some()))?;
     if let Some(saved) = saved.filter(|_| !options.adopts_slot || is_restart) {
         findings.require(check_slot_owner(
             &info,
@@ -127,6 +129,7 @@ fn check_target(
     findings: &mut Findings,
 ) -> Result<()> {
     let connection = &mut target.connection;
+    findings.require(check_is_primary(connection))?;
     if findings.is_check() {
         target_probes::probe_server(connection, request.endpoints, findings)?;
     }
@@ -134,7 +137,9 @@ fn check_target(
     if may_write && findings.is_check() && schema::version(connection)?.is_none() {
         findings.pass("the role may create pgmi's state");
     }
-    findings.require(prepared::check_room(connection, request.apply_jobs))?;
+    if let Some(warning) = prepared::shortage(connection, request.apply_jobs)? {
+        findings.warn(&warning.what, &warning.fix);
+    }
     if request.options.ddl {
         findings
             .require(SubscriptionRow::check_alone_with_ddl(connection, &request.endpoints.slot))?;

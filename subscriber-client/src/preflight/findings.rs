@@ -83,7 +83,8 @@ impl Findings {
 
     pub(super) fn fail(&mut self, error: &Error) {
         self.failures += 1;
-        let is_unreachable = error.kind() == ErrorKind::Transient;
+        let is_unreachable =
+            error.kind() == ErrorKind::Transient && error.context_and_hint().1.is_none();
         let fix = if is_unreachable {
             "\n  fix: check that the server is up, and its host and port"
         } else {

@@ -187,6 +187,7 @@ mod tests {
             is_of_restricted_statement: false,
             constraint: None,
             column: None,
+            file: String::new(),
             message: "locked".into(),
             notes: Vec::new(),
         };

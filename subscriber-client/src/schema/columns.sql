@@ -5,7 +5,8 @@ SELECT attnum, attacl, attislocal AS is_local, attnotnull AS is_required, parts.
 FROM pg_attribute, LATERAL (
     -- A default that needs one of this session's temporary objects goes when the session ends.
     SELECT (
-        SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef d WHERE atthasdef AND adrelid = attrelid AND adnum = attnum
+        -- Only a generated column can name others. Given the table, each call would work through all its columns.
+        SELECT pg_get_expr(adbin, CASE attgenerated WHEN '' THEN 0 ELSE adrelid END) FROM pg_attrdef d WHERE atthasdef AND adrelid = attrelid AND adnum = attnum
             AND (pg_my_temp_schema() = 0 OR NOT EXISTS (
                 SELECT FROM pg_depend WHERE classid = d.tableoid AND objid = d.oid AND deptype = 'n'
                     AND (pg_identify_object(refclassid, refobjid, 0)).schema ~ '^pg_temp' OFFSET 0))

@@ -1,6 +1,7 @@
 //! What the source says about itself and the slot, and positions in its WAL.
 
 use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Error, Result, Side};
 use pgmi_core::model::options::Plugin;
 use pgmi_core::model::query::Query;
@@ -31,6 +32,9 @@ pub struct Slot {
     pub restart: Option<Lsn>,
     pub is_invalid: bool,
     pub failover: bool,
+    /// It is a standby's copy of a failover slot.
+    pub is_synced: bool,
+    pub is_two_phase: bool,
     /// Whether the statistics show that it has been read from. A crash resets them.
     pub was_read: bool,
     /// What `slot_owner` has recorded for a slot of this name, and whether that may have been for an earlier one.
@@ -116,6 +120,7 @@ impl SourceInfo {
                  'is_in_this_database', coalesce(database = current_database(), false), \
                  'active_pid', active_pid, 'confirmed', confirmed_flush_lsn, 'restart', restart_lsn, \
                  'is_invalid', {IS_INVALID}, 'failover', coalesce((to_json(s)->>'failover')::bool, false), \
+                 'is_synced', coalesce((to_json(s)->>'synced')::bool, false), 'is_two_phase', two_phase, \
                  'was_read', EXISTS (SELECT FROM pg_stat_replication_slots WHERE slot_name = $1 AND total_txns > 0), \
                  'owner', obj_description(p.oid, 'pg_publication'), 'is_newer_than_owner', coalesce(age(catalog_xmin) < age(p.xmin), false)) \
               FROM pg_replication_slots s LEFT JOIN pg_publication p ON pubname = $2 WHERE slot_name = $1) AS slot, \
@@ -166,6 +171,46 @@ impl SourceInfo {
             ));
         }
         Ok(())
+    }
+
+    /// Fails if the source is a standby on which the slot cannot be read.
+    pub fn check_can_decode(&self, source: Capabilities, slot: &str) -> Result<()> {
+        let why = match &self.slot {
+            _ if !self.is_standby => return Ok(()),
+            _ if !source.decodes_on_standby => {
+                "which before PostgreSQL 16 cannot decode its WAL".to_owned()
+            }
+            Some(found) if found.is_synced => {
+                format!("and its slot {slot} only follows the primary's")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::stop(format!("the source is a standby, {why}"), "name the primary in --source"))
+    }
+
+    /// pgoutput sends such a slot's transactions when they are prepared, whatever its client asks for.
+    pub fn check_not_two_phase(&self, slot: &str, has_rows: bool) -> Result<()> {
+        if self.slot.as_ref().is_none_or(|found| !found.is_two_phase)
+            || self.plugin() != Plugin::Pgoutput
+        {
+            return Ok(());
+        }
+        let drop =
+            format!("on the source, run: SELECT pg_drop_replication_slot({});", sql::literal(slot));
+        Err(Error::stop(
+            format!(
+                "the source's slot {slot} was made for two-phase decoding, which pgmi cannot read from pgoutput"
+            ),
+            if has_rows {
+                format!(
+                    "{drop}\n  then run pgmi resync --all, which makes a new slot and copies the tables again"
+                )
+            } else {
+                format!(
+                    "choose another name with --slot, and pgmi makes a slot of its own\n  or, if nothing else needs this one, {drop}"
+                )
+            },
+        ))
     }
 
     pub fn check_wal_level(&self) -> Result<()> {

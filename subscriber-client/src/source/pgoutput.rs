@@ -14,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::info::SourceInfo;
 use super::replication::ReplicationConnection;
 use super::stream_request::StreamRequest;
-use crate::pg::{Connection, Interrupt, Server, take_warning};
+use crate::pg::{Connection, Interrupt, Server, take_warnings};
 
 /// As in the plugin.
 const SEND_BYTES: usize = 32 << 10;
@@ -57,7 +57,7 @@ impl Pgoutput {
         replication
             .connection
             .execute(&format!("SET client_encoding = {}", sql::literal(&encoding)))?;
-        take_warning();
+        take_warnings();
         replication.connection.execute_encoded(command)?;
         // libpq may have parsed the stream's first warning along with the command's reply.
         Self::check_warnings()?;
@@ -121,7 +121,7 @@ impl Pgoutput {
     /// the thread that reads the stream.
     #[inline]
     pub fn check_warnings() -> Result<()> {
-        if take_warning() != Some(SqlState::NOT_IN_STATE) {
+        if !take_warnings().has_one_of_pgoutput {
             return Ok(());
         }
         Err(missing_publication(Error::fatal("the source has passed over a publication")))

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgmi_core::bind;
+use pgmi_core::model::activity::Positions;
 use pgmi_core::model::error::{Error, ErrorKind, Result, Side};
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::sql::{self, TableName, literal};
@@ -18,8 +19,9 @@ use super::description::SourceTable;
 use super::info::{IS_INVALID, TAKES_ANY_STANDBY, WAL_END, mark, standby_refusal};
 use super::published_tables::{PublishedTables, schema_memberships};
 use super::publishing::Needs;
+use super::retention::SlotUse;
 use crate::pg::{Connection, Every, Interrupt, Task, lock};
-use crate::telemetry::{Metrics, Moment};
+use crate::telemetry::{Metrics, Moment, SourceReading};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The columns and types are many more rows than the tables, and are read less often.
@@ -98,7 +100,8 @@ impl PublicationMonitor {
         let task = Task::spawn(interrupt, move |interrupt| {
             lock(&shared.source).interrupt_by(&interrupt);
             let failure = shared.poll(&slot, &metrics, &interrupt).err();
-            lock(&shared.seen).failure = failure;
+            // After a signal, the stream has to stay open for the last acknowledgement.
+            lock(&shared.seen).failure = failure.filter(|error| !error.is_interrupted());
             Ok(())
         });
         (monitor, task)
@@ -210,8 +213,9 @@ impl PublicationMonitor {
                 SELECT concat(inhrelid, ' ', xmin) FROM pg_inherits UNION ALL \
                 SELECT concat(oid, ' ', xmin) FROM pg_class \
                 WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p') AS facts (fact)), \
-             EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = {} AND NOT {IS_INVALID})::text, ({TAKES_ANY_STANDBY})::text",
-            literal(slot)
+             EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = {} AND NOT {IS_INVALID})::text, ({TAKES_ANY_STANDBY})::text, ({})",
+            literal(slot),
+            SlotUse::query(slot)
         ))?;
         let (mut last_digest, mut started_at): (Option<(String, String)>, _) = (None, None);
         let mut of_columns = String::new();
@@ -227,7 +231,14 @@ impl PublicationMonitor {
             }
             let now = Moment { lsn: reply.get(0)?, time: reply.get(1)? };
             let started_at = *started_at.get_or_insert(now.time - INTERVAL.as_micros() as i64);
-            self.measure_lag(now, started_at, metrics);
+            let slot_use: Vec<SlotUse> =
+                serde_json::from_str(&reply.get::<String>(5)?).map_err(Error::unexpected)?;
+            self.measure_lag(
+                now,
+                started_at,
+                slot_use.into_iter().next().unwrap_or_default(),
+                metrics,
+            );
             if column_poll.is_due() {
                 of_columns = lock(&self.source).query(COLUMN_DIGEST)?.get(0)?;
             }
@@ -241,12 +252,18 @@ impl PublicationMonitor {
     }
 
     /// Until a commit or an idle moment tells more, the target is behind since `started_at` at least.
-    fn measure_lag(&self, now: Moment, started_at: i64, metrics: &Metrics) {
+    fn measure_lag(&self, now: Moment, started_at: i64, slot_use: SlotUse, metrics: &Metrics) {
         let mut seen = lock(&self.seen);
         seen.wal_end = Some((now.lsn, now.time));
         seen.note_if_caught_up();
         let time = seen.complete_at.unwrap_or(started_at);
         metrics.set_lag(now, Moment { lsn: seen.applied_lsn, time });
+        metrics.observations.add_reading(SourceReading {
+            positions: Positions { source: now.lsn, applied: seen.applied_lsn },
+            stream_lag_seconds: now.time.saturating_sub(time) as f64 / 1e6,
+            sender_event: slot_use.sender_event,
+            retention: slot_use.retention,
+        });
     }
 }
 

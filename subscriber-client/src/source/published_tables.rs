@@ -12,12 +12,12 @@ use pgmi_core::model::query::Query;
 use pgmi_core::model::settings::INDEX_SCANS_ONLY;
 use pgmi_core::model::sql;
 use pgmi_core::model::types::{self, Types};
-use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES, parse_names};
+use pgmi_wire::internal::{STATE_SCHEMA, STATE_TABLES};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
 use super::description::{Described, SourceTable};
-use super::publishing::Needs;
+use super::publication_names::{as_in_sql, as_typed, check_exist, fix_for_missing};
 use super::replica_identity::IS_IDENTITY_INDEX;
 use crate::pg::{Begin, Connection, Reply};
 
@@ -54,14 +54,14 @@ impl PublishedTables {
     }
 
     fn empty(options: &SubscriptionOptions) -> Self {
-        let publications = names_in(&options.publications);
+        let publications = as_in_sql(&options.publications);
         let enum_hash_via_root = options.enum_hash_via_root;
         Self { publications, enum_hash_via_root, tables: Vec::new(), types: Types::default() }
     }
 
     /// The publications that `arguments` name, unless one of them is an exact name.
     pub fn likely_names(arguments: &[String]) -> Vec<String> {
-        names_in(arguments)
+        as_in_sql(arguments)
     }
 
     /// The first half of `read`, for a caller who sends it along with other statements.
@@ -76,21 +76,20 @@ impl PublishedTables {
         replies: &[Reply],
     ) -> Result<Self> {
         let (existing, published) = Self::empty(options).parse(replies)?;
-        let Err(error) = published.check_exist(&existing) else { return Ok(published) };
-        let exact: Vec<String> = (options.publications.iter())
-            .flat_map(
-                |a| if existing.contains(a) { vec![a.as_str()] } else { a.split(',').collect() },
-            )
-            .map(str::to_owned)
-            .collect();
-        if !exact.iter().all(|name| existing.contains(name)) {
-            let missing = published.publications.iter().find(|name| !existing.contains(name));
-            let missing = sql::pretty(missing.map_or("", String::as_str));
-            return Err(
-                error.with_hint(Needs::read(None, false, source)?.fix_with_new(&missing, source)?)
-            );
+        if check_exist(&published.publications, &existing).is_ok() {
+            return Ok(published);
         }
-        let exact = Self { publications: exact, ..Self::empty(options) };
+        let names = as_typed(&options.publications, &existing);
+        if names.is_empty() {
+            return Err(Error::stop(
+                "--publication names no publication",
+                "give it the name of one on the source",
+            ));
+        }
+        if let Err(error) = check_exist(&names, &existing) {
+            return Err(error.with_hint(fix_for_missing(&names, &existing, source)?));
+        }
+        let exact = Self { publications: names, ..Self::empty(options) };
         exact.parse_some(&source.run_all(exact.describe(source.capabilities(), None))?)
     }
 
@@ -127,8 +126,8 @@ impl PublishedTables {
         let [_, existing, changed] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
         };
-        self.check_exist(&existing.json()?)
-            .map_err(|error| error.with_hint("create it again; pgmi check prints how"))?;
+        check_exist(&self.publications, &existing.json()?)
+            .map_err(|error| error.with_hint("create it again, with the tables that it had"))?;
         let changed: Vec<ChangedBucket> = changed.json()?;
         if changed.is_empty() && known.len() == self.tables.len() {
             return Ok(None);
@@ -175,18 +174,6 @@ impl PublishedTables {
             existing.json()?,
             Self { publications, tables, types, enum_hash_via_root: self.enum_hash_via_root },
         ))
-    }
-
-    fn check_exist(&self, existing: &[String]) -> Result<()> {
-        let Some(missing) = self.publications.iter().find(|name| !existing.contains(name)) else {
-            return Ok(());
-        };
-        let others = match existing {
-            [] => String::new(),
-            names => format!(" (it has {})", sql::list(names.iter().map(|name| sql::pretty(name)))),
-        };
-        let missing = sql::pretty(missing);
-        Err(Error::fatal(format!("the source's database has no publication {missing}{others}")))
     }
 
     /// The stream sends the changes of a half detached partition under its own name or not at all, and it is neither
@@ -274,10 +261,4 @@ pub(super) fn schema_memberships(source: Capabilities) -> &'static str {
         true => "pg_publication_namespace",
         _ => "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)",
     }
-}
-
-fn names_in(arguments: &[String]) -> Vec<String> {
-    let names =
-        |argument: &String| parse_names(argument).unwrap_or_else(|_| vec![argument.clone()]);
-    arguments.iter().flat_map(names).collect()
 }

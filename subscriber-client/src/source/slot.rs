@@ -43,6 +43,16 @@ pub fn temporary_snapshot(
     create_temporary(replication, plugin, &unique_name(prefix), "EXPORT_SNAPSHOT")
 }
 
+/// A second slot at the same position, which goes away with the connection. Returns its name.
+pub fn temporary_copy(replication: &mut ReplicationConnection, name: &str) -> Result<String> {
+    let statement = format!(
+        "SELECT slot_name FROM pg_copy_logical_replication_slot({}, 'pgmi_peek_' || pg_backend_pid(), true)",
+        literal(name)
+    );
+    let connection = &mut replication.connection;
+    connection.query(&statement).map_err(|error| explain(error, connection))?.get(0)
+}
+
 /// A copy or a comparison may have the last free slot for a moment, so its lack is no reason to stop.
 fn create_temporary(
     replication: &mut ReplicationConnection,

@@ -74,12 +74,13 @@ pub fn record(source: &mut Connection, slot: &str, identity: &str, database: &st
     )
 }
 
-pub fn remove(source: &mut Connection, slot: &str) -> Result<()> {
+/// Returns whether there was a record.
+pub fn remove(source: &mut Connection, slot: &str) -> Result<bool> {
     let name = owner_publication(slot);
     if !source.holds(bind!("$1 IN (SELECT pubname FROM pg_publication)", name))? {
-        return Ok(());
+        return Ok(false);
     }
-    as_far_as_allowed(source, &format!("DROP PUBLICATION {}", ident(&name)))
+    as_far_as_allowed(source, &format!("DROP PUBLICATION {}", ident(&name))).map(|()| true)
 }
 
 /// The users' event triggers stay silent where the role may ask for that, and the commit waits for no standby.

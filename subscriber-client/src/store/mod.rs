@@ -15,6 +15,7 @@
 //! change nothing, and `migration` alone knows the earlier ones.
 
 pub mod access;
+pub mod activity;
 pub mod cutover;
 pub mod deferred;
 pub mod drift;
@@ -37,7 +38,7 @@ pub mod table_sync;
 pub mod tables;
 mod target_session;
 
-pub use self::heartbeat::Activity;
+pub use self::heartbeat::BulkWrites;
 pub use self::subscription::{Advance, FollowedSource, Origin, SubscriptionRow};
-pub use self::subscription_lock::{Holder, SubscriptionLock};
+pub use self::subscription_lock::{Holder, SubscriptionLock, check_is_primary};
 pub use self::target_session::TargetSession;

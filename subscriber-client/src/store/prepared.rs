@@ -3,31 +3,43 @@
 use std::hash::{BuildHasher, RandomState};
 
 use pgmi_core::bind;
-use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::error::{Result, Warning};
 use pgmi_core::model::sql::literal;
 
-use crate::pg::{Connection, settle_workers};
+use super::subscription::SubscriptionRow;
+use super::subscription_lock::{Holder, SubscriptionLock};
+use crate::pg::{Connection, Server, settle_workers};
 
 fn prefix(slot: &str) -> String {
     format!("pgmi:{slot}:")
 }
 
-/// Fails unless the target can prepare as many transactions as `--apply-jobs` needs.
-pub fn check_room(target: &mut Connection, jobs: usize) -> Result<()> {
-    let needed = jobs.saturating_sub(1);
-    if needed == 0
-        || target.holds(bind!("current_setting('max_prepared_transactions')::int >= $1", needed))?
-    {
+/// How many more transactions the target can prepare now.
+pub fn room(target: &mut Connection) -> Result<usize> {
+    target.query("SELECT current_setting('max_prepared_transactions')::int - count(*) FROM pg_prepared_xacts")?.get(0)
+}
+
+/// Each of `jobs` but the first needs a prepared transaction.
+pub fn shortage(target: &mut Connection, jobs: usize) -> Result<Option<Warning>> {
+    let room = if jobs > 1 { room(target)? } else { return Ok(None) };
+    Ok((room + 1 < jobs).then(|| Warning {
+        what: format!(
+            "--apply-jobs {jobs} needs {} prepared transaction(s), and the target has room for {room}, so fewer jobs write",
+            jobs - 1
+        ),
+        fix: format!("on the target, raise max_prepared_transactions by {}, and restart it", jobs - 1 - room),
+    }))
+}
+
+/// For a client that has given the subscription up, perhaps between the two phases of a commit. A prepared transaction
+/// would keep its locks, and hold VACUUM back, until the next run.
+pub fn settle_at_exit(server: &Server, slot: &str) -> Result<()> {
+    let Some(lock) = SubscriptionLock::try_acquire(server, slot, Holder::StandIn)? else {
         return Ok(());
-    }
-    Err(Error::stop(
-        format!(
-            "--apply-jobs {jobs} needs max_prepared_transactions of at least {needed} on the target"
-        ),
-        format!(
-            "on the target, run ALTER SYSTEM SET max_prepared_transactions = {jobs}; and restart it"
-        ),
-    ))
+    };
+    let (_, mut target) = lock.open_session(server, server.connect()?)?;
+    let saved = SubscriptionRow::require(&mut target, slot)?;
+    settle(&mut target, slot, &saved.prepared)
 }
 
 /// Unique to each attempt, so that a stored name can never mean a later one.

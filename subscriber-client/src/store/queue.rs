@@ -9,7 +9,7 @@ use pgmi_wire::{Cell, Lsn, Rows};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use crate::pg::{Begin, Connection, Transaction};
+use crate::pg::{Begin, Connection, Server, Transaction};
 
 /// One reading takes no more rows, and none after this many bytes.
 const MAX_ROWS: usize = 1000;
@@ -182,13 +182,21 @@ pub fn tables_in(
     ))
 }
 
-/// Whether a commit at `lsn` may be among the changes that wait.
-pub fn spans(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<bool> {
-    target.holds(bind!(
-        "EXISTS (SELECT FROM pgmi.queue WHERE slot = $1 AND $2 BETWEEN lsn AND last_lsn)",
-        slot,
-        lsn
-    ))
+/// Hands `take` the frames of each row that may have a commit at `lsn`.
+pub fn for_each_around(
+    target: &mut Connection,
+    slot: &str,
+    lsn: Lsn,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    /// The field count and the length before a row's one value.
+    const VALUE_OFFSET: usize = 6;
+    target.run(&format!(
+        "COPY (SELECT frames FROM pgmi.queue WHERE slot = {} AND '{lsn}' BETWEEN lsn AND last_lsn) TO STDOUT (FORMAT binary)",
+        literal(slot)
+    ))?;
+    target.read_copy_rows(|row| take(row.get(VALUE_OFFSET..).unwrap_or_default()))?;
+    target.replies().map(drop).map_err(with_fix_for_damage)
 }
 
 /// What waits for one table.
@@ -207,8 +215,33 @@ pub fn backlogs(target: &mut Connection, slot: &str) -> Result<FxHashMap<SourceO
          'lsn', min(lsn), 'time', (extract(epoch FROM min(source_time) - '2000-01-01 00:00+00') * 1e6)::int8)) \
          FROM pgmi.queue WHERE slot = $1 GROUP BY source_oid",
         slot
-    ))?;
+    )).map_err(with_fix_for_damage)?;
     Ok(found.into_iter().collect())
+}
+
+const DAMAGE: [SqlState; 2] = [SqlState::DATA_CORRUPTED, SqlState::INDEX_CORRUPTED];
+
+/// For an error from reading the queue. A copy that has no record of its progress begins again, and needs no old change.
+pub fn with_fix_for_damage(error: Error) -> Error {
+    if !error.is_any_of(&DAMAGE) {
+        return error;
+    }
+    error
+        .context("pgmi.queue is damaged")
+        .with_hint("stop every pgmi run into this database, and on the target, run: TRUNCATE pgmi.queue, pgmi.table_sync, pgmi.copied_range;")
+        .extend_hint("then run the command again; the unfinished copies begin anew, and nothing is lost")
+}
+
+/// For any error. The server names only the file that is damaged, so this reads the queue to see whether it is that.
+pub fn explain_damage(error: Error, target: &Server) -> Error {
+    const READ_ALL: &str = "SELECT sum(length(md5(frames))) FROM pgmi.queue; SET enable_seqscan = off; SET enable_sort = off; \
+        SELECT count(*) FROM (SELECT FROM pgmi.queue ORDER BY slot, source_oid, lsn, part OFFSET 0) AS by_index";
+    let is_of_queue = error.is_any_of(&DAMAGE)
+        && target
+            .connect()
+            .and_then(|mut target| target.execute(READ_ALL))
+            .is_err_and(|own| own.is_any_of(&DAMAGE));
+    if is_of_queue { with_fix_for_damage(error) } else { error }
 }
 
 /// Gives the space of an empty queue back to the file system. Returns false if it has to be tried

@@ -7,6 +7,7 @@ use pgmi_wire::internal::STATE_TABLES;
 
 use super::locks::LockKind;
 use super::migration::{self, NEWEST_VERSION};
+use super::queue;
 use crate::pg::default_privileges::Exchange;
 use crate::pg::{Begin, Connection, Transaction};
 use crate::source::other_subscribers;
@@ -14,7 +15,8 @@ use crate::source::other_subscribers;
 const CREATE: &str = concat!(
     include_str!("create.sql"),
     include_str!("create_syncs.sql"),
-    include_str!("create_row_counts.sql")
+    include_str!("create_row_counts.sql"),
+    include_str!("create_activity.sql")
 );
 /// The version of the target's state tables, if it has any. Fails if a newer release made them.
 pub fn version(target: &mut Connection) -> Result<Option<usize>> {
@@ -157,7 +159,11 @@ pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
     lock(&mut target)?;
     let tables = STATE_TABLES;
     for table in tables.iter().filter(|&&table| table != "version") {
-        target.execute(bind!(format!("DELETE FROM pgmi.{table} WHERE slot = $1"), slot))?;
+        let deleted =
+            target.execute(bind!(format!("DELETE FROM pgmi.{table} WHERE slot = $1"), slot));
+        deleted.map_err(|error| {
+            if *table == "queue" { queue::with_fix_for_damage(error) } else { error }
+        })?;
     }
     if target.holds("NOT EXISTS (SELECT FROM pgmi.subscription)")? {
         target.execute_without_event_triggers(&format!(

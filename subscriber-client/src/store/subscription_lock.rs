@@ -1,17 +1,20 @@
 //! One process applies a subscription's changes, by holding an advisory lock on the target.
 //!
-//! It holds the lock on a connection that does nothing but send heartbeats. So a holder that has
+//! It holds the lock on a connection that sends heartbeats, and waits for nothing. So a holder that has
 //! lost its host or its link can be told from one that is busy.
 
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 
-use super::heartbeat::{self, Activity};
+use super::activity::ActivityReporter;
+use super::heartbeat::{self, BulkWrites};
 use super::locks::LockKind;
 use super::target_session::TargetSession;
-use crate::pg::{Connection, Server, Task, settle_workers};
+use crate::pg::{Connection, Server, Task, lock, settle_workers};
+use crate::telemetry::Metrics;
 
 const RETRY: Duration = Duration::from_millis(20);
 /// A holder that sends no heartbeat for this long is taken to be gone.
@@ -31,9 +34,20 @@ pub enum Holder {
 
 pub struct SubscriptionLock {
     heartbeat: Task<()>,
-    activity: Activity,
+    bulk_writes: BulkWrites,
+    reporter: Arc<Mutex<Option<ActivityReporter>>>,
     slot: String,
     pid: i32,
+}
+
+/// Under Patroni, a primary that restarts is a standby first.
+pub fn check_is_primary(target: &Connection) -> Result<()> {
+    if !target.is_standby() {
+        return Ok(());
+    }
+    let side = target.side();
+    Err(Error::transient(format!("the {side} is in recovery, and takes no writes"))
+        .with_hint(format!("unless it is about to be promoted, name the primary in --{side}")))
 }
 
 impl SubscriptionLock {
@@ -49,6 +63,7 @@ impl SubscriptionLock {
 
     pub fn try_acquire(target: &Server, slot: &str, holder: Holder) -> Result<Option<Self>> {
         let mut connection = target.connect()?;
+        check_is_primary(&connection)?;
         if holder == Holder::StandIn {
             connection.execute(LockKind::StandIn.lock_shared(slot))?;
         }
@@ -93,11 +108,19 @@ impl SubscriptionLock {
             connection.execute(LockKind::Waiting.unlock_shared(slot))?;
         }
         let pid = connection.backend_pid();
-        let activity = Activity::default();
-        let reported = activity.clone();
-        let heartbeat =
-            Task::spawn(&target.interrupt, move |own| heartbeat::beat(connection, &reported, &own));
-        Ok(Some(Self { heartbeat, activity, slot: slot.into(), pid }))
+        let bulk_writes = BulkWrites::default();
+        let reported = bulk_writes.clone();
+        let reporter: Arc<Mutex<Option<ActivityReporter>>> = Arc::default();
+        let own_reporter = reporter.clone();
+        let heartbeat = Task::spawn(&target.interrupt, move |own| {
+            heartbeat::beat(connection, &reported, &own_reporter, &own)
+        });
+        Ok(Some(Self { heartbeat, bulk_writes, reporter, slot: slot.into(), pid }))
+    }
+
+    /// From now on, the heartbeat stores for `pgmi status` what these metrics observe.
+    pub fn report(&self, metrics: &Metrics) {
+        lock(&self.reporter).get_or_insert_with(|| ActivityReporter::new(&self.slot, metrics));
     }
 
     pub fn is_held_by_anyone(target: &mut Connection, slot: &str) -> Result<bool> {
@@ -124,7 +147,7 @@ impl SubscriptionLock {
         let session = TargetSession {
             target: target.clone(),
             slot: slot.clone(),
-            activity: self.activity.clone(),
+            bulk_writes: self.bulk_writes.clone(),
             lock_pid: self.pid,
             kind: LockKind::Session,
         };

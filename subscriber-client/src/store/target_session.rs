@@ -7,7 +7,7 @@ use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::settings::{Scope, durable_commits};
 
-use super::heartbeat::Activity;
+use super::heartbeat::BulkWrites;
 use super::locks::LockKind;
 use crate::pg::{Connection, Interrupt, Server, TICK, Task, settle_workers};
 
@@ -15,7 +15,7 @@ use crate::pg::{Connection, Interrupt, Server, TICK, Task, settle_workers};
 pub struct TargetSession {
     pub target: Server,
     pub slot: String,
-    pub activity: Activity,
+    pub bulk_writes: BulkWrites,
     /// The backend that holds the `SubscriptionLock`.
     pub(super) lock_pid: i32,
     pub(super) kind: LockKind,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use humantime::format_duration;
+use pgmi_core::model::activity::ApplyPhase;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::options::RunOptions;
 
@@ -11,9 +12,9 @@ use super::coordinator::{AttemptEnd, Coordinator};
 use super::setup::{Role, Setup};
 use super::start;
 use crate::apply::SpoolDir;
-use crate::pg::{Backoff, Connection, Decision, Endpoints, Interrupt, Task, given_up};
+use crate::pg::{Backoff, Connection, Decision, Endpoints, Interrupt, Server, Task, given_up};
 use crate::relay::RelayCommand;
-use crate::store::{SubscriptionLock, SubscriptionRow};
+use crate::store::{SubscriptionLock, SubscriptionRow, prepared, queue};
 use crate::telemetry::Metrics;
 
 pub const MAX_DELAY: Duration = Duration::from_secs(5);
@@ -30,11 +31,12 @@ impl Subscription {
     /// Takes the subscription's lock itself, unless it is given one.
     pub fn new(
         role: Role,
-        endpoints: Endpoints,
+        mut endpoints: Endpoints,
         options: RunOptions,
         metrics: &Metrics,
         lock: Option<SubscriptionLock>,
     ) -> Result<Self> {
+        endpoints.source.limit_rate(options.subscription.max_rate);
         let setup = Setup {
             spool_dir: SpoolDir::open(options.spool_dir.as_deref())?,
             relay: endpoints.relay.as_ref().map(|command| RelayCommand::new(command, metrics)),
@@ -62,6 +64,13 @@ impl Subscription {
         if self.setup.keeps_running() && self.carryover.has_saved_state() {
             self.tell_target(SubscriptionRow::record_exit);
         }
+        if outcome.is_err()
+            && self.carryover.options().budget.apply_jobs > 1
+            && self.carryover.has_saved_state()
+        {
+            self.carryover.release_lock();
+            self.with_target(prepared::settle_at_exit);
+        }
         outcome
     }
 
@@ -69,6 +78,7 @@ impl Subscription {
         loop {
             let outcome = self.attempt();
             self.setup.metrics.healthy.set(0);
+            self.setup.metrics.observations.set_phase(ApplyPhase::Connecting);
             if self.carryover.take_has_worked() {
                 self.backoff.reset();
             }
@@ -85,7 +95,10 @@ impl Subscription {
                     self.carryover.add_stream_option(option);
                 }
                 Err(error) => {
-                    let delay = self.after_failure(error)?;
+                    let delay = self.after_failure(queue::explain_damage(
+                        error,
+                        &self.setup.endpoints.target,
+                    ))?;
                     self.setup.endpoints.interrupt().sleep(delay)?;
                 }
             }
@@ -149,9 +162,13 @@ impl Subscription {
         &self,
         write: impl FnOnce(&mut Connection, &str) -> Result<()> + Send + 'static,
     ) {
+        self.with_target(|target, slot| write(&mut target.connect()?, slot));
+    }
+
+    fn with_target(&self, work: impl FnOnce(&Server, &str) -> Result<()> + Send + 'static) {
         let endpoints = self.setup.endpoints.clone();
         let task = Task::spawn(&Interrupt::default(), move |interrupt| {
-            write(&mut endpoints.target.interrupted_by(&interrupt).connect()?, &endpoints.slot)
+            work(&endpoints.target.interrupted_by(&interrupt), &endpoints.slot)
         });
         task.ends_within(RECORD_TIMEOUT);
     }

@@ -119,7 +119,9 @@ impl Carryover {
                 SubscriptionLock::acquire(target, slot, setup.role.holder())?
             }
         };
+        lock.report(&setup.metrics);
         let mut control = control.join()?;
+        control.report_waits_to(&setup.metrics.observations.waits);
         control.interrupt_by(setup.endpoints.interrupt());
         // A lock that a new connection does not find is gone, whatever its own connection says.
         let (session, mut control) = lock.open_session(target, control)?;
@@ -128,6 +130,12 @@ impl Carryover {
             session.end_sync_connections(&mut control)?;
         }
         Ok((session, control))
+    }
+
+    /// Ends the copies, and gives the subscription up.
+    pub fn release_lock(&mut self) {
+        self.syncs = None;
+        self.lock = None;
     }
 
     pub fn holds_lock(&self) -> bool {

@@ -107,8 +107,12 @@ impl<'a> Coordinator<'a> {
     ) -> Result<AttemptEnd> {
         let Started { mut control, info, published, registry, start_lsn, .. } = started;
         let Setup { endpoints, metrics, spool_dir, .. } = setup;
-        let request =
-            stream::request(&endpoints.slot, carryover, info.plugin(), start_lsn, &published);
+        let asked = (
+            &carryover.options().subscription,
+            carryover.options().compression,
+            carryover.stream_options(),
+        );
+        let request = stream::request(&endpoints.slot, asked, info.plugin(), start_lsn, &published);
         if request.plugin == Plugin::Pgoutput {
             published.check_need_no_routing()?;
         }
@@ -134,6 +138,7 @@ impl<'a> Coordinator<'a> {
 
         // A lost slot must also end a wait for the target.
         let session = started.session.interrupted_by(monitor.slot_loss());
+        control.report_waits_to(&metrics.observations.waits);
         let mut writer = started.writer;
         let mut catalog_reader = started.catalog_reader;
         for connection in [&mut control, &mut catalog_reader, writer.connection()?] {
@@ -798,6 +803,7 @@ impl<'a> Coordinator<'a> {
                 skipped: &skipped,
                 unfit: &unfit,
                 find_unpublished: &find_unpublished,
+                observations: &setup.metrics.observations,
             };
             let mut replay = DdlReplay::new(&known, &self.registry, lsn);
             let outcome = self.applier.apply_alone(|transaction, relations, writer, reports| {

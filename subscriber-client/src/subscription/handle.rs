@@ -45,9 +45,10 @@ pub struct SubscriptionHandle {
 }
 
 impl SubscriptionHandle {
-    pub fn new(role: Role, endpoints: Endpoints, terminal: &MultiProgress) -> Result<Self> {
+    pub fn new(role: Role, mut endpoints: Endpoints, terminal: &MultiProgress) -> Result<Self> {
         let mut target = endpoints.target.connect()?;
         let subscription = SubscriptionRow::require_current(&mut target, &endpoints.slot)?;
+        endpoints.source.limit_rate(subscription.options.max_rate);
         let metrics = Metrics::default();
         let _progress = show_progress(&metrics, terminal);
         Ok(Self {

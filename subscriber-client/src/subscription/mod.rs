@@ -19,6 +19,7 @@
 mod attempts;
 mod carryover;
 mod comparisons;
+mod contents;
 mod coordinator;
 mod drift;
 mod failures;
@@ -42,6 +43,7 @@ pub mod verdict;
 mod verification;
 
 pub use self::attempts::Subscription;
+pub use self::contents::{Contents, TableContents};
 pub use self::handle::SubscriptionHandle;
 pub use self::new_tables::{publish_new_tables, split_by_presence};
 pub use self::setup::Role;

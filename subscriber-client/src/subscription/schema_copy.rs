@@ -1,5 +1,6 @@
 //! Running `--copy-schema`, and the statements of it that wait for the rows.
 
+use pgmi_core::model::activity::ApplyPhase;
 use pgmi_core::model::ddl::Stage;
 use pgmi_core::model::error::{Error, Result, SqlState};
 use pgmi_core::model::options::RunOptions;
@@ -122,7 +123,11 @@ impl DeferredSchema {
         };
         if !due.is_empty() {
             applier.prepare_for_ddl();
+            applier.set_phase(ApplyPhase::Ddl(
+                "the indexes and constraints that --copy-schema has left for after the rows".into(),
+            ));
             execute::run_these(&mut session.connect()?, slot, &due)?;
+            applier.set_phase(ApplyPhase::Writing);
             // The database may have another owner now.
             access::adjust(control)?;
             SubscriptionRow::make_durable(control, slot, applied_lsn)?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use pgmi_core::bind;
 use pgmi_core::model::ddl::Stage;
-use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::error::{Error, ErrorKind, Result};
 use pgmi_core::model::gap::Gap;
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::{Plugin, RunOptions, SubscriptionOptions, Until};
@@ -21,7 +21,7 @@ use super::schema_copy::{self, SchemaMoment};
 use super::setup::Setup;
 use super::{slot_choice, table_checks};
 use crate::ddl::{capture, triggers};
-use crate::pg::{Begin, Connection, Server};
+use crate::pg::{Begin, Connection, Server, Task};
 use crate::preflight::pairs::{self, PairScope};
 use crate::preflight::{
     self, CheckedSource, ConnectedSource, Continuity, Facts, Inspection, ListedTables,
@@ -86,7 +86,27 @@ pub(super) fn start(setup: &Setup, carryover: &mut Carryover) -> Result<Option<S
     }
     carryover.inherit(target.saved.as_ref())?;
     let ConnectedSource { catalog, replication } = source.wait();
-    let mut source = catalog?;
+    let source = catalog?;
+    // Under Patroni, a primary that restarts is a standby first. What is wrong with it then may end with its promotion.
+    let was_primary = |saved: &SubscriptionRow| matches!(&saved.origin, Origin::Follows(followed) if !followed.is_standby);
+    let awaits_promotion = source.is_standby() && target.saved.as_ref().is_some_and(was_primary);
+    let started = start_with(setup, carryover, session, (source, replication), target);
+    started.map(Some).map_err(|error| match error.is_fatal() && awaits_promotion {
+        true => error
+            .into_kind(ErrorKind::Transient)
+            .context("the source was a primary, and is in recovery"),
+        false => error,
+    })
+}
+
+fn start_with(
+    setup: &Setup,
+    carryover: &mut Carryover,
+    session: TargetSession,
+    (mut source, replication): (Connection, Task<ReplicationConnection>),
+    mut target: TargetState,
+) -> Result<Started> {
+    let endpoints = &setup.endpoints;
     let writer = Writer::connect_in_background(&session, &source.database_encoding());
     let catalog_reader = session.connect_in_background();
     if let Some(relay) = &setup.relay {
@@ -102,7 +122,7 @@ pub(super) fn start(setup: &Setup, carryover: &mut Carryover) -> Result<Option<S
         read_facts(setup, carryover, ConnectedSource { catalog: Ok(source), replication }, target)?;
     let connections = (writer.join()?, catalog_reader.join()?);
     let plan = make_plan(setup, carryover, facts)?;
-    carry_out(plan, setup, carryover, session, connections).map(Some)
+    carry_out(plan, setup, carryover, session, connections)
 }
 
 fn request_of<'a>(setup: &'a Setup, options: &'a RunOptions, is_restart: bool) -> StartRequest<'a> {

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use pgmi_core::model::error::Result;
-use pgmi_core::model::options::{Plugin, SubscriptionOptions};
+use pgmi_core::model::options::{Plugin, StreamOptions, SubscriptionOptions};
 use pgmi_wire::Lsn;
+use pgmi_wire::internal::Compression;
 
 use super::carryover::Carryover;
 use super::setup::Setup;
@@ -34,12 +35,11 @@ pub(super) fn publications_to_name(
 
 pub(super) fn request(
     slot: &str,
-    carryover: &Carryover,
+    (options, compression, stream_options): (&SubscriptionOptions, Compression, &StreamOptions),
     plugin: Plugin,
     start: Lsn,
     published: &PublishedTables,
 ) -> StreamRequest {
-    let options = &carryover.options().subscription;
     let late = || options.late_publications.iter().filter(|late| late.lsn > start);
     let former = || options.former_publications.iter().filter(|former| former.lsn > start);
     let mut publications = publications_to_name(published, options, slot);
@@ -50,8 +50,8 @@ pub(super) fn request(
         plugin,
         start,
         publications,
-        compression: carryover.options().compression,
-        options: carryover.stream_options().clone(),
+        compression,
+        options: stream_options.clone(),
         read_ahead: !options.no_read_ahead,
         enum_hash_via_root: options.enum_hash_via_root,
         next_publication: late().chain(former()).map(|limit| limit.lsn).min(),

@@ -26,6 +26,7 @@ struct MemberRow {
     triggers: Option<Triggers>,
     has_rules: bool,
     relies_on_row_order: bool,
+    lock_share: f64,
     has_not_valid: bool,
     generated: Option<Vec<String>>,
     partition_key: Option<PartitionKey>,
@@ -106,6 +107,7 @@ fn new_table(row: &MemberRow, mut columns: Vec<TargetColumn>) -> TargetTable {
         triggers: None,
         has_rules: false,
         relies_on_row_order: false,
+        lock_share: 0.0,
         dialect: Dialect::Postgres,
         code: None,
     }
@@ -113,6 +115,7 @@ fn new_table(row: &MemberRow, mut columns: Vec<TargetColumn>) -> TargetTable {
 
 fn add_member(table: &mut TargetTable, row: &MemberRow, indexes: &[IndexRow]) -> Result<()> {
     let is_root = row.oid == table.oid;
+    table.lock_share += row.lock_share;
     let mut identity_key = None;
     for described in indexes.iter().filter(|index| index.index_oid.is_some()) {
         let index = described.index(table, is_root)?;

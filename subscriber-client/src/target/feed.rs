@@ -106,8 +106,9 @@ impl AllSent {
 impl Feed {
     /// Comes before the statements with this mapping.
     pub fn expect(&mut self, mapping: &Arc<RelationMapping>) {
-        let has_pages =
-            mapping.table.dialect.stores_rows_in_relation() && !mapping.indexed_cells.is_empty();
+        let has_pages = mapping.table.dialect.stores_rows_in_relation()
+            && !mapping.indexed_cells.is_empty()
+            && !mapping.table.exceeds_lock_table();
         self.mapping = has_pages.then(|| mapping.clone());
     }
 

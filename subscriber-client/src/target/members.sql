@@ -28,6 +28,10 @@ SELECT root, m.oid, nspname AS schema, m.relname AS name, relkind AS kind, relpe
         FROM pg_trigger WHERE tgrelid = m.oid AND tgenabled IN ('R', 'A') HAVING count(*) > 0
     ) END AS triggers,
     relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = m.oid AND ev_enabled IN ('R', 'A') OFFSET 0) AS has_rules,
+    CASE WHEN m.oid = root THEN 0 ELSE (1 + (SELECT count(*) FROM pg_index WHERE indrelid = m.oid))::float8 / (
+        SELECT current_setting('max_locks_per_transaction')::int8
+            * (current_setting('max_connections')::int8 + current_setting('max_prepared_transactions')::int8)
+    ) END AS lock_share,
     -- 3580 is the access method of BRIN.
     EXISTS (SELECT FROM pg_index WHERE indrelid = m.oid
         AND (indisclustered OR (SELECT relam = 3580 FROM pg_class WHERE oid = indexrelid)) OFFSET 0) AS relies_on_row_order,

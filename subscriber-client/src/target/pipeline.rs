@@ -24,7 +24,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::feed::Feed;
 use crate::pg::{Connection, Reply, restricted};
-use crate::store::{Activity, Advance};
+use crate::store::{Advance, BulkWrites};
 use crate::telemetry::is_forced;
 
 /// After this many statements, it waits for their replies.
@@ -83,7 +83,7 @@ pub struct OpenCopy {
 
 pub struct Pipeline {
     connection: Connection,
-    activity: Activity,
+    bulk_writes: BulkWrites,
     prepared: FxHashMap<StatementKey, Arc<Prepared>>,
     /// The statements that have run without a name. Keeping a plan pays only from the second use on.
     used_once: FxHashSet<StatementKey>,
@@ -110,11 +110,11 @@ struct Stored {
 }
 
 impl Pipeline {
-    pub fn new(connection: Connection, activity: Activity) -> Self {
+    pub fn new(connection: Connection, bulk_writes: BulkWrites) -> Self {
         let prepared = FxHashMap::default();
         Self {
             connection,
-            activity,
+            bulk_writes,
             prepared,
             used_once: FxHashSet::default(),
             next_name: 0,
@@ -277,9 +277,8 @@ impl Pipeline {
             self.used_once.clear();
         }
         if !self.used_once.remove(&key) {
-            let (sql, parameters) = build();
             self.used_once.insert(key);
-            return Ok(Arc::new(Prepared { parameters, ..self.prepare_once(sql)? }));
+            return self.prepare_if_known_by(None, build);
         }
         // Dropping the oldest would miss every time that more tables than fit take turns.
         if self.prepared.len() >= MAX_PREPARED {
@@ -299,6 +298,19 @@ impl Pipeline {
         self.queue_prepare(&name, &sql)?;
         self.unconfirmed.push(key.clone());
         Ok(self.prepared.entry(key).or_insert(Arc::new(Prepared { name, parameters })).clone())
+    }
+
+    /// As `prepare`. With no `key`, the statement is not kept.
+    pub fn prepare_if_known_by(
+        &mut self,
+        key: Option<StatementKey>,
+        build: impl FnOnce() -> (Sql, Vec<Parameter>),
+    ) -> Result<Arc<Prepared>> {
+        if let Some(key) = key {
+            return self.prepare(key, build);
+        }
+        let (sql, parameters) = build();
+        Ok(Arc::new(Prepared { parameters, ..self.prepare_once(sql)? }))
     }
 
     /// Prepares the unnamed statement, for the next `send`.
@@ -428,7 +440,7 @@ impl Pipeline {
         let bytes = values.iter().flatten().map(|value| value.len()).sum::<usize>();
         self.unsent_bytes += bytes;
         if bytes > PROMPT_BYTES {
-            self.activity.report(bytes);
+            self.bulk_writes.report(bytes);
         }
         if bytes > PROMPT_BYTES || self.unsent_bytes > MAX_UNSENT_BYTES {
             self.unsent_bytes = 0;
@@ -449,7 +461,7 @@ impl Pipeline {
 
     pub fn write_copy(&mut self, data: &[u8]) -> Result<()> {
         self.copy.iter_mut().for_each(|copy| copy.bytes += data.len());
-        self.activity.report(data.len());
+        self.bulk_writes.report(data.len());
         self.connection.write_copy(data)
     }
 

@@ -39,12 +39,14 @@ pub fn queue_row(
         Some(checked) if is_checked_there => (checked, Expect::Anything),
         _ => (kind, expect),
     };
-    let key = StatementKey::Row(mapping.id, kind, unchanged);
+    // The server tries a generic plan for a statement that is kept, and that locks every partition.
+    let key = (!mapping.table.exceeds_lock_table())
+        .then_some(StatementKey::Row(mapping.id, kind, unchanged));
     let build = || row_statement(mapping, kind, cells);
     if let Some(restriction) = mapping.restriction()?.filter(|_| kind != RowStatement::ShowKey) {
-        queue_restricted(writer, (mapping, &restriction), Some(key), build, cells, expect)?;
+        queue_restricted(writer, (mapping, &restriction), key, build, cells, expect)?;
     } else {
-        let prepared = writer.pipeline().prepare(key, || {
+        let prepared = writer.pipeline().prepare_if_known_by(key, || {
             let statement = build();
             let types = if mapping.is_restricted {
                 statement.harmless_types(mapping)
@@ -110,15 +112,7 @@ pub(super) fn queue_restricted(
         (statement.stored_for_later(mapping), statement.parameters)
     };
     writer.pipeline().store(restriction, expect, |pipeline, place| {
-        let prepared = match key {
-            Some(key) => pipeline.prepare(key, build)?,
-            None => {
-                let (sql, parameters) = build();
-                let mut prepared = pipeline.prepare_once(sql)?;
-                prepared.parameters = parameters;
-                prepared.into()
-            }
-        };
+        let prepared = pipeline.prepare_if_known_by(key, build)?;
         let values: Vec<Option<&[u8]>> = values(&prepared.parameters, cells).chain(place).collect();
         pipeline.send(&prepared.name, &values, !mapping.relation.text, Expect::Anything)?;
         Ok(values.iter().flatten().map(|value| value.len()).sum())

@@ -22,7 +22,7 @@ use super::catalog::read_unique_expressions;
 use super::dialect::{Workers, set_for};
 use super::pipeline::{Expect, Pipeline};
 use crate::pg::{Connection, Reply, Server, Task, Transaction, commit_everywhere};
-use crate::store::{Activity, Advance, TargetSession, row_counts};
+use crate::store::{Advance, BulkWrites, TargetSession, row_counts};
 use crate::telemetry::crash_point;
 
 /// Without a sequential scan, a plan that was made while a table was empty stays good as it grows.
@@ -72,17 +72,17 @@ impl Writer {
         let mut connection = target_session.target.connect_for_rows(encoding)?;
         Self::act_as_replica(&mut connection)?;
         target_session.join(&mut connection)?;
-        Self::of(connection, target_session.activity.clone())
+        Self::of(connection, target_session.bulk_writes.clone())
     }
 
     /// For a command that writes beside the client, and so is no part of its session.
     pub fn connect_alone(target: &Server, encoding: &str) -> Result<Self> {
         let mut connection = target.connect_for_rows(encoding)?;
         Self::act_as_replica(&mut connection)?;
-        Self::of(connection, Activity::default())
+        Self::of(connection, BulkWrites::default())
     }
 
-    fn of(mut connection: Connection, activity: Activity) -> Result<Self> {
+    fn of(mut connection: Connection, bulk_writes: BulkWrites) -> Result<Self> {
         let own = connection.query(&settings::user_settings(Scope::Session))?;
         let mut differing = Vec::new();
         for (index, setting) in ValueSetting::ALL.into_iter().enumerate() {
@@ -92,8 +92,10 @@ impl Writer {
         }
         let prints_offsets = own.get::<String>(0)?.starts_with("ISO");
         let workers = Workers::new(connection.dialect());
+        // The distance chooses the statements, and the pipeline seldom times another round trip.
+        connection.measure_distance()?;
 
-        let pipeline = Pipeline::new(connection, activity);
+        let pipeline = Pipeline::new(connection, bulk_writes);
         Ok(Self {
             pipeline,
             differing,

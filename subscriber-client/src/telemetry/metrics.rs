@@ -10,6 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::moment::Moment;
+use super::observations::Observations;
 use super::sync_meters::SyncMeters;
 use crate::pg::lock;
 
@@ -56,6 +57,7 @@ pub struct Metrics {
     lag_seconds: [Gauge<f64, AtomicU64>; 2],
     lag: Arc<Mutex<Lag>>,
     pub syncs: SyncMeters,
+    pub observations: Observations,
     pub position: PositionGauge,
     /// Where the stream is to end, or 0.
     pub end_lsn: PositionGauge,
@@ -148,6 +150,7 @@ impl Metrics {
         registry.register("lag_seconds", "How far the target is behind", of_all);
         registry.register("stream_lag_seconds", "The same for the streaming tables", of_stream);
         registry.register_collector(Box::new(self.syncs.clone()));
+        registry.register_collector(Box::new(self.observations.clone()));
         registry
     }
 }

@@ -9,10 +9,17 @@ use serde::Deserialize;
 use super::pair::{self, ComparedPair, READING, Rows};
 use crate::pg::{Connection, joined};
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 pub struct Digest {
     pub rows: u64,
-    pub sum: String,
+    /// Modulo 2 to the power of 64.
+    pub sum: u64,
+}
+
+impl Digest {
+    pub fn add(self, other: Self) -> Self {
+        Self { rows: self.rows + other.rows, sum: self.sum.wrapping_add(other.sum) }
+    }
 }
 
 /// The source and the target, at one point.
@@ -37,11 +44,26 @@ impl Servers<'_> {
 
 /// A select list for a `Digest`.
 pub fn columns(rows: &Rows) -> String {
-    format!("pg_catalog.count(*) AS rows, pg_catalog.sum({}) AS sum", rows.row_hash())
+    const MODULUS: &str = "18446744073709551616";
+    format!(
+        "pg_catalog.count(*) AS rows, (coalesce(pg_catalog.sum({}), 0) % {MODULUS} + {MODULUS}) % {MODULUS} AS sum",
+        rows.row_hash()
+    )
 }
 
-/// The digest of each table, in one round trip. An inner error concerns only its table.
+/// The digest of each table, in one round trip unless `--max-rate` holds it back. An inner error concerns only its table.
 pub fn of_each(server: &mut Connection, tables: &[&Rows]) -> Result<Vec<Result<Digest>>> {
+    if server.throttle().piece_bytes().is_some() {
+        let of_one = |rows: &&Rows| match rows.scan(server, |piece| {
+            format!("SELECT {} FROM {} AND {piece}", columns(rows), rows.from())
+        }) {
+            Err(error) if !error.is_of_this_transaction() => Err(error),
+            pieces => {
+                Ok(pieces.map(|pieces| pieces.into_iter().fold(Digest::default(), Digest::add)))
+            }
+        };
+        return tables.iter().map(of_one).collect();
+    }
     let reading =
         |rows: &&Rows| rows.reading(&format!("SELECT {} FROM {}", columns(rows), rows.from()));
     let mut digests = Vec::new();

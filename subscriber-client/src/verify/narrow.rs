@@ -117,7 +117,8 @@ impl Ranges {
         let mut all: BTreeMap<i64, [Digest; 2]> = BTreeMap::new();
         for (side, ranges) in sides.into_iter().enumerate() {
             for (prefix, digest) in ranges {
-                all.entry(prefix).or_default()[side] = digest;
+                let known = &mut all.entry(prefix).or_default()[side];
+                *known = known.add(digest);
             }
         }
         let has_few_keys = all.len() <= 2 * self.prefixes.len();
@@ -143,6 +144,23 @@ struct Listed {
     version_ids: Vec<String>,
 }
 
+impl Listed {
+    /// Identical rows may have been found in several ranges of blocks.
+    fn joined(mut listed: Vec<Self>) -> Vec<Self> {
+        listed.sort_by_key(|rows| (rows.key_hash, rows.row_hash));
+        listed.dedup_by(|next, kept| {
+            let is_same = (next.key_hash, next.row_hash) == (kept.key_hash, kept.row_hash);
+            if is_same {
+                kept.copies += next.copies;
+                kept.version_ids.append(&mut next.version_ids);
+                kept.version_ids.truncate(MAX_DUPLICATES);
+            }
+            is_same
+        });
+        listed
+    }
+}
+
 /// `rows` is the count of the server that has more. It reads the keys of up to `max_keys` wrong rows.
 pub fn find(
     servers: &mut Servers,
@@ -163,14 +181,15 @@ pub fn find(
         let rows = side(pair);
         let key_hash = side(pair).key_hash(&key);
         let version_id = &side(pair).version_id;
-        let query = format!(
+        let query = |piece: &str| format!(
             "SELECT {key_hash} AS key_hash, {} AS row_hash, pg_catalog.count(*) AS copies, \
-             pg_catalog.to_json((pg_catalog.array_agg({version_id}))[:{MAX_DUPLICATES}]) AS version_ids FROM {} AND {} GROUP BY 1, 2",
+             pg_catalog.to_json((pg_catalog.array_agg({version_id}))[:{MAX_DUPLICATES}]) AS version_ids \
+             FROM {} AND {piece} AND {} GROUP BY 1, 2",
             rows.row_hash(),
             rows.from(),
             ranges.condition(&key_hash)
         );
-        rows.read(server, &query)?.records()
+        rows.scan(server, query).map(Listed::joined)
     })?;
     let (counts, mut rows) = wrong_rows(listed);
     keep_some_of_each(&mut rows, max_keys);
@@ -190,17 +209,19 @@ fn digest_ranges(
     struct Range {
         prefix: i64,
         rows: u64,
-        sum: String,
+        sum: u64,
     }
     let key_hash = rows.key_hash(key);
-    let query = format!(
-        "SELECT {key_hash} >> {} AS prefix, {} FROM {} AND {} GROUP BY 1",
-        64 - bits,
-        digest::columns(rows),
-        rows.from(),
-        within.condition(&key_hash)
-    );
-    let ranges: Vec<Range> = rows.read(server, &query)?.records()?;
+    let query = |piece: &str| {
+        format!(
+            "SELECT {key_hash} >> {} AS prefix, {} FROM {} AND {piece} AND {} GROUP BY 1",
+            64 - bits,
+            digest::columns(rows),
+            rows.from(),
+            within.condition(&key_hash)
+        )
+    };
+    let ranges: Vec<Range> = rows.scan(server, query)?;
     Ok(ranges
         .into_iter()
         .map(|Range { prefix, rows, sum }| (prefix, Digest { rows, sum }))
@@ -288,12 +309,13 @@ impl WrongRows {
             (on_target, &mut *servers.target, &pair.target),
         ] {
             let sizes = pair.table.columns.iter().map(|column| {
-                format!(
-                    "coalesce(pg_catalog.octet_length({}), 0)::int8",
-                    sql::printed(&pair::column(&column.name))
-                )
+                format!("pg_catalog.octet_length({})", sql::printed(&pair::column(&column.name)))
             });
-            let bytes = sql::join(sizes.chain(["0::int8".to_owned()]), " + ");
+            // A chain of additions would be too deep for the server's stack in a wide table.
+            let bytes = format!(
+                "(SELECT coalesce(pg_catalog.sum(size), 0) FROM pg_catalog.unnest(ARRAY[{}]::int4[]) AS size)",
+                sql::list(sizes)
+            );
             for wrong in wrong.chunks_mut(KEYS_PER_QUERY) {
                 let version_ids = rows.is_at(wrong.iter().map(|row| row.version_id.as_str()));
                 let query = format!(

@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use pgmi_core::model::blocks;
 use pgmi_core::model::dialect::Dialect;
 use pgmi_core::model::error::{Error, Result, SqlState};
 use pgmi_core::model::settings::{self, Scope};
@@ -11,6 +12,7 @@ use pgmi_core::model::sql::{self, TableName, ident, literal};
 use pgmi_core::model::types::{Type, Types};
 use pgmi_core::sql::{Conversion, RowVersionId, TargetTable};
 use pgmi_wire::Relation;
+use serde::de::DeserializeOwned;
 
 use super::point::ConsistentPoint;
 use crate::pg::{Connection, Reply};
@@ -223,6 +225,35 @@ impl Rows {
             settings::user_search_path(Scope::Transaction),
             self.is_unchanged()
         )
+    }
+
+    /// As `read`, for a query that scans the table and takes a further condition. Under `--max-rate` it runs once for each
+    /// range of blocks, and the caller has to combine the records.
+    pub fn scan<T: DeserializeOwned>(
+        &self,
+        server: &mut Connection,
+        query: impl Fn(&str) -> String,
+    ) -> Result<Vec<T>> {
+        let throttle = server.throttle().clone();
+        let Some(piece_bytes) = throttle.piece_bytes() else {
+            return self.read(server, &query("true"))?.records();
+        };
+        let sizes = self
+            .read(server, &format!(include_str!("relation_sizes.sql"), oid = self.oid))?
+            .json()?;
+        let mut pieces = blocks::pieces(&sizes, piece_bytes).into_iter();
+        let mut records = Vec::new();
+        let mut piece = pieces.next().or(Some((0, 0)));
+        while let Some((first, bytes)) = piece {
+            piece = pieces.next();
+            let end =
+                piece.map(|(end, _)| format!(" AND t.ctid < '({end},0)'")).unwrap_or_default();
+            throttle.take(bytes, server.interrupt())?;
+            records.extend(
+                self.read(server, &query(&format!("t.ctid >= '({first},0)'{end}")))?.records()?,
+            );
+        }
+        Ok(records)
     }
 
     /// Runs one query. It fails with `ConcurrentDdl` if the snapshot can no longer read the table.

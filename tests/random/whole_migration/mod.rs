@@ -189,7 +189,6 @@ impl Migration {
     fn assert_nothing_left(&self) {
         let pair = &self.pair;
         pair.pgmi("drop").succeeded();
-        pair.swapped("s_reverse", "drop").wait().succeeded();
         pair.swapped("s_reverse", "cutover --abort")
             .wait()
             .succeeded()

@@ -52,6 +52,21 @@ pub fn without(all: &[BlockRange], done: &[BlockRange]) -> Vec<BlockRange> {
     left
 }
 
+/// Cuts a table into ranges of about `piece_bytes`. Each range means the same blocks of every relation, which are given
+/// by their blocks and the bytes of one block. Returns the first block and the bytes of each range; the last has no end.
+pub fn pieces(relations: &[(u32, u64)], piece_bytes: u64) -> Vec<(u32, u64)> {
+    let mut pieces = Vec::new();
+    let mut first = 0;
+    loop {
+        let longer = || relations.iter().filter(|&&(blocks, _)| blocks > first);
+        let bytes_per_block: u64 = longer().map(|&(_, bytes)| bytes).sum();
+        let Some(next_end) = longer().map(|&(blocks, _)| blocks).min() else { return pieces };
+        let count = (piece_bytes / bytes_per_block.max(1)).clamp(1, (next_end - first).into());
+        pieces.push((first, count * bytes_per_block));
+        first += count as u32;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -59,6 +74,13 @@ mod tests {
     fn ranges(list: &[(u32, u32, u32)]) -> Vec<BlockRange> {
         let range = |&(oid, first, end)| BlockRange { relation: SourceOid(oid), first, end };
         list.iter().map(range).collect()
+    }
+
+    #[test]
+    fn pieces_are_shorter_where_more_partitions_have_blocks() {
+        assert_eq!(pieces(&[(4, 10), (9, 10)], 40), [(0, 40), (2, 40), (4, 40), (8, 10)]);
+        assert_eq!(pieces(&[(2, 100)], 40), [(0, 100), (1, 100)]);
+        assert_eq!(pieces(&[(0, 100)], 40), []);
     }
 
     #[test]

@@ -18,6 +18,8 @@ pub struct Capabilities {
     pub gives_public_schema_to_database_owner: bool,
     /// The right to SET ROLE is granted apart from membership.
     pub has_set_role_option: bool,
+    /// A logical slot can be read while the server is in recovery.
+    pub decodes_on_standby: bool,
     /// Standbys can keep a logical slot in step.
     pub has_failover_slots: bool,
     pub has_infinite_intervals: bool,
@@ -40,6 +42,7 @@ impl Capabilities {
             has_parameter_grants: major >= 15,
             gives_public_schema_to_database_owner: major >= 15,
             has_set_role_option: major >= 16,
+            decodes_on_standby: major >= 16,
             has_failover_slots: major >= 17,
             has_infinite_intervals: major >= 17,
             has_maintain_privilege: major >= 17,

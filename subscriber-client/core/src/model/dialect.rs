@@ -3,7 +3,7 @@
 
 use serde::Deserialize;
 
-use super::error::{Error, Result, SqlState};
+use super::error::{Error, Result};
 use super::sql::{self, TableName, ident, literal};
 
 /// Citus reaches the shards for TRUNCATE and DROP by triggers, which a replica's session does not fire.
@@ -23,6 +23,10 @@ pub enum ServerDialect {
 impl ServerDialect {
     /// An expression whose value `detected` takes.
     pub const DETECTION: &str = "(current_setting('citus.version', true) IS NOT NULL)::text";
+
+    /// A condition that this database has the extension.
+    pub const HAS_EXTENSION: &str =
+        "pg_catalog.to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL";
 
     pub fn detected(answer: bool) -> Self {
         if answer { Self::Citus } else { Self::Postgres }
@@ -63,18 +67,14 @@ impl ServerDialect {
         self == Self::Postgres
     }
 
-    /// Whether an error is about the server's connection to a worker. `file` is the source file that has raised it,
-    /// since Citus gives some of those errors no SQLSTATE of their own.
-    pub fn means_lost_worker(self, sqlstate: SqlState, file: Option<&str>) -> bool {
-        self == Self::Citus
-            && match sqlstate {
-                SqlState::INTERNAL_ERROR => matches!(
-                    file,
-                    Some("remote_commands.c" | "remote_transaction.c" | "placement_connection.c")
-                ),
-                SqlState::IO_ERROR => file == Some("multi_copy.c"),
-                _ => sqlstate.is_in_class("08") || sqlstate.is_in_class("57P"),
-            }
+    /// For a database that has the extension: a condition that the backend with this process id waits for one of its
+    /// workers. The coordinator shows that as a wait for its client.
+    pub fn waits_for_worker(pid: &str) -> String {
+        format!(
+            "EXISTS (SELECT FROM pg_catalog.citus_stat_activity WHERE is_worker_query AND state = 'active' \
+             AND wait_event IS DISTINCT FROM 'ClientRead' AND global_pid = pg_catalog.citus_calculate_gpid( \
+                 pg_catalog.citus_nodeid_for_gpid(pg_catalog.citus_backend_gpid()), {pid}))"
+        )
     }
 }
 

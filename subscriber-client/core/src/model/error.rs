@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::oid::SourceOid;
+use super::retry_policy::{Failure, Verdict};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -58,6 +59,7 @@ impl SqlState {
     pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
     pub const INVALID_TABLE_DEFINITION: Self = Self(*b"42P16");
     pub const DISK_FULL: Self = Self(*b"53100");
+    pub const OUT_OF_MEMORY: Self = Self(*b"53200");
     pub const LIMIT_EXCEEDED: Self = Self(*b"53400");
     pub const NOT_IN_STATE: Self = Self(*b"55000");
     pub const OBJECT_IN_USE: Self = Self(*b"55006");
@@ -67,6 +69,8 @@ impl SqlState {
     pub const UNDEFINED_FILE: Self = Self(*b"58P01");
     pub const WRONG_OBJECT_TYPE: Self = Self(*b"42809");
     pub const INTERNAL_ERROR: Self = Self(*b"XX000");
+    pub const DATA_CORRUPTED: Self = Self(*b"XX001");
+    pub const INDEX_CORRUPTED: Self = Self(*b"XX002");
 
     pub fn parse(code: &str) -> Option<Self> {
         let code: [u8; 5] = code.as_bytes().try_into().ok()?;
@@ -108,6 +112,8 @@ pub struct ServerError {
     pub statement: usize,
     pub constraint: Option<String>,
     pub column: Option<String>,
+    /// The file of the server's source code that has raised it.
+    pub file: String,
     /// A statement that ran in a restricted operation raised it, and none of the functions that it called.
     #[serde(default)]
     pub is_of_restricted_statement: bool,
@@ -118,17 +124,13 @@ pub struct ServerError {
 
 impl ServerError {
     fn kind(&self) -> ErrorKind {
-        let is_transient = match self.sqlstate {
-            SqlState::DISK_FULL => false,
-            // The slot, while the walsender of a lost connection still holds it.
-            SqlState::OBJECT_IN_USE => self.side == Side::Source,
-            SqlState::SERIALIZATION_FAILURE
-            | SqlState::DEADLOCK_DETECTED
-            | SqlState::LOCK_NOT_AVAILABLE
-            | SqlState::QUERY_CANCELED => true,
-            _ => self.ends_session,
+        let failure = Failure::Statement {
+            sqlstate: &self.sqlstate.to_string(),
+            is_of_source: self.side == Side::Source,
+            file: &self.file,
+            ends_session: self.ends_session,
         };
-        if is_transient { ErrorKind::Transient } else { ErrorKind::Fatal }
+        if failure.verdict() == Verdict::Retry { ErrorKind::Transient } else { ErrorKind::Fatal }
     }
 }
 
@@ -319,9 +321,17 @@ impl std::error::Error for Error {
 
 impl From<ServerError> for Error {
     fn from(error: ServerError) -> Self {
-        let hint =
-            format!("free disk space on the {}, then run again; nothing is lost", error.side);
-        Self::new(error.kind(), error).hint_for(SqlState::DISK_FULL, hint)
+        let side = error.side;
+        let hint = match (error.sqlstate, error.file.as_str()) {
+            (SqlState::DISK_FULL, _) => {
+                format!("free disk space on the {side}, then run again; nothing is lost")
+            }
+            (SqlState::OUT_OF_MEMORY, "lock.c") => format!(
+                "raise max_locks_per_transaction on the {side} and restart it, then run again; nothing is lost"
+            ),
+            _ => return Self::new(error.kind(), error),
+        };
+        Self::new(error.kind(), error).with_hint(hint)
     }
 }
 
@@ -353,6 +363,7 @@ mod tests {
             is_of_restricted_statement: false,
             constraint: None,
             column: None,
+            file: String::new(),
             message: "lost connection, too many, deadlock".into(),
             notes: vec!["a detail".into()],
         })
@@ -363,10 +374,7 @@ mod tests {
         use ErrorKind::{Fatal, Transient};
         for (side, code, ends_session, kind) in [
             (Side::Target, "23505", false, Fatal),
-            (Side::Target, "42501", false, Fatal),
-            (Side::Target, "40P01", false, Transient),
             (Side::Target, "57P01", true, Transient),
-            (Side::Target, "53100", true, Fatal),
             (Side::Source, "55006", false, Transient),
             (Side::Target, "55006", false, Fatal),
         ] {

@@ -125,6 +125,9 @@ pub struct SubscriptionOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copy_jobs: Option<usize>,
     pub no_read_ahead: bool,
+    /// In bytes of the source's tables a second, for copies and comparisons.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_rate: Option<u64>,
     /// `None` leaves it to the slot, or to what the source can load.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Plugin>,
@@ -239,6 +242,8 @@ pub enum StreamOption {
     WholeAfterFailure(Lsn, String),
     /// The stream has come to where its options no longer hold.
     PastLimit,
+    /// A new stream with the same options frees what this one remembers of tables that are gone.
+    Renewed,
 }
 
 impl StreamOptions {
@@ -250,7 +255,7 @@ impl StreamOptions {
             StreamOption::WholeUntil(lsn) | StreamOption::WholeAfterFailure(lsn, _) => {
                 self.whole_until = Some(lsn)
             }
-            StreamOption::PastLimit => {}
+            StreamOption::PastLimit | StreamOption::Renewed => {}
         }
     }
 }
@@ -276,6 +281,9 @@ impl fmt::Display for StreamOption {
                 )
             }
             Self::PastLimit => f.write_str("the stream's options change here"),
+            Self::Renewed => {
+                f.write_str("many of the tables that the stream has described are gone or altered")
+            }
         }
     }
 }

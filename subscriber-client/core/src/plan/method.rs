@@ -53,6 +53,7 @@ mod tests {
             statement: 0,
             constraint: None,
             column: None,
+            file: String::new(),
             is_of_restricted_statement: false,
             message: String::new(),
             notes: Vec::new(),

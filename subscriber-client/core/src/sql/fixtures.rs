@@ -88,6 +88,7 @@ pub fn table() -> TargetTable {
         triggers: None,
         has_rules: false,
         relies_on_row_order: false,
+        lock_share: 0.0,
         dialect: Dialect::Postgres,
         code: None,
     }

@@ -54,7 +54,7 @@ impl SetRules {
     /// `None` if each change needs a statement of its own.
     pub fn of(mapping: &ColumnMap) -> Option<Self> {
         let table = &mapping.table;
-        if table.observes_order() {
+        if table.observes_order() || table.exceeds_lock_table() {
             return None;
         }
         let find_by = match (mapping.relation.identity, mapping.lookup_index()) {

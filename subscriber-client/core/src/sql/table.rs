@@ -139,6 +139,8 @@ pub struct TargetTable {
     pub has_rules: bool,
     /// It has a BRIN index or is marked for CLUSTER, here or in a partition.
     pub relies_on_row_order: bool,
+    /// How much of the server's lock table its partitions and their indexes take, if a statement locks them all.
+    pub lock_share: f64,
     pub dialect: Dialect,
     /// `None` if no untrusted role owns anything in the database.
     pub code: Option<Code>,
@@ -149,6 +151,16 @@ impl TargetTable {
     /// parameter in any encoding, and it is safe under any `search_path`.
     pub const NAME_DIGEST: &str = "pg_catalog.hashtextextended(\
         (pg_catalog.pg_identify_object_as_address('pg_catalog.pg_class'::regclass, wanted.id, 0)).object_names::text, 0)";
+
+    /// Whether no plan can have all its partitions. Each row then gets a plan of its own, which has only its partition.
+    pub fn exceeds_lock_table(&self) -> bool {
+        self.lock_share >= 1.0
+    }
+
+    /// For such a table, what an update or a delete may add to the transaction's locks.
+    pub fn lock_share_of_row(&self) -> f64 {
+        if self.exceeds_lock_table() { self.lock_share / self.family.len() as f64 } else { 0.0 }
+    }
 
     /// The error for a table that is no longer as described.
     pub fn changed(&self) -> Error {

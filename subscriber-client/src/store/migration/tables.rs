@@ -14,7 +14,14 @@ pub const NEWEST_VERSION: usize = 3;
 /// For each earlier version: how many of `STATE_TABLES` it has, and the script that leads to the next.
 const SCRIPTS: [(usize, &str); NEWEST_VERSION - 1] = [
     (5, concat!(include_str!("from_version_1.sql"), include_str!("../create_syncs.sql"))),
-    (8, concat!(include_str!("from_version_2.sql"), include_str!("../create_row_counts.sql"))),
+    (
+        8,
+        concat!(
+            include_str!("from_version_2.sql"),
+            include_str!("../create_row_counts.sql"),
+            include_str!("../create_activity.sql")
+        ),
+    ),
 ];
 
 pub fn migrate(target: &mut Transaction, version: usize) -> Result<()> {

@@ -1,7 +1,7 @@
-//! `pgmi status`.
+//! Reading a subscription's status from both servers.
 
-use indicatif::HumanBytes;
 use pgmi_core::bind;
+use pgmi_core::model::activity::{Activity, Retention};
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::name_map::NameMap;
 use pgmi_core::model::oid::{SourceOid, TargetOid};
@@ -14,68 +14,71 @@ use serde::Serialize;
 
 use crate::cutover::afterwards;
 use crate::pg::{Connection, Endpoints};
-use crate::source::SourceInfo;
 use crate::source::fence::Fence;
+use crate::source::{SlotUse, SourceInfo};
 use crate::store::cutover::Phase;
 use crate::store::queue::{self, Backlog};
 use crate::store::{
-    SubscriptionLock, SubscriptionRow, drift, notes, prefetch_jobs, reverse, schema, table_sync,
-    tables,
+    SubscriptionLock, SubscriptionRow, activity, drift, notes, prefetch_jobs, reverse, schema,
+    table_sync, tables,
 };
 use crate::target::read_names;
-use crate::telemetry::say;
-
-const MAX_DIFFERENCES: usize = 10;
 
 /// The JSON of `--json`. Fields may be added, and none may go.
 #[derive(Serialize)]
-struct Status {
-    source: String,
-    target: String,
-    slot: String,
-    publications: Vec<String>,
-    running: bool,
-    streaming: bool,
-    lsn: Lsn,
-    source_lsn: Option<Lsn>,
-    lag_bytes: Option<u64>,
-    lag_seconds: Option<f64>,
-    stream_lag_seconds: Option<f64>,
-    queue_bytes: u64,
-    prefetch_jobs: u64,
-    retained_wal_bytes: Option<u64>,
-    conflicts: u64,
-    missing_rows: u64,
+pub(super) struct Status {
+    pub source: String,
+    pub target: String,
+    pub slot: String,
+    pub publications: Vec<String>,
+    pub running: bool,
+    pub streaming: bool,
+    pub lsn: Lsn,
+    pub source_lsn: Option<Lsn>,
+    pub lag_bytes: Option<u64>,
+    pub lag_seconds: Option<f64>,
+    pub stream_lag_seconds: Option<f64>,
+    pub queue_bytes: u64,
+    pub prefetch_jobs: u64,
+    #[serde(flatten)]
+    pub activity: Activity,
+    #[serde(flatten)]
+    pub retention: Retention,
+    pub conflicts: u64,
+    pub missing_rows: u64,
     /// Only under `--ddl`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    ddl_statements: Option<u64>,
+    pub ddl_statements: Option<u64>,
     /// Only under `--ddl`, once the schemas have been compared.
     #[serde(skip_serializing_if = "Option::is_none")]
-    schema_differences: Option<Vec<String>>,
-    cutover: Option<Phase>,
-    changed_after_cutover: bool,
+    pub schema_differences: Option<Vec<String>>,
+    pub cutover: Option<Phase>,
+    pub changed_after_cutover: bool,
     /// A rollback or a later cutover has put a fence on the target.
-    target_is_fenced: bool,
+    pub target_is_fenced: bool,
     /// Only while there is a way back.
-    reverse_retained_wal_bytes: Option<u64>,
-    last_error: Option<String>,
-    last_error_at: Option<String>,
-    source_error: Option<String>,
-    tables: Vec<TableStatus>,
+    pub reverse_retained_wal_bytes: Option<u64>,
+    pub last_error: Option<String>,
+    pub last_error_at: Option<String>,
+    pub source_error: Option<String>,
+    pub tables: Vec<TableStatus>,
 }
 
 #[derive(Serialize)]
-struct TableStatus {
-    schema: String,
-    name: String,
+pub(super) struct TableStatus {
+    pub schema: String,
+    pub name: String,
     /// Only if `--map` gives it another name.
     #[serde(skip_serializing_if = "Option::is_none")]
-    mapped_to: Option<TableName>,
-    state: &'static str,
-    copy_lsn: Option<Lsn>,
-    note: Option<String>,
+    pub mapped_to: Option<TableName>,
+    pub state: &'static str,
+    pub copy_lsn: Option<Lsn>,
+    pub note: Option<String>,
+    /// Whether its note is of something that does not pass by itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_attention: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    sync: Option<SyncProgress>,
+    pub sync: Option<SyncProgress>,
 }
 
 /// What the target has of the tables that are being synced.
@@ -135,6 +138,7 @@ impl TableStatus {
         notes.extend(skipped.map(|note| {
             format!("{note}; to repair it: pgmi verify --repair {}", sql::shell_word(name))
         }));
+        let needs_attention = record.is_published && !notes.is_empty();
         if let Some(gap) = record.state().possible_gap().filter(|_| record.is_published) {
             notes.push(format!("{gap}, and is not yet compared with the source"));
         }
@@ -153,6 +157,7 @@ impl TableStatus {
             state,
             copy_lsn: record.state().copy_lsn(),
             note,
+            needs_attention,
             sync: syncs.of(record),
         }
     }
@@ -179,8 +184,8 @@ impl TableStatus {
     }
 }
 
-/// Fails only after printing what the target knows, if the source cannot tell the rest.
-pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
+/// If the source cannot tell its part, the status says why.
+pub(super) fn read(endpoints: &Endpoints) -> Result<Status> {
     let mut target = endpoints.target.connect()?;
     let saved = SubscriptionRow::require(&mut target, &endpoints.slot)?;
     let running = SubscriptionLock::is_held_by_anyone(&mut target, &endpoints.slot)?;
@@ -188,6 +193,10 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         let syncs = Syncs::read(target, &endpoints.slot, running)?;
         TableStatus::all(target, &saved, &syncs).map(|tables| (syncs, tables))
     })?;
+    let reported = match running {
+        true => schema::read(&mut target, |target| activity::load(target, &endpoints.slot))?,
+        false => None,
+    };
     let change = (saved.cutover == Some(Phase::Complete) && !running)
         .then(|| afterwards::change_since_cutover(endpoints, &saved, &mut target));
     let mut status = Status {
@@ -214,7 +223,8 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
         source_lsn: None,
         lag_bytes: None,
         lag_seconds: None,
-        retained_wal_bytes: None,
+        activity: reported.unwrap_or_default(),
+        retention: Retention::default(),
         conflicts: saved.conflicts,
         missing_rows: saved.missing_rows,
         last_error: saved.last_error,
@@ -228,12 +238,7 @@ pub fn status(endpoints: &Endpoints, json: bool) -> Result<bool> {
             asked.err().or(change.and_then(Result::err)).map(|error| error.to_string());
     }
     status.source = endpoints.source.to_string();
-    if json {
-        say(serde_json::to_string_pretty(&status).map_err(Error::unexpected)?);
-    } else {
-        status.print();
-    }
-    Ok(status.source_error.is_none())
+    Ok(status)
 }
 
 impl Status {
@@ -267,111 +272,7 @@ impl Status {
         };
         let slot = info.slot.filter(|slot| !slot.is_invalid).ok_or_else(lost)?;
         self.streaming = self.running && slot.active_pid.is_some();
-        self.retained_wal_bytes =
-            slot.restart.map(|restart| info.wal_end.0.saturating_sub(restart.0));
+        self.retention = SlotUse::read(&mut source, &endpoints.slot)?.retention;
         Ok(())
-    }
-
-    fn describe(&self, phase: Phase) -> String {
-        const IF_KILLED: &str = "if it was killed, run it again, or pgmi cutover --abort";
-        let Self { source, target, .. } = self;
-        match phase {
-            Phase::Complete | Phase::Finished if self.target_is_fenced => {
-                format!(
-                    "finished, and a rollback or a later cutover has since made {target} read-only"
-                )
-            }
-            Phase::Complete if self.changed_after_cutover => {
-                format!(
-                    "complete, but the source has changed since; the target is the primary, at {target}"
-                )
-            }
-            Phase::Complete => {
-                format!("complete, with no fence; the target is the primary, at {target}")
-            }
-            Phase::Finished => format!("finished; the target is the primary, at {target}"),
-            Phase::Preparing => format!("preparing; {IF_KILLED}"),
-            Phase::Fenced => format!("writes are blocked on {source}; {IF_KILLED}"),
-            Phase::ReversePreparing => {
-                "this is the way back from one that has not finished".to_owned()
-            }
-            Phase::ReverseReady => "this is the way back, and has not run yet".to_owned(),
-        }
-    }
-
-    fn print(&self) {
-        let bytes =
-            |bytes: Option<u64>| bytes.map_or("unknown".to_owned(), |b| HumanBytes(b).to_string());
-        let line = |label: &str, text: &str| say(format!("{label:<14}{text}"));
-        line("source", &self.source);
-        line("target", &self.target);
-        line("slot", &self.slot);
-        line("publications", &sql::list(&self.publications));
-        line("client", if self.running { "running" } else { "not running" });
-        line("position", &self.lsn.to_string());
-        let seconds = self.lag_seconds.map(|seconds| format!(", {seconds:.1} seconds"));
-        line("lag", &(bytes(self.lag_bytes) + &seconds.unwrap_or_default()));
-        if self.queue_bytes > 0 {
-            let others = self
-                .stream_lag_seconds
-                .map(|seconds| format!("; streaming tables are {seconds:.1} seconds behind"));
-            line("queue", &(bytes(Some(self.queue_bytes)) + &others.unwrap_or_default()));
-        }
-        if self.prefetch_jobs > 0 {
-            line(
-                "prefetch",
-                &format!(
-                    "{} connection(s) read ahead, since the target waits for its disk",
-                    self.prefetch_jobs
-                ),
-            );
-        }
-        line("retained WAL", &bytes(self.retained_wal_bytes));
-        line(
-            "conflicts",
-            &format!("{} resolved, {} rows not found", self.conflicts, self.missing_rows),
-        );
-        self.ddl_statements
-            .iter()
-            .for_each(|count| line("DDL", &format!("{count} statement(s) applied")));
-        let differences = self.schema_differences.as_deref().unwrap_or_default();
-        differences
-            .iter()
-            .take(MAX_DIFFERENCES)
-            .for_each(|difference| line("schema drift", difference));
-        if differences.len() > MAX_DIFFERENCES {
-            line(
-                "schema drift",
-                &format!(
-                    "and {} more, which pgmi verify lists",
-                    differences.len() - MAX_DIFFERENCES
-                ),
-            );
-        }
-        self.cutover.iter().for_each(|&phase| line("cutover", &self.describe(phase)));
-        if let Some(retained) = self.reverse_retained_wal_bytes {
-            let slot = reverse::name(&self.slot);
-            line(
-                "way back",
-                &format!("slot {slot} keeps {} of WAL on {}", HumanBytes(retained), self.target),
-            );
-        }
-        let failure = self.last_error.as_ref().zip(self.last_error_at.as_ref());
-        line(
-            "last error",
-            &failure.map_or("none".to_owned(), |(error, at)| format!("at {at}: {error}")),
-        );
-        self.source_error.iter().for_each(|error| line("source error", error));
-        say("tables");
-        for TableStatus { schema, name, mapped_to, state, note, sync, .. } in &self.tables {
-            let notes = sync.iter().map(SyncProgress::to_string).chain(note.clone());
-            let note = sql::join(notes.map(|note| format!(" ({note})")), "");
-            let mapped = mapped_to.as_ref().map(|name| format!(" as {name}")).unwrap_or_default();
-            say(format!(
-                "  {state:<12}{}.{}{mapped}{note}",
-                sql::pretty(schema),
-                sql::pretty(name)
-            ));
-        }
     }
 }

@@ -7,3 +7,4 @@ mod leftovers;
 mod modes;
 mod readiness;
 mod reverse;
+mod roles_and_settings;

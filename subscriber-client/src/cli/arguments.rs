@@ -273,7 +273,7 @@ pub struct Handover {
     #[arg(long)]
     pub dry_run: bool,
     /// Undo an attempt that has not finished, and end it if it is still there
-    #[arg(long, conflicts_with_all = ["dry_run", "no_verify", "ignore_schema", "jobs", "leave_behind", "no_refresh"])]
+    #[arg(long, conflicts_with_all = ["dry_run", "no_verify", "ignore_schema", "ignore_role", "ignore_setting", "jobs", "leave_behind", "no_refresh"])]
     pub abort: bool,
     /// Accept that this does not move: large-objects, unlogged or unpublished
     #[arg(long, value_name = "KIND[,KIND]", value_delimiter = ',', value_parser = left_behind)]
@@ -290,6 +290,12 @@ pub struct Handover {
     /// Accept differences between the schemas
     #[arg(long)]
     pub ignore_schema: bool,
+    /// Accept that this role is missing on the target, or differs there
+    #[arg(long, value_name = "ROLE[,ROLE]")]
+    pub ignore_role: Vec<String>,
+    /// Accept that this setting differs on the target, or that it does not preload this library
+    #[arg(long, value_name = "NAME[,NAME]")]
+    pub ignore_setting: Vec<String>,
     /// Compare N tables side by side
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub jobs: u16,

@@ -9,6 +9,7 @@ use crate::cutover::{CutoverOptions, CutoverRun, Rival, afterwards};
 use crate::pg::Endpoints;
 use crate::store::{SubscriptionRow, reverse};
 use crate::telemetry::{say, say_servers};
+use pgmi_core::model::server_difference::Accepted;
 
 pub fn cutover(
     endpoints: Endpoints,
@@ -68,6 +69,10 @@ fn options_of(handover: &Handover) -> CutoverOptions {
         no_verify: handover.no_verify,
         no_refresh: handover.no_refresh,
         ignore_schema: handover.ignore_schema,
+        accepted: Accepted {
+            roles: handover.ignore_role.clone(),
+            settings: handover.ignore_setting.clone(),
+        },
         jobs: handover.jobs.into(),
         max_pause: handover.max_pause,
         leave_behind: handover.leave_behind.clone(),

@@ -9,7 +9,8 @@ use pgmi_core::model::sql::TableName;
 use rustc_hash::FxHashSet;
 
 use super::steps::{Cutover, CutoverOptions};
-use crate::pg::Connection;
+use crate::pg::{Connection, Endpoints};
+use crate::schema::server::ServerComparison;
 use crate::schema::{execute, materialized_views, refusals, sequences, statistics};
 use crate::source::leftovers;
 use crate::subscription::{SubscriptionHandle, VerifyRequest, schema_differences, verdict};
@@ -82,6 +83,7 @@ impl<'a> Checks<'a> {
         }
         // The schemas are compared on both sides of the slow work: to fail early, and since DDL may run meanwhile.
         if !self.options.is_dry_run {
+            self.compare_servers(false)?;
             self.compare_schemas(false)?;
         }
         self.check_sequences(&mut source, &mut target)?;
@@ -110,7 +112,40 @@ impl<'a> Checks<'a> {
             );
             self.compare_rows(cutover, Some(doubtful))?;
         }
+        self.compare_servers(true)?;
         self.compare_schemas(true)
+    }
+
+    /// A rollback passes over the differences that were there at the cutover.
+    fn compare_servers(&mut self, is_last: bool) -> Result<()> {
+        let Endpoints { source, target, .. } = self.client.endpoints();
+        let options = &self.client.saved().options;
+        let mut found =
+            ServerComparison::of(options, &mut source.connect()?, &mut target.connect()?)?;
+        found.differences.retain(|difference| {
+            !self.options.accepted.covers(&difference.part)
+                && options
+                    .way_back
+                    .as_ref()
+                    .is_none_or(|back| !back.differences.contains(&difference.what))
+        });
+        for difference in &found.differences {
+            log::warn!("{}", Error::stop(&difference.what, difference.fix_or_flag()));
+        }
+        if is_last {
+            found
+                .warnings
+                .iter()
+                .for_each(|own| log::warn!("{}", Error::stop(&own.what, &own.fix)));
+            found.tuning.iter().for_each(|tuning| log::info!("{tuning}"));
+        }
+        self.require(match found.differences.len() {
+            0 => Ok(()),
+            count => Err(Error::stop(
+                format!("the servers' roles and settings differ in {count} place(s)"),
+                "mend or accept each of those above",
+            )),
+        })
     }
 
     fn say_stays(&self, what: String) {

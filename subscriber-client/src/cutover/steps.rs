@@ -11,6 +11,7 @@ use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::{LeftBehind, SubscriptionOptions};
+use pgmi_core::model::server_difference::Accepted;
 use pgmi_core::model::sql::TableName;
 use pgmi_core::tables::{Contents, TableRecord, TableState, may_hide_rows};
 use pgmi_wire::Lsn;
@@ -19,7 +20,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::afterwards::end_read_only_sessions;
 use super::fencing::{Fencing, POLL};
 use super::hooks::Hooks;
-use super::last_transaction::{open_target, tables_changed};
+use super::last_transaction::{open_target, statements_for_database, tables_changed};
 use super::lock::{Rival, claim, connect_to_source, lock};
 use super::reverse_setup;
 use super::undo::{Undone, abort};
@@ -47,6 +48,7 @@ pub struct CutoverOptions {
     pub no_verify: bool,
     pub no_refresh: bool,
     pub ignore_schema: bool,
+    pub accepted: Accepted,
     pub jobs: usize,
     pub is_fenced: bool,
     pub is_dry_run: bool,
@@ -71,6 +73,8 @@ pub struct Cutover {
     /// Tables that are not published, and must stay empty.
     empty_tables: Vec<SourceOid>,
     sequences: sequences::Copier,
+    /// What the last transaction does to the target's database itself.
+    for_database: Vec<String>,
     published: Arc<PublishedTables>,
     /// The tables on which a statement can change published rows.
     reach: Vec<SourceOid>,
@@ -116,6 +120,7 @@ impl Cutover {
             claim: None,
             quiet_since: None,
             empty_tables: Vec::new(),
+            for_database: Vec::new(),
             published,
             reach: Vec::new(),
             is_resumed,
@@ -230,6 +235,8 @@ impl Cutover {
         client: &mut SubscriptionHandle,
         differences: BTreeSet<String>,
     ) -> Result<()> {
+        self.for_database =
+            statements_for_database(&self.subscription, &mut self.source, &mut self.target)?;
         self.try_finishing()?;
         let CutoverOptions { is_fenced, max_pause, .. } = self.options;
         let (fencing, source) = self.fencing();
@@ -269,7 +276,7 @@ impl Cutover {
             "SELECT set_config('lock_timeout', $1, true)",
             self.options.max_pause.as_millis().to_string()
         ))?;
-        open_target(&mut target, &self.endpoints.slot).map(drop)
+        open_target(&mut target, &self.endpoints.slot, &self.for_database).map(drop)
     }
 
     fn catch_up(&mut self, client: &mut SubscriptionHandle) -> Result<()> {
@@ -381,7 +388,7 @@ impl Cutover {
         crash_point("cutover-finishing");
         *step = "the last transaction on the target".into();
         let mut target = self.target.begin()?;
-        let has_fences = open_target(&mut target, &slot)?;
+        let has_fences = open_target(&mut target, &slot, &self.for_database)?;
         pause::release(&mut target, &slot)?;
         let quiet_at = (!self.options.is_fenced).then_some(drained);
         cutover::finish(&mut target, &slot, quiet_at, &self.options.leave_behind)?;

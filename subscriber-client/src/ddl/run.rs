@@ -14,7 +14,8 @@ use super::{adapt, names, stand_ins, triggers};
 use crate::pg::default_privileges::Exchange;
 use crate::pg::{Transaction, restricted};
 use crate::schema::execute::validate_later;
-use crate::schema::{create_missing_role, quote_statement};
+use crate::schema::quote_statement;
+use crate::schema::server::roles;
 use crate::target::code::IS_HARMLESS;
 
 /// A schema that the owner may not use is left out of its path, so that what is in it is not found.
@@ -302,7 +303,7 @@ impl Runner<'_> {
             Some(SqlState::INSUFFICIENT_PRIVILEGE) if is_about_role => error.with_hint(format!(
                 "on the target, run: GRANT {role} TO {user};\n  or add --no-owner"
             )),
-            _ if let Some(statement) = create_missing_role(&error) => {
+            _ if let Some(statement) = roles::create_missing(&error) => {
                 error.with_hint(format!("on the target, run: {statement}"))
             }
             _ => error.with_hint("correct the cause on the target, and run again"),

@@ -299,8 +299,15 @@ fn check_tables(
         let or_will = if options.copy_schema { ", or will be created" } else { "" };
         findings.pass(&format!("the target's tables match the source's{or_will}"));
     }
+    let mut missing_roles = Vec::new();
     if options.copy_schema && listed.check_names_match().is_ok() {
-        schema_trial::check(endpoints, options.schema, listed, findings)?;
+        missing_roles = schema_trial::check(endpoints, options.schema, listed, findings)?;
     }
-    Ok(())
+    target_probes::probe_roles_and_settings(
+        &missing_roles,
+        &mut source.connection,
+        connection,
+        options,
+        findings,
+    )
 }

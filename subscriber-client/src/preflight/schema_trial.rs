@@ -9,17 +9,19 @@ use pgmi_core::model::options::SchemaOptions;
 use super::findings::Findings;
 use super::listed_tables::ListedTables;
 use crate::pg::{Connection, Endpoints};
+use crate::schema::server::roles;
 use crate::schema::{SchemaCopy, try_plan};
 
 /// Of the many tables that one cause may affect, this many are named.
 const MAX_NAMED: usize = 5;
 
+/// Returns the roles whose CREATE ROLE it has printed.
 pub(super) fn check(
     endpoints: &Endpoints,
     options: SchemaOptions,
     tables: ListedTables,
     findings: &mut Findings,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let mut catalog = endpoints.source.connect()?;
     let mut target = endpoints.target.connect()?;
     target.silence_event_triggers()?;
@@ -34,7 +36,9 @@ pub(super) fn check(
         ddl_counter: None,
     };
     let plan = copy.plan(&mut catalog, &mut target);
-    let Some(plan) = findings.record_as("pg_dump can read the source", plan) else { return Ok(()) };
+    let Some(plan) = findings.record_as("pg_dump can read the source", plan) else {
+        return Ok(Vec::new());
+    };
     plan.warnings.iter().for_each(|warning| findings.warn(&warning.what, &warning.fix));
 
     let new = tables.iter().filter(|(_, record)| tables.set.lacks_target(record));
@@ -44,10 +48,13 @@ pub(super) fn check(
         find_unwritable(&new, target).map(|found| unwritable.extend(found))
     })?;
     let failures = findings.failures();
+    let mut missing_roles = Vec::new();
     for finding in failed {
+        missing_roles.extend(roles::missing(&finding.error).map(str::to_owned));
+        let error = roles::with_attributes(finding.error, source);
         match finding.is_optional {
-            true => findings.warn_of(finding.error.context("run would go on without it")),
-            false => findings.fail(&finding.error),
+            true => findings.warn_of(error.context("run would go on without it")),
+            false => findings.fail(&error),
         }
     }
     let unwritable = Vec::from_iter(unwritable);
@@ -66,7 +73,7 @@ pub(super) fn check(
     if findings.failures() == failures {
         findings.pass("the target takes every statement of the schema");
     }
-    Ok(())
+    Ok(missing_roles)
 }
 
 /// A fix and a name for each of these tables that exists, and that its owner or its policies keep from pgmi.

@@ -4,6 +4,7 @@ use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::{SourceOid, TargetOid};
 use pgmi_core::model::options::{Plugin, SubscriptionOptions};
+use pgmi_core::model::server_difference::ServerPart;
 use pgmi_core::model::sql::{self, pretty};
 use pgmi_core::sql::{MemberKind, RelationMapping};
 use rustc_hash::FxHashMap;
@@ -16,6 +17,7 @@ use super::reverse_checks;
 use crate::ddl::capture;
 use crate::pg::{Begin, Connection, Endpoints};
 use crate::schema::refusals::TablePair;
+use crate::schema::server::ServerComparison;
 use crate::schema::{locale, mismatch};
 use crate::source::HASHES_ENUM;
 use crate::store::SubscriptionRow;
@@ -101,6 +103,29 @@ pub(super) fn probe_tables(
     }
     let pairs: Vec<TablePair> = listed.pairs(catalog).collect();
     findings.record(check_enum_hashes(&pairs, source, target));
+    Ok(())
+}
+
+/// A replica needs neither, so only a cutover refuses. Earlier findings have the statements that create the `missing_roles`.
+pub(super) fn probe_roles_and_settings(
+    missing_roles: &[String],
+    source: &mut Connection,
+    target: &mut Connection,
+    options: &SubscriptionOptions,
+    findings: &mut Findings,
+) -> Result<()> {
+    let found = ServerComparison::of(options, source, target)?;
+    for difference in &found.differences {
+        let is_printed = matches!(&difference.part, ServerPart::Role(name) if missing_roles.contains(name))
+            && difference.fix.contains("CREATE ROLE");
+        if !is_printed {
+            findings.warn_of(
+                Error::stop(&difference.what, difference.fix_or_flag()).context("for the cutover"),
+            );
+        }
+    }
+    found.warnings.iter().for_each(|warning| findings.warn(&warning.what, &warning.fix));
+    found.tuning.iter().for_each(|tuning| findings.pass(tuning));
     Ok(())
 }
 

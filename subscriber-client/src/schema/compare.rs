@@ -26,7 +26,7 @@ const UNCOPIED_SETTINGS: [&str; 5] = [
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Subject {
-    /// Its settings, owner, grants and comment, and the owner and grants of schema public.
+    /// Its settings, connection limit, owner, grants and comment, and the owner and grants of schema public.
     Database,
     Objects,
 }
@@ -35,6 +35,8 @@ pub enum Subject {
 pub enum CopyStage {
     First(String),
     Last(String),
+    /// In the last transaction of the cutover. Any earlier, it could shut pgmi's own connections out.
+    AtCutover(String),
     /// The grants to PUBLIC. `narrowing` takes only what the source does not give, and `is_wider` says that it gives more.
     ToAll {
         whole: String,
@@ -64,6 +66,12 @@ impl Difference {
     /// Whether the target lacks the source's mark. CLUSTER sets that with no event trigger.
     pub fn is_cluster_mark(&self) -> bool {
         self.kind == "CLUSTER mark" && !self.is_only_on_target
+    }
+
+    /// The name of a setting that the target's database has for all roles, and the source's does not have.
+    pub fn extra_setting(&self) -> Option<&str> {
+        let name = self.object.strip_prefix("the setting ");
+        name.filter(|name| self.is_only_on_target && !name.contains(" for role "))
     }
 
     /// A target may have objects of its own. But a policy of its own shows other rows than the source does.
@@ -149,7 +157,10 @@ pub fn differences(
     source: &mut Connection,
     target: &mut Connection,
 ) -> Result<Vec<Difference>> {
-    let reply = target.query("SELECT current_database(), quote_ident(current_user)")?;
+    let reply = target.query(
+        "SELECT datname, quote_ident(current_user), pg_has_role(datdba, 'USAGE')::text FROM pg_database WHERE datname = current_database()",
+    )?;
+    let owns_database: bool = reply.get(2)?;
     let (database, user): (String, String) = (reply.get(0)?, reply.get(1)?);
     let wanted = read_facts(subject, options, &database, source)?;
     let present = read_facts(subject, options, &database, target)?;
@@ -168,9 +179,12 @@ pub fn differences(
             });
         }
     }
-    differences
-        .iter_mut()
-        .for_each(|difference| difference.statements = sql::on_one_line(&difference.statements));
+    for difference in &mut differences {
+        difference.statements = sql::on_one_line(&difference.statements);
+        if !owns_database && matches!(difference.carry, CopyStage::AtCutover(_)) {
+            difference.carry = CopyStage::LeftToUser;
+        }
+    }
     Ok(differences)
 }
 
@@ -277,6 +291,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
         let is_copied = fact.kind != "setting" || !UNCOPIED_SETTINGS.contains(&setting.as_str());
         let carry = match is_copied {
             _ if is_grant_to_all(fact) => to_all(Some(fact), None, &create),
+            _ if fact.kind == "connection limit" => CopyStage::AtCutover(create.clone()),
             true => CopyStage::First(create.clone()),
             false => CopyStage::LeftToUser,
         };

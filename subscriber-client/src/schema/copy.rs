@@ -190,7 +190,7 @@ impl SchemaCopy<'_> {
             let (stage, sql) = match carry {
                 CopyStage::First(sql) => (Stage::BeforeRows, sql),
                 CopyStage::Last(sql) => (Stage::CaughtUp, sql),
-                CopyStage::Nothing | CopyStage::ToAll { .. } => continue,
+                CopyStage::Nothing | CopyStage::ToAll { .. } | CopyStage::AtCutover(_) => continue,
                 CopyStage::LeftToUser => {
                     warnings.push(Warning {
                         what: format!("{} stays behind", difference.object),

@@ -3,7 +3,9 @@
 use pgmi_core::bind;
 use pgmi_core::model::ddl::{SchemaObject, Script};
 use pgmi_core::model::error::{Error, Result, SqlState};
-use pgmi_core::model::sql::{self, pretty};
+use pgmi_core::model::sql;
+
+use super::server::roles;
 
 use crate::pg::Connection;
 
@@ -96,7 +98,7 @@ fn fix_for(
             Some(run(format!("ALTER ROLE {} BYPASSRLS;", target.user())))
         }
         Some(SqlState::INSUFFICIENT_PRIVILEGE) => grants_for(object, target)?.map(run),
-        _ if let Some(statement) = create_missing_role(error) => Some(run(statement)),
+        _ if let Some(statement) = roles::create_missing(error) => Some(run(statement)),
         Some(SqlState::FEATURE_NOT_SUPPORTED | SqlState::UNDEFINED_FILE)
             if object.is("EXTENSION") =>
         {
@@ -112,13 +114,6 @@ fn fix_for(
         ),
         _ => None,
     })
-}
-
-/// The statement that creates the role which the error says is missing.
-pub fn create_missing_role(error: &Error) -> Option<String> {
-    let role =
-        error.server()?.message.strip_prefix("role \"")?.strip_suffix("\" does not exist")?;
-    Some(format!("CREATE ROLE {};", pretty(role)))
 }
 
 /// A sentence for a hint, with the start of a statement that has failed.

@@ -8,6 +8,7 @@
 //! of `Stage`: tables before their rows, indexes after them, and foreign keys once the stream has passed every snapshot.
 //!
 //! `facts` describes objects, and `compare` finds the differences between two schemas.
+//! `server` does that for the roles and the settings of their servers.
 //! `refusals` and `mismatch` say why a pair of tables cannot work.
 
 mod archive;
@@ -30,6 +31,7 @@ mod plan;
 pub mod refusals;
 pub mod renames;
 pub mod sequences;
+pub mod server;
 pub mod statistics;
 mod steps;
 mod trial;
@@ -37,5 +39,5 @@ mod trial;
 pub use self::copy::SchemaCopy;
 pub use self::copy_target::{check_empty, find_mapping, mapping_for_copy};
 pub use self::dump::find_pg_dump;
-pub use self::explain::{create_missing_role, quote_statement};
+pub use self::explain::quote_statement;
 pub use self::trial::try_plan;

@@ -14,6 +14,7 @@ use super::start;
 use crate::apply::SpoolDir;
 use crate::pg::{Backoff, Connection, Decision, Endpoints, Interrupt, Server, Task, given_up};
 use crate::relay::RelayCommand;
+use crate::schema::server::roles;
 use crate::store::{SubscriptionLock, SubscriptionRow, prepared, queue};
 use crate::telemetry::Metrics;
 
@@ -95,10 +96,9 @@ impl Subscription {
                     self.carryover.add_stream_option(option);
                 }
                 Err(error) => {
-                    let delay = self.after_failure(queue::explain_damage(
-                        error,
-                        &self.setup.endpoints.target,
-                    ))?;
+                    let error = queue::explain_damage(error, &self.setup.endpoints.target);
+                    let error = roles::with_attributes(error, &self.setup.endpoints.source);
+                    let delay = self.after_failure(error)?;
                     self.setup.endpoints.interrupt().sleep(delay)?;
                 }
             }

@@ -9,6 +9,7 @@ use pgmi_core::model::sql::TableName;
 use super::handle::SubscriptionHandle;
 use super::unexpected_differences::{between, correct, unexpected};
 use crate::schema::compare::Difference;
+use crate::schema::server::ServerComparison;
 use crate::source::PublishedTables;
 
 /// DDL that is on its way to the target is no difference, so the schemas are read up to this often.
@@ -87,7 +88,9 @@ pub fn for_way_back(
     let mut new = client.endpoints().target.connect()?;
     old.silence_event_triggers()?;
     let found = between((&mut new, &mut old), options, &map, &names)?;
-    Ok(found.into_iter().map(|difference| difference.what).collect())
+    let of_servers = ServerComparison::of(&client.saved().options, &mut new, &mut old)?.differences;
+    let of_servers = of_servers.into_iter().map(|difference| difference.what);
+    Ok(found.into_iter().map(|difference| difference.what).chain(of_servers).collect())
 }
 
 fn warn(differences: &[Difference]) {

@@ -6,10 +6,12 @@ use pgmi_core::model::error::Result;
 use pgmi_core::model::lexer;
 use pgmi_core::model::name_map::NameMap;
 use pgmi_core::model::options::{SchemaOptions, SubscriptionOptions};
+use pgmi_core::model::server_settings::find;
 use pgmi_core::model::sql::TableName;
 
 use crate::pg::{Begin, Connection};
-use crate::schema::compare::{self, Difference, Subject};
+use crate::schema::compare::{self, CopyStage, Difference, Subject};
+use crate::schema::server::settings;
 use crate::store::deferred;
 
 /// `tables` are the published ones, which matter only under a map.
@@ -23,6 +25,16 @@ pub(super) fn between(
         return compare::differences_of_mapped(&Vec::from_iter(tables), map, source, target);
     }
     let mut differences = compare::differences(Subject::Database, options, source, target)?;
+    // The target's database may have a setting in order to match the source's server.
+    if differences.iter().any(|difference| difference.extra_setting().is_some()) {
+        let [wanted, present] = settings::read_both(source, target)?;
+        differences.retain(|difference| {
+            let both = difference
+                .extra_setting()
+                .and_then(|name| find(&wanted, name).zip(find(&present, name)));
+            !both.is_some_and(|(setting, twin)| setting.is_like(twin))
+        });
+    }
     differences.extend(compare::differences(Subject::Objects, options, source, target)?);
     Ok(differences)
 }
@@ -31,7 +43,7 @@ pub(super) fn between(
 pub(super) fn unexpected(
     (source, target): (&mut Connection, &mut Connection),
     slot: &str,
-    SubscriptionOptions { schema, map, way_back, .. }: &SubscriptionOptions,
+    options @ SubscriptionOptions { schema, map, way_back, .. }: &SubscriptionOptions,
     tables: &[TableName],
 ) -> Result<Vec<Difference>> {
     target.silence_event_triggers()?;
@@ -50,7 +62,8 @@ pub(super) fn unexpected(
     let mut differences = between((source, target), *schema, map, tables)?;
     differences.retain(|difference| {
         let statements = bare(&difference.statements);
-        !waiting.iter().any(|script| script.contains(&statements))
+        !(options.keeps_schema() && matches!(difference.carry, CopyStage::AtCutover(_)))
+            && !waiting.iter().any(|script| script.contains(&statements))
             && way_back
                 .as_ref()
                 .is_none_or(|way_back| !way_back.differences.contains(&difference.what))

@@ -299,6 +299,11 @@ impl Error {
         self
     }
 
+    pub fn replace_in_hint(mut self, old: &str, new: &str) -> Self {
+        self.0.hint = self.0.hint.map(|hint| hint.replacen(old, new, 1));
+        self
+    }
+
     /// Adds the hint if this error has the given SQLSTATE.
     pub fn hint_for(self, sqlstate: SqlState, hint: impl fmt::Display) -> Self {
         if self.sqlstate() == Some(sqlstate) { self.with_hint(hint) } else { self }

@@ -15,11 +15,7 @@ SELECT 'owner' AS kind, 'of ' || label AS name, NULL AS parent, owner::regrole::
 FROM securable
 UNION ALL
 SELECT 'setting', concat(key, ' for role ' || role), NULL, value, NULL,
-    format('ALTER %s SET %I = %s;', concat('ROLE ' || role || ' IN ', subject), key, CASE
-        WHEN lower(key) ~ '^(search_path|temp_tablespaces|\w+_libraries)$' THEN coalesce((
-            SELECT string_agg(quote_literal(coalesce(replace(part[1], '""', '"'), lower(part[2]))), ', ')
-            FROM regexp_matches(value, '"((?:[^"]|"")*)"|([^,\s"]+)', 'g') AS part), '''''')
-        ELSE quote_literal(value) END),
+    format('ALTER %s SET %I = %s;', concat('ROLE ' || role || ' IN ', subject), key, ({value_in_sql})),
     format('ALTER %s RESET %I;', concat('ROLE ' || role || ' IN ', subject), key), '', NULL, false, NULL
 FROM db, pg_db_role_setting, unnest(setconfig) AS setting, LATERAL (
     SELECT nullif(setrole, 0)::regrole::text AS role, split_part(setting, '=', 1) AS key,
@@ -27,6 +23,11 @@ FROM db, pg_db_role_setting, unnest(setconfig) AS setting, LATERAL (
 -- A fence sets this one.
 WHERE setdatabase = db.oid AND NOT (key = 'default_transaction_read_only' AND role IS NULL AND EXISTS (
     SELECT FROM pg_proc WHERE pronamespace = to_regnamespace('pgmi') AND starts_with(proname, 'fence_')))
+UNION ALL
+-- A limit of zero is how many people stop the writes before a cutover.
+SELECT 'connection limit', 'of the database', NULL, datconnlimit::text, NULL, format('ALTER %s CONNECTION LIMIT %s;', subject, datconnlimit),
+    NULL, '', NULL, false, NULL
+FROM db WHERE datconnlimit > 0
 UNION ALL
 SELECT 'comment', 'on the database', NULL, description, NULL, format('COMMENT ON %s IS %L;', subject, description),
     NULL, '', NULL, false, NULL

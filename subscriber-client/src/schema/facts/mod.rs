@@ -21,6 +21,9 @@ use crate::pg::{Connection, Reply};
 /// All objects that stand for themselves.
 pub const OBJECTS: &str = include_str!("objects.sql");
 
+/// An expression over the columns `key` and `value`, for a statement that sets that setting.
+pub const SETTING_VALUE: &str = include_str!("setting_value.sql");
+
 /// A condition on the `xmin` of a row that can be seen, that this transaction has written it. A transaction that began later
 /// and has committed is just as young. A frozen row keeps its number, which can look like any age.
 pub fn is_recent(xmin: &str) -> String {
@@ -187,6 +190,7 @@ pub fn as_statements() -> String {
 pub fn of_database(name: &str, server: &mut Connection) -> Result<Vec<Fact>> {
     let own = format!(
         include_str!("database.sql"),
+        value_in_sql = SETTING_VALUE,
         is_of_database_owner = server.capabilities().gives_public_schema_to_database_owner
     );
     server.select(bind!(own + include_str!("grants.sql"), name))

@@ -155,3 +155,16 @@ fn the_connection_limit_moves_at_the_cutover_as_it_is_then() {
     pair.pgmi("cutover --fence").succeeded();
     assert_eq!(pair.target.value(LIMIT), "70");
 }
+
+#[test]
+fn another_databases_role_may_have_a_name_in_another_encoding() {
+    let pair =
+        Pair::streaming(&format!("{TABLE}; CREATE ROLE readers; GRANT SELECT ON t TO readers"));
+    for server in [&pair.source_server, &pair.target_server] {
+        let other = Db::create(server, "latin", "ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0");
+        other
+            .sql("CREATE ROLE rené LOGIN ROLE readers; ALTER ROLE rené SET app.greeting = 'ça va'");
+    }
+    pair.catch_up();
+    pair.pgmi("cutover --fence --reverse").succeeded();
+}

@@ -163,7 +163,6 @@ fn the_sources_decoding_is_named() {
     let client = pair.start("--no-copy");
     pair.source.sql("INSERT INTO t SELECT generate_series(1, 50000)");
     wait_for_cause(&pair, &client, "source_decoding");
-    pair.source_server.pid();
 }
 
 #[test]

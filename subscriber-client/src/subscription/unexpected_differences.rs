@@ -62,8 +62,9 @@ pub(super) fn unexpected(
     let mut differences = between((source, target), *schema, map, tables)?;
     differences.retain(|difference| {
         let statements = bare(&difference.statements);
-        !(options.keeps_schema() && matches!(difference.carry, CopyStage::AtCutover(_)))
-            && !waiting.iter().any(|script| script.contains(&statements))
+        let waits = waiting.iter().any(|script| script.contains(&statements))
+            || options.keeps_schema() && matches!(difference.carry, CopyStage::AtCutover(_));
+        !waits
             && way_back
                 .as_ref()
                 .is_none_or(|way_back| !way_back.differences.contains(&difference.what))

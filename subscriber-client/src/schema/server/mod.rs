@@ -31,11 +31,8 @@ impl ServerComparison {
         if !options.map.is_empty() {
             return Ok(Self::default());
         }
-        let roles = role::compare(
-            &roles::read(options.schema, source)?,
-            &roles::read(options.schema, target)?,
-            target.capabilities().has_set_role_option,
-        );
+        let [wanted, present] = roles::read_both(options.schema, source, target)?;
+        let roles = role::compare(&wanted, &present, target.capabilities().has_set_role_option);
         let settings = settings::compare(source, target)?;
         let mut warnings = Vec::new();
         warnings.extend((!roles.unknown_passwords.is_empty()).then(|| Warning {

@@ -1,5 +1,6 @@
--- All roles. $1 has the kinds of dependency by which the database's catalog names a role.
-WITH db AS (
+-- The roles that the database's catalog names by the kinds of dependency in $1, those in $2, and all their members.
+-- No other role is read, since one that was made from another database may have a name in another encoding.
+WITH RECURSIVE db AS (
     SELECT oid FROM pg_database WHERE datname = current_database()
 ), named (oid) AS (
     SELECT refobjid FROM pg_shdepend, db
@@ -15,10 +16,13 @@ WITH db AS (
         bool_or(coalesce((to_jsonb(m)->>'inherit_option')::bool, rolinherit)) AS inherit,
         bool_or(coalesce((to_jsonb(m)->>'set_option')::bool, true)) AS set
     FROM pg_auth_members m JOIN pg_roles r ON r.oid = member GROUP BY 1, 2
+), chosen (oid) AS (
+    SELECT oid FROM pg_roles WHERE oid IN (SELECT oid FROM named) OR rolname = ANY ($2::text[])
+    UNION SELECT member FROM pg_auth_members JOIN chosen ON chosen.oid = roleid
 ), groups AS (
     -- Whoever creates a role gets a membership with neither option, which gives none of its rights.
     SELECT member, json_object_agg(pg_get_userbyid(roleid), json_build_object('admin', admin, 'inherit', inherit, 'set', set)) AS member_of
-    FROM memberships WHERE inherit OR set GROUP BY 1
+        FROM memberships WHERE (inherit OR set) AND (roleid IN (SELECT oid FROM chosen) OR roleid < 16384) GROUP BY 1
 )
 SELECT rolname AS name, r.oid IN (SELECT oid FROM named) AS is_named, r.oid = 10 AS is_bootstrap, rolname = session_user AS is_own,
     array_remove(ARRAY[CASE WHEN rolcanlogin THEN 'LOGIN' END, CASE WHEN rolsuper THEN 'SUPERUSER' END,
@@ -29,4 +33,4 @@ SELECT rolname AS name, r.oid IN (SELECT oid FROM named) AS is_named, r.oid = 10
         SELECT json_object_agg(lower(key), ({value_in_sql}))
         FROM unnest(rolconfig) AS setting, split_part(setting, '=', 1) AS key, substr(setting, length(key) + 2) AS value), '{{}}') AS settings,
     coalesce(member_of, '{{}}') AS member_of, {password} AS password
-FROM pg_roles r LEFT JOIN groups ON member = r.oid
+FROM pg_roles r JOIN chosen USING (oid) LEFT JOIN groups ON member = r.oid

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pgmi_core::bind;
-use pgmi_core::model::error::Result;
+use pgmi_core::model::error::{Result, SqlState};
 use pgmi_core::model::query::Json;
 use pgmi_core::model::server_difference::{ServerDifference, ServerPart};
 use pgmi_core::model::server_settings::{self, ServerSetting, SettingsComparison};
@@ -12,19 +12,22 @@ use pgmi_core::model::settings;
 use crate::pg::Connection;
 use crate::schema::facts::SETTING_VALUE;
 
+/// A condition on `pg_settings`. These describe the host, and their values may hold passwords or be in any encoding.
+const IS_OF_HOST: &str = "category ~ '^(File Locations|Connections and Auth|Replication|Reporting and Logging|Process Title|Write-Ahead Log / (Archiv|Recovery))' \
+    AND name <> 'max_connections'";
+
 type Files = Option<BTreeMap<String, String>>;
 
 /// Only the configuration files show a custom setting, and only to a superuser.
 fn read_files(server: &mut Connection) -> Result<Files> {
-    let may_read = "has_table_privilege('pg_file_settings', 'SELECT') \
-        AND has_function_privilege('pg_show_all_file_settings()', 'EXECUTE')";
-    if !server.holds(may_read)? {
-        return Ok(None);
+    let lines = server.column::<(String, String)>(&format!(
+        "SELECT json_build_array(lower(name), setting) FROM pg_file_settings \
+         WHERE error IS NULL AND lower(name) NOT IN (SELECT lower(name) FROM pg_settings WHERE {IS_OF_HOST}) ORDER BY seqno"
+    ));
+    match lines {
+        Err(error) if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => Ok(None),
+        lines => Ok(Some(lines?.into_iter().collect())),
     }
-    let lines: Vec<(String, String)> = server.column(
-        "SELECT json_build_array(lower(name), setting) FROM pg_file_settings WHERE error IS NULL ORDER BY seqno",
-    )?;
-    Ok(Some(lines.into_iter().collect()))
 }
 
 /// The settings of the source and of the target. Neither connection may be in a transaction.
@@ -39,7 +42,11 @@ pub fn read_both(
     let (of_source, of_target) = (read_files(source)?, read_files(target)?);
     let names = of_source.iter().flat_map(BTreeMap::keys);
     let custom: Vec<String> = names.filter(|name| name.contains('.')).cloned().collect();
-    let query = format!(include_str!("settings.sql"), value_in_sql = SETTING_VALUE);
+    let query = format!(
+        include_str!("settings.sql"),
+        value_in_sql = SETTING_VALUE,
+        is_of_host = IS_OF_HOST
+    );
     let read = |server: &mut Connection, files: Files| {
         server.select(bind!(query.clone(), changed.clone(), custom.clone(), Json(files)))
     };

@@ -7,7 +7,8 @@ WITH of_database AS (
     WHERE datname = current_database() AND setrole = 0
 ), own AS MATERIALIZED (
     SELECT shown.* FROM (SELECT count(set_config(name, NULL, true)) AS resets FROM unnest($1::text[]) AS name) AS earlier, LATERAL (
-        SELECT name, category, source, boot_val, current_setting(name) AS value FROM pg_settings WHERE resets >= 0 OFFSET 0) AS shown
+        SELECT name, category, source, boot_val, current_setting(name) AS value FROM pg_settings
+        WHERE resets >= 0 AND NOT ({is_of_host}) OFFSET 0) AS shown
 ), settings AS (
     SELECT name AS key, category, source IN ('configuration file', 'command line') AS is_chosen,
         CASE WHEN source NOT IN ('user', 'database user', 'client', 'session') THEN own.value ELSE coalesce(
@@ -16,7 +17,7 @@ WITH of_database AS (
     FROM own
     UNION ALL
     SELECT name, NULL, true, coalesce(current_setting(name, true), '') FROM unnest($2::text[]) AS name
-    WHERE name NOT IN (SELECT lower(name) FROM own)
+        WHERE name NOT IN (SELECT lower(name) FROM pg_settings)
 )
 SELECT key AS name, value, ({value_in_sql}) AS value_in_sql, category, is_chosen,
     lower(key) IN (SELECT key FROM of_database) AS is_of_database

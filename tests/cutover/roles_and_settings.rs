@@ -160,11 +160,16 @@ fn the_connection_limit_moves_at_the_cutover_as_it_is_then() {
 fn another_databases_role_may_have_a_name_in_another_encoding() {
     let pair =
         Pair::streaming(&format!("{TABLE}; CREATE ROLE readers; GRANT SELECT ON t TO readers"));
-    for server in [&pair.source_server, &pair.target_server] {
-        let other = Db::create(server, "latin", "ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0");
+    let others = [&pair.source_server, &pair.target_server].map(|server| {
+        Db::create(server, "latin", "ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
+    });
+    for other in &others {
         other
             .sql("CREATE ROLE rené LOGIN ROLE readers; ALTER ROLE rené SET app.greeting = 'ça va'");
     }
     pair.catch_up();
-    pair.pgmi("cutover --fence --reverse").succeeded();
+    let cutover = pair.pgmi("cutover --fence --reverse");
+    // The harness could not read this name when it cleans the servers.
+    others.iter().for_each(|other| other.sql("DROP ROLE rené"));
+    cutover.succeeded();
 }

@@ -168,7 +168,8 @@ fn a_statement_whose_text_is_in_doubt_is_a_stop() {
 fn a_role_that_the_target_lacks_is_a_stop_with_its_fix() {
     let pair = following("");
     pair.source.sql("CREATE ROLE app SUPERUSER; SET ROLE app; ALTER TABLE t ADD n int");
-    pair.target.sql(&pair.run(FLAGS).failed(&["role \"app\" does not exist"]).fixes("target"));
+    pair.run(FLAGS).failed(&["role \"app\" does not exist", "CREATE ROLE app SUPERUSER;"]);
+    pair.target.sql("CREATE ROLE app");
     pair.run(FLAGS).failed(&["must be owner"]);
     pair.target.sql("ALTER ROLE app SUPERUSER");
     pair.run(FLAGS).succeeded();

@@ -24,8 +24,9 @@ use std::process::ExitCode;
 
 use crate::cli::Cli;
 
-/// Runs the command that the process's arguments name.
+/// Runs the command that the process's arguments name. No other thread may have been started.
 pub fn main() -> ExitCode {
+    pg::ignore_display_variables();
     let command = Cli::parse_or_exit().command;
     #[cfg(feature = "failpoints")]
     let _failpoints = fail::FailScenario::setup();

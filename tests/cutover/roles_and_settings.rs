@@ -104,7 +104,8 @@ fn a_view_keeps_its_values_where_the_servers_time_zones_differ() {
     let refusal =
         pair.pgmi("cutover --fence --ignore-setting datestyle").failed(&["differ in 1 place(s)"]);
     pair.target.sql(&refusal.fixes("target"));
-    pair.pgmi("cutover --fence --reverse --ignore-setting datestyle").succeeded();
+    let mut cutover = pair.command("cutover --fence --reverse --ignore-setting datestyle");
+    Process::spawn(cutover.env("PGTZ", "America/Lima")).wait().succeeded();
     assert_eq!(pair.target.value("SELECT day FROM per_day"), "2024-04-01");
     pair.pgmi("rollback").succeeded();
 }

@@ -42,6 +42,7 @@ pub use self::dialect::{
 pub use self::endpoints::Endpoints;
 pub use self::frontend::Frontend;
 pub use self::interrupt::{Every, Interrupt, TICK, Task, holds_within, joined, lock};
+pub use self::raw::ignore_display_variables;
 pub use self::reply::Reply;
 pub use self::retry::{Backoff, Decision, given_up};
 pub use self::server::{SESSION_LOCK, Server, own_backend};

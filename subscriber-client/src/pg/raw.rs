@@ -18,6 +18,15 @@ unsafe fn owned(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
+/// libpq makes these a session's defaults, so that views, triggers and conversions would run under the time zone of whoever has
+/// started pgmi. It has no option against that. Call this before any thread starts.
+pub fn ignore_display_variables() {
+    for name in ["PGTZ", "PGDATESTYLE"] {
+        // SAFETY: there is no other thread yet that could read the environment.
+        unsafe { std::env::remove_var(name) };
+    }
+}
+
 /// The keywords that this libpq takes in a connection string.
 pub fn known_keywords() -> Vec<String> {
     // SAFETY: the result is null or a new array that ends in a null keyword.

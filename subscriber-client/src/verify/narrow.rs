@@ -25,6 +25,7 @@ const ROWS_TO_LIST: u64 = 4000;
 const ROWS_PER_RANGE: u64 = 8;
 const MAX_DUPLICATES: usize = 1000;
 const KEYS_PER_QUERY: usize = 5000;
+const ADDITIONS_IN_A_CHAIN: usize = 40;
 /// For a table without a key, this many characters of each value are shown.
 const MAX_SHOWN: usize = 100;
 
@@ -309,13 +310,16 @@ impl WrongRows {
             (on_target, &mut *servers.target, &pair.target),
         ] {
             let sizes = pair.table.columns.iter().map(|column| {
-                format!("pg_catalog.octet_length({})", sql::printed(&pair::column(&column.name)))
+                format!(
+                    "coalesce(pg_catalog.octet_length({}), 0)::int8",
+                    sql::printed(&pair::column(&column.name))
+                )
             });
-            // A chain of additions would be too deep for the server's stack in a wide table.
-            let bytes = format!(
-                "(SELECT coalesce(pg_catalog.sum(size), 0) FROM pg_catalog.unnest(ARRAY[{}]::int4[]) AS size)",
-                sql::list(sizes)
-            );
+            // One chain of additions would be too deep for the server's stack in a wide table, and Citus refuses a subquery here.
+            let sizes: Vec<String> = sizes.chain(["0::int8".to_owned()]).collect();
+            let sums =
+                sizes.chunks(ADDITIONS_IN_A_CHAIN).map(|chain| format!("({})", chain.join(" + ")));
+            let bytes = sql::join(sums, " + ");
             for wrong in wrong.chunks_mut(KEYS_PER_QUERY) {
                 let version_ids = rows.is_at(wrong.iter().map(|row| row.version_id.as_str()));
                 let query = format!(

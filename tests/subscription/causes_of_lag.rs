@@ -1,6 +1,7 @@
 //! Each cause of lag is brought about, and read from `status` and from the metrics.
 
 use std::process::Command;
+use std::time::Duration;
 
 use pgmi_harness::Role;
 use serde_json::Value;
@@ -68,6 +69,24 @@ fn a_lock_is_named_with_its_session_its_role_and_its_table() {
         drop(report);
         assert_recovers(&pair);
     }
+}
+
+/// A distant target gets the commit together with the rows.
+#[test]
+fn a_first_commit_that_is_sent_and_held_up_counts_as_lag() {
+    let mut pair = Pair::streaming(&format!("{TABLE}; INSERT INTO t VALUES (1)"));
+    let report = pair.target.open("BEGIN; SELECT FROM t FOR UPDATE");
+    let _link =
+        Pair::delayed_link(&pair.target_server, &mut pair.target, Duration::from_millis(10));
+    pair.source.sql("UPDATE t SET v = 'x'");
+    let client = pair.start("--no-copy");
+    wait_for_cause(&pair, &client, "lock");
+    wait("the lag to show", || {
+        client.metric("lag_seconds") > 3.0 && client.metric("lag_bytes") > 0.0
+    });
+    pair.pgmi("status --check --max-lag 1s").failed(&["PROBLEM: the lag of"]);
+    drop(report);
+    assert_recovers(&pair);
 }
 
 #[test]

@@ -125,7 +125,7 @@ impl Position {
 
     pub fn confirm(&mut self, transactions: &[SourceTransaction], tally: &Tally) {
         let Some(last) = transactions.last() else { return };
-        self.set_applied(last.commit.end_lsn);
+        self.set_applied(last.commit.end_lsn, Some(last.commit.time));
         crash_point("after-commit");
         self.has_applied_changes = true;
         self.metrics.record(tally);
@@ -180,7 +180,7 @@ impl Position {
         writer.queue("BEGIN")?;
         self.send(writer, self.received_lsn, None, &Tally::default(), &[])?;
         self.await_commit(writer)?;
-        self.set_applied(self.sent_lsn);
+        self.set_applied(self.sent_lsn, None);
         Ok(())
     }
 
@@ -188,7 +188,8 @@ impl Position {
         writer.await_commit().inspect_err(|_| self.forget_sent())
     }
 
-    fn set_applied(&mut self, lsn: Lsn) {
+    fn set_applied(&mut self, lsn: Lsn, commit_time: Option<i64>) {
+        self.monitor.record_position(lsn, commit_time);
         self.applied_lsn = lsn;
         self.advance_received(lsn);
         self.metrics.position.set(lsn.0);
@@ -207,7 +208,7 @@ impl Position {
             from: self.sent_lsn,
             to,
             last_change_lsn: last.map(|commit| commit.end_lsn),
-            source_time: self.monitor.record_position(to, last.map(|commit| commit.time)),
+            source_time: self.monitor.complete_at(to, last.map(|commit| commit.time)),
             prepared,
             tally,
         })?;

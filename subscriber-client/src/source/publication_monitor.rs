@@ -188,14 +188,17 @@ impl PublicationMonitor {
         })
     }
 
-    /// Notes the target's position, with the time of the last commit before it. Returns the source's
-    /// clock at a moment up to which the target now has everything.
-    pub fn record_position(&self, applied_lsn: Lsn, commit_time: Option<i64>) -> Option<i64> {
+    /// The source's clock at a moment up to which a target at this position has everything. `commit_time` is that of the
+    /// last commit before it.
+    pub fn complete_at(&self, lsn: Lsn, commit_time: Option<i64>) -> Option<i64> {
+        lock(&self.seen).complete_at(lsn, commit_time)
+    }
+
+    /// Call it only once the target has committed, since a commit that has been sent may wait for long.
+    pub fn record_position(&self, applied_lsn: Lsn, commit_time: Option<i64>) {
         let mut seen = lock(&self.seen);
         seen.applied_lsn = applied_lsn;
-        seen.complete_at = seen.complete_at.max(commit_time);
-        seen.note_if_caught_up();
-        seen.complete_at
+        seen.complete_at = seen.complete_at(applied_lsn, commit_time);
     }
 
     fn poll(&self, slot: &str, metrics: &Metrics, interrupt: &Interrupt) -> Result<()> {
@@ -255,7 +258,7 @@ impl PublicationMonitor {
     fn measure_lag(&self, now: Moment, started_at: i64, slot_use: SlotUse, metrics: &Metrics) {
         let mut seen = lock(&self.seen);
         seen.wal_end = Some((now.lsn, now.time));
-        seen.note_if_caught_up();
+        seen.complete_at = seen.complete_at(seen.applied_lsn, None);
         let time = seen.complete_at.unwrap_or(started_at);
         metrics.set_lag(now, Moment { lsn: seen.applied_lsn, time });
         metrics.observations.add_reading(SourceReading {
@@ -268,11 +271,8 @@ impl PublicationMonitor {
 }
 
 impl Seen {
-    fn note_if_caught_up(&mut self) {
-        if let Some((wal_end, time)) = self.wal_end
-            && wal_end <= self.applied_lsn
-        {
-            self.complete_at = self.complete_at.max(Some(time));
-        }
+    fn complete_at(&self, lsn: Lsn, commit_time: Option<i64>) -> Option<i64> {
+        let idle_at = self.wal_end.filter(|&(wal_end, _)| wal_end <= lsn).map(|(_, time)| time);
+        self.complete_at.max(commit_time).max(idle_at)
     }
 }

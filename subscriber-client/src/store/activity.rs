@@ -27,6 +27,15 @@ pub fn load(target: &mut Connection, slot: &str) -> Result<Option<Activity>> {
     Ok(reports.into_iter().next().map(|report| report.unwrap_or_else(Activity::of_silent_client)))
 }
 
+/// When the running client connected. `None` if there is none, or if this role may not see that.
+pub fn connected_at(target: &mut Connection, slot: &str) -> Result<Option<String>> {
+    let query = format!(
+        "SELECT backend_start::text FROM pg_stat_activity WHERE backend_start IS NOT NULL AND pid IN ({})",
+        LockKind::Subscription.holders()
+    );
+    Ok(target.column(bind!(query, slot))?.pop())
+}
+
 /// It works on the connection of the heartbeat, which goes on while every other one is blocked.
 pub(super) struct ActivityReporter {
     slot: String,

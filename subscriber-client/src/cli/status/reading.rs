@@ -233,7 +233,12 @@ pub(super) fn read(endpoints: &Endpoints) -> Result<Status> {
     };
     let oldest = syncs.backlogs.into_values().min_by_key(|backlog| backlog.lsn);
     if status.cutover != Some(Phase::Finished) {
-        let asked = status.ask_source(endpoints, saved.source_time, oldest);
+        // A client whose very first commit is still held up is behind since its start at least.
+        let complete_at = match saved.source_time {
+            None => activity::connected_at(&mut target, &endpoints.slot)?,
+            known => known,
+        };
+        let asked = status.ask_source(endpoints, complete_at, oldest);
         status.source_error =
             asked.err().or(change.and_then(Result::err)).map(|error| error.to_string());
     }

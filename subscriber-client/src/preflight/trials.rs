@@ -6,7 +6,7 @@ use pgmi_core::model::blocks::BlockRange;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::settings::{self, Scope};
 use pgmi_core::model::sql::{self, ident};
-use pgmi_core::model::types::Types;
+use pgmi_core::model::types::{FIRST_UNFIXED_OID, Types};
 use pgmi_core::sql::{BINARY_HEADER, BINARY_TRAILER};
 use pgmi_wire::internal::{BatchBuilder, Compression, Encoder};
 use pgmi_wire::{Column, FORMAT_VERSION, Layout, Operation, Relation, Rows};
@@ -19,7 +19,6 @@ const TRANSFER_TIME: Duration = Duration::from_millis(250);
 const FIRST_TRANSFER_BYTES: usize = 64 << 10;
 const MAX_TRANSFER_BYTES: usize = 16 << 20;
 const INDEXED_ROWS: u32 = 50_000;
-const FIRST_USER_OID: u32 = 10_000;
 
 #[derive(Clone, Copy)]
 pub struct LinkSpeed {
@@ -108,7 +107,7 @@ impl Sample {
             let is_binary = !sent.type_shape.is_empty();
             let name = ident(&own.name);
             values.push(if is_binary { name } else { sql::printed(&name) });
-            let is_built_in = is_binary && own.type_oid < FIRST_USER_OID;
+            let is_built_in = is_binary && own.type_oid < FIRST_UNFIXED_OID;
             harmless_types.push(if is_built_in {
                 own.type_name.clone()
             } else {

@@ -9,7 +9,7 @@ use pgmi_core::model::dialect::Dialect;
 use pgmi_core::model::error::{Error, Result, SqlState};
 use pgmi_core::model::settings::{self, Scope};
 use pgmi_core::model::sql::{self, TableName, ident, literal};
-use pgmi_core::model::types::{Type, Types};
+use pgmi_core::model::types::{FIRST_UNFIXED_OID, Type, Types};
 use pgmi_core::sql::{Conversion, RowVersionId, TargetTable};
 use pgmi_wire::Relation;
 use serde::de::DeserializeOwned;
@@ -18,7 +18,6 @@ use super::point::ConsistentPoint;
 use crate::pg::{Connection, Reply};
 use crate::source::{RowFilters, SourceTable};
 
-const FIRST_USER_OID: u32 = 10_000;
 pub(super) const ROLL_BACK: &str = "ROLLBACK TO comparison";
 /// How many statements `Rows::reading` has.
 pub(super) const READING: usize = 5;
@@ -104,7 +103,7 @@ impl ComparedPair {
                 continue;
             }
             // Any other type holds the source's value whole, so that is compared as the target's type prints it.
-            let is_cast = twin.type_name != sent.type_name && twin.type_oid < FIRST_USER_OID;
+            let is_cast = twin.type_name != sent.type_name && twin.type_oid < FIRST_UNFIXED_OID;
             let value = match is_cast {
                 true => format!("({}::{})", sql::printed(&name), twin.type_name),
                 false => name.clone(),

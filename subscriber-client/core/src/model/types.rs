@@ -8,6 +8,9 @@ use super::fingerprint::TypeMember;
 use super::query::Query;
 use super::sql;
 
+/// A type with a lower OID is built in, and has that OID on every server.
+pub const FIRST_UNFIXED_OID: u32 = 10_000;
+
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct Type {
     pub oid: u32,

@@ -12,6 +12,7 @@ mod project;
 mod random;
 mod rights;
 mod schema;
+mod server;
 mod source;
 mod store;
 mod subscription;

@@ -13,11 +13,13 @@ mod pg;
 mod preflight;
 mod relay;
 mod schema;
+mod server;
 mod source;
 mod store;
 mod subscription;
 mod target;
 mod telemetry;
+mod unstreamed;
 mod verify;
 
 use std::process::ExitCode;

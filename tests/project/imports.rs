@@ -15,10 +15,11 @@ const CLIENT: &[&[&str]] = &[
     &["target"],
     &["schema"],
     &["apply"],
-    &["ddl", "copy", "verify"],
+    &["ddl", "copy", "verify", "unstreamed"],
     &["preflight"],
     &["subscription"],
     &["cutover"],
+    &["server"],
     &["cli"],
 ];
 
@@ -76,7 +77,14 @@ impl Crate {
             module.pop_if(|last| last == "mod");
             if !["lib", "main", "tests", "fixtures"].contains(&module.last().unwrap().as_str()) {
                 let text = fs::read_to_string(&file).unwrap();
-                let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines();
+                let code = text
+                    .split("#[cfg(test)]\nmod tests {")
+                    .next()
+                    .unwrap()
+                    .split("#[cfg(test)]\npub(super) mod tests {")
+                    .next()
+                    .unwrap()
+                    .lines();
                 files.insert(
                     module,
                     code.filter(|line| !line.trim_start().starts_with("//"))

@@ -2,7 +2,7 @@
 
 /// The schema of a target's state. Its tables are never replicated.
 pub const STATE_SCHEMA: &str = "pgmi";
-pub const STATE_TABLES: [&str; 10] = [
+pub const STATE_TABLES: [&str; 12] = [
     "version",
     "subscription",
     "table_state",
@@ -13,6 +13,8 @@ pub const STATE_TABLES: [&str; 10] = [
     "queue",
     "row_count",
     "activity",
+    "move",
+    "large_object",
 ];
 
 /// A transaction that emits a logical message with this prefix is sent even if it is empty.

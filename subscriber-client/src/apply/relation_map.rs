@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pgmi_core::model::captured;
 use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::oid::{SourceOid, TargetOid};
 use pgmi_core::model::options::{StreamOption, StreamOptions};
 use pgmi_core::model::sql::TableName;
@@ -40,6 +41,7 @@ pub struct RelationMap {
     source: Server,
     /// These are the options that the running stream has.
     options: StreamOptions,
+    exclusions: Exclusions,
     tables: Arc<TableSet>,
     /// The tables whose changes go to the queue.
     syncing: FxHashSet<SourceOid>,
@@ -61,6 +63,7 @@ impl RelationMap {
             catalog,
             source: source.clone(),
             options: StreamOptions::default(),
+            exclusions: Exclusions::default(),
             tables: Arc::default(),
             syncing: FxHashSet::default(),
             mappings: FxHashMap::default(),
@@ -71,8 +74,20 @@ impl RelationMap {
     }
 
     /// For the changes of a running stream, and not those of the queue.
-    pub fn for_stream(self, options: &StreamOptions, ddl_log: Option<DdlLog>) -> Self {
-        Self { options: options.clone(), ddl_log, ..self }
+    pub fn for_stream(
+        self,
+        options: &StreamOptions,
+        ddl_log: Option<DdlLog>,
+        exclusions: &Exclusions,
+    ) -> Self {
+        Self { options: options.clone(), ddl_log, exclusions: exclusions.clone(), ..self }
+    }
+
+    /// The publications may still send such a table. One that had another name at the last listing is followed until the next.
+    fn is_excluded(&self, relation: &Relation) -> bool {
+        !self.exclusions.is_empty()
+            && self.tables.get(SourceOid(relation.oid)).is_none_or(|record| !record.is_published)
+            && self.exclusions.has_table(&TableName::of(relation))
     }
 
     pub fn connection(&mut self) -> &mut Connection {
@@ -174,6 +189,7 @@ impl RelationMap {
         self.tables
             .get(SourceOid(relation.oid))
             .is_some_and(|record| record.state().applies_at(lsn))
+            && !self.is_excluded(relation)
     }
 
     /// Call this before `find`. All unknown tables are reported at once, so that one reading of the
@@ -185,11 +201,13 @@ impl RelationMap {
     ) -> Result<Option<Unready>> {
         let unmapped: Vec<&Arc<Relation>> =
             relations.filter(|relation| !self.mappings.contains_key(&address(relation))).collect();
-        self.reported = (unmapped.iter().filter(|relation| !captured::is_log(relation)))
-            .map(|relation| (SourceOid(relation.oid), relation))
-            .filter(|(oid, _)| self.tables.get(*oid).is_none() && !self.unlisted.contains(oid))
-            .map(|(oid, relation)| (oid, TableName::of(relation)))
-            .collect();
+        self.reported = (unmapped
+            .iter()
+            .filter(|relation| !captured::is_log(relation) && !self.is_excluded(relation)))
+        .map(|relation| (SourceOid(relation.oid), relation))
+        .filter(|(oid, _)| self.tables.get(*oid).is_none() && !self.unlisted.contains(oid))
+        .map(|(oid, relation)| (oid, TableName::of(relation)))
+        .collect();
         if !self.reported.is_empty() {
             return Ok(Some(Unready::UnknownTable));
         }
@@ -261,6 +279,9 @@ impl RelationMap {
         relation: &Relation,
         lsn: Lsn,
     ) -> Result<Option<Arc<TargetTable>>> {
+        if self.is_excluded(relation) {
+            return Ok(None);
+        }
         let Some(record) = self.tables.get(SourceOid(relation.oid)) else {
             return self.find_unlisted(relation, lsn);
         };

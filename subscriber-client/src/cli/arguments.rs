@@ -3,32 +3,31 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{NonEmptyStringValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
-use pgmi_core::model::budget::Budget;
-use pgmi_core::model::error;
-use pgmi_core::model::name_map::{MapEntry, NameMap};
-use pgmi_core::model::options::{
-    DEFAULT_RETRY, LeftBehind, Plugin, RunOptions, SubscriptionOptions, Until,
-};
+use pgmi_core::model::options::LeftBehind;
 use pgmi_wire::Lsn;
-use pgmi_wire::internal::Compression;
 
-use super::choices::{ConflictChoice, HookArguments, PluginChoice, SchemaChoices};
-use super::values::{Word, choice, duration, left_behind, rate, slot_name, until};
+use super::choices::HookArguments;
+use super::run_arguments::{Migrate, Run};
+use super::server_arguments::ServerArguments;
+use super::values::{duration, left_behind, rate, slot_name};
 
 const EXAMPLES: &str = "\
 Examples:
-  export PGMI_SOURCE='host=old.example.com dbname=shop user=mover'
-  export PGMI_TARGET='dbname=shop'
+  export PGMI_SOURCE='host=old.example.com' PGMI_TARGET='host=new.example.com'
 
-  pgmi check --publication shop --copy-schema   # is everything in place?
-  pgmi run --publication shop --copy-schema     # copy, then stream
-  pgmi cutover --fence                          # block writes, and hand over
-  pgmi drop                                     # remove pgmi's state
+  pgmi migrate --all-databases     # check, copy everything, and keep following
+  pgmi cutover --fence --reverse   # block writes, and hand over
+  pgmi drop --with-reverse         # or go back with pgmi rollback
 
 Exit codes: 0 done, 1 failed or different, 2 usage.";
+
+const MIGRATE_EXAMPLES: &str = "\
+Examples:
+  pgmi migrate --all-databases --dry-run   # the plan and every obstacle, and no change
+  pgmi migrate --all-databases --exclude-database 'test_*'
+  pgmi migrate --exclude-table 'audit.*'   # the one database that --source names";
 
 const RUN_EXAMPLES: &str = "\
 Examples:
@@ -94,6 +93,9 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum CliCommand {
+    /// Move a database or a whole server: check, copy everything, and keep following
+    #[command(after_help = MIGRATE_EXAMPLES)]
+    Migrate(Migrate),
     /// Test that everything is in place for run, whose flags it takes, and forecast the copy
     #[command(after_help = "Example:\n  pgmi check --publication shop --copy-schema")]
     Check(Run),
@@ -180,26 +182,6 @@ pub enum CliCommand {
     /// Write the man pages and shell completions, for packaging
     #[command(hide = true)]
     WriteManuals { dir: PathBuf },
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Servers")]
-pub struct ServerArguments {
-    /// The source, as psql takes it: 'host=... dbname=...' or a URI
-    #[arg(long, value_name = "CONNINFO", env = "PGMI_SOURCE", hide_env_values = true)]
-    pub source: String,
-    /// The target, in the same form
-    #[arg(long, value_name = "CONNINFO", env = "PGMI_TARGET", hide_env_values = true)]
-    pub target: String,
-    /// The source's replication slot, which also names the subscription
-    #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
-    pub slot: String,
-    /// Read the stream and the copies through pgmi relay, which this shell command starts near the source
-    #[arg(long, value_name = "COMMAND", env = "PGMI_RELAY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
-    pub relay: Option<String>,
-    /// The subscribers of any publication of all tables have the tables that pgmi makes, as its refusal has printed them
-    #[arg(long)]
-    pub other_subscribers_ready: bool,
 }
 
 #[derive(Args)]
@@ -341,117 +323,4 @@ pub struct DropArguments {
     #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name,
           help_heading = "Servers")]
     pub slot: String,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = None)]
-pub struct ScopeArguments {
-    /// The publications to follow, named as in SQL
-    #[arg(long, value_name = "P[,Q]", required = true)]
-    pub publication: Vec<String>,
-    /// The slot's output plugin [default: the slot's; else pgmi_output if the source loads it; else pgoutput]
-    #[arg(long, env = "PGMI_PLUGIN", value_parser = choice::<PluginChoice>())]
-    pub plugin: Option<PluginChoice>,
-    /// Create what the target lacks, through pg_dump; it holds until --no-copy-schema
-    #[arg(long)]
-    pub copy_schema: bool,
-    /// Replicate schema changes; this installs event triggers on the source, and holds until --no-ddl
-    #[arg(long)]
-    pub ddl: bool,
-    #[command(flatten)]
-    pub schema: SchemaChoices,
-    /// Take over the slot although another target or client has been reading it; that one cannot go on
-    #[arg(long)]
-    pub adopt_slot: bool,
-    /// Give a schema, or a schema.table, another name on the target; repeat it for more [default: as in the last run]
-    #[arg(long, value_name = "FROM=TO")]
-    pub map: Vec<MapEntry>,
-    /// Stream only; do not copy the rows that already exist
-    #[arg(long)]
-    pub no_copy: bool,
-    /// Write over N connections, by table and by key; readers may see a transaction arrive in parts
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
-    pub apply_jobs: u16,
-}
-
-impl ScopeArguments {
-    pub fn options(&self) -> error::Result<SubscriptionOptions> {
-        let options = SubscriptionOptions {
-            map: NameMap::new(&self.map)?,
-            publications: self.publication.clone(),
-            plugin: self.plugin.map(Plugin::from),
-            no_copy: self.no_copy,
-            copy_schema: self.copy_schema,
-            ddl: self.ddl,
-            schema: self.schema.options(),
-            switched_off: self.schema.switched_off(),
-            adopts_slot: self.adopt_slot,
-            ..SubscriptionOptions::default()
-        };
-        options.check_map().map(|()| options)
-    }
-}
-
-#[derive(Args)]
-pub struct Run {
-    #[command(flatten)]
-    pub servers: ServerArguments,
-    #[command(flatten)]
-    pub scope: ScopeArguments,
-    /// Exit once this is durable on the target; now is all that has committed on the source
-    #[arg(long, value_name = "now|LSN", value_parser = until)]
-    pub until: Option<Until>,
-    /// Give up after failing to reach a server for this long [default: 30s with --until, else never]
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    pub retry_for: Option<Duration>,
-    /// The block compressor behind the column codecs
-    #[arg(long, default_value = "zstd",
-          value_parser = Word::of(["zstd", "lz4", "none"]).try_map(|name| name.parse::<Compression>()))]
-    pub compression: Compression,
-    /// Copy N tables, or chunks of a large one, side by side [default: by the servers and the link]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
-    pub copy_jobs: Option<u16>,
-    /// Let copies and comparisons together read at most this much of the source's tables a second, as in 20M
-    #[arg(long, value_name = "BYTES", value_parser = rate)]
-    pub max_rate: Option<u64>,
-    /// Read pages ahead of the writes over at most N connections when the target waits for its disk; 0 turns it off [default: up to 32]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(0..=256))]
-    pub prefetch_jobs: Option<u16>,
-    /// What to do when a row breaks a unique constraint on the target
-    #[arg(long, value_name = "POLICY", default_value = "stop", value_parser = choice::<ConflictChoice>())]
-    pub on_conflict: ConflictChoice,
-    /// Have the source's walsender decode WAL one record at a time, with the server's own decoders
-    #[arg(long)]
-    pub no_read_ahead: bool,
-    /// Serve Prometheus metrics at /metrics and health at /health
-    #[arg(long, value_name = "ADDR")]
-    pub metrics: Option<String>,
-    /// Where large transactions wait for their commit [default: $TMPDIR, or /var/tmp]
-    #[arg(long, value_name = "DIR")]
-    pub spool_dir: Option<PathBuf>,
-}
-
-impl Run {
-    pub fn options(&self) -> error::Result<RunOptions> {
-        Ok(RunOptions {
-            subscription: SubscriptionOptions {
-                on_conflict: self.on_conflict.into(),
-                copy_jobs: self.copy_jobs.map(usize::from),
-                no_read_ahead: self.no_read_ahead,
-                max_rate: self.max_rate,
-                ..self.scope.options()?
-            },
-            until: self.until,
-            retry_for: self.retry_for.or(self.until.map(|_| DEFAULT_RETRY)),
-            compression: self.compression,
-            budget: Budget {
-                apply_jobs: self.scope.apply_jobs.into(),
-                prefetch_jobs: self
-                    .prefetch_jobs
-                    .map_or(Budget::default().prefetch_jobs, usize::from),
-                ..Budget::default()
-            },
-            spool_dir: self.spool_dir.clone(),
-        })
-    }
 }

@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use pgmi_core::model::error::Result;
 
-use super::arguments::Run;
 use super::copy_plan;
+use super::run_arguments::Run;
 use crate::pg::Endpoints;
 use crate::preflight::{
     self, CopyPlan, Facts, Finding, Findings, SourceConnections, StartRequest, TargetState,
 };
+use crate::source::exclusions;
 use crate::telemetry::say;
 
 pub fn check(endpoints: &Endpoints, arguments: &Run) -> Result<bool> {
@@ -22,6 +23,10 @@ pub fn check(endpoints: &Endpoints, arguments: &Run) -> Result<bool> {
     let saved = target.as_ref().ok().and_then(|target| target.saved.as_ref());
     options.subscription.inherit(saved.map(|saved| &saved.options))?;
 
+    let mut source = source.wait();
+    if let Ok(connection) = &mut source.catalog {
+        exclusions::resolve(&mut options.subscription, connection)?;
+    }
     let request = StartRequest {
         endpoints,
         options: &options.subscription,
@@ -30,7 +35,7 @@ pub fn check(endpoints: &Endpoints, arguments: &Run) -> Result<bool> {
         is_restart: false,
     };
     let mut findings = Findings::for_check(print);
-    let facts = Facts::read(&request, source.wait(), target, false);
+    let facts = Facts::read(&request, source, target, false);
     let read_at = Instant::now();
     let outcome = facts.and_then(|facts| preflight::evaluate(facts, &request, &mut findings));
     endpoints.interrupt().check()?;

@@ -10,8 +10,11 @@ mod copy_plan;
 mod handover;
 mod inspect;
 mod manuals;
+mod migrate;
 mod remove;
 mod run;
+mod run_arguments;
+mod server_arguments;
 mod signals;
 mod skip;
 mod status;
@@ -21,10 +24,12 @@ mod verify;
 use indicatif::MultiProgress;
 use pgmi_core::model::error::{Result, Side};
 
-use self::arguments::{CliCommand, ServerArguments};
+use self::arguments::CliCommand;
+use self::server_arguments::ServerArguments;
 use crate::ddl::capture;
 use crate::pg::{Endpoints, Server};
 use crate::relay;
+use crate::server::Move;
 use crate::subscription::{Role, SubscriptionHandle, resync};
 use crate::telemetry::say;
 
@@ -32,6 +37,9 @@ pub use self::arguments::Cli;
 
 pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
     match command {
+        CliCommand::Migrate(arguments) => {
+            migrate::migrate(endpoints(&arguments.servers)?, &arguments, terminal)
+        }
         CliCommand::Check(arguments) => check::check(&endpoints(&arguments.servers)?, &arguments),
         CliCommand::Run(arguments) => {
             run::run(endpoints(&arguments.servers)?, &arguments, terminal)
@@ -42,10 +50,7 @@ pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
         CliCommand::Verify(arguments) => {
             let mut endpoints = endpoints(&arguments.servers)?;
             endpoints.source.limit_rate(arguments.max_rate);
-            verify::verify(
-                &mut SubscriptionHandle::new(Role::StandInForVerify, endpoints, terminal)?,
-                &arguments,
-            )
+            verify::verify(endpoints, &arguments, terminal)
         }
         CliCommand::Cutover(arguments) => {
             handover::cutover(endpoints(&arguments.servers)?, &arguments, terminal)
@@ -54,15 +59,17 @@ pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
             handover::rollback(endpoints(&arguments.servers)?, &arguments, terminal)
         }
         CliCommand::Resync { servers, tables, all } => resync::resync(
-            &mut SubscriptionHandle::new(Role::StandIn, endpoints(&servers)?, terminal)?,
+            &mut SubscriptionHandle::new(Role::StandIn, one_subscription(&servers)?, terminal)?,
             &tables,
             all,
         ),
         CliCommand::Skip { servers, lsn, statement, table, dry_run } => match (lsn, statement) {
-            (Some(lsn), _) if dry_run => skip::show(&endpoints(&servers)?, lsn),
-            (Some(lsn), None) => skip::skip(&endpoints(&servers)?, lsn),
-            (Some(lsn), Some(number)) => skip::skip_statement(&endpoints(&servers)?, lsn, number),
-            (None, _) => skip::skip_gaps(&endpoints(&servers)?, &table),
+            (Some(lsn), _) if dry_run => skip::show(&one_subscription(&servers)?, lsn),
+            (Some(lsn), None) => skip::skip(&one_subscription(&servers)?, lsn),
+            (Some(lsn), Some(number)) => {
+                skip::skip_statement(&one_subscription(&servers)?, lsn, number)
+            }
+            (None, _) => skip::skip_gaps(&one_subscription(&servers)?, &table),
         },
         CliCommand::CaptureSql { slot } => {
             say(format!("BEGIN;\n{}\nCOMMIT;", capture::script(&slot)));
@@ -72,6 +79,15 @@ pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
         CliCommand::Relay { source } => relay::serve(source.as_deref()).map(|()| true),
         CliCommand::Inspect { file } => inspect::inspect(file.as_deref()),
         CliCommand::WriteManuals { dir } => manuals::write(&dir),
+    }
+}
+
+/// In a move, it is that of the database which `--target` names.
+fn one_subscription(servers: &ServerArguments) -> Result<Endpoints> {
+    let endpoints = endpoints(servers)?;
+    match Move::find(&endpoints)? {
+        Some(moved) => moved.subscription_named_by(&endpoints.target),
+        None => Ok(endpoints),
     }
 }
 

@@ -6,6 +6,7 @@ use super::arguments::DropArguments;
 use super::signals;
 use crate::cutover::Removal;
 use crate::pg::Server;
+use crate::server::removal::remove_move;
 
 pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
     let interrupt = signals::interrupt()?;
@@ -21,5 +22,5 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
         with_reverse: (arguments.with_reverse || arguments.keep_reverse)
             .then_some(arguments.with_reverse),
     };
-    removal.run().map(|()| true)
+    Ok(remove_move(&removal)? || removal.run().map(|()| true)?)
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use pgmi_core::model::options::{LeftBehind, Until};
+use pgmi_core::model::pattern::NamePattern;
 
 /// pg_basebackup has the same lower limit.
 const MIN_RATE: u64 = 32 << 10;
@@ -62,6 +63,16 @@ pub fn left_behind(text: &str) -> Result<LeftBehind, &'static str> {
         .into_iter()
         .find(|kind| kind.to_string() == name)
         .ok_or("the kinds are large-objects, unlogged and unpublished")
+}
+
+/// Takes a pattern of at most this many names.
+pub fn pattern(parts: usize) -> impl Fn(&str) -> Result<NamePattern, String> + Clone {
+    move |text| match text.parse::<NamePattern>()? {
+        pattern if pattern.part(parts).is_some() => {
+            Err("it has too many dots; put a name that has one into double quotes".into())
+        }
+        pattern => Ok(pattern),
+    }
 }
 
 pub fn until(text: &str) -> Result<Until, String> {

@@ -4,22 +4,25 @@ use std::time::Duration;
 
 use pgmi_core::model::captured::CAPTURE_SCHEMA;
 use pgmi_core::model::error::{Error, Result};
-use pgmi_core::model::options::StreamOptions;
+use pgmi_core::model::options::{LeftBehind, StreamOptions};
 use pgmi_core::model::sql::TableName;
 use pgmi_core::tables::TableRecord;
 use pgmi_wire::internal::Compression;
 use pgmi_wire::{Decoder, Lsn, Message};
 
+use super::scope::{CutoverScope, WholeMove};
 use crate::ddl::capture;
 use crate::pg::{Connection, Endpoints, TICK};
 use crate::source::fence::Fence;
 use crate::source::leftovers::Leftovers;
+use crate::source::own_publication::Publication;
 use crate::source::{
     self, ChangeStream, Event, PublishedTables, ReplicationConnection, Route, SourceInfo,
     StreamRequest, Walsender, slot, slot_owner,
 };
 use crate::store::{SubscriptionRow, tables};
 use crate::telemetry::Metrics;
+use crate::unstreamed::are_large_objects_behind;
 
 const STREAM_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -28,8 +31,22 @@ pub fn end_read_only_sessions(target: &mut Connection) -> Result<()> {
     Fence::all(target)?.iter().try_for_each(|fence| fence.end_read_only_sessions(target))
 }
 
-/// Removes the fences that were lifted on the target. Behind a fence, it also frees the source's WAL.
-pub fn clean_up(endpoints: &Endpoints, is_fenced: bool) -> Result<()> {
+/// Removes the fences that were lifted on the target. Behind a fence, it also frees the source's WAL. The cutover is
+/// complete without this, so a failure is only a warning.
+pub fn clean_up(scope: &CutoverScope, is_fenced: bool) {
+    let of_parts =
+        scope.parts.iter().map(|part| part.run(|endpoints| clean_up_one(endpoints, is_fenced)));
+    for error in
+        scope.whole.map(WholeMove::clean_up).into_iter().chain(of_parts).filter_map(Result::err)
+    {
+        log::warn!(
+            "{}",
+            error.context("could not clean up").with_hint("free the source's slot with pgmi drop")
+        );
+    }
+}
+
+fn clean_up_one(endpoints: &Endpoints, is_fenced: bool) -> Result<()> {
     let mut target = endpoints.target.connect()?;
     target.silence_event_triggers()?;
     end_read_only_sessions(&mut target)?;
@@ -43,7 +60,15 @@ pub fn clean_up(endpoints: &Endpoints, is_fenced: bool) -> Result<()> {
     if wait_for_slot(endpoints, &mut source)?.slot.is_some() {
         slot::drop_slot(&mut ReplicationConnection::open(&endpoints.source)?, &endpoints.slot)?;
     }
-    slot_owner::remove(&mut source, &endpoints.slot).map(drop)
+    slot_owner::remove(&mut source, &endpoints.slot)?;
+    // A way back is known by its publication. That of a move would only change the tables that the way back creates.
+    let saved = SubscriptionRow::load(&mut target, &endpoints.slot)?;
+    if saved
+        .is_some_and(|saved| saved.options.part_of.is_some() && saved.options.way_back.is_none())
+    {
+        Publication { name: endpoints.slot.clone() }.remove(&mut source)?;
+    }
+    Ok(())
 }
 
 /// After a cutover with no fence: says how the source has changed since, if it has and its slot is still there. It
@@ -66,6 +91,14 @@ pub fn change_since_cutover(
         if let Some(leftover) = found.find(|leftover| !accepted.contains(&leftover.kind)) {
             return Ok(Some(format!("only the source has {}", leftover.what)));
         }
+    }
+    let is_left =
+        options.left_behind.iter().flatten().any(|&kind| kind == LeftBehind::LargeObjects);
+    if options.moves(LeftBehind::LargeObjects)
+        && !is_left
+        && are_large_objects_behind(&saved.slot, &mut source, target)?
+    {
+        return Ok(Some("a large object was written to".into()));
     }
     let records = match saved.has_partial_records {
         true => tables::load_completed(target, &saved.slot, &published.tables)?,

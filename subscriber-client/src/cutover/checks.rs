@@ -8,23 +8,28 @@ use pgmi_core::model::oid::TargetOid;
 use pgmi_core::model::sql::TableName;
 use rustc_hash::FxHashSet;
 
-use super::steps::{Cutover, CutoverOptions};
+use super::scope::{CutoverOptions, WholeMove};
+use super::steps::Cutover;
 use crate::pg::{Connection, Endpoints};
 use crate::schema::server::ServerComparison;
 use crate::schema::{execute, materialized_views, refusals, sequences, statistics};
 use crate::source::leftovers;
 use crate::subscription::{SubscriptionHandle, VerifyRequest, schema_differences, verdict};
 use crate::telemetry::say;
+use crate::unstreamed::Occasion;
 
 pub struct Checks<'a> {
     client: &'a mut SubscriptionHandle,
     options: &'a CutoverOptions,
     failures: usize,
+    /// What the user has accepted to leave behind.
+    staying: Vec<String>,
+    skips_comparison: bool,
 }
 
 impl<'a> Checks<'a> {
     pub fn new(client: &'a mut SubscriptionHandle, options: &'a CutoverOptions) -> Self {
-        Self { client, options, failures: 0 }
+        Self { client, options, failures: 0, staying: Vec::new(), skips_comparison: false }
     }
 
     /// A real cutover ends at its first failure. A dry run reports it and goes on.
@@ -39,21 +44,40 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Returns how many checks of a dry run have failed. `is_quiet` says that the user has stopped the writes by now.
-    pub fn run(mut self, cutover: &mut Cutover, is_quiet: bool) -> Result<usize> {
+    /// The work that takes long. `is_quiet` says that the user has stopped the writes by now, and `is_resumed` that an
+    /// earlier attempt has left them blocked.
+    pub fn run_slow(
+        &mut self,
+        cutover: &mut Cutover,
+        is_quiet: bool,
+        is_resumed: bool,
+    ) -> Result<()> {
         let staying = self.require(cutover.check_leftovers())?;
+        self.staying = staying.into_iter().map(|leftover| leftover.what).collect();
         self.require(cutover.check_fence())?;
         self.require(cutover.check_reverse())?;
-        if cutover.is_resumed() {
+        self.skips_comparison = is_resumed;
+        if is_resumed {
             log::info!("an earlier attempt has left the fence up, so this one goes on from there");
-        } else {
-            self.compare_and_complete(cutover, is_quiet)?;
+            return Ok(());
+        }
+        self.compare_and_complete(cutover, is_quiet)
+    }
+
+    /// The work that comes right before the pause. Returns how many checks of a dry run have failed in all.
+    pub fn run_last(
+        mut self,
+        cutover: &mut Cutover,
+        whole: Option<&dyn WholeMove>,
+    ) -> Result<usize> {
+        if !self.skips_comparison {
+            self.compare_what_has_changed(cutover)?;
         }
         let others = leftovers::replication_objects(
             &mut self.client.endpoints().source.connect()?,
-            cutover.published(),
+            &cutover.published().publications,
         )?;
-        let staying = staying.into_iter().map(|leftover| leftover.what);
+        let staying = std::mem::take(&mut self.staying).into_iter();
         staying
             .chain(others.into_iter().map(|other| other.what))
             .for_each(|what| self.say_stays(what));
@@ -61,7 +85,7 @@ impl<'a> Checks<'a> {
             true => schema_differences::for_way_back(self.client, cutover.published())?,
             false => BTreeSet::new(),
         };
-        let prepared = cutover.prepare(self.client, differences);
+        let prepared = cutover.prepare(self.client, differences, whole);
         self.require(prepared).map(|()| self.failures)
     }
 
@@ -90,6 +114,10 @@ impl<'a> Checks<'a> {
         if !self.options.no_verify {
             self.compare_rows(cutover, None)?;
         }
+        // The views may read these.
+        let occasion =
+            if self.options.no_verify { Occasion::Ahead } else { Occasion::Verification };
+        cutover.move_unstreamed(occasion)?;
         let views = self.refresh_views(&mut source, &mut target)?;
         if !self.options.is_dry_run {
             let records = self.client.tables()?;
@@ -103,6 +131,10 @@ impl<'a> Checks<'a> {
                 statistics::analyze(&tables, &views, target)?
             ));
         }
+        Ok(())
+    }
+
+    fn compare_what_has_changed(&mut self, cutover: &mut Cutover) -> Result<()> {
         let doubtful = cutover.relist(self.client, !self.options.no_verify);
         let doubtful = self.require(doubtful)?;
         if !doubtful.is_empty() {
@@ -130,7 +162,7 @@ impl<'a> Checks<'a> {
                     .is_none_or(|back| !back.differences.contains(&difference.what))
         });
         for difference in &found.differences {
-            log::warn!("{}", Error::stop(&difference.what, difference.fix_or_flag()));
+            log::warn!("{}", difference.as_error("the cutover"));
         }
         if is_last {
             found
@@ -175,7 +207,7 @@ impl<'a> Checks<'a> {
             );
         }
         let request = VerifyRequest { tables, repairs: false, jobs: self.options.jobs };
-        let are_equal = verdict::compare_rows(self.client, &request)?;
+        let are_equal = verdict::compare_aloud(self.client, &request)?.equal;
         self.require(if are_equal { Ok(()) } else { Err(Error::fatal("the tables differ")) })
     }
 
@@ -222,9 +254,9 @@ impl<'a> Checks<'a> {
             return Ok(Vec::new());
         }
         let on_refresh = |view: &str| say(format!("refreshed materialized view {view}"));
-        let map = &self.client.saved().options.map;
+
         let refreshed = materialized_views::refresh_all(
-            map,
+            &self.client.saved().options,
             self.options.is_dry_run,
             source,
             target,

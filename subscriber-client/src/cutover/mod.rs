@@ -18,6 +18,9 @@
 //! that lock, that the subscription has not finished. So it can lift the fence while the target is down. Any later attempt
 //! marks the fence before it can finish, so an attempt that wakes late finds the fence another's, and leaves it.
 //!
+//! A move has a subscription for each database, and its own row is the commit point. Every subscription is fenced and
+//! drained, and has its last transaction open, before that row changes. Whoever finds the row decided finishes the rest.
+//!
 //! The way back is an ordinary subscription with the servers swapped, and a rollback is its cutover. It needs no
 //! replication origins, since it starts past all that the forward stream wrote.
 
@@ -28,13 +31,16 @@ mod fencing;
 mod hooks;
 mod last_transaction;
 mod lock;
+mod pause;
 mod removal;
 mod reverse_setup;
+mod scope;
 mod steps;
 pub mod undo;
 
 pub use self::attempt::CutoverRun;
 pub use self::hooks::Hooks;
-pub use self::lock::Rival;
+pub use self::last_transaction::finish_decided;
+pub use self::lock::lock_of_move;
 pub use self::removal::Removal;
-pub use self::steps::CutoverOptions;
+pub use self::scope::{CutoverOptions, CutoverScope, Decided, Part, Rival, WholeMove};

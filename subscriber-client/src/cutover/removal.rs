@@ -10,8 +10,8 @@ use crate::ddl::capture;
 use crate::pg::{Connection, Endpoints, Server};
 use crate::schema::execute;
 use crate::source::fence::Fence;
-use crate::source::way_back::Publication;
-use crate::source::{Identity, ReplicationConnection, SourceInfo, slot, slot_owner};
+use crate::source::own_publication::Publication;
+use crate::source::{Identity, ReplicationConnection, SourceInfo, extension, slot, slot_owner};
 use crate::store::cutover::Phase;
 use crate::store::{
     Holder, Origin, SubscriptionLock, SubscriptionRow, deferred, prepared, queue, reverse, schema,
@@ -19,6 +19,7 @@ use crate::store::{
 use crate::telemetry::say;
 
 /// A subscription's two servers. One that is gone for good is `None`.
+#[derive(Clone)]
 pub struct Removal {
     pub source: Option<Server>,
     pub target: Option<Server>,
@@ -82,7 +83,7 @@ impl Removal {
     }
 
     /// Returns whether it has found anything.
-    fn remove(&self) -> Result<bool> {
+    pub fn remove(&self) -> Result<bool> {
         let name = &self.slot;
         let mut has_found = false;
         let Some(server) = &self.target else {
@@ -169,7 +170,8 @@ fn check_is_own(source: &Server, name: &str, saved: Option<&SubscriptionRow>) ->
          and pgmi drop --source-only drops the slot whoever needs it",
         )
     })?;
-    if saved.is_some() || found.known_plugin() != Some(Plugin::Pgoutput) {
+    let has_publication = Publication { name: name.to_owned() }.exists(&mut connection)?;
+    if saved.is_some() || has_publication || found.known_plugin() != Some(Plugin::Pgoutput) {
         return Ok(());
     }
     Err(Error::stop(
@@ -208,12 +210,13 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<bool
 /// Returns whether there were any.
 fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Result<bool> {
     let had_owner = slot_owner::remove(source, name)?;
-    let is_way_back = Publication { name: name.to_owned() }.remove(source)?;
-    if is_way_back {
+    let had_publication = Publication { name: name.to_owned() }.remove(source)?;
+    extension::remove(source)?;
+    if had_publication {
         say(format!("dropped publication {name} on {server}"));
     }
     if Fence::of(name).is_up(source)? == Some(true) {
-        let how = if is_way_back {
+        let how = if had_publication && reverse::is_name(name) {
             format!(" --slot {name}, with it as --source,")
         } else {
             String::new()
@@ -224,7 +227,7 @@ fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Resul
     }
     match capture::remove(source, name) {
         Ok(true) => say(format!("removed the capture of DDL for slot {name} on {server}")),
-        Ok(false) => return Ok(had_owner || is_way_back),
+        Ok(false) => return Ok(had_owner || had_publication),
         // Whoever installed it has to remove it, and the rest need not wait for that.
         Err(error) if error.is_fatal() => log::warn!("{error}"),
         Err(error) => return Err(error),

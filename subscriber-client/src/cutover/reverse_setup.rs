@@ -10,15 +10,15 @@ use std::time::Duration;
 use pgmi_core::bind;
 use pgmi_core::model::error::{Result, SqlState};
 use pgmi_core::model::oid::SourceOid;
-use pgmi_core::model::options::{Plugin, SchemaOptions, SubscriptionOptions, WayBack};
+use pgmi_core::model::options::{PartOfMove, Plugin, SchemaOptions, SubscriptionOptions, WayBack};
 use pgmi_core::tables::{TableEvent, TableRegistry};
 
 use crate::ddl::capture;
 use crate::pg::{Begin, Connection, Endpoints, Task};
 use crate::preflight::listing;
 use crate::preflight::reverse_checks::{BothConnections, Forward, names_on_target};
+use crate::source::own_publication::{LockTimeouts, OF_WAY_BACK, Publication};
 use crate::source::slot::{self, Creation, PluginTrial};
-use crate::source::way_back::Publication;
 use crate::source::{
     Identity, PublishedTables, ReplicationConnection, SourceInfo, pgoutput_limits,
 };
@@ -28,20 +28,27 @@ use crate::subscription::split_by_presence;
 use crate::target::Catalog;
 use crate::telemetry::crash_point;
 
-/// Call it after `check`. `differences` are those between the schemas, with the target as their source.
+/// Call it after `check`. `differences` are those between the schemas, with the target as their source. `home` is
+/// the source's database that will have the row of a move's way back.
 pub(super) fn prepare(
     endpoints: &Endpoints,
     (forward, forward_options): Forward,
     (source, target): BothConnections,
-    differences: BTreeSet<String>,
+    (differences, home): (BTreeSet<String>, Option<&str>),
     max_wait: Duration,
 ) -> Result<()> {
     let name = reverse::name(&endpoints.slot);
     let publication = reverse::publication(&endpoints.slot);
     let map = &forward_options.map;
-    publication.create(forward.tables.iter().any(|table| table.is_partitioned), target)?;
-    let lock_timeout = format!("{}ms", max_wait.as_millis());
-    publication.add(&names_on_target((forward, forward_options)), &lock_timeout, target)?;
+    let is_move = forward_options.part_of.is_some();
+    publication.create(
+        OF_WAY_BACK,
+        is_move || forward.tables.iter().any(|table| table.is_partitioned),
+        target,
+    )?;
+    let limit = &format!("{}ms", max_wait.as_millis());
+    let timeouts = LockTimeouts { to_publish: limit, to_alter: limit };
+    publication.add(&names_on_target((forward, forward_options)), timeouts, target)?;
     if forward_options.ddl {
         let mut target = target.begin()?;
         capture::install(&mut target, &name, false)?;
@@ -58,13 +65,21 @@ pub(super) fn prepare(
         map: map.inverse(forward.tables.iter().map(|table| &table.name)),
         copy_jobs: forward_options.copy_jobs,
         plugin: forward_options.plugin.filter(|&plugin| plugin == Plugin::Pgoutput),
+        exclusions: forward_options.exclusions.clone(),
+        part_of: part_of_way_back(forward_options, home),
         ..SubscriptionOptions::default()
     };
     let published = Arc::new(PublishedTables::read(target, &options)?);
     options.way_back = Some(WayBack {
         differences,
+        left_behind: forward_options
+            .part_of
+            .iter()
+            .flat_map(|part| part.leave_behind.clone())
+            .collect(),
         ..other_tables(&publication, &published, &options, (source, target))?
     });
+    publication.watch(&options, target)?;
     let (plugin, identity) = create_slot(endpoints, &name, options.plugin, target, max_wait)?;
     crash_point("cutover-reverse-slot");
     if plugin == Plugin::Pgoutput
@@ -91,6 +106,11 @@ pub(super) fn prepare(
     access::adjust(source)
 }
 
+fn part_of_way_back(forward: &SubscriptionOptions, home: Option<&str>) -> Option<PartOfMove> {
+    let (part, home) = forward.part_of.as_ref().zip(home)?;
+    Some(PartOfMove { slot: reverse::name(&part.slot), home: home.to_owned(), ..part.clone() })
+}
+
 /// Records the target's tables that are no part of the move. A partitioned table is a part if one of its partitions is.
 fn other_tables(
     publication: &Publication,
@@ -103,15 +123,14 @@ fn other_tables(
         "SELECT DISTINCT relid::oid::int8 FROM unnest($1::oid[]) AS id, pg_partition_ancestors(id)",
         moved
     ))?;
-    let mut others = publication.unlisted(target)?;
+    let mut others = publication.unlisted(options, target)?;
     others.retain(|table| !above.contains(&table.oid));
-    let left_out = others.iter().map(|table| table.oid).collect();
+    let all = others.iter().map(|table| table.oid).collect();
     let (_, own) = split_by_presence(others, options, source)?;
-    Ok(WayBack {
-        left_out,
-        own_tables: own.iter().map(|table| table.oid).collect(),
-        ..WayBack::default()
-    })
+    let own_tables: Vec<SourceOid> = own.iter().map(|table| table.oid).collect();
+    // A move takes back all that the old server has, and an unlogged table may become one that can be published.
+    let left_out = if options.part_of.is_some() { own_tables.clone() } else { all };
+    Ok(WayBack { left_out, own_tables, ..WayBack::default() })
 }
 
 fn create_slot(

@@ -1,6 +1,6 @@
-//! The steps of one attempt at a cutover, in their order: `begin`, the checks, `prepare`, `hand_over`, and perhaps `undo`.
+//! The steps of one attempt on one subscription, in their order: `begin`, the checks, `prepare`, and `hand_over` or `abandon`.
 //!
-//! Only `hand_over` runs while nobody can write, and it scans no table.
+//! Only `hand_over` runs while nobody can write, and it scans no table that the stream carries.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,8 +10,7 @@ use humantime::format_duration;
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::SourceOid;
-use pgmi_core::model::options::{LeftBehind, SubscriptionOptions};
-use pgmi_core::model::server_difference::Accepted;
+use pgmi_core::model::options::SubscriptionOptions;
 use pgmi_core::model::sql::TableName;
 use pgmi_core::tables::{Contents, TableRecord, TableState, may_hide_rows};
 use pgmi_wire::Lsn;
@@ -19,22 +18,23 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::afterwards::end_read_only_sessions;
 use super::fencing::{Fencing, POLL};
-use super::hooks::Hooks;
-use super::last_transaction::{open_target, statements_for_database, tables_changed};
-use super::lock::{Rival, claim, connect_to_source, lock};
+use super::last_transaction::{open_target, tables_changed};
+use super::lock::{check_is_whole, claim, connect_to_source, lock};
 use super::reverse_setup;
-use super::undo::{Undone, abort};
-use crate::pg::{Begin, Connection, Endpoints, Interrupt, Task, own_backend};
+use super::scope::{CutoverOptions, Rival, WholeMove};
+use super::undo::Abandoned;
+use crate::pg::{Begin, Connection, Endpoints, Interrupt};
 use crate::preflight::reverse_checks;
 use crate::schema::sequences;
 use crate::source::fence::{Claim, Fence, OtherSessions, Writers};
-use crate::source::leftovers::{Leftover, Leftovers};
+use crate::source::leftovers::{Leftover, Leftovers, unstreamed_tables};
 use crate::source::{self, Identity, PublishedTables, SourceInfo, SourceTable};
 use crate::store::cutover::{self, Phase};
 use crate::store::pause::{self, Pause};
 use crate::store::{Origin, SubscriptionRow, notes, prepared, reverse, schema};
-use crate::subscription::{SubscriptionHandle, publish_new_tables};
+use crate::subscription::{SubscriptionHandle, of_database, publish_new_tables};
 use crate::telemetry::crash_point;
+use crate::unstreamed::{self, Occasion};
 use crate::verify::Waiter;
 
 /// Before writes are blocked: how long it waits for an open transaction, or for a target that makes no progress.
@@ -42,20 +42,6 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 /// The fence goes up once a drain takes no longer than this, or after that many drains.
 const SHORT_DRAIN: Duration = Duration::from_millis(200);
 const MAX_DRAINS: usize = 10;
-
-#[derive(Clone)]
-pub struct CutoverOptions {
-    pub no_verify: bool,
-    pub no_refresh: bool,
-    pub ignore_schema: bool,
-    pub accepted: Accepted,
-    pub jobs: usize,
-    pub is_fenced: bool,
-    pub is_dry_run: bool,
-    pub reverse: bool,
-    pub max_pause: Duration,
-    pub leave_behind: Vec<LeftBehind>,
-}
 
 /// One attempt.
 pub struct Cutover {
@@ -70,8 +56,8 @@ pub struct Cutover {
     claim: Option<Claim>,
     /// With no fence, the point after which the user has promised that nothing changes.
     quiet_since: Option<Lsn>,
-    /// Tables that are not published, and must stay empty.
-    empty_tables: Vec<SourceOid>,
+    /// Tables that are not published. They are moved in the pause, or must stay empty.
+    other_tables: Vec<SourceOid>,
     sequences: sequences::Copier,
     /// What the last transaction does to the target's database itself.
     for_database: Vec<String>,
@@ -80,19 +66,33 @@ pub struct Cutover {
     reach: Vec<SourceOid>,
     /// A cutover that was killed has done the slow work, and left writes blocked.
     is_resumed: bool,
+    /// An earlier attempt has come as far as the pause.
+    was_announced: bool,
+    /// What it is waiting for in the pause, until it has only to commit.
+    step: Option<String>,
     /// Once this is set, only the target knows whether the fence may be lifted.
     may_have_finished: bool,
 }
 
 impl Cutover {
     /// Takes the cutover's lock. It changes nothing.
-    pub fn begin(client: &mut SubscriptionHandle, options: CutoverOptions) -> Result<Self> {
+    pub fn begin(
+        client: &mut SubscriptionHandle,
+        options: CutoverOptions,
+        whole: Option<&dyn WholeMove>,
+    ) -> Result<Self> {
         let endpoints = client.endpoints().clone();
         client.limit_waits(MAX_WAIT);
         let mut target = lock(&endpoints, Rival::Stays)?;
         let mut source = connect_to_source(&endpoints)?;
-        let saved = SubscriptionRow::require(&mut target, &endpoints.slot)?;
+        let mut saved = SubscriptionRow::require(&mut target, &endpoints.slot)?;
         saved.check_may_run()?;
+        check_is_whole(&saved, whole)?;
+        saved
+            .options
+            .part_of
+            .iter_mut()
+            .for_each(|part| part.leave_behind.extend(&options.leave_behind));
         check_is_followed(&saved, &mut source)?;
         schema::check_may_write(&mut target)?;
         cutover::take_over_source(&mut source, &endpoints.slot)?;
@@ -111,6 +111,8 @@ impl Cutover {
         let published = Arc::new(client.published(&mut source)?);
         Ok(Self {
             sequences: sequences::Copier::new(&saved.options, options.is_dry_run),
+            was_announced: saved.cutover == Some(Phase::Fenced),
+            step: None,
             subscription: saved.options,
             endpoints,
             options,
@@ -119,7 +121,7 @@ impl Cutover {
             fence,
             claim: None,
             quiet_since: None,
-            empty_tables: Vec::new(),
+            other_tables: Vec::new(),
             for_database: Vec::new(),
             published,
             reach: Vec::new(),
@@ -134,6 +136,28 @@ impl Cutover {
 
     pub fn is_resumed(&self) -> bool {
         self.is_resumed
+    }
+
+    pub fn was_announced(&self) -> bool {
+        self.was_announced
+    }
+
+    pub fn step(&self) -> Option<&str> {
+        self.step.as_deref()
+    }
+
+    /// Copies the large objects and the tables that the stream does not carry. Nobody else does that from then on.
+    pub fn move_unstreamed(&mut self, occasion: Occasion) -> Result<unstreamed::Written> {
+        let slot = &self.endpoints.slot;
+        if self.subscription.part_of.is_some() && occasion != Occasion::Pause {
+            unstreamed::wait_for_lock(&mut self.target, slot)?;
+        }
+        unstreamed::bring_in_step(
+            (slot, &self.subscription),
+            occasion,
+            &mut self.source,
+            &mut self.target,
+        )
     }
 
     pub fn expect_quiet_since(&mut self, lsn: Lsn) {
@@ -156,7 +180,9 @@ impl Cutover {
         let found = Leftovers::find(&mut self.source, &self.published, &self.subscription)?;
         let unaccepted =
             found.empty_tables.iter().filter(|(_, kind)| !self.options.leave_behind.contains(kind));
-        self.empty_tables = unaccepted.map(|&(oid, _)| oid).collect();
+        let moved = unstreamed_tables(&mut self.source, &self.subscription)?;
+        self.other_tables =
+            unaccepted.map(|&(oid, _)| oid).chain(moved.iter().map(|table| table.oid)).collect();
         found.check_accepted(&self.options.leave_behind).map(|()| found.data)
     }
 
@@ -182,7 +208,7 @@ impl Cutover {
             .tables
             .iter()
             .flat_map(|table| table.fingerprint.oids())
-            .chain(self.empty_tables.iter().copied())
+            .chain(self.other_tables.iter().copied())
             .collect();
         self.reach = Fence::reach(&mut self.source, &oids)?;
         if !self.options.is_fenced {
@@ -234,9 +260,9 @@ impl Cutover {
         &mut self,
         client: &mut SubscriptionHandle,
         differences: BTreeSet<String>,
+        whole: Option<&dyn WholeMove>,
     ) -> Result<()> {
-        self.for_database =
-            statements_for_database(&self.subscription, &mut self.source, &mut self.target)?;
+        self.for_database = of_database(&self.subscription, &mut self.source, &mut self.target)?;
         self.try_finishing()?;
         let CutoverOptions { is_fenced, max_pause, .. } = self.options;
         let (fencing, source) = self.fencing();
@@ -245,25 +271,36 @@ impl Cutover {
         }
         fencing.wait_for_prepared(source, max_pause)?;
         if self.options.is_fenced && !self.options.is_dry_run {
-            self.set_up(differences)?;
+            self.set_up(differences, whole)?;
         }
+        self.move_unstreamed(Occasion::Ahead)?;
         self.sequences.copy(&mut self.source, &mut self.target)?;
         crash_point("cutover-prepared");
         self.catch_up(client)
     }
 
-    fn set_up(&mut self, differences: BTreeSet<String>) -> Result<()> {
+    fn set_up(
+        &mut self,
+        differences: BTreeSet<String>,
+        whole: Option<&dyn WholeMove>,
+    ) -> Result<()> {
         let slot = &self.endpoints.slot;
         if !self.is_resumed {
             cutover::set(&mut self.target, slot, Some(Phase::Preparing))?;
         }
         crash_point("cutover-preparing");
-        self.claim = Some(claim(slot, &mut self.source, &mut self.target)?);
+        self.claim = Some(claim(slot, whole, &mut self.source, &mut self.target)?);
         reverse_setup::remove(&self.endpoints, &mut self.source, &mut self.target)?;
         if self.options.reverse {
             let forward = (&*self.published, &self.subscription);
             let servers = (&mut self.source, &mut self.target);
-            reverse_setup::prepare(&self.endpoints, forward, servers, differences, MAX_WAIT)?;
+            reverse_setup::prepare(
+                &self.endpoints,
+                forward,
+                servers,
+                (differences, whole.map(WholeMove::source_home)),
+                MAX_WAIT,
+            )?;
         }
         // A table that is busy now gets its trigger once its writers have been ended.
         self.fence.guard(&mut self.source, &self.reach).map(drop)
@@ -309,32 +346,48 @@ impl Cutover {
         ))
     }
 
-    /// After an error, call `undo`.
-    pub fn hand_over(&mut self, hooks: &mut Hooks) -> Result<HandedOver> {
+    pub fn announce_pause(&mut self) -> Result<()> {
         if self.options.is_fenced {
             cutover::set(&mut self.target, &self.endpoints.slot, Some(Phase::Fenced))?;
         }
-        let interrupt = self.endpoints.interrupt().clone();
-        let max_pause = self.options.max_pause;
-        let limit = interrupt.child();
-        let paused_at = Instant::now();
-        let expiry = limit.clone();
-        let _timer =
-            Task::spawn(&interrupt, move |own| own.sleep(max_pause).map(|()| expiry.raise()));
-        self.source.interrupt_by(&limit);
-        self.target.interrupt_by(&limit);
-        let mut step = String::from("the command of --on-pause");
-        match hooks.pause(&limit).and_then(|()| self.run_steps(&mut step)) {
-            Ok((drained, sequences)) => Ok(HandedOver { paused_at, drained, sequences }),
-            Err(error) if error.is_interrupted() && interrupt.check().is_ok() => Err(Error::stop(
-                format!(
-                    "writes were paused for {}, and it was still waiting for {step}",
-                    format_duration(max_pause)
-                ),
-                "remove the cause, or raise --max-pause, and run the command again",
-            )),
-            Err(error) => Err(error),
+        Ok(())
+    }
+
+    /// `limit` ends the pause. `decide` is called just before the last commit. After an error, call `abandon`.
+    pub fn hand_over(
+        &mut self,
+        limit: &Interrupt,
+        decide: &dyn Fn() -> Result<()>,
+    ) -> Result<Drained> {
+        self.source.interrupt_by(limit);
+        self.target.interrupt_by(limit);
+        let mut step = String::new();
+        let outcome = self.stop_and_drain(&mut step);
+        self.step = Some(step);
+        let drained = outcome?;
+
+        crash_point("cutover-finishing");
+        self.step = Some("the last transaction on the target".into());
+        let slot = &self.endpoints.slot;
+        let mut target = self.target.begin()?;
+        let has_fences = open_target(&mut target, slot, &self.for_database)?;
+        pause::release(&mut target, slot)?;
+        let quiet_at = (!self.options.is_fenced).then_some(drained.lsn);
+        cutover::finish(&mut target, slot, quiet_at, &self.options.leave_behind)?;
+        crash_point("cutover-committing");
+        self.step = None;
+        decide()?;
+        if self.subscription.part_of.is_some() {
+            // The move is decided, so neither the limit nor another database's failure may stop this commit.
+            target.interrupt_by(self.endpoints.interrupt());
         }
+        self.may_have_finished = true;
+        target.commit()?;
+        crash_point("cutover-finished");
+        if has_fences {
+            end_read_only_sessions(&mut self.target)?;
+        }
+        Ok(drained)
     }
 
     /// How long the pause would take now. It times the same steps, but for those that others would notice.
@@ -350,6 +403,7 @@ impl Cutover {
         }
         self.drain()?;
         self.check_same_tables()?;
+        self.move_unstreamed(Occasion::Pause)?;
         self.sequences.copy(&mut self.source, &mut self.target)?;
         self.drain()?;
         self.try_finishing()?;
@@ -358,7 +412,7 @@ impl Cutover {
     }
 
     /// `step` says what it is waiting for.
-    fn run_steps(&mut self, step: &mut String) -> Result<(Lsn, sequences::Copied)> {
+    fn stop_and_drain(&mut self, step: &mut String) -> Result<Drained> {
         let slot = self.endpoints.slot.clone();
         crash_point("cutover-paused");
         let claim = self.claim.clone();
@@ -375,6 +429,8 @@ impl Cutover {
         *step = "the source's catalog".into();
         self.check_same_tables()?;
         crash_point("cutover-drained");
+        *step = "the large objects and the unlogged tables".into();
+        let written = self.move_unstreamed(Occasion::Pause)?;
         *step = "the sequences".into();
         let sequences = self.sequences.copy(&mut self.source, &mut self.target)?;
         *step = "the target to catch up".into();
@@ -385,21 +441,7 @@ impl Cutover {
             let start = source::mark(&mut self.target)?;
             cutover::set_reverse_ready(&mut self.source, &reverse::name(&slot), start)?;
         }
-        crash_point("cutover-finishing");
-        *step = "the last transaction on the target".into();
-        let mut target = self.target.begin()?;
-        let has_fences = open_target(&mut target, &slot, &self.for_database)?;
-        pause::release(&mut target, &slot)?;
-        let quiet_at = (!self.options.is_fenced).then_some(drained);
-        cutover::finish(&mut target, &slot, quiet_at, &self.options.leave_behind)?;
-        crash_point("cutover-committing");
-        self.may_have_finished = true;
-        target.commit()?;
-        crash_point("cutover-finished");
-        if has_fences {
-            end_read_only_sessions(&mut self.target)?;
-        }
-        Ok((drained, sequences))
+        Ok(Drained { lsn: drained, sequences: sequences.count, written })
     }
 
     fn check_quiet(&self, last_change: Option<Lsn>, drained: Lsn) -> Result<()> {
@@ -420,7 +462,7 @@ impl Cutover {
     fn drain(&mut self) -> Result<(Lsn, Option<Lsn>)> {
         let mark = source::mark(&mut self.source)?;
         let mut last_change_lsn = None;
-        self.endpoints.interrupt().wait_until(POLL, || {
+        self.target.interrupt().clone().wait_until(POLL, || {
             let state = SubscriptionRow::require(&mut self.target, &self.endpoints.slot)?;
             last_change_lsn = state.last_change_lsn;
             Ok(state.applied_lsn >= mark
@@ -448,46 +490,15 @@ impl Cutover {
         leftovers.check_accepted(&self.options.leave_behind)
     }
 
-    /// After an error or a signal. The fence is lifted first, and without the target if that is safe.
-    pub fn undo(self, hooks: &mut Hooks) -> Result<Undone> {
-        let Self {
-            endpoints, options, source, target, claim, is_resumed, may_have_finished, ..
-        } = self;
-        let endpoints = endpoints.interrupted_by(&Interrupt::default());
-        let source_pid = source.backend_pid();
-        let target_pid = target.backend_pid();
-        drop((source, target));
-        // This is whether the fence was up, once it is known to be down.
-        let mut lifted = (claim.is_none() && !is_resumed && !may_have_finished).then_some(false);
-        if let Some(claim) = claim.filter(|_| !may_have_finished) {
-            let mut source = connect_to_source(&endpoints)?;
-            // It may still hold the lock of a table, or wait for one.
-            source.end_backends(own_backend(source_pid), END_TIMEOUT)?;
-            lifted = claim.lift(&mut source)?;
-        }
-        if lifted.is_some() {
-            hooks.resume();
-        }
-        let undone = endpoints.target.connect().and_then(|mut target| {
-            target.end_backends(own_backend(target_pid), END_TIMEOUT)?;
-            if options.is_fenced {
-                return abort(&endpoints, Rival::Stays, hooks);
-            }
-            let saved =
-                SubscriptionRow::require(&mut lock(&endpoints, Rival::Stays)?, &endpoints.slot)?;
-            Ok(if saved.is_finished() { Undone::TooLate } else { Undone::Nothing })
-        });
-        match (undone, lifted) {
-            (Ok(Undone::TooLate), _) => Ok(Undone::TooLate),
-            (Ok(_), Some(true)) => Ok(Undone::Fence),
-            (Err(error), Some(was_up)) => {
-                log::warn!(
-                    "{}",
-                    Error::stop(format!("could not clean up: {error}"), "run pgmi cutover --abort")
-                );
-                Ok(if was_up { Undone::Fence } else { Undone::Nothing })
-            }
-            (undone, _) => undone,
+    /// After an error or a signal. It closes the connections.
+    pub fn abandon(self) -> Abandoned {
+        let Self { source, target, claim, is_resumed, may_have_finished, .. } = self;
+        Abandoned {
+            source_pid: source.backend_pid(),
+            target_pid: target.backend_pid(),
+            claim,
+            is_resumed,
+            may_have_finished,
         }
     }
 }
@@ -506,10 +517,10 @@ fn check_is_followed(saved: &SubscriptionRow, source: &mut Connection) -> Result
     }
 }
 
-pub struct HandedOver {
-    pub paused_at: Instant,
-    pub drained: Lsn,
-    pub sequences: sequences::Copied,
+/// What the pause has moved.
+pub struct Drained {
+    /// The target has all that the source committed before this.
+    pub lsn: Lsn,
+    pub sequences: usize,
+    pub written: unstreamed::Written,
 }
-
-const END_TIMEOUT: Duration = Duration::from_secs(5);

@@ -7,10 +7,12 @@ use pgmi_core::model::corrections::{
     Correction, Expectation, GrantVerb, Statement, by_privilege, grantee,
 };
 use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::fact::Fact;
 use pgmi_core::model::sql;
 
 use super::command::Command;
+use super::excluded;
 use super::grants::name_of;
 use super::run::Runner;
 use crate::pg::Transaction;
@@ -45,6 +47,7 @@ impl<'a> OutcomeCheck<'a> {
     pub fn begin(
         runner: &'a Runner,
         trusts_recent: bool,
+        exclusions: &Exclusions,
         target: &mut Transaction,
     ) -> Result<Option<Self>> {
         let outcome = &runner.command.facts.outcome;
@@ -57,6 +60,7 @@ impl<'a> OutcomeCheck<'a> {
             Self { runner, outcome, trusts_recent, owners, wanted: Vec::new(), before: Vec::new() };
         let before = check.read_all(target)?;
         let mut wanted = facts.clone();
+        wanted.retain(|fact| !excluded::is_key_to_excluded(fact, exclusions));
         // A GRANT is left out for an object that the target lacks. Each that it has shows by its owner.
         if runner.command.is_grant() {
             let present: BTreeSet<_> = before.iter().map(|fact| &fact.parent).collect();

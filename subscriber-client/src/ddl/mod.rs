@@ -19,6 +19,7 @@ mod columns;
 mod command;
 mod copies;
 mod correcting;
+mod excluded;
 mod grants;
 mod kind;
 mod names;

@@ -3,6 +3,7 @@
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::options::{LeftBehind, SubscriptionOptions};
 use pgmi_core::model::sql::{self, TableName};
 use pgmi_core::model::tally::Growth;
 use pgmi_core::sql::{MemberKind, TargetTable};
@@ -12,8 +13,9 @@ use super::before::Before;
 use super::command::Command;
 use super::{outcome, own_objects};
 use crate::pg::Transaction;
-use crate::source::Unpublished;
+use crate::source::{Unpublished, leftovers};
 use crate::store::row_counts;
+use crate::target::emptying::empty_each;
 use crate::target::{count_rows, find_empty};
 
 /// Counting the rows of a larger partition would hold up the stream, so its root's count is given up instead.
@@ -31,6 +33,32 @@ fn count_stored_rows(table: &TargetTable, target: &mut Transaction) -> Result<u6
     let local = table.family.iter().filter(|member| member.kind == MemberKind::Ordinary);
     let counts = local.map(|member| format!(" + (SELECT count(*) FROM ONLY {})", member.name));
     target.query(&format!("SELECT 0{}", counts.collect::<String>()))?.get(0)
+}
+
+/// A move fills some tables beside the stream. Their rows are older than the statement, and could fail it. Nobody reads
+/// them yet, so they are emptied, and filled again later.
+pub(super) fn empty_unstreamed(
+    tables: &[TargetOid],
+    (slot, options): (&str, &SubscriptionOptions),
+    target: &mut Transaction,
+) -> Result<()> {
+    if options.part_of.is_none() || tables.is_empty() {
+        return Ok(());
+    }
+    let query = format!(
+        "SELECT oid::int8 FROM pg_class c WHERE oid = ANY ($1) AND relkind = 'r' AND {} \
+             AND NOT EXISTS (SELECT FROM pg_extension WHERE c.oid = ANY (extconfig))",
+        leftovers::is_unstreamed(options)
+    );
+    for table in target.column::<TargetOid>(bind!(query, tables))? {
+        if options.takes_back(LeftBehind::Unlogged)
+            || row_counts::written_rows(target, slot, table)?.is_some()
+        {
+            empty_each(&[table], target)?;
+            target.execute(row_counts::grow_one(slot, table, Growth::to(0)))?;
+        }
+    }
+    Ok(())
 }
 
 /// The tables are as the transaction has left them so far.

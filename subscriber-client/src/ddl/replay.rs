@@ -23,12 +23,12 @@ use super::before::{self, Before};
 use super::columns::Columns;
 use super::command::Command;
 use super::correcting::OutcomeCheck;
-use super::own_rows::OwnRows;
+use super::own_rows::{self, OwnRows};
 use super::run::Runner;
 use super::set_aside::SetAside;
-use super::{copies, outcome, own_objects};
+use super::{copies, excluded, outcome, own_objects};
 use crate::pg::{Connection, Transaction};
-use crate::source::Unpublished;
+use crate::source::{Unpublished, own_publication};
 use crate::store::{SubscriptionRow, drift, refreshes, row_counts, table_sync, tables};
 use crate::target::emptying::empty_each;
 use crate::target::{read_names, replacement};
@@ -221,7 +221,10 @@ impl<'a> DdlReplay<'a> {
         let options = self.setup.options.schema;
         let is_skipped = self.setup.skipped.contains(&command.number);
         let sql = if is_skipped { None } else { command.sql(options, self.schema_of(command))? };
-        if sql.is_none() && !is_skipped {
+        let exclusions = &self.setup.options.exclusions;
+        if sql.is_none() && !is_skipped
+            || excluded::has_all_objects(command, exclusions, self.tables())
+        {
             return Ok(None);
         }
         if let Some(schema) = outcome::absent_schema(command, target)? {
@@ -261,11 +264,15 @@ impl<'a> DdlReplay<'a> {
         };
         let runner = Runner { slot: self.setup.slot, options, command };
         let replicated = self.tables().targets();
+        let mut unstreamed = before.concerned.clone();
+        unstreamed
+            .retain(|&table| self.tables().of_target(table).is_none_or(|own| !own.is_published));
+        own_rows::empty_unstreamed(&unstreamed, (self.setup.slot, self.setup.options), target)?;
         own_objects::check(&runner, &sql, &replicated, target)?;
         self.own_rows().check_dropped_rows(command, target)?;
         self.own_rows().count_moved_rows(command, &before, target)?;
         let trusts_recent = self.setup.skipped.is_empty();
-        let check = OutcomeCheck::begin(&runner, trusts_recent, target)?;
+        let check = OutcomeCheck::begin(&runner, trusts_recent, exclusions, target)?;
         let mut set_aside = SetAside::default();
         while let Err(error) = runner.run(&sql, target)? {
             if !self.setup.has_whole_schema {
@@ -276,6 +283,13 @@ impl<'a> DdlReplay<'a> {
             {
                 self.transition.note(Notice::Warning(format!(
                     "left out {} of a table that is not published: {error}",
+                    command.tag
+                )));
+                return Ok(None);
+            }
+            if excluded::may_explain(&error, command, exclusions) {
+                self.transition.note(Notice::Info(format!(
+                    "left out {}, which needs an excluded table: {error}",
                     command.tag
                 )));
                 return Ok(None);
@@ -343,6 +357,12 @@ impl<'a> DdlReplay<'a> {
                 && command.rewrites.iter().any(|rewrite| !rewrite.is_empty);
         }
         outcome::add_checks(command, target)?;
+        if self.setup.options.way_back.is_some() && !tables.is_empty() {
+            let names: Vec<String> = tables.iter().map(|table| table.name.quoted()).collect();
+            for statements in own_publication::allowing_updates(&names, target)? {
+                own_publication::allow_updates(&statements, target)?;
+            }
+        }
         self.statements += 1;
         self.follow(command, before, target)?;
         self.follow_columns(command, &before.columns, &after);
@@ -486,7 +506,10 @@ impl<'a> DdlReplay<'a> {
         created_at: Option<Lsn>,
         target: &mut Connection,
     ) -> Result<()> {
-        let Some(found) = outcome::find(name, target)? else { return Ok(()) };
+        let found = outcome::find(name, target)?;
+        let Some(found) = found.filter(|_| !self.setup.options.exclusions.has_table(name)) else {
+            return Ok(());
+        };
         if created_at.is_some() {
             target.execute(row_counts::grow_one(self.setup.slot, found, Growth::to(0)))?;
         }

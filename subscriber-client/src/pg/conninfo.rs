@@ -73,6 +73,11 @@ impl Conninfo {
         given.map(|(_, value)| value.to_owned()).or_else(|| std::env::var(variable).ok())
     }
 
+    pub(super) fn with_database(&self, name: &str) -> Self {
+        let others = self.0.iter().filter(|(keyword, _)| keyword != "dbname").cloned();
+        Self(others.chain([("dbname".to_owned(), name.to_owned())]).collect())
+    }
+
     pub(super) fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(keyword, value)| (keyword.as_str(), value.as_str()))
     }

@@ -47,7 +47,14 @@ pub struct Dialer {
 /// It prints as `host:port/database`.
 impl fmt::Display for Dialer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [host, port, database] = lock(&self.address).clone().unwrap_or_else(|| {
+        let [host, port, database] = self.address();
+        write!(f, "{host}:{port}/{database}")
+    }
+}
+
+impl Dialer {
+    fn address(&self) -> [String; 3] {
+        lock(&self.address).clone().unwrap_or_else(|| {
             let value = |keyword: &str, variable: &str| self.conninfo.value_of(keyword, variable);
             let host = value("host", "PGHOST").or_else(|| value("hostaddr", "PGHOSTADDR"));
             let service = value("service", "PGSERVICE").map(|name| format!("(service {name})"));
@@ -59,12 +66,32 @@ impl fmt::Display for Dialer {
                 or_default(value("port", "PGPORT"), "5432"),
                 or_default(value("dbname", "PGDATABASE"), "(default database)"),
             ]
-        });
-        write!(f, "{host}:{port}/{database}")
+        })
     }
-}
 
-impl Dialer {
+    /// It names the whole server.
+    pub fn host_and_port(&self) -> String {
+        let [host, port, _] = self.address();
+        format!("{host}:{port}")
+    }
+
+    /// The database that the connection string or the environment names.
+    pub fn named_database(&self) -> Option<String> {
+        self.conninfo.value_of("dbname", "PGDATABASE")
+    }
+
+    /// Another database of the same server. The two share `--max-rate`.
+    pub(super) fn of_database(&self, name: &str) -> Self {
+        let address =
+            lock(&self.address).clone().map(|[host, port, _]| [host, port, name.to_owned()]);
+        Self {
+            conninfo: self.conninfo.with_database(name),
+            was_admitted: Arc::default(),
+            address: Arc::new(Mutex::new(address)),
+            ..self.clone()
+        }
+    }
+
     pub(super) fn new(side: Side, conninfo: Conninfo, interrupt: &Interrupt) -> Self {
         Self {
             side,

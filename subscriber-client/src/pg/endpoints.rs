@@ -28,6 +28,16 @@ impl Endpoints {
         }
     }
 
+    /// Other databases of the same two servers, tied by another slot.
+    pub fn in_databases(&self, source: &str, target: &str, slot: &str) -> Self {
+        Self {
+            source: self.source.in_database(source),
+            target: self.target.in_database(target),
+            slot: slot.to_owned(),
+            relay: self.relay.clone(),
+        }
+    }
+
     pub fn interrupted_by(&self, interrupt: &Interrupt) -> Self {
         Self {
             source: self.source.interrupted_by(interrupt),

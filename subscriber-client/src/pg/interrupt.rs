@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use pgmi_core::model::error::{Error, Result};
 
+use super::label;
+
 /// The longest that a wait goes without looking.
 pub const TICK: Duration = Duration::from_millis(25);
 
@@ -96,7 +98,8 @@ impl<T: Send + 'static> Task<T> {
     ) -> Self {
         let interrupt = parent.child();
         let own = interrupt.clone();
-        Self { interrupt, thread: Some(thread::spawn(move || work(own))) }
+        let label = label::current();
+        Self { interrupt, thread: Some(thread::spawn(move || label::with(label, || work(own)))) }
     }
 
     pub fn is_finished(&self) -> bool {

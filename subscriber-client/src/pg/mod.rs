@@ -18,6 +18,7 @@ mod dialer;
 mod endpoints;
 mod frontend;
 mod interrupt;
+pub mod label;
 #[allow(unsafe_code)]
 mod raw;
 pub mod read_only;
@@ -44,7 +45,7 @@ pub use self::frontend::Frontend;
 pub use self::interrupt::{Every, Interrupt, TICK, Task, holds_within, joined, lock};
 pub use self::raw::ignore_display_variables;
 pub use self::reply::Reply;
-pub use self::retry::{Backoff, Decision, given_up};
+pub use self::retry::{Backoff, Decision, MAX_DELAY, given_up, retrying};
 pub use self::server::{SESSION_LOCK, Server, own_backend};
 pub use self::spare_connections::free_connections;
 pub use self::transaction::{Begin, Transaction};

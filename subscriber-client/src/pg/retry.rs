@@ -4,7 +4,12 @@
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use pgmi_core::model::error::{Error, ErrorKind};
+use pgmi_core::model::error::{Error, ErrorKind, Result};
+
+use super::interrupt::Interrupt;
+
+/// The longest delay before a command tries to reach a server again.
+pub const MAX_DELAY: Duration = Duration::from_secs(5);
 
 /// What follows a failure.
 #[derive(Debug, PartialEq)]
@@ -81,6 +86,30 @@ impl Backoff {
             self.failing_since = Some(since);
         }
         decision
+    }
+}
+
+/// For work that can simply be done again. It outlasts the errors that time may cure, for as long as `limit` allows.
+pub fn retrying<T>(
+    interrupt: &Interrupt,
+    limit: Option<Duration>,
+    mut work: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let mut backoff = Backoff::new(Backoff::FIRST_DELAY, MAX_DELAY);
+    loop {
+        let error = match work() {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        match backoff.decide(error.kind(), limit) {
+            Decision::Stop => return Err(error),
+            Decision::GiveUp { limit } => return Err(given_up(error, limit)),
+            Decision::ReadAgain { after } => interrupt.sleep(after)?,
+            Decision::Retry { after } => {
+                log::warn!("{error}; retrying in {:.1} s", after.as_secs_f64());
+                interrupt.sleep(after)?;
+            }
+        }
     }
 }
 

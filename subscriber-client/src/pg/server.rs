@@ -66,6 +66,10 @@ impl Server {
         own
     }
 
+    pub fn in_database(&self, name: &str) -> Self {
+        Self(self.0.of_database(name))
+    }
+
     pub fn as_other_side(&self) -> Self {
         let mut other = self.clone();
         other.throttle = Throttle::default();

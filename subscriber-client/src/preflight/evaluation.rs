@@ -301,7 +301,7 @@ fn check_tables(
     }
     let mut missing_roles = Vec::new();
     if options.copy_schema && listed.check_names_match().is_ok() {
-        missing_roles = schema_trial::check(endpoints, options.schema, listed, findings)?;
+        missing_roles = schema_trial::check(endpoints, options, listed, findings)?;
     }
     target_probes::probe_roles_and_settings(
         &missing_roles,

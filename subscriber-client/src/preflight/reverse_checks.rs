@@ -12,7 +12,8 @@ use pgmi_core::model::sql;
 use crate::ddl::capture;
 use crate::pg::{Begin, Connection, Endpoints};
 use crate::source::{
-    PublishedTables, ReplicationConnection, SourceInfo, SourceTable, standby_refusal, way_back,
+    PublishedTables, ReplicationConnection, SourceInfo, SourceTable, own_publication,
+    standby_refusal,
 };
 use crate::store::{reverse, schema};
 use crate::target::{Catalog, Writer};
@@ -99,7 +100,7 @@ fn check_target_tables(slot: &str, forward: Forward, target: &mut Connection) ->
     const TABLES: &str = "SELECT to_regclass(name) FROM unnest($1::text[]) AS name";
     let names = names_on_target(forward);
 
-    if let Some(table) = way_back::unpublishable(&names, target)?.first() {
+    if let Some(table) = own_publication::unpublishable(&names, target)?.first() {
         return refuse(
             format!(
                 "the target's {table} has a virtual generated column and no key as its replica identity, so publishing it would fail its updates"

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
-use pgmi_core::model::options::SchemaOptions;
+use pgmi_core::model::options::SubscriptionOptions;
 
 use super::findings::Findings;
 use super::listed_tables::ListedTables;
@@ -18,7 +18,7 @@ const MAX_NAMED: usize = 5;
 /// Returns the roles whose CREATE ROLE it has printed.
 pub(super) fn check(
     endpoints: &Endpoints,
-    options: SchemaOptions,
+    options: &SubscriptionOptions,
     tables: ListedTables,
     findings: &mut Findings,
 ) -> Result<Vec<String>> {
@@ -30,7 +30,8 @@ pub(super) fn check(
     let copy = SchemaCopy {
         source,
         slot,
-        options,
+        options: options.schema,
+        exclusions: &options.exclusions,
         records: tables.set.records(),
         snapshot: None,
         ddl_counter: None,
@@ -44,7 +45,7 @@ pub(super) fn check(
     let new = tables.iter().filter(|(_, record)| tables.set.lacks_target(record));
     let new: Vec<String> = new.map(|(table, _)| table.name.quoted()).collect();
     let mut unwritable = BTreeSet::new();
-    let failed = try_plan(&plan, &mut target, |target| {
+    let failed = try_plan(&plan, &[], &mut target, |target| {
         find_unwritable(&new, target).map(|found| unwritable.extend(found))
     })?;
     let failures = findings.failures();

@@ -11,7 +11,9 @@ use super::findings::Findings;
 use super::plugin;
 use crate::pg::Connection;
 use crate::source::leftovers::{self, Leftovers};
-use crate::source::{Identity, Needs, PublishedTables, ReplicationConnection, SourceInfo};
+use crate::source::{
+    Identity, Needs, PublishedTables, ReplicationConnection, SourceInfo, exclusions,
+};
 
 pub(super) struct ProbedServer {
     pub replication: Option<(ReplicationConnection, Identity)>,
@@ -160,17 +162,17 @@ fn check_tables(
     let fingerprints = || published.tables.iter().map(|table| &table.fingerprint);
     let oids: Vec<SourceOid> = fingerprints().map(|table| table.oid).collect();
     // pg_dump locks every table, which takes the privilege to read it.
-    let tables: Vec<Table> = source.select(bind!(
+    let query = format!(
         "SELECT oid::regclass AS name, relnamespace::regnamespace AS schema, \
          NOT (is_published AND $2 OR $3 AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl')) \
              OR has_schema_privilege(relnamespace, 'USAGE') AND has_any_column_privilege(oid, 'SELECT') AS may_read, \
          is_published AND $2 AND row_security_active(oid) AS hides_rows \
          FROM pg_class c, LATERAL (SELECT oid IN (SELECT unnest($1::oid[]))) AS p (is_published) \
-         WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 ORDER BY oid::regclass::text",
-        oids,
-        !options.no_copy,
-        options.copy_schema,
-    ))?;
+         WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 AND NOT {} ORDER BY oid::regclass::text",
+        options.exclusions.has_relation("c.oid")
+    );
+    let tables: Vec<Table> =
+        source.select(bind!(query, oids, !options.no_copy, options.copy_schema,))?;
     let user = source.user();
     let failures = findings.failures();
     for Table { name, schema, may_read, hides_rows } in &tables {
@@ -206,13 +208,20 @@ fn check_tables(
     if findings.failures() == failures && !options.no_copy {
         findings.pass("the role may read every published table");
     }
+    if !options.exclusions.is_empty() {
+        let left_out = exclusions::describe(&options.exclusions, source)?;
+        left_out.iter().for_each(|what| findings.pass(&format!("left out: {what}")));
+    }
+    for flag in exclusions::unmatched(&options.excluded_patterns, source)? {
+        findings.warn(&format!("{flag} matches nothing yet"), exclusions::HOW_TO_MATCH);
+    }
     for leftover in Leftovers::find(source, published, options)?.data {
         let fix =
             format!("{}\n  or give the cutover --leave-behind {}", leftover.fix, leftover.kind);
         findings
             .warn(&format!("{} would stay behind, so a cutover would refuse", leftover.what), &fix);
     }
-    for other in leftovers::replication_objects(source, published)? {
+    for other in leftovers::replication_objects(source, &published.publications)? {
         findings.warn(&format!("{} would stay behind", other.what), &other.fix);
     }
     Ok(())

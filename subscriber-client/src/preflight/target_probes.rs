@@ -119,9 +119,7 @@ pub(super) fn probe_roles_and_settings(
         let is_printed = matches!(&difference.part, ServerPart::Role(name) if missing_roles.contains(name))
             && difference.fix.contains("CREATE ROLE");
         if !is_printed {
-            findings.warn_of(
-                Error::stop(&difference.what, difference.fix_or_flag()).context("for the cutover"),
-            );
+            findings.warn_of(difference.as_error("the cutover").context("for the cutover"));
         }
     }
     found.warnings.iter().for_each(|warning| findings.warn(&warning.what, &warning.fix));

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use crate::pg::Connection;
+use crate::source::own_publication::GIVEN_FULL;
 
 pub const PG_CLASS: u32 = 1259;
 pub const PG_CONSTRAINT: u32 = 2606;
@@ -58,7 +59,11 @@ pub fn objects(
     });
     let rows =
         sql::join(rows.chain(["SELECT 0::oid, 0::oid WHERE false".to_owned()]), " UNION ALL ");
-    let found: Vec<Object> = server.select(&format!(include_str!("objects.sql"), rows = rows))?;
+    let found: Vec<Object> = server.select(&format!(
+        include_str!("objects.sql"),
+        rows = rows,
+        given_full = GIVEN_FULL
+    ))?;
     Ok(found.into_iter().map(|object| ((object.catalog, object.oid), object)).collect())
 }
 

@@ -3,13 +3,14 @@
 //! Both servers describe their objects by the same queries, so this needs no pg_dump.
 
 use pgmi_core::model::error::Result;
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::fact::{Fact, has_same_words};
 use pgmi_core::model::name_map::NameMap;
 use pgmi_core::model::options::SchemaOptions;
 use pgmi_core::model::sql::{self, TableName};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::facts::{self, Chosen};
+use super::facts;
 use crate::pg::{Begin, Connection};
 
 /// Stands where no statement of pgmi's can make an object.
@@ -25,10 +26,11 @@ const UNCOPIED_SETTINGS: [&str; 5] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Subject {
+pub enum Subject<'a> {
     /// Its settings, connection limit, owner, grants and comment, and the owner and grants of schema public.
     Database,
-    Objects,
+    /// All but these.
+    Objects(&'a Exclusions),
 }
 
 /// When `--copy-schema` carries a property of the database over.
@@ -36,7 +38,7 @@ pub enum CopyStage {
     First(String),
     Last(String),
     /// In the last transaction of the cutover. Any earlier, it could shut pgmi's own connections out.
-    AtCutover(String),
+    AtCutover,
     /// The grants to PUBLIC. `narrowing` takes only what the source does not give, and `is_wider` says that it gives more.
     ToAll {
         whole: String,
@@ -56,6 +58,8 @@ pub struct Difference {
     pub statements: String,
     pub carry: CopyStage,
     pub is_only_on_target: bool,
+    /// It was found for `Subject::Database`.
+    pub is_of_database: bool,
     /// The target lacks it, and nothing that both have behaves differently for that.
     pub is_separate: bool,
     kind: String,
@@ -109,11 +113,11 @@ fn read_facts(
 ) -> Result<Vec<Fact>> {
     let mut facts = match subject {
         Subject::Database => facts::of_database(database, server)?,
-        Subject::Objects => {
+        Subject::Objects(exclusions) => {
             let mut server = server.begin()?;
             // Printing a definition waits for its table's lock.
             server.execute("SELECT set_config('lock_timeout', '10s', true) WHERE current_setting('lock_timeout') = '0'")?;
-            Chosen::all(&mut server)?.facts(None, &mut server)?
+            facts::of_all_but(exclusions, &mut server)?
         }
     };
     facts.retain(|fact| fact.counts_under(options));
@@ -181,7 +185,8 @@ pub fn differences(
     }
     for difference in &mut differences {
         difference.statements = sql::on_one_line(&difference.statements);
-        if !owns_database && matches!(difference.carry, CopyStage::AtCutover(_)) {
+        difference.is_of_database = subject == Subject::Database;
+        if !owns_database && matches!(difference.carry, CopyStage::AtCutover) {
             difference.carry = CopyStage::LeftToUser;
         }
     }
@@ -263,6 +268,7 @@ fn only_on_target(fact: &Fact, drop: &str, target: &mut Connection) -> Result<Di
             CopyStage::Nothing
         },
         is_only_on_target: true,
+        is_of_database: false,
         is_separate: false,
         kind: fact.kind.clone(),
         parent: fact.parent.clone(),
@@ -291,7 +297,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
         let is_copied = fact.kind != "setting" || !UNCOPIED_SETTINGS.contains(&setting.as_str());
         let carry = match is_copied {
             _ if is_grant_to_all(fact) => to_all(Some(fact), None, &create),
-            _ if fact.kind == "connection limit" => CopyStage::AtCutover(create.clone()),
+            _ if fact.kind == "connection limit" => CopyStage::AtCutover,
             true => CopyStage::First(create.clone()),
             false => CopyStage::LeftToUser,
         };
@@ -301,6 +307,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
             statements: create,
             carry,
             is_only_on_target: false,
+            is_of_database: false,
             is_separate: false,
             kind: fact.kind.clone(),
             parent: fact.parent.clone(),
@@ -321,6 +328,7 @@ fn unlike(fact: &Fact, twin: Option<&Fact>, user: &str) -> Difference {
         statements,
         carry,
         is_only_on_target: false,
+        is_of_database: false,
         is_separate: false,
         kind: fact.kind.clone(),
         parent: fact.parent.clone(),

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use pgmi_core::model::ddl::{SchemaObject, Script, Stage};
 use pgmi_core::model::error::{Error, Result, Warning};
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::SchemaOptions;
 use pgmi_core::model::sql::{self, pretty};
@@ -17,7 +18,7 @@ use rustc_hash::FxHashMap;
 use super::compare::{self, CopyStage, Subject};
 use super::plan::{PlanFacts, Planned, plan};
 use super::steps::{SchemaStep, StepMaker};
-use super::{catalog, code, dump, execute};
+use super::{catalog, code, dump, execute, left_out};
 use crate::pg::default_privileges::Exchange;
 use crate::pg::{Begin, Connection, Server};
 use crate::source::{self, DdlCounter, Snapshot};
@@ -28,6 +29,7 @@ pub struct SchemaCopy<'a> {
     pub source: &'a Server,
     pub slot: &'a str,
     pub options: SchemaOptions,
+    pub exclusions: &'a Exclusions,
     pub records: &'a [TableRecord],
     /// The slot's own, if it has just been made.
     pub snapshot: Option<&'a Snapshot>,
@@ -81,7 +83,9 @@ impl SchemaCopy<'_> {
     /// It changes nothing. With a snapshot, `catalog` is left inside it.
     pub fn plan(&self, catalog: &mut Connection, target: &mut Connection) -> Result<SchemaPlan> {
         code::check_tables(self.records, self.options, catalog, target)?;
-        let entries = dump::dump(self.source, catalog, self.snapshot)?;
+        let unreadable = left_out::arguments(self.exclusions, catalog)?;
+        let mut entries = dump::dump(self.source, catalog, self.snapshot, &unreadable)?;
+        left_out::remove(&mut entries, self.exclusions, catalog)?;
         code::check_constants(&entries, catalog, target)?;
         let catalogs: BTreeSet<u32> =
             entries.iter().filter_map(|entry| Some(entry.address?.0)).collect();
@@ -190,7 +194,7 @@ impl SchemaCopy<'_> {
             let (stage, sql) = match carry {
                 CopyStage::First(sql) => (Stage::BeforeRows, sql),
                 CopyStage::Last(sql) => (Stage::CaughtUp, sql),
-                CopyStage::Nothing | CopyStage::ToAll { .. } | CopyStage::AtCutover(_) => continue,
+                CopyStage::Nothing | CopyStage::ToAll { .. } | CopyStage::AtCutover => continue,
                 CopyStage::LeftToUser => {
                     warnings.push(Warning {
                         what: format!("{} stays behind", difference.object),

@@ -77,6 +77,7 @@ pub fn dump(
     source: &Server,
     catalog: &mut Connection,
     snapshot: Option<&Snapshot>,
+    arguments: &[String],
 ) -> Result<Vec<ArchiveEntry>> {
     let program = find_pg_dump(catalog.capabilities())?;
     let mut attempts = 0;
@@ -98,6 +99,7 @@ pub fn dump(
             .arg(format!("--encoding={encoding}"))
             .arg(format!("--exclude-schema={STATE_SCHEMA}"))
             .arg(format!("--exclude-schema={CAPTURE_SCHEMA}"))
+            .args(arguments)
             .args(snapshot.map(|snapshot| format!("--snapshot={}", snapshot.name)));
         command
     };

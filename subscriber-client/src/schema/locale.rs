@@ -9,6 +9,12 @@ use serde::Deserialize;
 use crate::pg::Connection;
 
 const DEFAULT: &str = "pg_catalog.\"default\"";
+/// A query for the options of CREATE DATABASE that give the encoding and the locale of the row `d` of `pg_database`.
+pub const CREATION: &str = "SELECT concat( \
+    format('TEMPLATE template0 ENCODING %L LC_COLLATE %L LC_CTYPE %L', pg_encoding_to_char(d.encoding), d.datcollate, d.datctype), \
+    CASE all_columns->>'datlocprovider' WHEN 'i' THEN ' LOCALE_PROVIDER icu ICU_LOCALE ' WHEN 'b' THEN ' LOCALE_PROVIDER builtin BUILTIN_LOCALE ' END \
+        || quote_literal(coalesce(all_columns->>'datlocale', all_columns->>'daticulocale')), \
+    ' ICU_RULES ' || quote_literal(all_columns->>'daticurules')) FROM to_jsonb(d) AS all_columns";
 /// Latin, Greek and Cyrillic letters end here.
 const LAST_SAMPLE: u32 = 0x45f;
 
@@ -91,12 +97,11 @@ fn encoding_risk(source: &str, target: &str) -> Option<&'static str> {
 
 /// The clauses of CREATE DATABASE. The names of their columns differ between versions.
 fn options_of(source: &mut Connection) -> Result<String> {
-    let query = "SELECT concat( \
-            format('TEMPLATE template0 ENCODING %L LC_COLLATE %L LC_CTYPE %L', pg_encoding_to_char(encoding), datcollate, datctype), \
-            CASE all_columns->>'datlocprovider' WHEN 'i' THEN ' LOCALE_PROVIDER icu ICU_LOCALE ' WHEN 'b' THEN ' LOCALE_PROVIDER builtin BUILTIN_LOCALE ' END \
-                || quote_literal(coalesce(all_columns->>'datlocale', all_columns->>'daticulocale'))) \
-         FROM pg_database d, to_jsonb(d) AS all_columns WHERE datname = current_database()";
-    source.query(query)?.get(0)
+    source
+        .query(&format!(
+            "SELECT ({CREATION}) FROM pg_database d WHERE datname = current_database()"
+        ))?
+        .get(0)
 }
 
 /// `None` if the server lacks the collation, or cannot use it so.

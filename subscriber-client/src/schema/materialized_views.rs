@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result, SqlState};
-use pgmi_core::model::name_map::NameMap;
+use pgmi_core::model::options::SubscriptionOptions;
 use pgmi_core::model::settings::{self, Scope};
 use pgmi_core::model::sql::TableName;
 use pgmi_core::sql::refusal_of_author;
@@ -34,7 +34,7 @@ pub struct Refreshed {
 /// Refreshes those that are populated on the source. One that they read, and that has been emptied there since, is
 /// filled for them and then emptied again. A dry run does all in one transaction, and rolls that back.
 pub fn refresh_all(
-    map: &NameMap,
+    SubscriptionOptions { map, exclusions, .. }: &SubscriptionOptions,
     is_dry_run: bool,
     source: &mut Connection,
     target: &mut Connection,
@@ -42,7 +42,8 @@ pub fn refresh_all(
 ) -> Result<Refreshed> {
     let found: Vec<View> = source.select(&format!(
         include_str!("materialized_views.sql"),
-        name = TableName::as_json("view")
+        name = TableName::as_json("view"),
+        is_excluded = exclusions.has_relation("oid")
     ))?;
     let names = |is_wanted: fn(&View) -> bool| -> Vec<String> {
         found

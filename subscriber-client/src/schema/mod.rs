@@ -24,6 +24,7 @@ mod dump_proxy;
 pub mod execute;
 mod explain;
 pub mod facts;
+mod left_out;
 pub mod locale;
 pub mod materialized_views;
 pub mod mismatch;

@@ -1,6 +1,7 @@
 -- Names each user object in some catalogs in a way that holds across servers. A table has one primary
 -- key, whatever it is called. For code that would act on replicated rows, it also gives the statement
--- that keeps it from doing so, and the one that gives it its true state.
+-- that keeps it from doing so, and the one that gives it its true state. A table whose replica identity
+-- pgmi has changed gets the statement that undoes that in place of the first.
 SELECT o.catalog::int8, o.oid::int8, owner.relid::int8 AS table,
     ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(owner.relid) WHERE relid <> owner.relid) AS ancestors,
     coalesce(
@@ -10,7 +11,9 @@ SELECT o.catalog::int8, o.oid::int8, owner.relid::int8 AS table,
         (SELECT concat(trftype::regtype, ' ', lanname) FROM pg_transform t JOIN pg_language l ON l.oid = trflang
          WHERE o.catalog = t.tableoid AND t.oid = o.oid),
         (pg_identify_object(o.catalog, o.oid, 0)).identity) AS identity,
-    CASE WHEN fires_early THEN format(alter_state, CASE state WHEN 'A' THEN quiet ELSE 'DISABLE' END) END AS suspend,
+    CASE WHEN fires_early THEN format(alter_state, CASE state WHEN 'A' THEN quiet ELSE 'DISABLE' END) WHEN o.catalog = 'pg_class'::regclass THEN (
+        SELECT format('ALTER TABLE ONLY %s REPLICA IDENTITY %s;', id::regclass, former) FROM ({given_full}) AS given
+        JOIN pg_class c ON c.oid = id WHERE id = o.oid AND relreplident = 'f' LIMIT 1) END AS suspend,
     CASE WHEN fires_early OR is_inherited THEN format(alter_state, CASE state
         WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA' WHEN 'O' THEN 'ENABLE' ELSE 'DISABLE' END) END AS resume
 FROM ({rows}) AS o (catalog, oid)

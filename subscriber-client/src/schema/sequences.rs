@@ -5,6 +5,7 @@
 
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result, SqlState};
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::name_map::NameMap;
 use pgmi_core::model::options::SubscriptionOptions;
 use pgmi_core::model::query::Json;
@@ -56,6 +57,7 @@ struct TargetSequence {
 
 /// It remembers what it has copied, so a second time it sets only the sequences that have moved.
 pub struct Copier {
+    exclusions: Exclusions,
     map: NameMap,
     /// The target was behind a fence, so nobody has used its sequences.
     is_way_back: bool,
@@ -67,7 +69,13 @@ pub struct Copier {
 impl Copier {
     pub fn new(options: &SubscriptionOptions, is_dry_run: bool) -> Self {
         let is_way_back = options.schema.is_way_back;
-        Self { map: options.map.clone(), is_way_back, is_dry_run, copied: FxHashMap::default() }
+        Self {
+            exclusions: options.exclusions.clone(),
+            map: options.map.clone(),
+            is_way_back,
+            is_dry_run,
+            copied: FxHashMap::default(),
+        }
     }
 
     pub fn copy(&mut self, source: &mut Connection, target: &mut Connection) -> Result<Copied> {
@@ -76,7 +84,8 @@ impl Copier {
              FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid \
              LEFT JOIN (pg_depend d JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid) \
              ON classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = classid AND deptype IN ('a', 'i') \
-             WHERE relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') ORDER BY c.oid::regclass::text", TableName::as_json("c.oid"), TableName::as_json("attrelid")),
+             WHERE relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') AND NOT {} \
+             ORDER BY c.oid::regclass::text", TableName::as_json("c.oid"), TableName::as_json("attrelid"), self.exclusions.has_relation("c.oid")),
         )?;
         let mut moved = Vec::new();
         for chunk in sequences.chunks(SEQUENCES_PER_QUERY) {

@@ -12,7 +12,7 @@ use super::archive::ArchiveEntry;
 use super::catalog::{Object, PG_CLASS, PG_CONSTRAINT, ReadingCheck};
 use super::column_versions;
 use crate::pg::default_privileges::Exchange;
-use crate::source::{PLUGIN, fence, way_back};
+use crate::source::{PLUGIN, fence, own_publication};
 
 /// These have a role's name in the dump, and no ALTER ... OWNER.
 const OWNERLESS: [&str; 6] = ["INDEX", "TRIGGER", "RULE", "POLICY", "USER MAPPING", "EXTENSION"];
@@ -85,7 +85,8 @@ fn is_left_out(entry: &ArchiveEntry) -> bool {
         || subject == format!("EXTENSION {PLUGIN}")
         || subject.starts_with("FUNCTION pgmi_export(")
         || subject.strip_prefix("EVENT TRIGGER ").is_some_and(|name| {
-            name.starts_with(captured::TRIGGER_PREFIX) || name.starts_with(way_back::TRIGGER_PREFIX)
+            name.starts_with(captured::TRIGGER_PREFIX)
+                || name.starts_with(own_publication::TRIGGER_PREFIX)
         })
         || entry.kind == "TRIGGER"
             && entry

@@ -44,9 +44,11 @@ struct Trial {
     doubtful: Option<Vec<usize>>,
 }
 
+/// Each transaction begins with the statements of `prelude` that can run.
 /// `check_tables` is called inside each transaction, once its objects exist.
 pub fn try_plan(
     plan: &SchemaPlan,
+    prelude: &[String],
     target: &mut Connection,
     mut check_tables: impl FnMut(&mut Connection) -> Result<()>,
 ) -> Result<Vec<TrialFailure>> {
@@ -72,6 +74,9 @@ pub fn try_plan(
         }
         let mut target = begin(target)?;
         target.execute("SET LOCAL lock_timeout = '1s'; SET LOCAL client_min_messages = error")?;
+        for statements in prelude {
+            drop(attempt(&mut target, statements)?);
+        }
         let mut lacking: FxHashSet<u32> = FxHashSet::default();
         for (at, step) in slice.into_iter().map(|at| (at, &steps[at])) {
             if step.dependencies.iter().any(|id| lacking.contains(id))

@@ -13,7 +13,8 @@ use serde::Deserialize;
 
 use super::description::SourceTable;
 use super::published_tables::PublishedTables;
-use super::publishing::Needs;
+use super::publishing::{HAS_VIRTUAL_COLUMN, Needs};
+use super::replica_identity::HAS_KEY;
 use crate::pg::Connection;
 
 const MAX_NAMED: usize = 20;
@@ -32,15 +33,50 @@ pub struct Leftovers {
     pub empty_tables: Vec<(SourceOid, LeftBehind)>,
 }
 
+/// A table that is not published.
 #[derive(Deserialize)]
-struct OtherTable {
-    oid: SourceOid,
-    name: TableName,
-    is_unlogged: bool,
+pub struct OtherTable {
+    pub oid: SourceOid,
+    pub name: TableName,
+    pub is_unlogged: bool,
     has_blocks: bool,
-    may_read: bool,
+    pub may_read: bool,
     /// For an extension's table, the WHERE clause for the rows that are the user's.
-    condition: String,
+    pub condition: String,
+}
+
+/// A condition on a row `c` of `pg_class`, that no publication can send the table, and that pgmi moves it beside the stream.
+pub fn is_unstreamed(options: &SubscriptionOptions) -> String {
+    format!(
+        "CASE relpersistence WHEN 'u' THEN {} ELSE {} AND ({HAS_VIRTUAL_COLUMN} AND NOT {HAS_KEY} \
+             OR EXISTS (SELECT FROM pg_extension WHERE extcondition[array_position(extconfig, c.oid)] <> '')) END",
+        options.moves(LeftBehind::Unlogged),
+        options.moves(LeftBehind::Unpublished)
+    )
+}
+
+/// The query for the tables that meet this condition, but for those that are `moved` or no part of the subscription.
+fn other_tables(
+    condition: &str,
+    mut moved: Vec<SourceOid>,
+    options: &SubscriptionOptions,
+) -> Query<'static> {
+    moved.extend(options.way_back.iter().flat_map(|way_back| &way_back.own_tables));
+    let is_excluded = options.exclusions.has_relation("c.oid");
+    let query =
+        format!("{} AND {condition} AND NOT {is_excluded}", include_str!("other_tables.sql"));
+    bind!(query, moved, STATE_SCHEMA, STATE_TABLES.as_slice())
+}
+
+/// The tables that meet `is_unstreamed`.
+pub fn unstreamed_tables(
+    source: &mut Connection,
+    options: &SubscriptionOptions,
+) -> Result<Vec<OtherTable>> {
+    if options.part_of.is_none() {
+        return Ok(Vec::new());
+    }
+    source.select(other_tables(&is_unstreamed(options), Vec::new(), options))
 }
 
 impl Leftovers {
@@ -49,14 +85,14 @@ impl Leftovers {
         published: &PublishedTables,
         options: &SubscriptionOptions,
     ) -> Result<Self> {
-        let own = options.way_back.iter().flat_map(|way_back| way_back.own_tables.iter().copied());
-        let moved: Vec<SourceOid> =
-            published.tables.iter().flat_map(|table| table.fingerprint.oids()).chain(own).collect();
-        let others =
-            bind!(include_str!("other_tables.sql"), moved, STATE_SCHEMA, STATE_TABLES.as_slice());
+        let moved = published.tables.iter().flat_map(|table| table.fingerprint.oids()).collect();
+        let others = other_tables(&format!("NOT {}", is_unstreamed(options)), moved, options);
         let replies = source.run_all([
             others.rows_as_json(),
-            "SELECT count(*) FROM pg_largeobject_metadata".into(),
+            bind!(
+                "SELECT count(*) FROM pg_largeobject_metadata WHERE NOT $1",
+                options.moves(LeftBehind::LargeObjects)
+            ),
         ])?;
         let [others, large_objects] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
@@ -140,7 +176,7 @@ impl Leftovers {
         data.extend((large_objects > 0).then(|| Leftover {
             kind: LeftBehind::LargeObjects,
             what: format!("{large_objects} large object(s)"),
-            fix: "move them yourself once writes have stopped, with pg_dump --data-only --blobs --exclude-table-data='*.*'".into(),
+            fix: "pgmi migrate moves them. Or move them yourself once writes have stopped, with pg_dump --data-only --blobs --exclude-table-data='*.*'".into(),
         }));
         let kind = |table: &OtherTable| {
             if table.is_unlogged { LeftBehind::Unlogged } else { LeftBehind::Unpublished }
@@ -201,16 +237,13 @@ fn split_by_rows(
 }
 
 /// The source's own publications and subscriptions. They hold no data, so they stop no cutover.
-pub fn replication_objects(
-    source: &mut Connection,
-    published: &PublishedTables,
-) -> Result<Vec<Warning>> {
+pub fn replication_objects(source: &mut Connection, followed: &[String]) -> Result<Vec<Warning>> {
     let publications: Vec<String> = source.column(bind!(
         format!(
             "SELECT quote_ident(pubname) FROM pg_publication WHERE pubname <> ALL ($1) AND NOT {IS_PUBLICATION} \
-             AND NOT starts_with(pubname, 'pgmi_slot_') ORDER BY 1"
+             AND pubname !~ '^pgmi_(slot|had)_' ORDER BY 1"
         ),
-        published.publications
+        followed
     ))?;
     let subscriptions: Vec<String> = source.column(
         "SELECT quote_ident(subname) FROM pg_subscription \

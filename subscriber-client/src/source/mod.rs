@@ -17,12 +17,15 @@
 mod change_stream;
 mod ddl_counter;
 mod description;
+pub mod exclusions;
+pub mod extension;
 pub mod fence;
 mod identity;
 mod info;
 pub mod leftovers;
 mod object_names;
 pub mod other_subscribers;
+pub mod own_publication;
 mod pacing;
 mod partition_keys;
 mod pgoutput;
@@ -41,7 +44,6 @@ pub mod slot_owner;
 mod snapshot;
 mod stream_request;
 mod walsender;
-pub mod way_back;
 
 use pgmi_core::model::options::Plugin;
 

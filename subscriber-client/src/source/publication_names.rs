@@ -46,8 +46,9 @@ pub fn as_typed(arguments: &[String], existing: &[String]) -> Vec<String> {
 
 /// pgmi's own publications are no choice for the user.
 fn of_users(existing: &[String]) -> Vec<String> {
-    let is_own =
-        |name: &String| ["pgmi_slot_", "pgmi_ddl_"].iter().any(|prefix| name.starts_with(prefix));
+    let is_own = |name: &String| {
+        ["pgmi_slot_", "pgmi_ddl_", "pgmi_had_"].iter().any(|prefix| name.starts_with(prefix))
+    };
     existing.iter().filter(|name| !is_own(name)).cloned().collect()
 }
 

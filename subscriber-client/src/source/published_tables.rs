@@ -6,6 +6,7 @@ use std::sync::Arc;
 use pgmi_core::bind;
 use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::SubscriptionOptions;
 use pgmi_core::model::query::Query;
@@ -34,6 +35,7 @@ pub const HASHES_ENUM: &str = "(c.relkind = 'p' AND EXISTS ( \
 pub struct PublishedTables {
     pub publications: Vec<String>,
     enum_hash_via_root: bool,
+    exclusions: Exclusions,
     /// In the order of their names.
     pub tables: Vec<Arc<SourceTable>>,
     pub types: Types,
@@ -54,9 +56,13 @@ impl PublishedTables {
     }
 
     fn empty(options: &SubscriptionOptions) -> Self {
-        let publications = as_in_sql(&options.publications);
-        let enum_hash_via_root = options.enum_hash_via_root;
-        Self { publications, enum_hash_via_root, tables: Vec::new(), types: Types::default() }
+        Self {
+            publications: as_in_sql(&options.publications),
+            enum_hash_via_root: options.enum_hash_via_root,
+            exclusions: options.exclusions.clone(),
+            tables: Vec::new(),
+            types: Types::default(),
+        }
     }
 
     /// The publications that `arguments` name, unless one of them is an exact name.
@@ -172,7 +178,13 @@ impl PublishedTables {
         let publications = self.publications.clone();
         Ok((
             existing.json()?,
-            Self { publications, tables, types, enum_hash_via_root: self.enum_hash_via_root },
+            Self {
+                publications,
+                tables,
+                types,
+                enum_hash_via_root: self.enum_hash_via_root,
+                exclusions: self.exclusions.clone(),
+            },
         ))
     }
 
@@ -243,6 +255,7 @@ impl PublishedTables {
             stored_generated =
                 if source.publishes_generated_columns { "pubgencols = 's'" } else { "false" },
             schemas = schema_memberships(source),
+            is_excluded = self.exclusions.has_relation("c.oid"),
             filter_and_list = if source.has_publication_filters {
                 "prqual::text, prattrs::int2[]"
             } else {

@@ -70,7 +70,7 @@ WITH RECURSIVE publication AS MATERIALIZED (
         FROM pg_class WHERE oid = relid OFFSET 0
     ) AS c
     WHERE (relkind = 'r' OR is_via_root) AND NOT (nspname = {state_schema} AND relname = ANY ({state_tables}))
-        AND (nspname, relname) <> ('pgmi_ddl', 'log')
+        AND (nspname, relname) <> ('pgmi_ddl', 'log') AND NOT {is_excluded}
         -- pg_repack makes and drops these while it rebuilds a table.
         AND NOT (nspname = 'repack' AND relname ~ '^(log|table)_\d+$')
 ), user_types AS MATERIALIZED (

@@ -31,6 +31,12 @@ pub(super) enum LockKind {
     CutoverSource,
     /// Shared by the connections that prefetch.
     Prefetch,
+    /// Held by the one `pgmi migrate` of a move.
+    Move,
+    /// As `Cutover`, for a whole move.
+    MoveCutover,
+    /// Held by the one connection that writes what the stream does not carry.
+    Unstreamed,
 }
 
 impl LockKind {

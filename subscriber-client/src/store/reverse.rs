@@ -6,13 +6,17 @@ use super::cutover::Phase;
 use super::subscription::SubscriptionRow;
 use crate::pg::Connection;
 use crate::source::SourceInfo;
-use crate::source::way_back::Publication;
+use crate::source::own_publication::Publication;
 
 const SUFFIX: &str = "_reverse";
 
 /// The name of the way back's slot, which its publication has too.
 pub fn name(slot: &str) -> String {
     format!("{slot}{SUFFIX}")
+}
+
+pub fn is_name(slot: &str) -> bool {
+    slot.ends_with(SUFFIX)
 }
 
 pub fn publication(slot: &str) -> Publication {

@@ -16,7 +16,8 @@ const CREATE: &str = concat!(
     include_str!("create.sql"),
     include_str!("create_syncs.sql"),
     include_str!("create_row_counts.sql"),
-    include_str!("create_activity.sql")
+    include_str!("create_activity.sql"),
+    include_str!("create_moves.sql")
 );
 /// The version of the target's state tables, if it has any. Fails if a newer release made them.
 pub fn version(target: &mut Connection) -> Result<Option<usize>> {
@@ -153,7 +154,7 @@ pub fn migrate(target: &mut Connection) -> Result<()> {
     target.commit()
 }
 
-/// Forgets one subscription. The tables go with the last one, and so does an empty schema.
+/// Forgets one subscription, or one move. The tables go with the last one, and so does an empty schema.
 pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
     let mut target = target.begin()?;
     lock(&mut target)?;
@@ -165,7 +166,7 @@ pub fn remove(target: &mut Connection, slot: &str) -> Result<()> {
             if *table == "queue" { queue::with_fix_for_damage(error) } else { error }
         })?;
     }
-    if target.holds("NOT EXISTS (SELECT FROM pgmi.subscription)")? {
+    if target.holds("NOT EXISTS (SELECT FROM pgmi.subscription UNION ALL SELECT FROM pgmi.move)")? {
         target.execute_without_event_triggers(&format!(
             "DROP TABLE {}; {}",
             sql::list(tables.iter().map(|table| format!("pgmi.{table}"))),

@@ -12,13 +12,14 @@ use super::coordinator::{AttemptEnd, Coordinator};
 use super::setup::{Role, Setup};
 use super::start;
 use crate::apply::SpoolDir;
-use crate::pg::{Backoff, Connection, Decision, Endpoints, Interrupt, Server, Task, given_up};
+use crate::pg::{
+    Backoff, Connection, Decision, Endpoints, Interrupt, MAX_DELAY, Server, Task, given_up,
+};
 use crate::relay::RelayCommand;
 use crate::schema::server::roles;
 use crate::store::{SubscriptionLock, SubscriptionRow, prepared, queue};
 use crate::telemetry::Metrics;
 
-pub const MAX_DELAY: Duration = Duration::from_secs(5);
 /// It has to cover a new connection to a distant target.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(4);
 

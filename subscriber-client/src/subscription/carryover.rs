@@ -13,6 +13,7 @@ use super::setup::Setup;
 use crate::copy::TableSyncs;
 use crate::pg::{Connection, Endpoints, Task};
 use crate::preflight::Inspection;
+use crate::source::exclusions;
 use crate::store::{SubscriptionLock, SubscriptionRow, TargetSession};
 
 /// An attempt that lasts this long counts as having worked.
@@ -63,6 +64,10 @@ impl Carryover {
             }));
         }
         Ok(())
+    }
+
+    pub fn resolve_exclusions(&mut self, source: &mut Connection) -> Result<()> {
+        exclusions::resolve(&mut self.options.subscription, source)
     }
 
     /// Sets the publications that the stream names only up to a point.

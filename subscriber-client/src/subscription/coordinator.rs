@@ -93,7 +93,7 @@ pub(super) struct Coordinator<'a> {
     may_have_queued: bool,
     /// Since when a partition has been half detached.
     detaching_since: Option<Instant>,
-    /// Only a way back searches.
+    /// Only a subscription that keeps its own publication searches.
     search_for_new_tables: Every,
 }
 
@@ -147,7 +147,11 @@ impl<'a> Coordinator<'a> {
         let schema_lsn = started.schema_lsn.unwrap_or_default();
         let ddl_log = started.ddl_log.map(|log| DdlLog { log, from: schema_lsn });
         let mut relations = RelationMap::new(catalog_reader, started.catalog, &endpoints.source)
-            .for_stream(carryover.stream_options(), ddl_log);
+            .for_stream(
+                carryover.stream_options(),
+                ddl_log,
+                &carryover.options().subscription.exclusions,
+            );
         relations.set_tables(registry.tables());
         let options = carryover.options().clone();
         let syncs = match carryover.take_syncs() {
@@ -268,6 +272,7 @@ impl<'a> Coordinator<'a> {
                 start_line.take_if(|_| self.tables().is_listed() && !self.tables().awaits_copy())
             {
                 log::info!("{line}");
+                self.setup.metrics.has_copied.set(1);
             }
             self.comparisons.start_if_due(
                 self.registry.tables(),
@@ -410,13 +415,13 @@ impl<'a> Coordinator<'a> {
         })
     }
 
-    /// Returns whether a cutover has finished the subscription. It also keeps the publication of a way back up to date.
+    /// Returns whether a cutover has finished the subscription. It also keeps pgmi's own publication up to date.
     fn follow_cutover(&mut self) -> Result<bool> {
         if cutover::has_finished(&mut self.control, &self.session.slot)? {
             return Ok(true);
         }
         let options = &self.carryover.options().subscription;
-        if options.way_back.is_some() && self.search_for_new_tables.is_due() {
+        if options.keeps_publication() && self.search_for_new_tables.is_due() {
             self.monitor.with_source(|source| {
                 publish_new_tables(&self.setup.endpoints, options, source, &mut self.control)
             })?;

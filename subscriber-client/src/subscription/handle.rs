@@ -14,9 +14,9 @@ use pgmi_wire::Lsn;
 use pgmi_wire::internal::Compression;
 use rustc_hash::FxHashMap;
 
-use super::attempts::{MAX_DELAY, Subscription};
+use super::attempts::Subscription;
 use super::setup::Role;
-use crate::pg::{Connection, Endpoints, Every, Task, settle_workers};
+use crate::pg::{Connection, Endpoints, Every, MAX_DELAY, Task, settle_workers};
 use crate::source::{self, PublishedTables};
 use crate::store::{Holder, SubscriptionLock, SubscriptionRow, tables};
 use crate::telemetry::{Metrics, show_progress};

@@ -44,6 +44,7 @@ pub(super) fn run(
         source,
         slot,
         options: options.subscription.schema,
+        exclusions: &options.subscription.exclusions,
         records: tables.records(),
         snapshot,
         ddl_counter,

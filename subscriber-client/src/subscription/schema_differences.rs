@@ -79,7 +79,7 @@ pub fn for_way_back(
     client: &SubscriptionHandle,
     published: &PublishedTables,
 ) -> Result<BTreeSet<String>> {
-    let SubscriptionOptions { schema, map, .. } = &client.saved().options;
+    let SubscriptionOptions { schema, map, exclusions, .. } = &client.saved().options;
     let names: Vec<TableName> =
         published.tables.iter().map(|table| map.apply(&table.name).into_owned()).collect();
     let map = map.inverse(published.tables.iter().map(|table| &table.name));
@@ -87,7 +87,7 @@ pub fn for_way_back(
     let mut old = client.endpoints().source.connect()?;
     let mut new = client.endpoints().target.connect()?;
     old.silence_event_triggers()?;
-    let found = between((&mut new, &mut old), options, &map, &names)?;
+    let found = between((&mut new, &mut old), options, (&map, exclusions), &names)?;
     let of_servers = ServerComparison::of(&client.saved().options, &mut new, &mut old)?.differences;
     let of_servers = of_servers.into_iter().map(|difference| difference.what);
     Ok(found.into_iter().map(|difference| difference.what).chain(of_servers).collect())

@@ -112,6 +112,7 @@ fn start_with(
     if let Some(relay) = &setup.relay {
         relay.connect_as(&source);
     }
+    carryover.resolve_exclusions(&mut source)?;
     publish_new_tables(
         endpoints,
         &carryover.options().subscription,

@@ -3,6 +3,7 @@
 use pgmi_core::bind;
 use pgmi_core::model::ddl::Stage;
 use pgmi_core::model::error::Result;
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::lexer;
 use pgmi_core::model::name_map::NameMap;
 use pgmi_core::model::options::{SchemaOptions, SubscriptionOptions};
@@ -18,12 +19,27 @@ use crate::store::deferred;
 pub(super) fn between(
     (source, target): (&mut Connection, &mut Connection),
     options: SchemaOptions,
-    map: &NameMap,
+    (map, exclusions): (&NameMap, &Exclusions),
     tables: &[TableName],
 ) -> Result<Vec<Difference>> {
     if !map.is_empty() {
         return compare::differences_of_mapped(&Vec::from_iter(tables), map, source, target);
     }
+    let mut differences = unlike_in_database(options, source, target)?;
+    differences.extend(compare::differences(
+        Subject::Objects(exclusions),
+        options,
+        source,
+        target,
+    )?);
+    Ok(differences)
+}
+
+fn unlike_in_database(
+    options: SchemaOptions,
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<Vec<Difference>> {
     let mut differences = compare::differences(Subject::Database, options, source, target)?;
     // The target's database may have a setting in order to match the source's server.
     if differences.iter().any(|difference| difference.extra_setting().is_some()) {
@@ -35,15 +51,38 @@ pub(super) fn between(
             !both.is_some_and(|(setting, twin)| setting.is_like(twin))
         });
     }
-    differences.extend(compare::differences(Subject::Objects, options, source, target)?);
     Ok(differences)
+}
+
+/// Whether the last transaction of a cutover mends this difference. No event trigger sees a change to a database's
+/// properties. So one that pgmi has created gets them all again then, but keeps a setting that only it has.
+fn waits_for_cutover(difference: &Difference, options: &SubscriptionOptions) -> bool {
+    let is_made = options.part_of.as_ref().is_some_and(|part| part.is_made);
+    options.keeps_schema() && matches!(difference.carry, CopyStage::AtCutover)
+        || is_made && difference.is_of_database && difference.extra_setting().is_none()
+}
+
+/// The statements that give the target's database those of the source's properties which wait for the cutover.
+pub fn of_database(
+    options: &SubscriptionOptions,
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<Vec<String>> {
+    if !options.keeps_schema() && options.part_of.is_none() {
+        return Ok(Vec::new());
+    }
+    let differences = unlike_in_database(options.schema, source, target)?.into_iter();
+    Ok(differences
+        .filter(|own| waits_for_cutover(own, options))
+        .map(|own| own.statements)
+        .collect())
 }
 
 /// The differences, but for those that the subscription has made or accepted. `tables` are as for `between`.
 pub(super) fn unexpected(
     (source, target): (&mut Connection, &mut Connection),
     slot: &str,
-    options @ SubscriptionOptions { schema, map, way_back, .. }: &SubscriptionOptions,
+    options @ SubscriptionOptions { schema, map, way_back, exclusions, .. }: &SubscriptionOptions,
     tables: &[TableName],
 ) -> Result<Vec<Difference>> {
     target.silence_event_triggers()?;
@@ -59,11 +98,11 @@ pub(super) fn unexpected(
         .filter(|row| row.is_of(Stage::Cutover))
         .map(|row| bare(&row.script.sql))
         .collect();
-    let mut differences = between((source, target), *schema, map, tables)?;
+    let mut differences = between((source, target), *schema, (map, exclusions), tables)?;
     differences.retain(|difference| {
         let statements = bare(&difference.statements);
         let waits = waiting.iter().any(|script| script.contains(&statements))
-            || options.keeps_schema() && matches!(difference.carry, CopyStage::AtCutover(_));
+            || waits_for_cutover(difference, options);
         !waits
             && way_back
                 .as_ref()

@@ -56,11 +56,11 @@ struct WrongKey {
     line: String,
 }
 
-/// Prints a line for each table, and returns whether all are equal.
-pub fn compare_rows(client: &mut SubscriptionHandle, request: &VerifyRequest) -> Result<bool> {
+/// Prints a line for each table, and what to do about those that differ.
+pub fn compare_aloud(client: &mut SubscriptionHandle, request: &VerifyRequest) -> Result<Verdict> {
     let terminal = client.terminal().clone();
-    let Verdict { equal, lsn, tables, .. } =
-        compare(client, request, |table| terminal.suspend(|| table.print()))?;
+    let verdict = compare(client, request, |table| terminal.suspend(|| table.print()))?;
+    let Verdict { lsn, tables, .. } = &verdict;
     let count = |status: VerdictKind| tables.iter().filter(|table| table.status == status).count();
     let others = [
         (VerdictKind::Repaired, "repaired"),
@@ -91,7 +91,7 @@ pub fn compare_rows(client: &mut SubscriptionHandle, request: &VerifyRequest) ->
     if !to_copy.is_empty() {
         say(format!("to copy them again: pgmi resync {to_copy}"));
     }
-    Ok(equal)
+    Ok(verdict)
 }
 
 pub fn compare(

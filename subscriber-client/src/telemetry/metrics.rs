@@ -53,6 +53,8 @@ pub struct Metrics {
     pub prefetch_jobs: Gauge,
     pub schema_differences: Gauge,
     pub healthy: Gauge,
+    /// 1 from the moment that every table has had its first copy.
+    pub has_copied: Gauge,
     pub lag_bytes: PositionGauge,
     lag_seconds: [Gauge<f64, AtomicU64>; 2],
     lag: Arc<Mutex<Lag>>,

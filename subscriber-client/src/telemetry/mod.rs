@@ -7,6 +7,7 @@
 mod failpoint;
 mod http;
 mod metrics;
+mod metrics_list;
 mod moment;
 mod observations;
 mod output;
@@ -18,15 +19,16 @@ use std::io::Write;
 use indicatif::MultiProgress;
 use log::{Level, LevelFilter};
 
-use crate::pg::read_only;
+use crate::pg::{label, read_only};
 
 pub use self::failpoint::{crash_point, is_forced};
 pub use self::http::serve_metrics;
 pub use self::metrics::Metrics;
+pub use self::metrics_list::{ListedMetrics, MetricsList};
 pub use self::moment::Moment;
 pub use self::observations::{Observations, SourceReading};
 pub use self::output::{say, say_servers};
-pub use self::progress::{show_progress, summary};
+pub use self::progress::{show_progress, show_progress_of_move, summary};
 pub use self::sync_meters::{Amount, SyncMeter};
 
 /// Sends logs to standard error, above the progress bar if there is one.
@@ -42,7 +44,7 @@ pub fn start_logging() -> MultiProgress {
                 _ => "",
             };
             let message = read_only::adapt_fixes(record.args().to_string());
-            writeln!(out, "{} {level}{message}", out.timestamp_seconds())
+            writeln!(out, "{} {level}{}{message}", out.timestamp_seconds(), label::prefix())
         })
         .build();
     let terminal = MultiProgress::new();

@@ -7,6 +7,7 @@ use indicatif::{
 };
 
 use super::metrics::Metrics;
+use super::metrics_list::{ListedMetrics, MetricsList};
 use crate::pg::{Every, Interrupt, Task};
 
 const REDRAW: Duration = Duration::from_millis(200);
@@ -110,27 +111,71 @@ pub fn show_progress(metrics: &Metrics, terminal: &MultiProgress) -> Task<()> {
     })
 }
 
+/// As `show_progress`, with one line for all the databases of a move.
+pub fn show_progress_of_move(list: &MetricsList, terminal: &MultiProgress) -> Task<()> {
+    let list = list.clone();
+    let terminal = terminal.clone();
+    Task::spawn(&Interrupt::default(), move |interrupt| {
+        let bar = terminal.add(ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear));
+        bar.set_style(
+            ProgressStyle::with_template("{spinner} {wide_msg}")
+                .unwrap_or(ProgressStyle::default_spinner()),
+        );
+        let mut line = Every::new(BETWEEN_LINES);
+        let mut logged = String::new();
+        loop {
+            interrupt.sleep(REDRAW)?;
+            let (text, lag) = of_move(&list.get());
+            bar.set_message(format!("{text}; {} behind", HumanBytes(lag)));
+            if terminal.is_hidden() && line.is_due() && text != logged {
+                log::info!("{}", bar.message());
+                logged = text;
+            }
+        }
+    })
+}
+
+/// Also returns the largest lag in bytes.
+fn of_move(all: &[ListedMetrics]) -> (String, u64) {
+    let metrics = || all.iter().map(|own| &own.metrics);
+    let streaming = metrics().filter(|own| own.has_copied.get() == 1 && own.healthy.get() == 1);
+    let rows = HumanCount(metrics().map(|own| own.received_rows.get()).sum());
+    let copies = all.iter().filter_map(|own| {
+        let (_, total) = own.metrics.syncs.total()?;
+        Some(format!("; {}: {total}", own.database))
+    });
+    let text =
+        format!("{} of {} database(s) stream, {rows} rows so far", streaming.count(), all.len());
+    (
+        text + &copies.collect::<String>(),
+        metrics().map(|own| own.lag_bytes.get()).max().unwrap_or(0),
+    )
+}
+
 /// What a run did, for its last lines.
-pub fn summary(metrics: &Metrics, elapsed: Duration) -> String {
-    let rows = metrics.row_bytes.get();
-    let wire = metrics.wire_bytes.get();
+pub fn summary(list: &MetricsList, elapsed: Duration) -> String {
+    let all = list.get();
+    let sum =
+        |figure: fn(&Metrics) -> u64| -> u64 { all.iter().map(|own| figure(&own.metrics)).sum() };
+    let rows = sum(|own| own.row_bytes.get());
+    let wire = sum(|own| own.wire_bytes.get());
     let mut text = format!(
         "copied {} rows and applied {} rows of {} transactions in {:.1} s\n\
          {} of rows crossed the link as {}: {} saved",
-        HumanCount(metrics.copied_rows.get()),
-        HumanCount(metrics.applied_rows()),
-        HumanCount(metrics.transactions.get()),
+        HumanCount(sum(|own| own.copied_rows.get())),
+        HumanCount(sum(Metrics::applied_rows)),
+        HumanCount(sum(|own| own.transactions.get())),
         elapsed.as_secs_f64(),
         HumanBytes(rows),
         HumanBytes(wire),
         HumanBytes(rows.saturating_sub(wire)),
     );
-    for (counter, what) in [
-        (&metrics.conflicts, "conflicts resolved"),
-        (&metrics.missing_rows, "updates or deletes found no row"),
+    for (count, what) in [
+        (sum(|own| own.conflicts.get()), "conflicts resolved"),
+        (sum(|own| own.missing_rows.get()), "updates or deletes found no row"),
     ] {
-        if counter.get() > 0 {
-            text += &format!("\n{} {what}", HumanCount(counter.get()));
+        if count > 0 {
+            text += &format!("\n{} {what}", HumanCount(count));
         }
     }
     text

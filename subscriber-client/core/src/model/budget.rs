@@ -35,6 +35,27 @@ impl Default for Budget {
     }
 }
 
+impl Budget {
+    /// The part of it for a database that has this `fraction` of a move's bytes.
+    pub fn share(self, fraction: f64) -> Self {
+        // A few databases may each have all that one could use.
+        const WHOLE_SHARES: f64 = 4.0;
+        const LEAST_BYTES: usize = 1 << 20;
+        let of_memory = |bytes: usize| {
+            ((bytes as f64 * (fraction * WHOLE_SHARES).min(1.0)) as usize).max(LEAST_BYTES)
+        };
+        Self {
+            apply_jobs: self.apply_jobs,
+            prefetch_jobs: (self.prefetch_jobs as f64 * fraction.min(1.0)) as usize,
+            prefetch_bytes: of_memory(self.prefetch_bytes),
+            copy_groups: ((self.copy_groups as f64 * fraction.min(1.0)).round() as usize).max(1),
+            write_set_bytes: of_memory(self.write_set_bytes),
+            commit_group_bytes: of_memory(self.commit_group_bytes as usize) as u64,
+            queue_bytes: of_memory(self.queue_bytes),
+        }
+    }
+}
+
 /// How many of a server's `free` connections pgmi takes for speed alone. It leaves the others half, and at least five.
 pub fn share_of_connections(free: usize) -> usize {
     (free / 2).min(free.saturating_sub(5))
@@ -72,6 +93,19 @@ pub fn copy_jobs(servers: [ServerRoom; 2]) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn databases_share_a_budget_by_their_sizes() {
+        for (fraction, prefetch_jobs, megabytes) in
+            [(1.0, 32, 16), (0.25, 8, 16), (0.125, 4, 8), (0.001, 0, 1)]
+        {
+            let share = Budget::default().share(fraction);
+            assert_eq!(
+                (share.prefetch_jobs, share.write_set_bytes >> 20),
+                (prefetch_jobs, megabytes)
+            );
+        }
+    }
 
     #[test]
     fn connections_are_left_to_others() {

@@ -10,6 +10,8 @@ pub struct Capabilities {
     major: MajorVersion,
     /// A publication can have a row filter, a column list and whole schemas.
     pub has_publication_filters: bool,
+    /// A database can take its locale from another library than libc.
+    pub has_locale_providers: bool,
     /// A unique index can treat NULLs as equal.
     pub has_nulls_not_distinct: bool,
     /// A superuser can grant the right to set a parameter.
@@ -18,6 +20,9 @@ pub struct Capabilities {
     pub gives_public_schema_to_database_owner: bool,
     /// The right to SET ROLE is granted apart from membership.
     pub has_set_role_option: bool,
+    /// A read-only transaction may not write to a large object.
+    pub has_read_only_large_objects: bool,
+
     /// A logical slot can be read while the server is in recovery.
     pub decodes_on_standby: bool,
     /// Standbys can keep a logical slot in step.
@@ -38,10 +43,13 @@ impl Capabilities {
         Self {
             major: MajorVersion(major),
             has_publication_filters: major >= 15,
+            has_locale_providers: major >= 15,
             has_nulls_not_distinct: major >= 15,
             has_parameter_grants: major >= 15,
             gives_public_schema_to_database_owner: major >= 15,
             has_set_role_option: major >= 16,
+            has_read_only_large_objects: major >= 16,
+
             decodes_on_standby: major >= 16,
             has_failover_slots: major >= 17,
             has_infinite_intervals: major >= 17,

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
 use super::error::{Error, Result};
+use super::exclusions::{ExcludedPatterns, Exclusions};
 use super::name_map::NameMap;
 use super::oid::SourceOid;
 use super::sql::TableName;
@@ -104,6 +105,22 @@ pub struct WayBack {
     pub own_tables: Vec<SourceOid>,
     /// The differences between the schemas, which do not stop a rollback either.
     pub differences: BTreeSet<String>,
+    /// The kinds of data that the cutover did not move. The old server's data of such a kind is not pgmi's to replace.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub left_behind: Vec<LeftBehind>,
+}
+
+/// A subscription that `pgmi migrate` has made. It keeps its own publication, and moves what the stream does not carry.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PartOfMove {
+    /// The move's name.
+    pub slot: String,
+    /// The target's database that has the move's row.
+    pub home: String,
+    /// pgmi has created this database, so it gives it all the properties of the source's.
+    pub is_made: bool,
+    pub leave_behind: Vec<LeftBehind>,
 }
 
 /// The target stores these, so that another command can stand in for the last `run`.
@@ -138,6 +155,13 @@ pub struct SubscriptionOptions {
     pub former_publications: Vec<PublicationLimit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub way_back: Option<WayBack>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_of: Option<PartOfMove>,
+    #[serde(skip_serializing_if = "Exclusions::is_empty")]
+    pub exclusions: Exclusions,
+    /// If there are any, they replace the `exclusions` once the source has been asked what they mean.
+    #[serde(skip)]
+    pub excluded_patterns: ExcludedPatterns,
     /// What the cutover that finished the subscription was allowed to leave. Release 0.2 did not ask.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub left_behind: Option<Vec<LeftBehind>>,
@@ -156,6 +180,22 @@ impl SubscriptionOptions {
         self.copy_schema || self.ddl
     }
 
+    /// Whether pgmi moves this kind of data beside the stream.
+    pub fn moves(&self, kind: LeftBehind) -> bool {
+        self.part_of.as_ref().is_some_and(|part| !part.leave_behind.contains(&kind))
+    }
+
+    /// Whether pgmi may replace all data of this kind, since the target is the server that the data came from.
+    pub fn takes_back(&self, kind: LeftBehind) -> bool {
+        self.moves(kind)
+            && self.way_back.as_ref().is_some_and(|back| !back.left_behind.contains(&kind))
+    }
+
+    /// Whether pgmi has made the publication, and adds new tables to it.
+    pub fn keeps_publication(&self) -> bool {
+        self.way_back.is_some() || self.part_of.is_some()
+    }
+
     /// Takes over what outlasts a run. `saved` is what an earlier one stored.
     pub fn inherit(&mut self, saved: Option<&Self>) -> Result<()> {
         if let Some(saved) = saved {
@@ -166,6 +206,8 @@ impl SubscriptionOptions {
             self.schema.no_acl |= saved.schema.no_acl && !off.acl;
             self.schema.is_way_back = saved.schema.is_way_back;
             self.way_back = saved.way_back.clone();
+            self.part_of = self.part_of.take().or(saved.part_of.clone());
+            self.exclusions = saved.exclusions.clone();
             // The way back never copies the tables that were moved, and always those that are made later.
             self.no_copy &= self.way_back.is_none();
         }

@@ -28,6 +28,7 @@ const OF_SERVICES: [&str; 12] = [
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Role {
+    pub oid: u32,
     pub name: String,
     /// The database's catalog names it.
     pub is_named: bool,
@@ -43,6 +44,9 @@ pub struct Role {
     pub settings: BTreeMap<String, String>,
     pub member_of: BTreeMap<String, Membership>,
     pub password: Password,
+    pub comment: Option<String>,
+    /// Its privileges on settings, such as `SET ON PARAMETER jit`, and whether it may pass each on.
+    pub parameters: BTreeMap<String, bool>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
@@ -74,7 +78,7 @@ pub struct RoleComparison {
 }
 
 impl Role {
-    fn has(&self, attribute: &str) -> bool {
+    pub fn has(&self, attribute: &str) -> bool {
         self.attributes.contains(attribute)
     }
 
@@ -124,16 +128,18 @@ impl Role {
         differing.map(|key| (key, statement(key))).collect()
     }
 
+    pub fn lacking_password(&self, what: String) -> ServerDifference {
+        let fix = format!(
+            "in psql on the target, set it with \\password {}, or run that role's ALTER ROLE from pg_dumpall --roles-only",
+            self.shown()
+        );
+        ServerDifference::new(ServerPart::Role(self.name.clone()), what, fix)
+    }
+
     fn compare_passwords(&self, twin: &Self, found: &mut RoleComparison) {
         use Password::{Absent, Hidden, Md5, Scram};
         let name = self.shown();
-        let set_it = |what: String| ServerDifference {
-            part: ServerPart::Role(self.name.clone()),
-            what,
-            fix: format!(
-                "in psql on the target, set it with \\password {name}, or run that role's ALTER ROLE from pg_dumpall --roles-only"
-            ),
-        };
+        let set_it = |what: String| self.lacking_password(what);
         match (&self.password, &twin.password) {
             (own, other) if own == other && *own != Hidden => {}
             (Md5(_) | Scram(_), Absent) => found
@@ -151,16 +157,16 @@ impl Role {
     }
 }
 
-fn is_predefined(name: &str) -> bool {
+pub fn is_predefined(name: &str) -> bool {
     name.starts_with("pg_")
 }
 
-fn is_of_service(name: &str) -> bool {
+pub fn is_of_service(name: &str) -> bool {
     OF_SERVICES.iter().any(|start| name.starts_with(start))
 }
 
 /// The roles that the catalog names, and their members at any depth.
-fn used(roles: &[Role]) -> BTreeSet<&str> {
+pub fn used(roles: &[Role]) -> BTreeSet<&str> {
     let named = roles.iter().filter(|role| role.is_named && !is_of_service(&role.name));
     let mut used: BTreeSet<&str> = named.map(|role| role.name.as_str()).collect();
     loop {
@@ -253,6 +259,7 @@ fn compare_membership(
     has_options: bool,
 ) -> Option<ServerDifference> {
     let part = ServerPart::Role(member.to_owned());
+    let granted = Some(group.to_owned());
     let (member, group) = (pretty(member), pretty(group));
     let grant = |Membership { admin, inherit, set }: Membership| match (has_options, admin) {
         (true, _) if admin || !inherit || !set || present.is_some() => {
@@ -272,20 +279,17 @@ fn compare_membership(
         }
         _ => return None,
     };
-    Some(ServerDifference::mended_by(
-        part,
-        format!("role {member} is a member of {group} {how}"),
-        &statement,
-    ))
+    let what = format!("role {member} is a member of {group} {how}");
+    Some(ServerDifference { group: granted, ..ServerDifference::mended_by(part, what, &statement) })
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
     /// Each role is its name and then words: `named`, `own`, an attribute, `in:GROUP`, `admin:GROUP`, `md5:X`, `scram:X`,
-    /// `hidden` or `KEY=VALUE`.
-    fn roles(list: &str) -> Vec<Role> {
+    /// `hidden`, `oid:N` or `KEY=VALUE`.
+    pub fn roles(list: &str) -> Vec<Role> {
         let role = |text: &str| {
             let mut words = text.split_whitespace();
             let mut role = Role {
@@ -301,6 +305,7 @@ mod tests {
                             Membership { admin: how == "admin", inherit: true, set: true };
                         role.member_of.insert(group.into(), membership);
                     }
+                    Some(("oid", oid)) => role.oid = oid.parse().unwrap(),
                     Some(("md5", hash)) => role.password = Password::Md5(hash.into()),
                     Some(("scram", hash)) => role.password = Password::Scram(hash.into()),
                     Some((key, value)) => drop(role.settings.insert(key.into(), value.into())),

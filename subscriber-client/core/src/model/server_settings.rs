@@ -112,11 +112,11 @@ pub fn find<'a>(settings: &'a [ServerSetting], name: &str) -> Option<&'a ServerS
     settings.iter().find(|setting| setting.name.eq_ignore_ascii_case(name))
 }
 
-/// `database` is the name of the target's.
+/// The fixes are for the target's `database`, or with none for its whole server.
 pub fn compare(
     source: &[ServerSetting],
     target: &[ServerSetting],
-    database: &str,
+    database: Option<&str>,
 ) -> SettingsComparison {
     let mut found = SettingsComparison::default();
     for setting in source.iter().filter(|setting| !setting.is_of_database) {
@@ -126,26 +126,31 @@ pub fn compare(
         let name = &setting.name;
         let part = ServerPart::Setting(name.clone());
         let changes_results = CHANGE_RESULTS.contains(&name.as_str());
-        let set =
-            format!("ALTER DATABASE {} SET {} =", pretty(database), pretty(&name.to_lowercase()));
+        let set = |value: &str| {
+            let name = pretty(&name.to_lowercase());
+            match database {
+                Some(database) => {
+                    format!("ALTER DATABASE {} SET {name} = {value};", pretty(database))
+                }
+                None => format!("ALTER SYSTEM SET {name} = {value}; SELECT pg_reload_conf();"),
+            }
+        };
         match (&setting.value, &twin.value, &setting.value_in_sql) {
             // Applications keep secrets in these, so the values are not shown.
             (Some(value), Some(other), _) if setting.category.is_none() => {
-                found.differences.extend((value != other).then(|| ServerDifference {
-                    part,
-                    what: format!("the target does not have the source's value of {name}"),
-                    fix: "copy its line from the source's configuration to the target's".to_owned(),
+                found.differences.extend((value != other).then(|| {
+                    ServerDifference::new(
+                        part,
+                        format!("the target does not have the source's value of {name}"),
+                        "copy its line from the source's configuration to the target's".to_owned(),
+                    )
                 }));
             }
             (Some(value), Some(other), Some(in_sql)) if changes_results => {
                 let what = format!(
                     "{name} is {value} on the source and {other} on the target, which changes results"
                 );
-                found.differences.push(ServerDifference::mended_by(
-                    part,
-                    what,
-                    &format!("{set} {in_sql};"),
-                ));
+                found.differences.push(ServerDifference::mended_by(part, what, &set(in_sql)));
             }
             _ if changes_results => found.unknown.push(name.clone()),
             (Some(value), Some(other), _) if setting.only_tunes() => {
@@ -196,7 +201,7 @@ mod tests {
             let found = compare(
                 &[setting(name, category, source)],
                 &[setting(name, category, target)],
-                "shop",
+                Some("shop"),
             );
             let counts = [found.differences.len(), found.unknown.len(), found.tuning.len()];
             assert_eq!(counts, expected, "{name}: {source:?} against {target:?}");

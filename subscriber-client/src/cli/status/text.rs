@@ -99,7 +99,7 @@ pub(super) fn lines(status: &Status) -> Vec<String> {
     lines
 }
 
-fn line_of_table(table: &TableStatus) -> String {
+pub(super) fn line_of_table(table: &TableStatus) -> String {
     let TableStatus { schema, name, mapped_to, state, note, sync, .. } = table;
     let notes = sync.iter().map(SyncProgress::to_string).chain(note.clone());
     let note = sql::join(notes.map(|note| format!(" ({note})")), "");

@@ -5,10 +5,11 @@
 //!
 //! Each query takes a JSON object, which has an array of OIDs under the name of their catalog.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::exclusions::Exclusions;
 use pgmi_core::model::fact::{Fact, ObjectName};
 use pgmi_core::model::query::{Json, Query};
 use pgmi_core::model::settings::INDEX_SCANS_ONLY;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::column::COLUMNS;
 use crate::pg::{Connection, Reply};
+use crate::source::own_publication::GIVEN_FULL;
 
 /// All objects that stand for themselves.
 pub const OBJECTS: &str = include_str!("objects.sql");
@@ -87,6 +89,7 @@ impl Topic {
             .replace("(CHOSEN)", &format!("({})", include_str!("chosen.sql")))
             .replace("(OBJECTS)", &format!("({OBJECTS})"))
             .replace("(COLUMNS ", &format!("({COLUMNS} "))
+            .replace("GIVEN_FULL", GIVEN_FULL)
             .replace("GRANTS", include_str!("grants.sql"))
             .replace("BEFORE_ARGUMENTS", r#"'^(?:"[^"]*"|[^"(])*'"#);
         format!(
@@ -103,12 +106,6 @@ impl Topic {
 pub struct Chosen(BTreeMap<String, serde_json::Value>);
 
 impl Chosen {
-    pub fn all(server: &mut Connection) -> Result<Self> {
-        Self::from_reply(
-            &server.query(&include_str!("all_objects.sql").replace("OBJECTS", OBJECTS))?,
-        )
-    }
-
     fn from_reply(reply: &Reply) -> Result<Self> {
         serde_json::from_str(&reply.get::<String>(0)?).map_err(Error::unexpected)
     }
@@ -151,6 +148,23 @@ impl Chosen {
             replies.iter().skip(1).take(count).map(|reply| reply.json()).collect::<Result<_>>()?;
         Ok(each.concat())
     }
+}
+
+/// The facts of all the user's objects that are not left out.
+pub fn of_all_but(exclusions: &Exclusions, server: &mut Connection) -> Result<Vec<Fact>> {
+    let left_out = exclusions.objects();
+    let all = format!(include_str!("all_objects.sql"), objects = OBJECTS, left_out = left_out);
+    let mut facts = Chosen::from_reply(&server.query(&all)?)?.facts(None, server)?;
+    if !exclusions.is_empty() {
+        // A foreign key that is left out may be a part of a table that is not.
+        let keys: Vec<String> = server.column(&format!(
+            "SELECT format('%I on %s', conname, conrelid::regclass) FROM pg_constraint \
+             WHERE contype = 'f' AND (tableoid, oid) IN ({left_out})"
+        ))?;
+        let keys: BTreeSet<&str> = keys.iter().map(String::as_str).collect();
+        facts.retain(|fact| !keys.contains(fact.name.trim_start_matches("on constraint ")));
+    }
+    Ok(facts)
 }
 
 /// Planning these queries takes far longer than running them for a few objects. A catalog's statistics are often out of date.

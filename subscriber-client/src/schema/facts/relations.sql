@@ -150,9 +150,11 @@ FROM (
         FROM pg_depend JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid
         WHERE relkind = 'S' AND classid = 'pg_class'::regclass AND objid = rel.oid AND refclassid = classid AND deptype = 'a'
         UNION ALL
-        -- The target may have its own, since a way back changes that of each table with no key.
-        SELECT 'replica identity', NULL, 'REPLICA IDENTITY ' || CASE relreplident WHEN 'f' THEN 'FULL' ELSE 'NOTHING' END, 'REPLICA IDENTITY DEFAULT', '', true
-        WHERE relkind IN ('r', 'p') AND relreplident IN ('f', 'n')
+        -- One that pgmi has changed for its publication counts as it was. The target may have its own for a publication there.
+        SELECT 'replica identity', NULL, 'REPLICA IDENTITY ' || identity, 'REPLICA IDENTITY DEFAULT', '', true
+        FROM (SELECT CASE relreplident WHEN 'n' THEN 'NOTHING' WHEN 'f' THEN
+            coalesce((SELECT min(former) FROM (GIVEN_FULL) AS given WHERE id = rel.oid), 'FULL') END) AS own (identity)
+        WHERE relkind IN ('r', 'p') AND identity <> 'DEFAULT'
         UNION ALL
         SELECT 'option', prefix || option_name, format('SET (%s%I = %L)', prefix, option_name, option_value), format('RESET (%s%I)', prefix, option_name), '', false
         FROM (SELECT '', reloptions WHERE relkind <> 'v' UNION ALL SELECT 'toast.', t.reloptions FROM pg_class t WHERE t.oid = rel.reltoastrelid) AS o (prefix, options),

@@ -5,8 +5,9 @@ pub mod settings;
 
 use pgmi_core::model::error::{Result, Warning};
 use pgmi_core::model::options::SubscriptionOptions;
-use pgmi_core::model::role;
+use pgmi_core::model::role::{self, RoleComparison};
 use pgmi_core::model::server_difference::ServerDifference;
+use pgmi_core::model::server_settings::SettingsComparison;
 use pgmi_core::model::sql;
 
 use crate::pg::Connection;
@@ -31,9 +32,18 @@ impl ServerComparison {
         if !options.map.is_empty() {
             return Ok(Self::default());
         }
-        let [wanted, present] = roles::read_both(options.schema, source, target)?;
-        let roles = role::compare(&wanted, &present, target.capabilities().has_set_role_option);
-        let settings = settings::compare(source, target)?;
+        // A move sees to the roles of all its databases at once.
+        let roles = if options.part_of.is_some() {
+            RoleComparison::default()
+        } else {
+            let [wanted, present] = roles::read_both(options.schema, source, target)?;
+            role::compare(&wanted, &present, target.capabilities().has_set_role_option)
+        };
+        let database: String = target.query("SELECT current_database()")?.get(0)?;
+        Ok(Self::new(roles, settings::compare(Some(&database), source, target)?))
+    }
+
+    pub fn new(roles: RoleComparison, settings: SettingsComparison) -> Self {
         let mut warnings = Vec::new();
         warnings.extend((!roles.unknown_passwords.is_empty()).then(|| Warning {
             what: format!(
@@ -52,10 +62,6 @@ impl ServerComparison {
         let tuning = (!settings.tuning.is_empty()).then(|| {
             format!("these settings differ, and only tune: {}", sql::list(&settings.tuning))
         });
-        Ok(Self {
-            differences: [roles.differences, settings.differences].concat(),
-            warnings,
-            tuning,
-        })
+        Self { differences: [roles.differences, settings.differences].concat(), warnings, tuning }
     }
 }

@@ -16,34 +16,62 @@ const PASSWORD: &str = "( \
         encode(sha256(convert_to(rolpassword, 'UTF8')), 'hex')) END \
     FROM pg_authid WHERE oid = r.oid)";
 
-/// The roles that the source's database uses, and then the target's of those names. Each list has their members too.
+/// A query for the `parameters` of the role `r`.
+const PARAMETERS: &str = "SELECT json_object_agg(format('%s ON PARAMETER %I', privilege_type, parname), is_grantable) \
+    FROM pg_parameter_acl, aclexplode(paracl) WHERE grantee = r.oid";
+
+/// Which roles to read. Their members are read too.
+#[derive(Default)]
+pub struct RoleChoice<'a> {
+    /// Those that the database uses under these options.
+    pub used_under: Option<SchemaOptions>,
+    pub names: &'a [String],
+    pub all: bool,
+}
+
+/// The roles that the source's database uses, and then the target's of those names.
 pub fn read_both(
     options: SchemaOptions,
     source: &mut Connection,
     target: &mut Connection,
 ) -> Result<[Vec<Role>; 2]> {
-    // These are pg_shdepend's letters for a policy, an owner and a grant.
-    let kinds = [("r", true), ("o", !options.no_owner), ("a", !options.no_acl)];
-    let kinds: Vec<String> =
-        kinds.into_iter().filter(|kind| kind.1).map(|kind| kind.0.to_owned()).collect();
-    let wanted = read(&kinds, &[], source)?;
+    let wanted = read(&RoleChoice { used_under: Some(options), ..RoleChoice::default() }, source)?;
     let names: Vec<String> = wanted.iter().map(|role| role.name.clone()).collect();
-    Ok([wanted, read(&[], &names, target)?])
+    Ok([wanted, read(&RoleChoice { names: &names, ..RoleChoice::default() }, target)?])
 }
 
-fn read(kinds: &[String], names: &[String], server: &mut Connection) -> Result<Vec<Role>> {
-    let mut read_with = |password: &str| {
-        let query =
-            format!(include_str!("roles.sql"), value_in_sql = SETTING_VALUE, password = password);
-        server.select(bind!(query, kinds, names))
-    };
-    // A managed service may hide the passwords whatever the privileges say, so only trying tells.
-    match read_with(PASSWORD) {
-        Err(error) if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => {
-            read_with("'hidden'::text")
-        }
-        outcome => outcome,
+/// A managed service may hide the passwords whatever the privileges say, so only trying tells. Call it outside a transaction.
+pub fn shows_passwords(server: &mut Connection) -> Result<bool> {
+    match server.execute("SELECT rolpassword IS NULL FROM pg_authid LIMIT 1") {
+        Err(error) if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => Ok(false),
+        outcome => outcome.map(|_| true),
     }
+}
+
+fn read(choice: &RoleChoice, server: &mut Connection) -> Result<Vec<Role>> {
+    let with_passwords = shows_passwords(server)?;
+    read_with(choice, with_passwords, server)
+}
+
+pub fn read_with(
+    choice: &RoleChoice,
+    with_passwords: bool,
+    server: &mut Connection,
+) -> Result<Vec<Role>> {
+    // These are pg_shdepend's letters for a policy, an owner and a grant.
+    let kinds = choice
+        .used_under
+        .iter()
+        .flat_map(|own| [("r", true), ("o", !own.no_owner), ("a", !own.no_acl)]);
+    let kinds: Vec<&str> = kinds.filter(|kind| kind.1).map(|kind| kind.0).collect();
+    let query = format!(
+        include_str!("roles.sql"),
+        value_in_sql = SETTING_VALUE,
+        password = if with_passwords { PASSWORD } else { "'hidden'::text" },
+        parameters =
+            if server.capabilities().has_parameter_grants { PARAMETERS } else { "NULL::json" }
+    );
+    server.select(bind!(query, kinds, choice.names, choice.all))
 }
 
 /// The role that the error says is missing.
@@ -60,7 +88,9 @@ pub fn create_missing(error: &Error) -> Option<String> {
 pub fn with_attributes(error: Error, source: &Server) -> Error {
     let (Some(name), Some(bare)) = (missing(&error), create_missing(&error)) else { return error };
     // The source may have dropped the role since, or be out of reach. The cutover compares the roles in any case.
-    let roles = source.connect().and_then(|mut source| read(&[], &[name.to_owned()], &mut source));
+    let names = [name.to_owned()];
+    let choice = RoleChoice { names: &names, ..RoleChoice::default() };
+    let roles = source.connect().and_then(|mut source| read(&choice, &mut source));
     match roles.unwrap_or_default().iter().find(|role| role.name == name) {
         Some(role) => error.replace_in_hint(&bare, &sql::on_one_line(&role.creation())),
         None => error,

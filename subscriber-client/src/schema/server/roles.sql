@@ -1,5 +1,5 @@
 -- The roles that the database's catalog names by the kinds of dependency in $1, those in $2, and all their members.
--- No other role is read, since one that was made from another database may have a name in another encoding.
+-- Unless $3 asks for all, no other role is read, since one that was made from another database may have a name in another encoding.
 WITH RECURSIVE db AS (
     SELECT oid FROM pg_database WHERE datname = current_database()
 ), named (oid) AS (
@@ -17,14 +17,14 @@ WITH RECURSIVE db AS (
         bool_or(coalesce((to_jsonb(m)->>'set_option')::bool, true)) AS set
     FROM pg_auth_members m JOIN pg_roles r ON r.oid = member GROUP BY 1, 2
 ), chosen (oid) AS (
-    SELECT oid FROM pg_roles WHERE oid IN (SELECT oid FROM named) OR rolname = ANY ($2::text[])
+    SELECT oid FROM pg_roles WHERE oid IN (SELECT oid FROM named) OR rolname = ANY ($2::text[]) OR $3
     UNION SELECT member FROM pg_auth_members JOIN chosen ON chosen.oid = roleid
 ), groups AS (
     -- Whoever creates a role gets a membership with neither option, which gives none of its rights.
     SELECT member, json_object_agg(pg_get_userbyid(roleid), json_build_object('admin', admin, 'inherit', inherit, 'set', set)) AS member_of
         FROM memberships WHERE (inherit OR set) AND (roleid IN (SELECT oid FROM chosen) OR roleid < 16384) GROUP BY 1
 )
-SELECT rolname AS name, r.oid IN (SELECT oid FROM named) AS is_named, r.oid = 10 AS is_bootstrap, rolname = session_user AS is_own,
+SELECT r.oid::int8, rolname AS name, shobj_description(r.oid, 'pg_authid') AS comment, coalesce(({parameters}), '{{}}') AS parameters, r.oid IN (SELECT oid FROM named) AS is_named, r.oid = 10 AS is_bootstrap, rolname = session_user AS is_own,
     array_remove(ARRAY[CASE WHEN rolcanlogin THEN 'LOGIN' END, CASE WHEN rolsuper THEN 'SUPERUSER' END,
         CASE WHEN rolinherit THEN 'INHERIT' END, CASE WHEN rolcreatedb THEN 'CREATEDB' END, CASE WHEN rolcreaterole THEN 'CREATEROLE' END,
         CASE WHEN rolreplication THEN 'REPLICATION' END, CASE WHEN rolbypassrls THEN 'BYPASSRLS' END], NULL) AS attributes,

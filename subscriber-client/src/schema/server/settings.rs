@@ -53,10 +53,14 @@ pub fn read_both(
     Ok([read(source, of_source)?, read(target, of_target)?])
 }
 
-pub fn compare(source: &mut Connection, target: &mut Connection) -> Result<SettingsComparison> {
-    let database: String = target.query("SELECT current_database()")?.get(0)?;
+/// The fixes are for the target's `database`, or with none for its whole server.
+pub fn compare(
+    database: Option<&str>,
+    source: &mut Connection,
+    target: &mut Connection,
+) -> Result<SettingsComparison> {
     let [wanted, present] = read_both(source, target)?;
-    let mut found = server_settings::compare(&wanted, &present, &database);
+    let mut found = server_settings::compare(&wanted, &present, database);
     // These are the libraries that the database's extensions may need.
     let of_extensions: Vec<String> = source.column(
         "SELECT DISTINCT library FROM pg_extension e, LATERAL ( \
@@ -74,12 +78,11 @@ pub fn compare(source: &mut Connection, target: &mut Connection) -> Result<Setti
     };
     let lacking =
         wanted.into_iter().filter(|own| of_extensions.contains(own) && !present.contains(own));
-    found.differences.extend(lacking.map(|library| ServerDifference {
-        what: format!(
-            "only the source preloads {library}, which an extension of the database uses"
-        ),
-        fix: format!("on the target, add {library} to {}, and restart it", PRELOADS[0]),
-        part: ServerPart::Setting(library),
+    found.differences.extend(lacking.map(|library| {
+        let what =
+            format!("only the source preloads {library}, which an extension of the database uses");
+        let fix = format!("on the target, add {library} to {}, and restart it", PRELOADS[0]);
+        ServerDifference::new(ServerPart::Setting(library), what, fix)
     }));
     Ok(found)
 }

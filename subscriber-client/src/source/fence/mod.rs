@@ -4,6 +4,7 @@
 //! so each published table also has a trigger. Its function does nothing until the fence goes up, which is
 //! therefore one statement for any number of tables. pgmi writes as a replica, for which it does not fire.
 
+mod large_objects;
 mod sessions;
 mod state;
 
@@ -169,6 +170,7 @@ impl Fence {
                 Some((_, before)) => literal(before),
             };
             statements += &format!("ALTER DATABASE {} SET {SETTING} TO {value};", fences.database);
+            statements += &large_objects::allowing_writes();
         }
         statements
     }
@@ -241,8 +243,9 @@ impl Fence {
     pub fn statements_to_lift(&self) -> String {
         format!(
             "BEGIN READ WRITE; DROP FUNCTION {} CASCADE; \
-             DO $$ BEGIN EXECUTE format('ALTER DATABASE %I RESET {SETTING}', current_database()); END $$; COMMIT;",
-            self.signature()
+             DO $$ BEGIN EXECUTE format('ALTER DATABASE %I RESET {SETTING}', current_database()); END $$; {} COMMIT;",
+            self.signature(),
+            large_objects::allowing_writes()
         )
     }
 }
@@ -253,10 +256,11 @@ impl Claim {
     }
 
     pub fn raise(&self, server: &mut Connection) -> Result<()> {
+        let of_large_objects = large_objects::blocking_writes(server.capabilities());
         let raised = Fences::change(server, |fences| {
             self.holds(fences).then(|| {
                 format!(
-                    "{} {} ALTER DATABASE {} SET {SETTING} = on",
+                    "{} {} {of_large_objects} ALTER DATABASE {} SET {SETTING} = on",
                     fences.define(&self.fence.function, true, Some(&self.attempt)),
                     self.fence.comment(Some(fences.setting_before())),
                     fences.database

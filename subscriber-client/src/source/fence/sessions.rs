@@ -82,7 +82,7 @@ impl OtherSessions {
     }
 }
 
-/// The transactions that had begun to write to some tables at one moment.
+/// The transactions that had begun to write to some tables, or to a large object, at one moment.
 pub struct Writers(Vec<OpenWriter>);
 
 #[derive(Deserialize)]
@@ -100,7 +100,8 @@ impl Writers {
              SELECT id, pid, (SELECT quote_literal(gid) FROM pg_prepared_xacts JOIN locks ON transactionid = transaction \
                  WHERE virtualtransaction = id AND granted LIMIT 1) AS gid \
              FROM (SELECT DISTINCT virtualtransaction AS id, pid FROM locks WHERE database = {DATABASE_OID} \
-                 AND relation IN (SELECT unnest($1::oid[])) AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')) AS writers"
+                 AND (relation IN (SELECT unnest($1::oid[])) OR 'pg_largeobject'::regclass IN (relation, classid)) \
+                 AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')) AS writers"
         );
         server.select(bind!(query, tables)).map(Self)
     }

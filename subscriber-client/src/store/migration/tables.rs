@@ -19,7 +19,8 @@ const SCRIPTS: [(usize, &str); NEWEST_VERSION - 1] = [
         concat!(
             include_str!("from_version_2.sql"),
             include_str!("../create_row_counts.sql"),
-            include_str!("../create_activity.sql")
+            include_str!("../create_activity.sql"),
+            include_str!("../create_moves.sql")
         ),
     ),
 ];

@@ -154,3 +154,21 @@ fn the_user_s_rows_in_an_extension_s_tables_move() {
         ["2", "5", "6", "10", "11"]
     );
 }
+
+#[test]
+fn a_table_that_is_made_from_a_query_arrives_whole_whatever_follows_it() {
+    let servers = Servers::new("CREATE TABLE lines (kind int); INSERT INTO lines VALUES (1), (2)");
+    servers.catch_up("");
+    servers.pair.source.each(
+        "CREATE TABLE brief AS TABLE lines; UPDATE brief SET kind = -kind
+         DROP TABLE brief
+         CREATE TABLE kinds AS TABLE lines; ALTER TABLE kinds ADD PRIMARY KEY (kind); ALTER TABLE lines ADD FOREIGN KEY (kind) REFERENCES kinds
+         ALTER TABLE kinds ADD name text; UPDATE kinds SET name = 'k' || kind; ALTER TABLE kinds ALTER name SET NOT NULL
+         CREATE TABLE days (day int) PARTITION BY LIST (day); CREATE TABLE first_day AS SELECT 1 AS day; ALTER TABLE days ATTACH PARTITION first_day DEFAULT",
+    );
+    let log = servers.catch_up("");
+    assert!(!log.mentions("found no row"), "{}", log.stderr);
+    servers.pgmi("cutover --fence").succeeded();
+    servers.pgmi("drop").succeeded();
+    servers.assert_same_dumps();
+}

@@ -35,7 +35,9 @@ fn dump(server: &Cluster, by: &Cluster) -> BTreeMap<(String, String), usize> {
         for line in entry.lines().skip(1).filter(|line| !is_noise(line)) {
             // From 16 on, a membership has options, and these are what it would have had before.
             let line = line.replace(" WITH INHERIT TRUE", "").replace(", INHERIT TRUE", "");
-            *lines.entry((database.clone(), line)).or_default() += 1;
+            // Only from 16 on does every membership have a grantor.
+            let line = line.replace(" GRANTED BY postgres", "");
+*lines.entry((database.clone(), line)).or_default() += 1;
         }
     }
     lines

@@ -88,7 +88,7 @@ fn with_no_superuser_each_obstacle_is_in_the_plan_and_passwords_must_be_set() {
         "GRANT SET ON PARAMETER session_replication_role",
         "role shop needs one on the target",
     ]);
-    servers.pair.source.sql(&refused.fix_of("may not publish"));
+    servers.pair.source.sql(&refused.fix_of("may not read all large objects"));
     servers.pair.target.sql(
         &[refused.fix_of("cannot create the database"), refused.fix_of("session_replication_role")]
             .concat(),

@@ -453,6 +453,11 @@ impl<'a> DdlReplay<'a> {
         self.restarted.extend(dropped);
         for table in facts.tables.iter().filter(|table| table.is_created && table.is_logged) {
             self.add(table.oid, &table.name, Some(self.lsn), target)?;
+            // A move publishes a table when the statement ends, so the rows that it was made with are not in the stream.
+            if self.setup.options.part_of.is_some() && command.fills_new_table() {
+                let method = CopyMethod::InPlace(Gap::PublishedLate);
+                self.happened(DdlEvent::CopyRestarted { table: table.oid, method });
+            }
         }
         if before.partition.is_some() && !(kind.attaches_partition && facts.is_attached_empty) {
             let family = outcome::family(before.partition.as_slice(), &[], target)?;

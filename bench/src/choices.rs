@@ -41,6 +41,8 @@ pub enum Scenario {
     Cutover,
     /// The longest wait of a client behind PgBouncer in a cutover, with a materialized view that takes 5 s to refresh
     Pooler,
+    /// How long a writer is paused while a whole server moves, and the client's memory
+    Server,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -53,7 +55,7 @@ pub enum Peer {
     Native,
     /// pglogical with batched inserts, where it is installed
     Pglogical,
-    /// pg_dump and pg_restore, each with 4 jobs, and then ANALYZE
+    /// pg_dump and pg_restore, each with 4 jobs, and then ANALYZE; for a whole server, pg_dumpall into psql
     PgRestore,
     /// pgcopydb clone, where it is installed
     Pgcopydb,

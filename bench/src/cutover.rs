@@ -15,8 +15,7 @@ const RETRY: Duration = Duration::from_millis(1);
 
 /// Runs `cutover` under a writer that never stops, and that moves to the target once it is told to. Returns the
 /// time from the source's last acknowledgement to the target's first.
-pub fn time_pause(mut cutover: Command, source: &Database, target: &Database) -> Result<Duration> {
-    make_alike(source, target)?;
+pub fn time_pause(mut cutover: Command, source: &str, target: &str) -> Result<Duration> {
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let writer = scope.spawn(|| write(source, target, &is_over));
@@ -35,7 +34,7 @@ pub fn time_pause(mut cutover: Command, source: &Database, target: &Database) ->
 }
 
 /// The cutover compares the schemas, and a new database's schema public differs between 14 and 15.
-fn make_alike(source: &Database, target: &Database) -> Result<()> {
+pub fn make_alike(source: &Database, target: &Database) -> Result<()> {
     let statements =
         "ALTER SCHEMA public OWNER TO pg_database_owner; GRANT ALL ON SCHEMA public TO PUBLIC";
     source.execute(statements).and_then(|()| target.execute(statements))
@@ -101,9 +100,9 @@ pub fn time_longest_wait(
     Ok(longest)
 }
 
-fn write(source: &Database, target: &Database, is_over: &AtomicBool) -> Result<Duration> {
+fn write(source: &str, target: &str, is_over: &AtomicBool) -> Result<Duration> {
     const INSERT: &str = "INSERT INTO pgmi_bench_marker VALUES ($1)";
-    let (mut old, mut acknowledged, mut last) = (source.connect()?, Vec::new(), None);
+    let (mut old, mut acknowledged, mut last) = (connect(source)?, Vec::new(), None);
     for n in (1..i32::MAX).take_while(|_| !is_over.load(Relaxed)) {
         if old.execute(INSERT, &[&n]).is_ok() {
             acknowledged.push(n);
@@ -112,10 +111,10 @@ fn write(source: &Database, target: &Database, is_over: &AtomicBool) -> Result<D
         }
         thread::sleep(RETRY);
         if old.is_closed() {
-            old = source.connect()?;
+            old = connect(source)?;
         }
     }
-    let mut new = target.connect()?;
+    let mut new = connect(target)?;
     new.execute(INSERT, &[&-1])?;
     let pause = last.context("the writer wrote nothing")?.elapsed();
     let lost = new.execute(

@@ -17,6 +17,7 @@ mod servers;
 mod traffic;
 mod usage;
 mod whole_database;
+mod whole_server;
 mod workload;
 
 use anyhow::Result;
@@ -46,7 +47,8 @@ fn main() -> Result<()> {
     }
     let mut report = Report::new(&options, &servers)?;
     let shapes = options.shapes();
-    let cases = Case::plan(&options, &workloads, &shapes, &servers);
+    let server_shapes = options.server_shapes();
+    let cases = Case::plan(&options, &workloads, (&shapes, &server_shapes), &servers);
     anyhow::ensure!(
         !cases.is_empty(),
         "no chosen peer and workload takes part in the chosen scenarios"

@@ -15,23 +15,27 @@ impl Case<'_> {
     /// untimed first run counts the bytes and warms the servers up.
     fn passes(&self, link: Profile) -> Vec<(Option<Shape>, bool)> {
         let timed = (Some(link.shape()).filter(|_| link != Profile::Loopback), true);
-        let counts = link == Profile::Loopback && !self.options.no_bytes;
+        let counts = link == Profile::Loopback && !self.options.no_bytes && self.server.is_none();
         let counting = counts.then_some((Some(link.shape()), false));
         counting.into_iter().chain((0..self.options.runs).map(|_| timed)).collect()
     }
 
+    /// A whole server moves between clusters of its own, with no proxy.
+    fn links(&self) -> &[Profile] {
+        if self.server.is_some() { &[Profile::Loopback] } else { &self.options.links }
+    }
+
     pub fn steps(&self) -> u64 {
-        self.options
-            .links
-            .iter()
-            .map(|&link| (self.passes(link).len() * self.peers.len()) as u64)
-            .sum()
+        self.links().iter().map(|&link| (self.passes(link).len() * self.peers.len()) as u64).sum()
     }
 
     pub fn measure(&self, servers: &mut Servers, bar: &ProgressBar) -> Result<Vec<Measured>> {
         let (scenario, workload) = (
             name_of(&self.scenario),
-            self.traffic.map_or(self.workload.map_or("", |w| &w.name), |t| t.name),
+            self.traffic
+                .map(|t| t.name)
+                .or(self.server.map(|s| s.name))
+                .unwrap_or(self.workload.map_or("", |w| &w.name)),
         );
         bar.set_message(format!("making the rows of {workload}"));
         let dump = self
@@ -40,11 +44,12 @@ impl Case<'_> {
             .transpose()?;
         let rows = match self.scenario {
             _ if let Some(traffic) = self.traffic => traffic.size,
+            _ if let Some(server) = self.server => server.size,
             Scenario::Latency => LONE_TRANSACTIONS as u64,
             _ => dump.as_ref().map_or(self.options.transactions, |dump| dump.rows),
         };
         let mut results = Vec::new();
-        for &link in &self.options.links {
+        for &link in self.links() {
             let mut samples = vec![Vec::new(); self.peers.len()];
             for (first, (shape, is_timed)) in (0..self.peers.len()).cycle().zip(self.passes(link)) {
                 let run = Run { case: self, dump: dump.as_ref(), shape, first };

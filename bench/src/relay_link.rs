@@ -1,5 +1,6 @@
 //! A relay at the source's end of the shaped link. It stands in for ssh, without the encryption.
 
+use std::ffi::OsStr;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
@@ -57,8 +58,8 @@ impl Drop for RelayLink {
     }
 }
 
-pub fn shell_word(path: &Path) -> String {
-    format!("'{}'", path.display().to_string().replace('\'', r"'\''"))
+pub fn shell_word(word: &(impl AsRef<OsStr> + ?Sized)) -> String {
+    format!("'{}'", word.as_ref().display().to_string().replace('\'', r"'\''"))
 }
 
 /// Joins standard input and output to a port on loopback.

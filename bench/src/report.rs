@@ -211,6 +211,10 @@ impl Report {
                     .map_or("-".into(), |(low, high)| format!("{low:.2} to {high:.2}")),
             ),
             ("Faster than native", show(self.ratio(result, "native", Seconds).map(f64::recip), 2)),
+            (
+                "Faster than pg-restore",
+                show(self.ratio(result, "pg-restore", Seconds).map(f64::recip), 2),
+            ),
             ("Time over floor", show(self.ratio(result, "floor", Seconds), 2)),
             ("Wire B/row", show(result.per_row(WireBytes), 2)),
             ("Egress per 10⁹ rows", show(result.per_row(EgressCost).map(|cost| cost * 1e9), 2)),

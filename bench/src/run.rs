@@ -30,6 +30,15 @@ pub struct Run<'a> {
 impl Run<'_> {
     /// A backlog is made once and every peer applies it. A live peer gets a source of its own.
     pub fn run(&self, servers: &mut Servers, announce: impl Fn(Peer)) -> Result<Vec<Sample>> {
+        if let Some(shape) = self.case.server {
+            return self
+                .case
+                .peers
+                .iter()
+                .inspect(|&&peer| announce(peer))
+                .map(|&peer| shape.run(peer, servers))
+                .collect();
+        }
         let start = match self.case.scenario {
             Scenario::Live
             | Scenario::Latency
@@ -249,7 +258,9 @@ impl Run<'_> {
                 Scenario::Pooler => {
                     cutover::time_longest_wait(command, (source, &subscriber.target), servers)
                 }
-                _ => cutover::time_pause(command, source, &subscriber.target),
+                _ => cutover::make_alike(source, &subscriber.target).and_then(|()| {
+                    cutover::time_pause(command, &source.conninfo, &subscriber.target.conninfo)
+                }),
             };
         }
         if self.case.scenario == Scenario::Live {

@@ -3,6 +3,7 @@
 use crate::choices::{Peer, Scenario};
 use crate::options::Options;
 use crate::servers::Servers;
+use crate::whole_server::ServerShape;
 use crate::workload::Workload;
 use crate::{traffic, whole_database};
 
@@ -11,6 +12,7 @@ pub struct Case<'a> {
     pub scenario: Scenario,
     pub workload: Option<&'a Workload>,
     pub traffic: Option<&'a traffic::Traffic>,
+    pub server: Option<&'a ServerShape>,
     pub peers: Vec<Peer>,
     pub options: &'a Options,
 }
@@ -19,7 +21,7 @@ impl<'a> Case<'a> {
     pub fn plan(
         options: &'a Options,
         workloads: &'a [Workload],
-        shapes: &'a [traffic::Traffic],
+        (shapes, server_shapes): (&'a [traffic::Traffic], &'a [ServerShape]),
         servers: &Servers,
     ) -> Vec<Self> {
         use Scenario::*;
@@ -34,13 +36,16 @@ impl<'a> Case<'a> {
                 {
                     false
                 }
-                _ if scenario == Pooler
+                _ if matches!(scenario, Pooler | Server)
                     && (servers.source.cluster.is_none() || servers.target.cluster.is_none()) =>
                 {
                     false
                 }
                 _ if matches!(scenario, Cutover | Pooler) => {
                     matches!(peer, Peer::Pgmi | Peer::Pgoutput | Peer::Relay)
+                }
+                _ if scenario == Server => {
+                    matches!(peer, Peer::PgRestore | Peer::Pgmi | Peer::Pgoutput)
                 }
                 _ if scenario == DdlCapture => *peer == Peer::Pgmi,
                 Peer::PgRestore => scenario == Move,
@@ -64,6 +69,7 @@ impl<'a> Case<'a> {
                 _ if peers.is_empty() => vec![],
                 Pgbench | Latency | Steady | DdlCapture => vec![None],
                 Traffic | LargeTables | SlowIndex => vec![None; shapes.len()],
+                Server => vec![None; server_shapes.len()],
                 CatchUp => workloads.iter().map(Some).collect(),
                 Update => workloads.iter().filter(|w| w.update().is_some()).map(Some).collect(),
                 Delete => workloads.iter().filter(|w| w.name == "bench_copy").map(Some).collect(),
@@ -73,6 +79,7 @@ impl<'a> Case<'a> {
                 scenario,
                 workload,
                 traffic: shapes.get(at).copied(),
+                server: server_shapes.get(at).filter(|_| scenario == Server),
                 peers: peers.clone(),
                 options,
             }));

@@ -23,7 +23,7 @@ pub fn has_pgcopydb() -> bool {
     Command::new("pgcopydb").arg("--version").output().is_ok()
 }
 
-fn run(command: &mut Command) -> Result<()> {
+pub fn run(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     let output = command.output().with_context(|| format!("cannot run {program}"))?;
     ensure!(

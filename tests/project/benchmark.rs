@@ -116,6 +116,24 @@ fn a_whole_database_is_moved_by_pgmi_and_by_its_peers() {
 }
 
 #[test]
+fn a_whole_server_is_moved_with_its_pause_and_its_forecast() {
+    let dir = tempfile::tempdir().unwrap();
+    let arguments = "--scenarios server --server-shapes large-objects,unlogged --changes 200 --peers pg-restore,pgmi";
+    Process::spawn(&mut bench(arguments, dir.path()))
+        .wait()
+        .succeeded()
+        .says(&["Faster than pg-restore"]);
+    let results = results(dir.path());
+    assert_eq!(
+        results.iter().map(|result| result["peer"].clone()).collect::<Vec<_>>(),
+        ["pg-restore", "pgmi", "pg-restore", "pgmi"]
+    );
+    for figure in ["seconds", "client_memory", "forecast_high"] {
+        assert!(results[3]["figures"][figure]["median"].is_number(), "{figure}");
+    }
+}
+
+#[test]
 fn every_shape_of_traffic_ends_equal() {
     if !needs_plugin() {
         return;

@@ -37,7 +37,7 @@ fn dump(server: &Cluster, by: &Cluster) -> BTreeMap<(String, String), usize> {
             let line = line.replace(" WITH INHERIT TRUE", "").replace(", INHERIT TRUE", "");
             // Only from 16 on does every membership have a grantor.
             let line = line.replace(" GRANTED BY postgres", "");
-*lines.entry((database.clone(), line)).or_default() += 1;
+            *lines.entry((database.clone(), line)).or_default() += 1;
         }
     }
     lines

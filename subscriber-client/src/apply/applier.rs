@@ -331,7 +331,11 @@ impl Applier {
                 return Err(Exit::Outcome(ApplyOutcome::Yielded));
             }
             self.housekeeping()?;
-            let slice = if self.group.is_some() { MAX_TIME_SLICE } else { TIME_SLICE };
+            let slice = if self.group.is_some() {
+                MAX_TIME_SLICE
+            } else {
+                MAX_TIME_SLICE.min(TIME_SLICE * self.rules.budget.rest_factor)
+            };
             if self.next.is_some() {
                 self.set_phase(ApplyPhase::Paused);
                 self.interrupt.sleep(TICK)?;

@@ -56,7 +56,11 @@ impl ControlRequests {
         self.read_requests(relations.connection())?;
         let took = began.elapsed();
         // Whoever has asked for a pause is waiting, so those readings come closer together.
-        let rest = if self.pause.is_some() { TICK.max(took) } else { POLL.max(took * REST_FACTOR) };
+        let rest = if self.pause.is_some_and(|pause| pause != Pause::NEVER) {
+            TICK.max(took)
+        } else {
+            POLL.max(took * REST_FACTOR)
+        };
         let mut have_triggers_changed = false;
         if self.pause.is_none() && self.slow_poll.is_due() {
             self.target_session.check(relations.connection())?;

@@ -49,9 +49,11 @@ impl<'a> CutoverRun<'a> {
             self.scope.say_servers();
             return self.repeat();
         }
-        let whole = self.scope.whole;
+
         let begun: Result<Vec<Cutover>> = (self.scope.parts.iter().zip(&mut self.clients))
-            .map(|(part, client)| part.run(|_| Cutover::begin(client, options.clone(), whole)))
+            .map(|(part, client)| {
+                part.run(|_| Cutover::begin(client, options.clone(), &self.scope))
+            })
             .collect();
         self.scope.say_servers();
         let mut cutovers = begun?;
@@ -88,14 +90,14 @@ impl<'a> CutoverRun<'a> {
     /// Returns how many checks of a dry run have failed. All the slow work comes first, so that little can change after the rest.
     fn check(&mut self, cutovers: &mut [Cutover]) -> Result<usize> {
         let Self { scope, clients, options, hooks, .. } = self;
-        let check_whole = || match scope.whole.map_or(Ok(()), |whole| whole.check(options)) {
+        let count_failure = |outcome: Result<()>| match outcome {
             Err(error) if options.is_dry_run && error.is_fatal() => {
                 log::error!("{error}");
                 Ok(1)
             }
             outcome => outcome.map(|()| 0),
         };
-        let mut failures = check_whole()?;
+        let mut failures = count_failure(scope.whole.map_or(Ok(()), |whole| whole.check(options)))?;
         let is_quiet = !options.is_fenced && hooks.has_no_pause();
         let is_blocked = cutovers.iter().any(Cutover::is_resumed);
         let mut all: Vec<Checks> =
@@ -104,8 +106,15 @@ impl<'a> CutoverRun<'a> {
             let is_resumed = cutover.is_resumed() || is_blocked && cutover.was_announced();
             part.run(|_| checks.run_slow(cutover, is_quiet, is_resumed))?;
         }
-        for ((part, checks), cutover) in scope.parts.iter().zip(all).zip(cutovers) {
+        for ((part, checks), cutover) in scope.parts.iter().zip(all).zip(cutovers.iter_mut()) {
             failures += part.run(|_| checks.run_last(cutover, scope.whole))?;
+        }
+        if failures == 0 {
+            for outcome in scope.side_by_side(cutovers.iter_mut().zip(clients), |(own, client)| {
+                own.catch_up(client)
+            }) {
+                failures += count_failure(outcome)?;
+            }
         }
         Ok(failures)
     }

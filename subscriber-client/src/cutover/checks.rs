@@ -85,7 +85,7 @@ impl<'a> Checks<'a> {
             true => schema_differences::for_way_back(self.client, cutover.published())?,
             false => BTreeSet::new(),
         };
-        let prepared = cutover.prepare(self.client, differences, whole);
+        let prepared = cutover.prepare(differences, whole);
         self.require(prepared).map(|()| self.failures)
     }
 

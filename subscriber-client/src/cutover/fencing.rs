@@ -13,7 +13,7 @@ use crate::telemetry::crash_point;
 
 /// How long a transaction that has written gets to commit, before its session is ended.
 const GRACE: Duration = Duration::from_millis(200);
-pub(super) const POLL: Duration = Duration::from_millis(2);
+
 const MAX_NAMED: usize = 10;
 
 pub(super) struct Fencing<'a> {
@@ -21,6 +21,7 @@ pub(super) struct Fencing<'a> {
     /// The tables on which a statement can change published rows.
     pub reach: &'a [SourceOid],
     pub interrupt: &'a Interrupt,
+    pub poll: Duration,
 }
 
 impl Fencing<'_> {
@@ -105,13 +106,13 @@ impl Fencing<'_> {
         let mut writers = Writers::read(source, self.reach)?;
         let others = OtherSessions::read_with_starting(source)?;
         self.check_may_last(source, &others)?;
-        self.interrupt.wait_for(POLL, GRACE, || Ok(writers.any_left(source)?.is_none()))?;
+        self.interrupt.wait_for(self.poll, GRACE, || Ok(writers.any_left(source)?.is_none()))?;
         others.end(source)?;
         *step = "the source's sessions to end".into();
-        self.interrupt.wait_until(POLL, || others.have_ended(source))?;
+        self.interrupt.wait_until(self.poll, || others.have_ended(source))?;
         self.wait_for(source, writers, step)?;
         *step = "the lock of a table on the source".into();
-        self.interrupt.wait_until(POLL, || self.fence.guard(source, self.reach))?;
+        self.interrupt.wait_until(self.poll, || self.fence.guard(source, self.reach))?;
         // Only now can no further transaction be prepared.
         let prepared = Writers::read(source, self.reach)?.only_prepared();
         self.wait_for(source, prepared, step)
@@ -123,7 +124,7 @@ impl Fencing<'_> {
         mut writers: Writers,
         step: &mut String,
     ) -> Result<()> {
-        self.interrupt.wait_until(POLL, || {
+        self.interrupt.wait_until(self.poll, || {
             Ok(writers
                 .any_left(source)?
                 .map(|left| *step = format!("{left} on the source"))

@@ -1,16 +1,16 @@
 //! The pause of the writes: every subscription takes its steps at the same time, and none commits before all are ready.
 
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::thread;
+
 use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use pgmi_core::model::error::{Error, Result};
 
 use super::hooks::Hooks;
-use super::scope::{CutoverOptions, CutoverScope, Part};
+use super::scope::{CutoverOptions, CutoverScope};
 use super::steps::{Cutover, Drained};
-use crate::pg::{Interrupt, TICK, Task, joined, lock};
+use crate::pg::{Interrupt, TICK, Task, lock};
 use crate::telemetry::crash_point;
 
 /// Where the subscriptions wait for each other. The last one to come decides.
@@ -37,21 +37,6 @@ impl Gate {
         }
         Ok(())
     }
-}
-
-/// Gives each subscription a thread.
-fn side_by_side<T: Send>(
-    parts: &[Part],
-    cutovers: &mut [Cutover],
-    work: impl Fn(&mut Cutover) -> Result<T> + Sync,
-) -> Vec<Result<T>> {
-    thread::scope(|scope| {
-        let work = &work;
-        let threads: Vec<_> = (parts.iter().zip(cutovers))
-            .map(|(part, cutover)| scope.spawn(move || part.run(|_| work(cutover))))
-            .collect();
-        threads.into_iter().map(|thread| joined(thread.join())).collect()
-    })
 }
 
 /// Returns when the pause began. After an error, the attempt has to be undone.
@@ -85,7 +70,7 @@ pub(super) fn hand_over(
     let gate = Gate { state: Mutex::new((cutovers.len(), false)), opened: Condvar::new() };
     let pass =
         || scope.whole.map_or(Ok(()), |whole| gate.pass(&limit, || whole.decide(options, &limit)));
-    let outcomes = side_by_side(&scope.parts, cutovers, |cutover| {
+    let outcomes = scope.side_by_side(cutovers.iter_mut(), |cutover| {
         cutover.hand_over(&limit, &pass).inspect_err(|_| limit.raise())
     });
     let (mut drained, mut errors) = (Vec::new(), Vec::new());
@@ -112,8 +97,7 @@ pub(super) fn hand_over(
 
 /// How long the pause would take now.
 pub(super) fn forecast(scope: &CutoverScope, cutovers: &mut [Cutover]) -> Result<Duration> {
-    let each: Vec<Duration> = side_by_side(&scope.parts, cutovers, Cutover::forecast)
-        .into_iter()
-        .collect::<Result<_>>()?;
+    let each: Vec<Duration> =
+        scope.side_by_side(cutovers, Cutover::forecast).into_iter().collect::<Result<_>>()?;
     Ok(each.into_iter().max().unwrap_or_default())
 }

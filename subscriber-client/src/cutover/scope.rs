@@ -5,7 +5,7 @@ use pgmi_core::model::options::LeftBehind;
 use pgmi_core::model::server_difference::Accepted;
 use pgmi_core::model::sql;
 
-use crate::pg::{Endpoints, Interrupt, label};
+use crate::pg::{Endpoints, Interrupt, joined, label};
 use crate::telemetry::say_servers;
 
 #[derive(Clone)]
@@ -100,6 +100,21 @@ impl CutoverScope<'_> {
             parts: self.parts.iter().map(of_part).collect(),
             ..*self
         }
+    }
+
+    /// Gives each subscription a thread, and its own one of `items`.
+    pub fn side_by_side<I: Send, T: Send>(
+        &self,
+        items: impl IntoIterator<Item = I>,
+        work: impl Fn(I) -> Result<T> + Sync,
+    ) -> Vec<Result<T>> {
+        std::thread::scope(|scope| {
+            let work = &work;
+            let threads: Vec<_> = (self.parts.iter().zip(items))
+                .map(|(part, item)| scope.spawn(move || part.run(|_| work(item))))
+                .collect();
+            threads.into_iter().map(|thread| joined(thread.join())).collect()
+        })
     }
 
     /// The source and the target, for messages.

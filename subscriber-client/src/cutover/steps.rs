@@ -17,11 +17,11 @@ use pgmi_wire::Lsn;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::afterwards::end_read_only_sessions;
-use super::fencing::{Fencing, POLL};
+use super::fencing::Fencing;
 use super::last_transaction::{open_target, tables_changed};
 use super::lock::{check_is_whole, claim, connect_to_source, lock};
 use super::reverse_setup;
-use super::scope::{CutoverOptions, Rival, WholeMove};
+use super::scope::{CutoverOptions, CutoverScope, Rival, WholeMove};
 use super::undo::Abandoned;
 use crate::pg::{Begin, Connection, Endpoints, Interrupt};
 use crate::preflight::reverse_checks;
@@ -42,6 +42,9 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 /// The fence goes up once a drain takes no longer than this, or after that many drains.
 const SHORT_DRAIN: Duration = Duration::from_millis(200);
 const MAX_DRAINS: usize = 10;
+const POLL: Duration = Duration::from_millis(2);
+/// Many databases that all looked that often would keep the servers from the work that they wait for.
+const DATABASES_PER_POLL: usize = 3;
 
 /// One attempt.
 pub struct Cutover {
@@ -72,6 +75,8 @@ pub struct Cutover {
     step: Option<String>,
     /// Once this is set, only the target knows whether the fence may be lifted.
     may_have_finished: bool,
+    /// The time between two looks in the pause.
+    poll: Duration,
 }
 
 impl Cutover {
@@ -79,7 +84,7 @@ impl Cutover {
     pub fn begin(
         client: &mut SubscriptionHandle,
         options: CutoverOptions,
-        whole: Option<&dyn WholeMove>,
+        scope: &CutoverScope,
     ) -> Result<Self> {
         let endpoints = client.endpoints().clone();
         client.limit_waits(MAX_WAIT);
@@ -87,7 +92,7 @@ impl Cutover {
         let mut source = connect_to_source(&endpoints)?;
         let mut saved = SubscriptionRow::require(&mut target, &endpoints.slot)?;
         saved.check_may_run()?;
-        check_is_whole(&saved, whole)?;
+        check_is_whole(&saved, scope.whole)?;
         saved
             .options
             .part_of
@@ -127,6 +132,7 @@ impl Cutover {
             reach: Vec::new(),
             is_resumed,
             may_have_finished: false,
+            poll: POLL * scope.parts.len().div_ceil(DATABASES_PER_POLL) as u32,
         })
     }
 
@@ -169,6 +175,7 @@ impl Cutover {
             Fencing {
                 fence: &self.fence,
                 reach: &self.reach,
+                poll: self.poll,
                 interrupt: self.endpoints.interrupt(),
             },
             &mut self.source,
@@ -254,11 +261,9 @@ impl Cutover {
             .collect())
     }
 
-    /// Sets up all that the pause needs, and waits until the target is close behind the source. `differences` are
-    /// those between the schemas, as the way back will see them.
+    /// Sets up all that the pause needs. `differences` are those between the schemas, as the way back will see them.
     pub fn prepare(
         &mut self,
-        client: &mut SubscriptionHandle,
         differences: BTreeSet<String>,
         whole: Option<&dyn WholeMove>,
     ) -> Result<()> {
@@ -276,7 +281,7 @@ impl Cutover {
         self.move_unstreamed(Occasion::Ahead)?;
         self.sequences.copy(&mut self.source, &mut self.target)?;
         crash_point("cutover-prepared");
-        self.catch_up(client)
+        Ok(())
     }
 
     fn set_up(
@@ -316,7 +321,15 @@ impl Cutover {
         open_target(&mut target, &self.endpoints.slot, &self.for_database).map(drop)
     }
 
-    fn catch_up(&mut self, client: &mut SubscriptionHandle) -> Result<()> {
+    /// Waits until the target is close behind the source. From here on the client stores every position at once, which
+    /// costs both servers much, so the pause has to follow soon.
+    pub fn catch_up(&mut self, client: &mut SubscriptionHandle) -> Result<()> {
+        // The fence's triggers have changed the catalog, and the pause is shorter if it need not read that.
+        if let Some(now) =
+            self.published.updated(&mut self.source, &[])?.filter(|now| self.has_same_tables(now))
+        {
+            self.published = Arc::new(now);
+        }
         let slot = &self.endpoints.slot;
         let target = &mut self.target;
         pause::request(target, slot, Pause::NEVER)?;
@@ -325,7 +338,7 @@ impl Cutover {
             let began = Instant::now();
             let mark = source::mark(&mut self.source)?;
             client.wait_until("catch up", &mut || {
-                Ok(SubscriptionRow::require(target, slot)?.applied_lsn >= mark
+                Ok(SubscriptionRow::has_reached(target, slot, mark)?
                     && pause::is_seen(target, slot)?)
             })?;
             took = began.elapsed();
@@ -462,7 +475,10 @@ impl Cutover {
     fn drain(&mut self) -> Result<(Lsn, Option<Lsn>)> {
         let mark = source::mark(&mut self.source)?;
         let mut last_change_lsn = None;
-        self.target.interrupt().clone().wait_until(POLL, || {
+        self.target.interrupt().clone().wait_until(self.poll, || {
+            if !SubscriptionRow::has_reached(&mut self.target, &self.endpoints.slot, mark)? {
+                return Ok(false);
+            }
             let state = SubscriptionRow::require(&mut self.target, &self.endpoints.slot)?;
             last_change_lsn = state.last_change_lsn;
             Ok(state.applied_lsn >= mark
@@ -471,19 +487,24 @@ impl Cutover {
         Ok((mark, last_change_lsn))
     }
 
+    fn has_same_tables(&self, now: &PublishedTables) -> bool {
+        let before = self.published.by_oid();
+        now.tables.len() == before.len()
+            && now.tables.iter().all(|table| {
+                before.get(&table.oid()).is_some_and(|before| {
+                    table.fingerprint.partitions.len() == before.fingerprint.partitions.len()
+                        && !may_hide_rows(&table.fingerprint, &before.fingerprint)
+                })
+            })
+    }
+
     /// The triggers, the reverse publication and the comparison were for the tables as they were listed.
     fn check_same_tables(&mut self) -> Result<()> {
-        let before = self.published.by_oid();
-        let is_same = self.published.updated(&mut self.source, &[])?.is_none_or(|now| {
-            now.tables.len() == before.len()
-                && now.tables.iter().all(|table| {
-                    before.get(&table.oid()).is_some_and(|before| {
-                        table.fingerprint.partitions.len() == before.fingerprint.partitions.len()
-                            && !may_hide_rows(&table.fingerprint, &before.fingerprint)
-                    })
-                })
-        });
-        if !is_same {
+        if self
+            .published
+            .updated(&mut self.source, &[])?
+            .is_some_and(|now| !self.has_same_tables(&now))
+        {
             return Err(tables_changed());
         }
         let leftovers = Leftovers::find(&mut self.source, &self.published, &self.subscription)?;

@@ -456,6 +456,7 @@ impl Follower<'_> {
 
     fn start_members(&mut self) {
         let total = self.members.iter().map(|member| member.bytes).sum::<u64>().max(1);
+        let databases = self.members.len();
         let mut copying = self.members.iter().filter(|member| member.is_copying()).count();
         for member in &mut self.members {
             let is_due = match member.state() {
@@ -464,7 +465,7 @@ impl Follower<'_> {
                 MemberState::Running(_) | MemberState::Ended => false,
             };
             if is_due {
-                let budget = self.run.budget.share(member.bytes as f64 / total as f64);
+                let budget = self.run.budget.share(member.bytes as f64 / total as f64, databases);
                 member.start(&self.moved, &RunOptions { budget, ..self.run.clone() });
                 copying += 1;
             }

@@ -14,6 +14,8 @@ use crate::telemetry::Metrics;
 /// A report is stored no more often than the first, and at least as often as the second.
 const BETWEEN_CHANGED_REPORTS: Duration = Duration::from_secs(1);
 const BETWEEN_EQUAL_REPORTS: Duration = Duration::from_secs(5);
+/// A sample reads all the locks of the server. After it, this many times its duration pass, up to the time between reports.
+const REST_FACTOR: u32 = 50;
 const MAX_AGE: &str = "15 s";
 
 /// `None` unless the process that holds the subscription has reported.
@@ -45,6 +47,7 @@ pub(super) struct ActivityReporter {
     has_table: bool,
     stored: Option<Activity>,
     stored_at: Instant,
+    next_sample: Instant,
 }
 
 impl ActivityReporter {
@@ -56,12 +59,19 @@ impl ActivityReporter {
             has_table: false,
             stored: None,
             stored_at: Instant::now(),
+            next_sample: Instant::now(),
         }
     }
 
     /// It fails only if the connection has.
     pub fn take_turn(&mut self, target: &mut Connection) -> Result<()> {
-        match self.sample(target).and_then(|activity| self.store(activity, target)) {
+        let began = Instant::now();
+        if began < self.next_sample {
+            return Ok(());
+        }
+        let sample = self.sample(target);
+        self.next_sample = began + BETWEEN_CHANGED_REPORTS.min(began.elapsed() * REST_FACTOR);
+        match sample.and_then(|activity| self.store(activity, target)) {
             Err(error) if error.server().is_some_and(|error| !error.ends_session) => {
                 log::debug!("cannot report what apply waits for: {error}");
                 Ok(())

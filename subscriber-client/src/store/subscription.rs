@@ -84,6 +84,15 @@ impl SubscriptionRow {
         schema::read(target, |target| target.select_one(bind!(query, slot)))
     }
 
+    /// It costs the target far less than `load`, and so suits a wait.
+    pub fn has_reached(target: &mut Connection, slot: &str, lsn: Lsn) -> Result<bool> {
+        target.holds(bind!(
+            "NOT EXISTS (SELECT FROM pgmi.subscription WHERE slot = $1 AND lsn < $2)",
+            slot,
+            lsn
+        ))
+    }
+
     /// Its `identity`, and where it is in words.
     pub fn describe(target: &mut Connection, slot: &str) -> Result<(String, String)> {
         let reply = target.query(bind!(

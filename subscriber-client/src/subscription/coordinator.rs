@@ -201,12 +201,12 @@ impl<'a> Coordinator<'a> {
             inspection: started.inspection,
             deferred: DeferredSchema::new(schema_lsn),
             comparisons: Comparisons::new(setup.until),
-            upkeep: Upkeep::new(&options.subscription),
+            upkeep: Upkeep::new(&options),
             syncs,
             held: started.held,
             may_have_queued: false,
             detaching_since: None,
-            search_for_new_tables: Every::new(BETWEEN_SEARCHES),
+            search_for_new_tables: Every::new(BETWEEN_SEARCHES * options.budget.rest_factor),
         };
         coordinator.run_to_end(&request)
     }

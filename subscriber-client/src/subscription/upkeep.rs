@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgmi_core::model::error::Result;
-use pgmi_core::model::options::{SubscriptionOptions, Until};
+use pgmi_core::model::options::{RunOptions, SubscriptionOptions, Until};
 
 use super::drift::{self, DriftWatch, Found};
 use super::refreshes::Refreshes;
@@ -66,10 +66,10 @@ impl Turn<'_> {
 }
 
 impl Upkeep {
-    pub fn new(options: &SubscriptionOptions) -> Self {
+    pub fn new(options: &RunOptions) -> Self {
         Self {
-            check_of_capture: Every::new(BETWEEN_CHECKS_OF_CAPTURE),
-            refreshes: Refreshes::new(options.keeps_schema()),
+            check_of_capture: Every::new(BETWEEN_CHECKS_OF_CAPTURE * options.budget.rest_factor),
+            refreshes: Refreshes::new(options.subscription.keeps_schema()),
             drift: DriftWatch::new(),
             has_asked_at_end: false,
         }

@@ -19,6 +19,8 @@ pub struct Budget {
     pub commit_group_bytes: u64,
     /// The rows of the queue that wait to be written.
     pub queue_bytes: usize,
+    /// The checks that a subscription makes again and again are this many times as far apart as usual.
+    pub rest_factor: u32,
 }
 
 impl Default for Budget {
@@ -31,13 +33,16 @@ impl Default for Budget {
             write_set_bytes: 16 << 20,
             commit_group_bytes: 8 << 20,
             queue_bytes: 8 << 20,
+            rest_factor: 1,
         }
     }
 }
 
 impl Budget {
-    /// The part of it for a database that has this `fraction` of a move's bytes.
-    pub fn share(self, fraction: f64) -> Self {
+    /// The part of it for one of a move's `databases`, which has this `fraction` of their bytes.
+    pub fn share(self, fraction: f64, databases: usize) -> Self {
+        // Up to this many idle subscriptions cost the servers little.
+        const DATABASES_PER_REST: usize = 10;
         // A few databases may each have all that one could use.
         const WHOLE_SHARES: f64 = 4.0;
         const LEAST_BYTES: usize = 1 << 20;
@@ -46,6 +51,7 @@ impl Budget {
         };
         Self {
             apply_jobs: self.apply_jobs,
+            rest_factor: databases.div_ceil(DATABASES_PER_REST).max(1) as u32,
             prefetch_jobs: (self.prefetch_jobs as f64 * fraction.min(1.0)) as usize,
             prefetch_bytes: of_memory(self.prefetch_bytes),
             copy_groups: ((self.copy_groups as f64 * fraction.min(1.0)).round() as usize).max(1),
@@ -96,10 +102,17 @@ mod tests {
 
     #[test]
     fn databases_share_a_budget_by_their_sizes() {
-        for (fraction, prefetch_jobs, megabytes) in
-            [(1.0, 32, 16), (0.25, 8, 16), (0.125, 4, 8), (0.001, 0, 1)]
-        {
-            let share = Budget::default().share(fraction);
+        for (fraction, databases, expected) in [
+            (1.0, 1, (32, 16, 1)),
+            (0.25, 10, (8, 16, 1)),
+            (0.125, 11, (4, 8, 2)),
+            (0.001, 50, (0, 1, 5)),
+        ] {
+            let share = Budget::default().share(fraction, databases);
+            assert_eq!(
+                (share.prefetch_jobs, share.write_set_bytes >> 20, share.rest_factor),
+                expected
+            );
             assert_eq!(
                 (share.prefetch_jobs, share.write_set_bytes >> 20),
                 (prefetch_jobs, megabytes)

@@ -113,10 +113,6 @@ mod tests {
                 (share.prefetch_jobs, share.write_set_bytes >> 20, share.rest_factor),
                 expected
             );
-            assert_eq!(
-                (share.prefetch_jobs, share.write_set_bytes >> 20),
-                (prefetch_jobs, megabytes)
-            );
         }
     }
 

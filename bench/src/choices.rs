@@ -158,3 +158,6 @@ impl Disk {
 pub fn name_of(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
+
+pub const SERVER_SHAPES: [&str; 5] =
+    ["one-database", "fifty-databases", "large-objects", "unlogged", "unlogged-all-changed"];

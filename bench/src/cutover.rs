@@ -13,12 +13,17 @@ use crate::servers::{Database, Servers, value};
 
 const RETRY: Duration = Duration::from_millis(1);
 
-/// Runs `cutover` under a writer that never stops, and that moves to the target once it is told to. Returns the
+/// Runs `cutover` under a writer that waits for `rest` after each commit, and moves to the target once it is told to. Returns the
 /// time from the source's last acknowledgement to the target's first.
-pub fn time_pause(mut cutover: Command, source: &str, target: &str) -> Result<Duration> {
+pub fn time_pause(
+    mut cutover: Command,
+    source: &str,
+    target: &str,
+    rest: Duration,
+) -> Result<Duration> {
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
-        let writer = scope.spawn(|| write(source, target, &is_over));
+        let writer = scope.spawn(|| write(source, target, rest, &is_over));
         let outcome = cutover.stdout(Stdio::piped()).spawn().and_then(|mut child| {
             for line in
                 child.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines())
@@ -100,13 +105,14 @@ pub fn time_longest_wait(
     Ok(longest)
 }
 
-fn write(source: &str, target: &str, is_over: &AtomicBool) -> Result<Duration> {
+fn write(source: &str, target: &str, rest: Duration, is_over: &AtomicBool) -> Result<Duration> {
     const INSERT: &str = "INSERT INTO pgmi_bench_marker VALUES ($1)";
     let (mut old, mut acknowledged, mut last) = (connect(source)?, Vec::new(), None);
     for n in (1..i32::MAX).take_while(|_| !is_over.load(Relaxed)) {
         if old.execute(INSERT, &[&n]).is_ok() {
             acknowledged.push(n);
             last = Some(Instant::now());
+            thread::sleep(rest);
             continue;
         }
         thread::sleep(RETRY);

@@ -47,7 +47,7 @@ fn main() -> Result<()> {
     }
     let mut report = Report::new(&options, &servers)?;
     let shapes = options.shapes();
-    let server_shapes = options.server_shapes();
+    let server_shapes = whole_server::ServerShape::chosen(&options);
     let cases = Case::plan(&options, &workloads, (&shapes, &server_shapes), &servers);
     anyhow::ensure!(
         !cases.is_empty(),

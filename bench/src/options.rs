@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
-use crate::choices::{Disk, Peer, Profile, Scenario};
+use crate::choices::{Disk, Peer, Profile, SERVER_SHAPES, Scenario};
 use crate::traffic::{self, Traffic};
-use crate::whole_server::ServerShape;
+
 use crate::workload::{Csv, GENERATED, Workload};
 
 /// Measures pgmi beside its peers in one run, and checks that every copy is equal
@@ -34,8 +34,8 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', value_parser = traffic::names())]
     shapes: Vec<String>,
     /// The shapes of the server scenario [default: all]
-    #[arg(long, value_delimiter = ',', value_parser = ServerShape::NAMES)]
-    server_shapes: Vec<String>,
+    #[arg(long, value_delimiter = ',', value_parser = SERVER_SHAPES)]
+    pub server_shapes: Vec<String>,
     /// The size of each such shape: about this many rows, and as many changes
     #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u64).range(100..=1_000_000))]
     pub changes: u64,
@@ -110,15 +110,6 @@ impl Options {
             self.shapes.is_empty() || self.shapes.iter().any(|name| name == shape.name)
         };
         Traffic::all(self.changes, self.rows).filter(is_chosen).collect()
-    }
-
-    pub fn server_shapes(&self) -> Vec<ServerShape> {
-        let mut shapes = ServerShape::all(self);
-        shapes.retain(|shape| {
-            self.server_shapes.is_empty()
-                || self.server_shapes.iter().any(|name| name == shape.name)
-        });
-        shapes
     }
 
     pub fn peers(&self) -> Vec<Peer> {

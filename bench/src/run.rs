@@ -259,7 +259,12 @@ impl Run<'_> {
                     cutover::time_longest_wait(command, (source, &subscriber.target), servers)
                 }
                 _ => cutover::make_alike(source, &subscriber.target).and_then(|()| {
-                    cutover::time_pause(command, &source.conninfo, &subscriber.target.conninfo)
+                    cutover::time_pause(
+                        command,
+                        &source.conninfo,
+                        &subscriber.target.conninfo,
+                        Duration::ZERO,
+                    )
                 }),
             };
         }

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use pgmi_harness::{Cluster, Install, Role, connect, wait_until};
 
-use crate::choices::Peer;
+use crate::choices::{Peer, SERVER_SHAPES};
 use crate::cutover;
 use crate::options::Options;
 use crate::peer::TIMEOUT;
@@ -25,6 +25,8 @@ const DIGEST: &str = "SELECT concat_ws(' ', (SELECT sum(hashtextextended(t::text
     (SELECT sum(hashtextextended(concat(loid, pageno, data), 0)) FROM pg_largeobject))";
 /// A transaction has room for the locks of only so many new large objects.
 const OBJECTS_PER_TRANSACTION: usize = 5000;
+/// Each commit wakes the WAL sender of every database, so a writer with no rest would take all of a small machine.
+const BETWEEN_WRITES: Duration = Duration::from_millis(20);
 
 /// What the old server holds. Each statement runs in each of its databases.
 pub struct ServerShape {
@@ -39,12 +41,9 @@ pub struct ServerShape {
 }
 
 impl ServerShape {
-    pub const NAMES: [&str; 5] =
-        ["one-database", "fifty-databases", "large-objects", "unlogged", "unlogged-all-changed"];
-
-    pub fn all(options: &Options) -> Vec<Self> {
+    pub fn chosen(options: &Options) -> Vec<Self> {
         let &Options { rows, changes, .. } = options;
-        let [one, fifty, of_objects, few_changed, all_changed] = Self::NAMES;
+        let [one, fifty, of_objects, few_changed, all_changed] = SERVER_SHAPES;
         let logged = |name: &'static str, databases: u64| {
             let half = rows.div_ceil(2 * databases);
             Self {
@@ -78,13 +77,17 @@ impl ServerShape {
             at_last: "SELECT count(lo_put(body, 0, 'changed')) FROM (TABLE t ORDER BY random() LIMIT 100) AS chosen".into(),
             ..unlogged(of_objects, 1)
         };
-        vec![
+        let all = [
             logged(one, 1),
             logged(fifty, 50),
             large_objects,
             unlogged(few_changed, 100),
             unlogged(all_changed, changes),
-        ]
+        ];
+        let names = &options.server_shapes;
+        all.into_iter()
+            .filter(|shape| names.is_empty() || names.iter().any(|name| name == shape.name))
+            .collect()
     }
 
     /// Each peer gets two new servers, since it moves all that they have.
@@ -169,14 +172,15 @@ impl ServerShape {
         })
         .and_then(|()| {
             self.in_each(old, &self.while_following)?;
-            let mut cutover = pgmi(&["cutover", "--fence", "--reverse", "--max-pause", "1h"]);
+            let mut cutover =
+                pgmi(&["cutover", "--fence", "--reverse", "--no-verify", "--max-pause", "1h"]);
             if !self.at_last.is_empty() {
                 let psql = old.install.bin_dir.join("psql").display().to_string();
                 let words =
                     [&psql, "-Xqo", "/dev/null", &homes[0], "-c", &self.at_last].map(shell_word);
                 cutover.args(["--on-pause", &words.join(" ")]);
             }
-            cutover::time_pause(cutover, &homes[0], &homes[1])
+            cutover::time_pause(cutover, &homes[0], &homes[1], BETWEEN_WRITES)
         });
         let [.., megabytes] = memory.finish();
         client.kill()?;

@@ -142,12 +142,13 @@ fn a_whole_server_moves_under_writes_and_ddl() {
     servers.pgmi("cutover --fence").succeeded().says(&["database shop: ", "cutover complete"]);
     assert_eq!(servers.takes_writes(&DATABASES), [[false; 3], [true; 3]]);
     application.assert_all_on(servers.both()[1]);
-    client.wait().succeeded().says(&[
+    let log = client.wait().succeeded().says(&[
         "database files:",
         "large object(s) are copied ahead",
         "public.tally",
         "nothing more to replicate",
     ]);
+    assert!(!log.mentions("something else changed"), "{}", log.stderr);
     servers.pgmi("drop").succeeded();
     servers.assert_clean(Some(0));
     servers.assert_same_dumps();

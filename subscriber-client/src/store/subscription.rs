@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use pgmi_core::bind;
-use pgmi_core::model::error::{Error, Result};
+use pgmi_core::model::error::{Error, Remedy, Result};
 use pgmi_core::model::options::SubscriptionOptions;
 use pgmi_core::model::query::{Json, Query};
 use pgmi_core::model::tally::Tally;
@@ -371,5 +371,6 @@ impl Advance<'_> {
 
     pub fn conflict() -> Error {
         Error::transient("something else changed the position stored on the target")
+            .with_remedy(Remedy::ReadSubscription)
     }
 }

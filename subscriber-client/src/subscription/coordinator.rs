@@ -213,6 +213,12 @@ impl<'a> Coordinator<'a> {
 
     fn run_to_end(mut self, request: &StreamRequest) -> Result<AttemptEnd> {
         let outcome = self.take_turns(request).or_else(|error| {
+            // A cutover's last transaction fails the next store of the position, which is no cause for a retry.
+            if error.remedy() == Some(Remedy::ReadSubscription)
+                && cutover::has_finished(&mut self.control, &self.session.slot)?
+            {
+                return Ok(AttemptEnd::CutOver);
+            }
             let error = schema_copy::create_if_named(error, &self.session);
             failures::option_or_fix(
                 error,

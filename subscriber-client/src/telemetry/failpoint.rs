@@ -1,7 +1,5 @@
 //! Named points at which the tests crash or suspend the process. Only the feature `failpoints` keeps them.
 
-use rustix::process::{Signal, getpid, kill_process};
-
 /// `FAILPOINTS=name=return` aborts the process here, and `name=return(stop)` suspends it until SIGCONT.
 pub fn crash_point(name: &str) {
     let _ = name;
@@ -18,7 +16,8 @@ pub fn is_forced(name: &str) -> bool {
 #[cfg_attr(not(feature = "failpoints"), expect(dead_code))]
 fn act(argument: Option<String>) {
     match argument {
-        Some(_) => drop(kill_process(getpid(), Signal::STOP)),
+        // A signal to the process would go to its main thread, and this one would run on for a moment.
+        Some(_) => drop(signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)),
         None => std::process::abort(),
     }
 }

@@ -168,6 +168,8 @@ pub enum Remedy {
     CopyAgain(SourceOid),
     /// A wider type for the relation's column with this index.
     WidenColumn(usize),
+    /// Reading the subscription's row again, which another command has changed.
+    ReadSubscription,
 }
 
 impl Error {

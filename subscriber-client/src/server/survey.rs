@@ -22,7 +22,9 @@ use crate::unstreamed;
 
 const MAX_NAMED: usize = 10;
 /// Replacing a row costs about this many times as much as comparing it.
-const COST_OF_REPLACING: u32 = 8;
+const COST_OF_REPLACING: u32 = 12;
+/// One scan finds the buckets that differ, a second deletes their rows, and a third reads them from the source.
+const SCANS_FOR_A_CHANGE: u32 = 3;
 
 #[derive(Default)]
 pub struct Survey {
@@ -139,7 +141,7 @@ fn note_unstreamed(
     survey.notes.push(format!(
         "their {} add about {:.2} s to the pause, and up to {:.2} s if all their rows change",
         HumanBytes(bytes),
-        time.as_secs_f64(),
+        (time * SCANS_FOR_A_CHANGE).as_secs_f64(),
         (time * COST_OF_REPLACING).as_secs_f64()
     ));
     Ok(())

@@ -93,7 +93,10 @@ fn with_no_superuser_each_obstacle_is_in_the_plan_and_passwords_must_be_set() {
         &[refused.fix_of("cannot create the database"), refused.fix_of("session_replication_role")]
             .concat(),
     );
-    servers.pgmi(&format!("{migrate} --no-ddl")).succeeded();
+    servers
+        .pgmi(&format!("{migrate} --no-ddl"))
+        .succeeded()
+        .says(&["only a superuser can move the target's counter of OIDs"]);
 
     servers.old("shop").sql("SET ROLE shop; UPDATE t SET id = 7; SELECT lo_put(body, 0, 'T') FROM t; UPDATE u SET n = 2");
     servers.pgmi("cutover --fence").failed(&["role shop needs one on the target"]);

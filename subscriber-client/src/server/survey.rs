@@ -227,6 +227,12 @@ pub(super) fn of_target(
     survey.require(SourceInfo::read(source, &endpoints.slot)?.check_is_not(&mut target))?;
     survey.require(schema::check_may_write(&mut target))?;
     check_holds_nothing(tables, options, source, &mut target, survey)?;
+    if options.moves(LeftBehind::LargeObjects) && unstreamed::may_reuse_oids(source, &mut target)? {
+        survey.warn(Warning {
+            what: "only a superuser can move the target's counter of OIDs, so a new large object there may get the OID of one that the source has deleted".into(),
+            fix: "connect to the target as a superuser, or see to it that no row refers to a deleted large object".into(),
+        });
+    }
     locale::differences(source, &mut target)?.into_iter().for_each(|warning| survey.warn(warning));
     let copy = SchemaCopy {
         source: &endpoints.source,

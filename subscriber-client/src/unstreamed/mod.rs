@@ -18,6 +18,7 @@ use pgmi_core::model::options::{LeftBehind, SubscriptionOptions};
 pub use self::large_objects::{
     count_wrong as count_wrong_large_objects, is_behind as are_large_objects_behind,
 };
+pub use self::oid_counter::may_reuse_oids;
 pub use self::tables::time_to_compare;
 
 use crate::pg::Connection;

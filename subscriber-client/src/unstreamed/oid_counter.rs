@@ -12,16 +12,20 @@ use crate::pg::{Begin, Connection};
 /// It covers the objects that come and go between the last reading and the pause.
 const MARGIN: u64 = 20_000;
 const PER_STATEMENT: u64 = 500_000;
+const HAS_OBJECTS: &str = "EXISTS (SELECT FROM pg_largeobject_metadata)";
+const MAY_DRAW: &str = "current_setting('is_superuser')::bool";
 
 fn next_oid(server: &mut Connection) -> Result<u64> {
     server.begin()?.query("SELECT lo_create(0)")?.get(0)
 }
 
-/// Only a superuser can draw OIDs without creating objects.
+/// Whether `advance` is needed, and can do nothing. Only a superuser can draw OIDs without creating objects.
+pub fn may_reuse_oids(source: &mut Connection, target: &mut Connection) -> Result<bool> {
+    Ok(source.holds(HAS_OBJECTS)? && !target.holds(MAY_DRAW)?)
+}
+
 pub(super) fn advance(source: &mut Connection, target: &mut Connection) -> Result<()> {
-    if !source.holds("EXISTS (SELECT FROM pg_largeobject_metadata)")?
-        || !target.holds("current_setting('is_superuser')::bool")?
-    {
+    if !source.holds(HAS_OBJECTS)? || !target.holds(MAY_DRAW)? {
         return Ok(());
     }
     let goal = (next_oid(source)? + MARGIN).min(u64::from(u32::MAX) - MARGIN);

@@ -3,7 +3,6 @@
 use pgmi_core::model::error::Result;
 use pgmi_core::model::options::LeftBehind;
 use pgmi_core::model::server_difference::Accepted;
-use pgmi_core::model::sql;
 
 use crate::pg::{Endpoints, Interrupt, joined, label};
 use crate::telemetry::say_servers;
@@ -66,10 +65,7 @@ pub struct Part {
 impl Part {
     /// The messages and the error of `work` name the database.
     pub fn run<T>(&self, work: impl FnOnce(&Endpoints) -> Result<T>) -> Result<T> {
-        let Some(database) = &self.database else { return work(&self.endpoints) };
-        let name = format!("database {}", sql::pretty(database));
-        label::with(Some(name.clone()), || work(&self.endpoints))
-            .map_err(|error| error.context(name))
+        label::in_database(self.database.as_deref(), || work(&self.endpoints))
     }
 }
 

@@ -58,13 +58,7 @@ impl MoveDecision {
                 return Ok(true);
             }
             lacking = moved.newcomers()?;
-            lacking.extend(
-                moved
-                    .parts()?
-                    .1
-                    .iter()
-                    .map(|part| part.database.clone().unwrap_or(moved.row.source_home.clone())),
-            );
+            lacking.extend(moved.parts()?.1.iter().map(|part| moved.name_of(part)));
             Ok(lacking.is_empty() || !MoveLock::Client.is_held(&mut target, &homes.slot)?)
         })?;
         if lacking.is_empty() { Ok(Self::new(moved)) } else { Err(not_begun(&lacking)) }

@@ -65,6 +65,11 @@ impl Move {
         }
     }
 
+    /// The name of the part's database on the source.
+    pub fn name_of(&self, part: &Part) -> String {
+        part.database.as_ref().unwrap_or(&self.row.source_home).clone()
+    }
+
     /// The databases that have their subscriptions, and those that wait for their turn.
     pub fn parts(&self) -> Result<(Vec<Part>, Vec<Part>)> {
         let on_target = databases::list(&mut self.homes.target.connect()?)?;

@@ -5,7 +5,6 @@ use std::time::Duration;
 use pgmi_core::bind;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::server_move::{DatabaseEntry, MoveOutcome, MoveRow, MovedDatabase, slot_of};
-use pgmi_core::model::sql::pretty;
 
 use super::databases;
 use super::decision::MoveDecision;
@@ -156,15 +155,13 @@ fn remove_all(row: &MoveRow, servers: &Removal) -> Result<()> {
             slot: database.slot.clone(),
             with_reverse: servers.with_reverse,
         };
-        remove_in(row.options.all_databases.then_some(&database.name), &removal)?;
+        remove_in(row.options.all_databases.then_some(database.name.as_str()), &removal)?;
     }
     Ok(())
 }
 
-fn remove_in(database: Option<&String>, removal: &Removal) -> Result<bool> {
-    let name = database.map(|name| format!("database {}", pretty(name)));
-    let removed = label::with(name.clone(), || removal.remove());
-    removed.map_err(|error| name.into_iter().fold(error, Error::context))
+fn remove_in(database: Option<&str>, removal: &Removal) -> Result<bool> {
+    label::in_database(database, || removal.remove())
 }
 
 fn remove_row(row: &MoveRow, home: &mut Connection) -> Result<()> {

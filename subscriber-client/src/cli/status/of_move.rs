@@ -45,7 +45,7 @@ impl MoveStatus {
         (started, waiting): (&[Part], &[Part]),
         source_error: Option<String>,
     ) -> Result<Self> {
-        let name = |part: &Part| part.database.clone().unwrap_or(moved.row.source_home.clone());
+        let name = |part: &Part| moved.name_of(part);
         let read = |part: &Part| {
             Ok(DatabaseStatus { database: name(part), status: part.run(reading::read)? })
         };

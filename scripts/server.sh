@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: server.sh MAJOR
-# Prints the pg_config of that major version: Debian's if it is installed, or else conda-forge's,
+# Usage: server.sh MAJOR[.MINOR]
+# Prints the pg_config of that version: Debian's if it is installed, or else conda-forge's,
 # which is fetched on first use.
 set -euo pipefail
 source scripts/common.sh
@@ -15,6 +15,7 @@ if [[ ! -x $prefix/bin/postgres ]]; then
     echo "PostgreSQL $1 comes from conda-forge; install micromamba, or postgresql-server-dev-$1" >&2
     exit 1
   fi
-  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "postgresql=$1" >&2
+  # The older builds do not ask for the time zone files themselves.
+  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "postgresql=$1" tzdata >&2
 fi
 echo "$prefix/bin/pg_config"

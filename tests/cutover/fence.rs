@@ -40,7 +40,7 @@ fn no_acknowledged_write_is_lost_and_no_later_one_is_taken() {
     pair.source.sql(&format!(
         "{TABLE}; CREATE MATERIALIZED VIEW m AS SELECT count(*) FROM t; CREATE TABLE parted (n int) PARTITION BY LIST (n);
          CREATE TABLE leaf PARTITION OF parted DEFAULT; CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
-         CREATE TRIGGER own BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION f(); ALTER TABLE t ENABLE ALWAYS TRIGGER own"
+         CREATE TRIGGER own BEFORE INSERT ON t FOR EACH ROW EXECUTE PROCEDURE f(); ALTER TABLE t ENABLE ALWAYS TRIGGER own"
     ));
     pair.publish();
     let client = pair.start("--copy-schema --ddl");
@@ -348,7 +348,7 @@ fn abort_gets_in_whatever_asks_for_a_writable_session() {
     kill_at(&pair, "fenced");
     pair.source.sql(
         "BEGIN READ WRITE; CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.t DEFAULT VALUES; END';
-         CREATE EVENT TRIGGER note ON login EXECUTE FUNCTION note(); COMMIT",
+         CREATE EVENT TRIGGER note ON login EXECUTE PROCEDURE note(); COMMIT",
     );
     assert!(pgmi_harness::connect(&pair.source.conninfo).is_err());
     pair.pgmi("cutover --abort").succeeded();

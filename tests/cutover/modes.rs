@@ -178,7 +178,7 @@ fn a_dry_run_changes_nothing_and_reports_every_failure() {
         "CREATE TABLE t (id serial PRIMARY KEY); CREATE TABLE trail (id int); CREATE MATERIALIZED VIEW m AS SELECT 1 / (count(*) - 2) AS n FROM t;
          CREATE MATERIALIZED VIEW above AS TABLE m; INSERT INTO t DEFAULT VALUES;
          CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.trail VALUES (NEW.id); RETURN NEW; END';
-         CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE ALWAYS TRIGGER note",
+         CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE PROCEDURE note(); ALTER TABLE t ENABLE ALWAYS TRIGGER note",
     );
     pair.publish();
     pair.run("--copy-schema --ddl").succeeded();

@@ -169,7 +169,7 @@ fn the_way_back_follows_ddl_and_new_tables_and_writes_no_trigger_s_row_twice() {
         pair.source.sql(&format!(
             "{TABLE}; {LOG}; CREATE TABLE trail (id int);
              CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.trail VALUES (NEW.id); RETURN NEW; END';
-             CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE ALWAYS TRIGGER note"
+             CREATE TRIGGER note AFTER INSERT ON t FOR EACH ROW EXECUTE PROCEDURE note(); ALTER TABLE t ENABLE ALWAYS TRIGGER note"
         ));
         pair.publish_as("FOR ALL TABLES");
         pair.run("--copy-schema --ddl").succeeded();

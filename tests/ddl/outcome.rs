@@ -75,7 +75,7 @@ fn a_statement_comes_before_those_that_the_users_event_trigger_runs_for_it() {
     let pair = following("");
     pair.source.sql(
         "CREATE FUNCTION again() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN CREATE TABLE t (note text); INSERT INTO t VALUES (''gone''); END';
-         CREATE EVENT TRIGGER again ON sql_drop EXECUTE FUNCTION again()",
+         CREATE EVENT TRIGGER again ON sql_drop EXECUTE PROCEDURE again()",
     );
     pair.source.sql("DROP TABLE t");
     pair.run(FLAGS).succeeded();

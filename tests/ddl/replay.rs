@@ -105,7 +105,7 @@ fn objects_of_other_kinds_arrive_with_their_owners_and_settings_and_temporary_on
         "CREATE EXTENSION earthdistance CASCADE; CREATE TABLE places (c cube); INSERT INTO places VALUES ('(1,2)'); CREATE EXTENSION IF NOT EXISTS cube",
         "CREATE EXTENSION citext VERSION '1.5'; ALTER EXTENSION citext UPDATE; DROP EXTENSION earthdistance",
         "CREATE TABLE audit (n int); CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO audit VALUES (1); RETURN NEW; END';
-         CREATE TRIGGER note AFTER INSERT ON own FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE own ENABLE ALWAYS TRIGGER note; INSERT INTO own VALUES (3)",
+         CREATE TRIGGER note AFTER INSERT ON own FOR EACH ROW EXECUTE PROCEDURE note(); ALTER TABLE own ENABLE ALWAYS TRIGGER note; INSERT INTO own VALUES (3)",
         "ALTER TABLE own RENAME TO mine; ALTER TRIGGER note ON mine RENAME TO tell; INSERT INTO mine VALUES (4)",
     ]);
 }

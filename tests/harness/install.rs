@@ -64,6 +64,11 @@ impl Install {
         })
     }
 
+    /// Whether `pgmi_output` can be built for this version.
+    pub fn has_plugin(&self) -> bool {
+        (14..=18).contains(&self.major)
+    }
+
     pub fn has_extension(&self, name: &str) -> bool {
         self.share_dir.join(format!("extension/{name}.control")).exists()
     }
@@ -97,7 +102,7 @@ impl Install {
                 }
             }
         }
-        if with_plugin {
+        if with_plugin && self.has_plugin() {
             let plugin = target_dir().join(format!("plugin/{}/pgmi_output.so", self.major));
             ensure!(plugin.exists(), "{} is missing; the make targets build it", plugin.display());
             fs::copy(plugin, lib_dir.join("pgmi_output.so"))?;

@@ -61,8 +61,9 @@ struct Generator {
     /// Makes names and keys unique.
     counter: u32,
     tables: Vec<Table>,
-    /// Row filters and column lists came with 15.
-    can_filter: bool,
+    /// The source's major version.
+    major: u32,
+    may_truncate: bool,
     via_root: bool,
 }
 
@@ -104,8 +105,9 @@ impl Generator {
             columns.iter().map(|(column, kind)| format!("{column} {}", KINDS[*kind].0)).collect();
         parts.push(format!("id int {key}"));
         let is_full = after.contains("FULL");
-        let is_partitioned = (after.is_empty() || is_full) && self.random.random_bool(0.4);
-        let can_filter = self.can_filter && (self.via_root || !is_partitioned);
+        let is_partitioned =
+            (after.is_empty() || is_full) && self.random.random_bool(0.4) && self.major >= 11;
+        let can_filter = self.major >= 15 && (self.via_root || !is_partitioned);
         let has_column_list = can_filter && !is_full && self.random.random_bool(0.3);
         // Only under FULL does a row that moves into a filter always have its large values.
         let filter = if is_full { "id % 3 = 1 OR id < -2000" } else { "id % 3 <> 0" };
@@ -189,7 +191,8 @@ impl Generator {
                     {insert} (SELECT key WHERE key % 4 > 0) AS again (id); UPDATE {name} SET id = id WHERE id = key;
                  END LOOP; END $$"
             ),
-            _ => format!("TRUNCATE {name}"),
+            _ if self.may_truncate => format!("TRUNCATE {name}"),
+_ => format!("DELETE FROM {name} WHERE id < {FIRST_RESIDENT}"),
         }
     }
 
@@ -265,8 +268,13 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
         (Db::create(&pair.source_server, &database, ""), pair.create_target(&database));
     pair.both("CREATE TYPE tone AS ENUM ('lo', 'hi')");
     let mut random = StdRng::seed_from_u64(seed);
-    let (can_filter, via_root) = (pair.major() >= 15, random.random_bool(0.5));
-    let mut generator = Generator { random, counter: 0, tables: Vec::new(), can_filter, via_root };
+    let major = pair.major();
+    let via_root = random.random_bool(0.5) && major >= 13;
+    // 10 sends no TRUNCATE, and pgmi would not replace the rows of a table that has others beside them.
+    let has_own_data = major >= 11 || seed % 4 < 2;
+    let may_truncate = major >= 11 || !has_own_data;
+    let mut generator =
+        Generator { random, counter: 0, tables: Vec::new(), major, may_truncate, via_root };
     // Each session has tables of its own, so their transactions interleave without waiting.
     let (mut sessions, mut target) =
         ([pair.source.session(), pair.source.session()], pair.target.session());
@@ -280,10 +288,12 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
     }
     pair.both("CREATE TABLE scattered (id uuid PRIMARY KEY, n int)");
     let entries: Vec<String> = generator.tables.iter().map(Table::publication_entry).collect();
-    pair.publish_as(&format!(
-        "FOR TABLE scattered, {} WITH (publish_via_partition_root = {via_root})",
-        entries.join(", ")
-    ));
+    pair.publish_as(&match major {
+        13.. => {
+            format!("FOR TABLE scattered, {} {}", entries.join(", "), pair.with_via_root(via_root))
+        }
+        _ => "FOR ALL TABLES".to_owned(),
+    });
     let flags = format!(
         "--compression {} --apply-jobs {}",
         ["zstd", "lz4", "none"][seed as usize % 3],
@@ -291,7 +301,7 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
     );
     // These draws have a generator of their own, so that they do not change a seed's traffic.
     let mut random = StdRng::seed_from_u64(!seed);
-    let names = generator.tables.iter().map(|table| table.name.as_str());
+    let names = generator.tables.iter().filter(|_| has_own_data).map(|table| table.name.as_str());
     let own = OwnData::draw(pair, names, &mut random, || drop(pair.run(&flags).succeeded()));
     let is_far = !pair.is_citus() && (random.random_bool(0.15) || seed.is_multiple_of(8));
     let _link = is_far.then(|| {
@@ -367,7 +377,7 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
     // A commit follows an unanswered one only between the client's other work, so this seed goes on until it has.
     if let Some(client) = live.as_mut().filter(|_| is_far && seed.is_multiple_of(8)) {
         wait("a pipelined commit", || {
-            sessions[0].sql("INSERT INTO scattered VALUES (gen_random_uuid(), 0)");
+            sessions[0].sql("INSERT INTO scattered VALUES (md5(random()::text)::uuid, 0)");
             !client.is_running() || client.log().contains(FAST_PATHS[2])
         });
     }
@@ -390,7 +400,7 @@ fn check_seed(pair: &mut Pair, seed: u64) -> Option<String> {
     }
     generator.tables.iter().for_each(|table| pair.source.sql(&table.remove_unpublished()));
     pair.assert_equal();
-    Db::on(&pair.source_server, "postgres").sql(&format!("DROP DATABASE {database} WITH (FORCE)"));
+    Db::remove(&pair.source_server, &database);
     pair.drop_target(&database);
     was_decoded.then_some(log)
 }
@@ -416,7 +426,8 @@ fn random_schemas_and_transactions_end_equal() {
 
 #[test]
 fn wal_that_the_source_cannot_decode_is_a_stop_whose_fix_works() {
-    if check_seed(&mut Pair::with(SMALL_BLOCKS, ""), 147).is_some() {
+    let mut pair = Pair::with(SMALL_BLOCKS, "");
+    if pair.needs(14) && check_seed(&mut pair, 147).is_some() {
         skip("this server decodes the WAL on which 18.6 fails");
     }
 }

@@ -62,7 +62,7 @@ const PARTITIONS: &str = "DROP TABLE TBL; CREATE TABLE TBL (id int NOT NULL, u i
     END LOOP; END $$;";
 
 /// Few keys and values, so that changes meet. Without a key, rows come in identical pairs.
-const TRAFFIC: &str = "CREATE PROCEDURE traffic(name text, steps int, per_commit int, keys int) LANGUAGE plpgsql AS $$
+const TRAFFIC: &str = "CREATE FUNCTION traffic(name text, steps int, keys int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE a int; b int; x int; statement text;
 BEGIN FOR step IN 1..steps LOOP
     a := 1 + floor(random() * keys); b := 1 + floor(random() * keys); x := floor(random() * 2 * keys);
@@ -85,7 +85,7 @@ BEGIN FOR step IN 1..steps LOOP
         EXECUTE format(statement, name, a, b, x);
     EXCEPTION WHEN unique_violation OR exclusion_violation THEN
     END;
-    IF step % per_commit = 0 THEN COMMIT; END IF;
+    
 END LOOP; END $$";
 
 /// The reports of those transactions that had few enough for all to be named.
@@ -149,7 +149,7 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         add(
             &mut triggers,
             name,
-            "CREATE TRIGGER pass AFTER TRUNCATE ON TBL EXECUTE FUNCTION pass(); ALTER TABLE TBL ENABLE REPLICA TRIGGER pass",
+            "CREATE TRIGGER pass AFTER TRUNCATE ON TBL EXECUTE PROCEDURE pass(); ALTER TABLE TBL ENABLE REPLICA TRIGGER pass",
         );
     }
     pair.source.sql(&format!("{schema} {rows} {TRAFFIC}"));
@@ -177,11 +177,15 @@ fn check_seed(pair: &mut Pair, seed: u64) {
          INSERT INTO few (id, u) SELECT {keys} * 3 / 4 + g, g FROM generate_series(1, 3 + (random() * 10)::int) g"
     ));
     for (name, ..) in TABLES.iter().filter(|(name, ..)| *name != "few") {
-        let per_commit = *[1, 7, 1000].choose(&mut random).unwrap();
-        session.sql(&format!("CALL traffic('{name}', 150, {per_commit}, {keys})"));
+        let per_commit: usize = *[1, 7, 1000].choose(&mut random).unwrap();
+        for steps in [(); 150].chunks(per_commit) {
+            session.sql(&format!("SELECT traffic('{name}', {}, {keys})", steps.len()));
+        }
     }
     let reloaded = ["two", "partial", "full_index"].choose(&mut random).unwrap();
-    if policy.is_none() {
+    // 10 sends no TRUNCATE, which stops a subscription that has --no-copy.
+    let reloads = policy.is_none() && pair.major() >= 11;
+    if reloads {
         session.sql(&format!(
             "TRUNCATE {reloaded}; INSERT INTO {reloaded} (id, u, v) SELECT g, g, g FROM generate_series(10, 17000) g;
              UPDATE {reloaded} SET v = 0 WHERE id < 40"
@@ -207,7 +211,7 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     let mut paths =
         vec!["found by UniqueKey with 1 other", "found by WholeRow", "by one scan", "by an index"];
     match policy {
-        None if pair.is_citus() => {}
+        None if pair.is_citus() || !reloads => {}
         None => paths.extend(["after its rows", "retrying with a lookup"]),
         Some("stop") => paths.push("found no row"),
         Some(_) => paths.push("hit a conflict"),
@@ -229,8 +233,8 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     pair.assert_no_crash();
     drop(session);
     pair.source.wait_for("(SELECT NOT bool_or(active) FROM pg_replication_slots)");
-    Db::on(&pair.source_server, "postgres").sql("DROP DATABASE seed WITH (FORCE)");
-    Db::on(&pair.target_server, "postgres").sql("DROP DATABASE rows WITH (FORCE)");
+    Db::remove(&pair.source_server, "seed");
+    Db::remove(&pair.target_server, "rows");
     pair.drop_target("sets");
 }
 

@@ -39,7 +39,9 @@ fn keep_doing(
 }
 
 fn scattered_load(rows: u32) -> String {
-    format!("INSERT INTO scattered SELECT gen_random_uuid() FROM generate_series(1, {rows})")
+    format!(
+        "INSERT INTO scattered SELECT md5(random()::text)::uuid FROM generate_series(1, {rows})"
+    )
 }
 
 struct EndsRound<'a>(&'a AtomicBool);

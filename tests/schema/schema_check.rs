@@ -78,7 +78,7 @@ fn what_run_can_do_without_is_a_warning() {
     let Some(pair) = managed(
         "CREATE TABLE t (id int PRIMARY KEY); REVOKE EXECUTE ON FUNCTION pg_sleep(float8) FROM PUBLIC;
          CREATE FUNCTION watch() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END';
-         CREATE EVENT TRIGGER watch ON sql_drop EXECUTE FUNCTION watch()",
+         CREATE EVENT TRIGGER watch ON sql_drop EXECUTE PROCEDURE watch()",
     ) else {
         return;
     };

@@ -13,7 +13,7 @@ const SCHEMA: &str = "
     CREATE FUNCTION app.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'no'; END $$;
     INSERT INTO app.parent (name) SELECT 'n' || g FROM generate_series(1, 2000) g;
     INSERT INTO app.child (parent, at) SELECT g, '2031-02-03' FROM generate_series(1, 2000) g;
-    CREATE TRIGGER refuse BEFORE DELETE ON app.parent FOR EACH ROW EXECUTE FUNCTION app.refuse();
+    CREATE TRIGGER refuse BEFORE DELETE ON app.parent FOR EACH ROW EXECUTE PROCEDURE app.refuse();
     ALTER TABLE app.parent ADD CONSTRAINT recent CHECK (id > 5) NOT VALID, OWNER TO keeper,
         ENABLE ROW LEVEL SECURITY;
     GRANT SELECT ON app.parent TO reader; GRANT CREATE ON SCHEMA public TO keeper";

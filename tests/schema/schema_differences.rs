@@ -8,7 +8,7 @@ const SCHEMA: &str = "CREATE ROLE reader; CREATE TYPE tone AS ENUM ('lo', 'hi');
     CREATE TABLE ev_1 PARTITION OF ev FOR VALUES IN (1); CREATE TABLE ev_2 PARTITION OF ev FOR VALUES IN (2);
     CREATE VIEW w AS SELECT id, v FROM t WHERE n > 1; CREATE FUNCTION f(n int) RETURNS int LANGUAGE sql RETURN n;
     CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
-    CREATE TRIGGER old BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION pass(); GRANT SELECT ON t TO reader;
+    CREATE TRIGGER old BEFORE INSERT ON t FOR EACH ROW EXECUTE PROCEDURE pass(); GRANT SELECT ON t TO reader;
     REVOKE CREATE ON SCHEMA public FROM PUBLIC; ALTER SCHEMA public OWNER TO postgres";
 
 #[test]
@@ -49,7 +49,7 @@ fn each_difference_is_a_warning_with_the_statement_that_mends_it() {
         ),
         ("DROP TRIGGER old ON t", "only the target has trigger old on public.t"),
         (
-            "CREATE TRIGGER new AFTER DELETE ON t EXECUTE FUNCTION pass()",
+            "CREATE TRIGGER new AFTER DELETE ON t EXECUTE PROCEDURE pass()",
             "lacks trigger new on public.t",
         ),
         ("GRANT UPDATE ON t TO reader", "the grants on table public.t to reader"),

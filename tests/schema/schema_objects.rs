@@ -9,16 +9,29 @@ use crate::support::*;
 const CHECK: &str = "check --publication pub --copy-schema";
 const EQUAL: &str = "the schemas are equal";
 
+fn script(database: &Db, tools: &Cluster) -> String {
+    let mut command = Command::new(tools.install.bin_dir.join("pg_dump"));
+    command.args(["--schema-only", "--no-publications", "--exclude-schema=pgmi", &database.conninfo]);
+    Process::spawn(&mut command).wait().succeeded().stdout
+}
+
+/// An older server prints many definitions in its own way, so its dump goes through the target's server first.
+fn dump_of_source(pair: &Pair) -> Vec<String> {
+    let server = &pair.target_server;
+    if pair.major() >= 14 {
+        return dump(&pair.source, server);
+    }
+    let script = script(&pair.source, server);
+    let restored = Db::create(server, "restored", "");
+    restored.sql(&script.lines().filter(|line| !line.starts_with("\\restrict ") && !line.starts_with("\\unrestrict ") || line.ends_with("';")).collect::<Vec<_>>().join("\n"));
+    let lines = dump(&restored, server);
+    Db::remove(server, "restored");
+    lines
+}
+
 /// By the newer server's pg_dump, without what names a version or pgmi's own objects.
 fn dump(database: &Db, tools: &Cluster) -> Vec<String> {
-    let mut command = Command::new(tools.install.bin_dir.join("pg_dump"));
-    command.args([
-        "--schema-only",
-        "--no-publications",
-        "--exclude-schema=pgmi",
-        &database.conninfo,
-    ]);
-    let script = Process::spawn(&mut command).wait().succeeded().stdout;
+    let script = script(database, tools);
     let is_kept = |line: &&str| {
         !["--", "\\restrict", "\\unrestrict"].iter().any(|start| line.starts_with(start))
             && !line.is_empty()
@@ -30,10 +43,10 @@ fn dump(database: &Db, tools: &Cluster) -> Vec<String> {
 
 #[track_caller]
 pub fn assert_same_dumps(pair: &Pair) {
-    let [mut source, mut target] =
-        [&pair.source, &pair.target].map(|db| dump(db, &pair.target_server));
+    let mut source = dump_of_source(pair);
+let mut target = dump(&pair.target, &pair.target_server);
     // NOT NULL has a name only from 18 on, and a partition that is created there takes its parent's.
-    for line in target.iter_mut().filter(|_| pair.major() < 18) {
+    for line in source.iter_mut().chain(&mut target).filter(|_| pair.major() < 18) {
         if let (Some(start), Some(end)) = (line.find(" CONSTRAINT "), line.find(" NOT NULL"))
             && line.get(start..end).is_some_and(|name| name.contains("_not_null"))
         {
@@ -61,7 +74,7 @@ pub fn assert_same_dumps(pair: &Pair) {
 
 fn with_every_object() -> Pair {
     let pair = Pair::new("CREATE ROLE keeper; CREATE ROLE reader");
-    pair.source.sql(include_str!("every_object.sql"));
+    pair.source.sql(&pair.for_version(include_str!("every_object.sql")));
     pair.publish_as("FOR ALL TABLES");
     pair
 }
@@ -247,10 +260,10 @@ fn copied_triggers_write_nothing_until_the_cutover_or_drop() {
             "CREATE TABLE t (id int PRIMARY KEY, p int REFERENCES t); CREATE TABLE audit (what text);
              CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit VALUES (tg_name); RETURN NEW; END';
              CREATE FUNCTION log() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit VALUES (tg_tag); END';
-             CREATE TRIGGER always AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE ALWAYS TRIGGER always;
-             CREATE TRIGGER replica AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE t ENABLE REPLICA TRIGGER replica;
-             CREATE MATERIALIZED VIEW m AS SELECT 1 AS n; CREATE EVENT TRIGGER log ON ddl_command_end EXECUTE FUNCTION log();
-             CREATE EVENT TRIGGER log_always ON ddl_command_start EXECUTE FUNCTION log(); ALTER EVENT TRIGGER log_always ENABLE ALWAYS",
+             CREATE TRIGGER always AFTER INSERT ON t FOR EACH ROW EXECUTE PROCEDURE note(); ALTER TABLE t ENABLE ALWAYS TRIGGER always;
+             CREATE TRIGGER replica AFTER INSERT ON t FOR EACH ROW EXECUTE PROCEDURE note(); ALTER TABLE t ENABLE REPLICA TRIGGER replica;
+             CREATE MATERIALIZED VIEW m AS SELECT 1 AS n; CREATE EVENT TRIGGER log ON ddl_command_end EXECUTE PROCEDURE log();
+             CREATE EVENT TRIGGER log_always ON ddl_command_start EXECUTE PROCEDURE log(); ALTER EVENT TRIGGER log_always ENABLE ALWAYS",
         );
         pair.publish_as("FOR ALL TABLES");
         pair.run("--copy-schema").succeeded();

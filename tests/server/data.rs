@@ -36,6 +36,9 @@ fn large_objects_arrive_with_their_later_writes_and_only_those_are_copied_again(
 #[test]
 fn the_target_s_own_large_objects_and_rows_stay() {
     let servers = Servers::new("CREATE TABLE t (id int); SELECT lo_from_bytea(1, 'moved')");
+    if !servers.pair.needs(11) {
+        return;
+    }
     let Pair { source, target, .. } = &servers.pair;
     target.sql("SELECT lo_from_bytea(2, 'own')");
     servers.pgmi(MIGRATE).succeeded();
@@ -59,22 +62,25 @@ fn the_target_s_own_large_objects_and_rows_stay() {
 fn unlogged_tables_arrive_exactly_and_fail_no_ddl() {
     let servers = Servers::new(
         "CREATE ROLE app; GRANT CREATE ON SCHEMA public TO app; CREATE TYPE mood AS ENUM ('ok')
-         SET ROLE app; CREATE FUNCTION is_app() RETURNS bool LANGUAGE sql IMMUTABLE RETURN current_user = 'app'; CREATE FUNCTION loud() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''fired''; END'
-         CREATE UNLOGGED TABLE u (id int GENERATED ALWAYS AS IDENTITY, twice int GENERATED ALWAYS AS (id * 2) STORED, f float8, t text, b bytea, m mood[], j json, CHECK (id > 0 AND is_app()))
+         SET ROLE app; CREATE FUNCTION is_app() RETURNS bool LANGUAGE sql IMMUTABLE AS $$ SELECT current_user = 'app' $$; CREATE FUNCTION loud() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''fired''; END'
+         CREATE UNLOGGED TABLE u (id int GENERATED ALWAYS AS IDENTITY, f float8, t text, b bytea, m mood[], j json, CHECK (id > 0 AND is_app()))
+         ALTER TABLE u ADD twice int GENERATED ALWAYS AS (id * 2) STORED -- from 12
          INSERT INTO u (f, t, b, m, j) SELECT 1.0 / g, (ARRAY[NULL, '', E'\"a\\\\b,\\n)', 'é'])[g % 4 + 1], '\\x00ff', '{ok}', '{\"a\":  1}' FROM generate_series(1, 20000) AS g
-         CREATE TRIGGER loud BEFORE INSERT ON u EXECUTE FUNCTION loud(); ALTER TABLE u ENABLE ALWAYS TRIGGER loud, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY
+         CREATE TRIGGER loud BEFORE INSERT ON u EXECUTE PROCEDURE loud(); ALTER TABLE u ENABLE ALWAYS TRIGGER loud, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY
          CREATE UNLOGGED TABLE doubles AS SELECT 1 AS n FROM generate_series(1, 3); CREATE UNLOGGED TABLE to_log AS SELECT 1 AS n; CREATE UNLOGGED TABLE to_drop AS SELECT 1 AS n
          CREATE TABLE to_unlog AS SELECT 1 AS n; CREATE UNLOGGED TABLE no_columns (); INSERT INTO no_columns DEFAULT VALUES",
     );
     let source = &servers.pair.source;
     servers.catch_up("").says(&["and 20006 unlogged row(s)"]);
-    source.each(
-        "DELETE FROM u WHERE id = 5
-         DELETE FROM doubles WHERE ctid <> '(0,1)'; ALTER TABLE doubles ADD UNIQUE (n)
-         ALTER TABLE to_log SET LOGGED; UPDATE to_log SET n = 2
-         DROP TABLE to_drop
-         DO $$ BEGIN ALTER TABLE public.\"to_unlog\" SET UNLOGGED; END $$; UPDATE to_unlog SET n = 3",
-    );
+    source.sql("DELETE FROM u WHERE id = 5; DELETE FROM doubles WHERE ctid <> '(0,1)'");
+    if servers.pair.major() >= 11 {
+        source.each(
+            "ALTER TABLE doubles ADD UNIQUE (n)
+             ALTER TABLE to_log SET LOGGED; UPDATE to_log SET n = 2
+             DROP TABLE to_drop
+             DO $$ BEGIN ALTER TABLE public.\"to_unlog\" SET UNLOGGED; END $$; UPDATE to_unlog SET n = 3",
+        );
+    }
     let again = servers.catch_up("");
     let rows: u64 = again
         .stderr
@@ -87,9 +93,7 @@ fn unlogged_tables_arrive_exactly_and_fail_no_ddl() {
         .parse()
         .unwrap();
     assert!(rows < 100, "{rows} rows were copied again");
-    servers.pgmi("cutover --fence --reverse").succeeded();
-    servers.pair.target.sql("DELETE FROM u WHERE id < 100; UPDATE to_unlog SET n = 4");
-    servers.pgmi("rollback").succeeded();
+    servers.go_there_and_back("DELETE FROM u WHERE id < 100; UPDATE to_unlog SET n = 4");
     servers.pgmi("drop").succeeded();
     servers.assert_same_dumps();
 }
@@ -99,9 +103,14 @@ fn no_statement_fails_for_want_of_a_key_and_both_servers_end_with_the_original_i
     let servers = Servers::new(
         "CREATE TABLE plain AS SELECT 1 AS n; CREATE TABLE mute (id int PRIMARY KEY); ALTER TABLE mute REPLICA IDENTITY NOTHING
          CREATE TABLE keyed (id int PRIMARY KEY); INSERT INTO keyed VALUES (1); CREATE TABLE chosen (n int)
-         CREATE TYPE mood AS ENUM ('ok', 'bad'); CREATE TABLE moods (m mood, n int) PARTITION BY HASH (m)
-         CREATE TABLE moods_0 PARTITION OF moods FOR VALUES WITH (MODULUS 1, REMAINDER 0); INSERT INTO moods VALUES ('ok', 0)",
+         CREATE TYPE mood AS ENUM ('ok', 'bad'); CREATE TABLE moods (m mood, n int) PARTITION BY HASH (m) -- from 13
+         CREATE TABLE moods_0 PARTITION OF moods FOR VALUES WITH (MODULUS 1, REMAINDER 0) -- from 13
+         CREATE TABLE moods (m text, n int) -- before 13
+         INSERT INTO moods VALUES ('ok', 0)",
     );
+    if !servers.pair.needs(11) {
+        return;
+    }
     let Pair { source, target, .. } = &servers.pair;
     let mut client = servers.spawn("migrate --all-databases");
     client.wait_for_log("streaming from");
@@ -126,10 +135,9 @@ fn no_statement_fails_for_want_of_a_key_and_both_servers_end_with_the_original_i
         WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'p') AND relreplident <> 'd'";
     assert_eq!(target.value(identities), "chosen f, mute n");
     servers.pgmi("verify").succeeded().says(&["the schemas are equal"]);
-    servers.pgmi("cutover --fence --reverse").succeeded();
-    target
-        .sql("UPDATE plain SET n = 9; CREATE TABLE newer AS SELECT 1 AS n; UPDATE newer SET n = 2");
-    servers.pgmi("rollback").succeeded();
+    servers.go_there_and_back(
+        "UPDATE plain SET n = 9; CREATE TABLE newer AS SELECT 1 AS n; UPDATE newer SET n = 2",
+    );
     servers.pgmi("drop").succeeded();
     assert_eq!([source.value(identities), target.value(identities)], ["chosen f, mute n"; 2]);
     servers.assert_same_dumps();
@@ -158,6 +166,9 @@ fn the_user_s_rows_in_an_extension_s_tables_move() {
 #[test]
 fn a_table_that_is_made_from_a_query_arrives_whole_whatever_follows_it() {
     let servers = Servers::new("CREATE TABLE lines (kind int); INSERT INTO lines VALUES (1), (2)");
+    if !servers.pair.needs(11) {
+        return;
+    }
     servers.catch_up("");
     servers.pair.source.each(
         "CREATE TABLE brief AS TABLE lines; UPDATE brief SET kind = -kind

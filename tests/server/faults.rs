@@ -144,7 +144,11 @@ fn a_move_and_its_rollback_end_equal_whatever_is_killed() {
         let client = Some(servers.spawn(MIGRATE));
         let mut trial = Trial { servers, random: StdRng::seed_from_u64(seed), client };
         let counter = Arc::default();
-        for (from, command) in ["cutover --fence --reverse", "rollback"].into_iter().enumerate() {
+        let commands: &[&str] = match trial.servers.pair.major() {
+            14.. => &["cutover --fence --reverse", "rollback"],
+            _ => &["cutover --fence"],
+        };
+        for (from, command) in commands.iter().enumerate() {
             let application = Application::start(
                 trial.servers.both()[from],
                 &counter,
@@ -160,7 +164,7 @@ fn a_move_and_its_rollback_end_equal_whatever_is_killed() {
         }
         trial.client.take().unwrap().wait().succeeded();
         trial.servers.pgmi("drop").succeeded();
-        trial.servers.assert_clean(Some(1));
+        trial.servers.assert_clean(Some(commands.len() - 1));
         trial.servers.assert_same_dumps();
     }
 }

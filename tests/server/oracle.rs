@@ -7,10 +7,10 @@ use pgmi_harness::Cluster;
 use super::rig::Servers;
 
 /// How often each line stands in each database's part of the dump. The order of rows and of objects is no part of it.
-fn dump(server: &Cluster, by: &Cluster) -> BTreeMap<(String, String), usize> {
+fn dump(server: &Cluster, by: &Cluster, float_digits: &str) -> BTreeMap<(String, String), usize> {
     let output = by
         .tool("pg_dumpall")
-        .args(["--encoding=UTF8", "--dbname", &server.conninfo("postgres")])
+        .args(["--encoding=UTF8", float_digits, "--dbname", &server.conninfo("postgres")])
         .output()
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -28,6 +28,8 @@ fn dump(server: &Cluster, by: &Cluster) -> BTreeMap<(String, String), usize> {
         let is_noise = |line: &&str| {
             line.is_empty()
                 || line.contains("default_transaction_read_only")
+// That is how a server before 15 makes a database, and template1 is not moved.
+|| *line == "ALTER SCHEMA public OWNER TO postgres;" || database == "template1" && line.contains(" ON SCHEMA public ")
                 || ["--", "\\", "SET ", "SELECT pg_catalog.set_config"]
                     .iter()
                     .any(|start| line.starts_with(start))
@@ -48,7 +50,9 @@ impl Servers {
     #[track_caller]
     pub fn assert_same_dumps(&self) {
         let newest = self.both().into_iter().max_by_key(|server| server.install.major).unwrap();
-        let [old, new] = self.both().map(|server| dump(server, newest));
+        // Only with fewer digits does a server before 12 print floats as later ones do.
+let float_digits = format!("--extra-float-digits={}", if self.pair.major() < 12 { 0 } else { 3 });
+let [old, new] = self.both().map(|server| dump(server, newest, &float_digits));
         let only =
             |one: &BTreeMap<(String, String), usize>, other: &BTreeMap<_, _>| -> Vec<String> {
                 let lacking = one.iter().filter(|(line, count)| other.get(*line) != Some(*count));

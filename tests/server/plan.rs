@@ -10,7 +10,7 @@ fn a_dry_run_prints_the_plan_and_changes_nothing() {
     servers.pair.source.each("CREATE DATABASE rdsadmin\nCREATE ROLE rds_superuser");
     servers.pgmi("migrate --all-databases --dry-run --exclude-table nothing").succeeded().says(&[
         "database shop:",
-        "REPLICA IDENTITY FULL on the source until the move ends: public.tally, public.visits_rest",
+        "REPLICA IDENTITY FULL on the source until the move ends: public.tally, public.visits_first",
         "again in the pause: public.carts",
         " s to the pause",
         "301 large object(s)",

@@ -19,7 +19,7 @@ impl Servers {
             start_cluster(Role::Target, new_settings),
             "",
         );
-        pair.source.each(lines);
+        pair.source.each(&pair.for_version(lines));
         Self { pair }
     }
 
@@ -35,16 +35,11 @@ impl Servers {
         [&self.pair.source_server, &self.pair.target_server]
     }
 
-    /// A way back may need the newer server's pg_dump.
     pub fn spawn_failing(&self, points: &str, arguments: &str) -> Process {
         let mut command = self
             .pair
             .command_from(if points.is_empty() { "release" } else { "failpoints" }, arguments);
-        let [old, new] = self.both().map(|server| server.install.bin_dir.display().to_string());
-        command
-            .env("PATH", format!("{old}:{new}:{}", std::env::var("PATH").unwrap()))
-            .env("FAILPOINTS", points);
-        Process::spawn(&mut command)
+        Process::spawn(command.env("FAILPOINTS", points))
     }
 
     pub fn spawn(&self, arguments: &str) -> Process {
@@ -53,6 +48,16 @@ impl Servers {
 
     pub fn pgmi(&self, arguments: &str) -> Output {
         self.spawn(arguments).wait()
+    }
+
+    /// Cuts over. If the source is new enough for a way back, it then runs these statements on the target, and rolls back.
+    #[track_caller]
+    pub fn go_there_and_back(&self, statements: &str) {
+        self.pgmi(&format!("cutover --fence {}", self.pair.reverse_flag())).succeeded();
+        if self.pair.major() >= 14 {
+            self.pair.target.sql(statements);
+            self.pgmi("rollback").succeeded();
+        }
     }
 
     /// Moves all databases as they are now.

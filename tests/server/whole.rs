@@ -28,7 +28,7 @@ pub fn three_databases(old_settings: &str, new_settings: &str) -> Servers {
         "SET ROLE shop; CREATE SCHEMA reports; CREATE TABLE orders (id serial PRIMARY KEY, total numeric); INSERT INTO orders (total) SELECT generate_series(1, 3000);
          CREATE TABLE tally (name text, n int); INSERT INTO tally VALUES ('visits', 0);
          CREATE UNLOGGED TABLE carts (id serial PRIMARY KEY, order_id int REFERENCES orders, items int CHECK (items >= 0)); INSERT INTO carts (order_id, items) SELECT g, 0 FROM generate_series(1, 500) g;
-         CREATE TABLE visits (day int, n int) PARTITION BY LIST (day); CREATE TABLE visits_rest PARTITION OF visits DEFAULT;
+         CREATE TABLE visits (day int, n int) PARTITION BY LIST (day); CREATE TABLE visits_first PARTITION OF visits FOR VALUES IN (0);
          CREATE MATERIALIZED VIEW reports.takings AS SELECT count(*) > 0 AS any_order FROM orders; GRANT SELECT ON orders TO readers",
     );
     servers.old("files").sql(
@@ -71,9 +71,10 @@ impl Application {
             .collect();
         let is_done = Arc::new(AtomicBool::new(false));
         let (conninfo, counter, own) = (server.conninfo("shop"), counter.clone(), is_done.clone());
+        let follows_ddl = server.install.major >= 11;
         let migrations = thread::spawn(move || {
             while !own.load(Relaxed) {
-                let statements = migration(counter.fetch_add(1, Relaxed));
+                let statements = migration(counter.fetch_add(1, Relaxed), follows_ddl);
                 // A crash or a fence may fail it.
                 drop(connect(&conninfo).map(|mut client| client.batch_execute(&statements)));
                 thread::sleep(rest);
@@ -100,7 +101,11 @@ impl Application {
     }
 }
 
-fn migration(number: u64) -> String {
+/// Where pgmi does not follow DDL, only a role changes.
+fn migration(number: u64, follows_ddl: bool) -> String {
+    if !follows_ddl {
+        return format!("ALTER ROLE shop PASSWORD 'rotated {number}'");
+    }
     let n = number / 7;
     match number % 7 {
         0 => format!(
@@ -161,6 +166,9 @@ fn a_whole_server_moves_under_writes_and_ddl() {
 #[test]
 fn a_whole_server_goes_there_and_back() {
     let servers = three_databases("", "");
+    if !servers.pair.needs(14) {
+        return;
+    }
     let [old, new] = servers.both();
     let counter = Arc::default();
     let mut client = servers.spawn("migrate --all-databases --metrics 127.0.0.1:0");
@@ -215,6 +223,9 @@ fn a_whole_server_goes_there_and_back() {
 #[test]
 fn drop_ends_a_migrate_that_has_turned_round_and_no_other() {
     let servers = three_databases("", "");
+    if !servers.pair.needs(14) {
+        return;
+    }
     let mut client = servers.spawn("migrate --all-databases");
     client.wait_for_log("streaming from");
     servers.pgmi("migrate --all-databases").failed(&["already running"]);
@@ -230,6 +241,9 @@ fn drop_ends_a_migrate_that_has_turned_round_and_no_other() {
 #[test]
 fn one_database_moves_under_another_name_with_the_roles_that_it_uses() {
     let mut servers = three_databases("", "");
+    if !servers.pair.needs(14) {
+        return;
+    }
     servers.pair.source.sql("CREATE ROLE unrelated");
     servers.pair.source = servers.old("shop");
     servers.pair.target = servers.new_one("store");

@@ -72,6 +72,13 @@ impl Db {
         Self::on(server, name)
     }
 
+    /// Ends the sessions in a database, and drops it.
+    pub fn remove(server: &Cluster, name: &str) {
+        Self::on(server, "postgres").each(&format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'\nDROP DATABASE {name}"
+        ));
+    }
+
     /// Has the client connect as this role.
     pub fn use_role(&mut self, role: &str) {
         self.for_pgmi = format!("{} user={role}", self.conninfo);
@@ -163,9 +170,11 @@ impl Db {
                 table.replace('\'', "''")
             ));
             let rows = format!("SELECT ROW({columns})::text AS r FROM {table}");
-            let digest = format!("SELECT count(*), sum(hashtextextended(r, 0)) FROM ({rows}) t");
+            let digest = format!(
+                "SELECT count(*), sum(('x' || left(md5(r), 16))::bit(64)::int8) FROM ({rows}) t"
+            );
             let [here, there] = sessions.each_mut().map(|session| session.value(&digest));
-            if here != there {
+            if here != there && !has_same_rows_as_parsed(&mut sessions, table, &columns) {
                 let [here, there] =
                     sessions.each_mut().map(|session| session.rows(&format!("{rows} ORDER BY 1")));
                 let first = here.iter().zip(&there).find(|(a, b)| a != b);
@@ -179,4 +188,21 @@ impl Db {
             }
         }
     }
+}
+
+/// A server before 12 prints floats with more digits. So the newer server reads the older one's values, and prints them again.
+fn has_same_rows_as_parsed(sessions: &mut [Session; 2], table: &str, columns: &str) -> bool {
+    let is_old = sessions.each_mut().map(|session| session.value("SELECT 0.1::float8") != "0.1");
+    let (old, new) = match (is_old, sessions) {
+        ([true, false], [old, new]) | ([false, true], [new, old]) => (old, new),
+        _ => return false,
+    };
+    let rows = old.rows(&format!("SELECT ROW({columns})::text FROM {table}"));
+    new.sql(&format!("BEGIN READ WRITE; SET LOCAL session_replication_role = replica; CREATE TEMPORARY TABLE shape AS SELECT {columns} FROM {table} LIMIT 0"));
+    let query = format!(
+        "SELECT ARRAY(SELECT r::pg_temp.shape::text FROM unnest($1::text[]) AS r ORDER BY 1) = ARRAY(SELECT ROW({columns})::text FROM {table} ORDER BY 1)"
+    );
+    let is_same = new.0.query_one(&query, &[&rows]).unwrap().get(0);
+    new.sql("ROLLBACK");
+    is_same
 }

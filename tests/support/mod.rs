@@ -46,6 +46,7 @@ pub enum Via {
 }
 
 pub static VIA: LazyLock<Via> = LazyLock::new(|| match std::env::var("PGMI_TEST_VIA").as_deref() {
+    Err(_) | Ok("") if !Install::for_source().unwrap().has_plugin() => Via::Pgoutput,
     Err(_) | Ok("" | "plugin") => Via::Plugin,
     Ok("pgoutput") => Via::Pgoutput,
     Ok("relay") => Via::Relay,
@@ -89,6 +90,7 @@ pub fn start_cluster_of(install: &Install, role: Role, settings: &str) -> Cluste
     } else {
         Cluster::start
     };
+    let settings = if install.major < 13 { &settings.replace(SMALL_BLOCKS, "") } else { settings };
     // With four parallel workers a copy takes one job, so that a test which holds one chunk up holds up the whole copy.
     start(
         install,
@@ -166,6 +168,28 @@ impl Pair {
 
     pub fn major(&self) -> u32 {
         self.source_server.install.major
+    }
+
+    /// Leaves out the lines that end in `-- from N` or `-- before N`, unless the source is of such a version.
+    pub fn for_version(&self, lines: &str) -> String {
+        let applies = |line: &&str| {
+            let version = |words: &str| {
+                line.rsplit_once(words).and_then(|(_, major)| major.trim().parse::<u32>().ok())
+            };
+            version("-- from ").is_none_or(|major| self.major() >= major)
+                && version("-- before ").is_none_or(|major| self.major() < major)
+        };
+        lines.lines().filter(applies).collect::<Vec<_>>().join("\n")
+    }
+
+    /// The end of a CREATE PUBLICATION, for a source that has the option.
+    pub fn with_via_root(&self, via_root: bool) -> &'static str {
+        if via_root && self.major() >= 13 { "WITH (publish_via_partition_root)" } else { "" }
+    }
+
+    /// The flag for a cutover, if the source is new enough for a way back.
+    pub fn reverse_flag(&self) -> &'static str {
+        if self.major() >= 14 { "--reverse" } else { "" }
     }
 
     /// Whether the source is at least of this version. If not, the test counts as skipped.
@@ -250,8 +274,9 @@ impl Pair {
     pub fn command_at(&self, program: &Path, arguments: &str) -> Command {
         let mut command = Command::new(program);
         let path = format!(
-            "{}:{}",
+            "{}:{}:{}",
             self.source_server.install.bin_dir.display(),
+            self.target_server.install.bin_dir.display(),
             std::env::var("PATH").unwrap()
         );
         command.args(arguments.split_whitespace()).env("PATH", path).env("PGMI_SLOT", "s");

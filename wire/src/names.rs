@@ -22,10 +22,11 @@ pub const MARKER_PREFIX: &str = "pgmi";
 
 /// Built-in types with a send function whose output another server misreads or rejects: the
 /// `reg` types send OIDs, `xml` depends on the session, and the others fail on empty values.
-pub const TEXT_ONLY_TYPES: [&str; 15] = [
+pub const TEXT_ONLY_TYPES: [&str; 16] = [
     "regclass",
     "regcollation",
     "regconfig",
+    "regdatabase",
     "regdictionary",
     "regnamespace",
     "regoper",

@@ -27,6 +27,10 @@ pub enum Cell<'a> {
 pub struct Row<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Row<'a> {
+    #[doc(hidden)]
+    pub fn copy_tuple(self) -> &'a [u8] {
+        self.0
+    }
     /// The cells, in order.
     pub fn cells(self) -> impl Iterator<Item = Cell<'a>> + Clone {
         let mut rest = self.0.get(2..).unwrap_or_default();

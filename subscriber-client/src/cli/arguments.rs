@@ -163,6 +163,9 @@ pub enum CliCommand {
         /// The slot of the subscription that will use it
         #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
         slot: String,
+        /// The source's major version, if that is before 14
+        #[arg(long, value_name = "MAJOR")]
+        source_version: Option<i32>,
     },
     /// Read the source for a client's --relay, and write compressed frames to standard output
     #[command(

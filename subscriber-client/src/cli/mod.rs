@@ -22,6 +22,7 @@ mod values;
 mod verify;
 
 use indicatif::MultiProgress;
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Result, Side};
 
 use self::arguments::CliCommand;
@@ -71,8 +72,11 @@ pub fn execute(command: CliCommand, terminal: &MultiProgress) -> Result<bool> {
             }
             (None, _) => skip::skip_gaps(&one_subscription(&servers)?, &table),
         },
-        CliCommand::CaptureSql { slot } => {
-            say(format!("BEGIN;\n{}\nCOMMIT;", capture::script(&slot)));
+        CliCommand::CaptureSql { slot, source_version } => {
+            say(format!(
+                "BEGIN;\n{}\nCOMMIT;",
+                capture::script(&slot, Capabilities::of_named(source_version)?)?
+            ));
             Ok(true)
         }
         CliCommand::Drop(arguments) => remove::drop_subscription(&arguments),

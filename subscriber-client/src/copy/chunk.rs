@@ -11,6 +11,16 @@ use super::job::CopyJob;
 use super::row_source::RowSource;
 use crate::source::{RowQuery, Snapshot};
 
+/// A scan that can begin again where it stopped shares the advisory lock with this first key.
+const SCAN_LOCK: i32 = 0x7067_6d73;
+
+/// A query for the process ids of those scans.
+pub fn scans() -> String {
+    format!(
+        "SELECT pid FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND classid = {SCAN_LOCK} AND usename = session_user"
+    )
+}
+
 pub struct Selection<'a> {
     pub job: &'a CopyJob,
     /// The job's table, or one of its partitions.
@@ -46,33 +56,50 @@ impl<'a> Selection<'a> {
     pub fn row_query(&self) -> RowQuery {
         let relation = &self.job.mapping.relation;
         let shapes = relation.columns.iter().map(|column| column.type_shape.clone()).collect();
-        RowQuery { statements: self.statements(), shapes, is_text: relation.text }
+        RowQuery {
+            statements: self.statements("", &self.query(None)),
+            shapes,
+            is_text: relation.text,
+        }
     }
 
-    fn statements(&self) -> String {
+    /// As `row_query`, with the rows in the order of their blocks, and each with its `ctid` after its values.
+    pub fn scan_query(&self) -> RowQuery {
+        let mut query = self.row_query();
+        query.shapes.push("tid".to_owned());
+        let setup = format!(
+            ", pg_catalog.set_config('max_parallel_workers_per_gather', '0', true), pg_catalog.pg_advisory_xact_lock_shared({SCAN_LOCK}, 0)"
+        );
+        // Its rows commit before its boolean arrives, so they must not be those of another table with this name.
+        let select = format!("{} AND tableoid = {}::oid", self.query(Some("ctid")), self.relation);
+        RowQuery { statements: self.statements(&setup, &select), ..query }
+    }
+
+    /// `setup` continues the select list of a statement before the COPY.
+    fn statements(&self, setup: &str, query: &str) -> String {
         let (name, oids) = self.members();
         // To an older snapshot, a table that has been rewritten looks empty.
         format!(
-            "{}; SET LOCAL synchronize_seqscans = off; SELECT {}; COPY ({}) TO STDOUT (FORMAT binary); \
+            "{}; SET LOCAL synchronize_seqscans = off; SELECT {}{setup}; COPY ({query}) TO STDOUT (FORMAT binary); \
              SET LOCAL search_path = ''; \
              SELECT (to_regclass({})::oid IS NOT DISTINCT FROM {}::oid AND NOT EXISTS (SELECT FROM pg_class \
                  WHERE oid = ANY (ARRAY[{}]::oid[]) AND relfilenode <> coalesce(pg_relation_filenode(oid), 0)))::text; \
              COMMIT",
             self.job.snapshot().begin_statements().join("; "),
             settings::user_search_path(Scope::Transaction),
-            self.query(),
             literal(name.quoted()),
             self.relation,
             sql::list(oids),
         )
     }
 
-    fn query(&self) -> String {
+    fn query(&self, last_column: Option<&str>) -> String {
         let job = self.job;
         let is_text = self.job.mapping.relation.text;
         let columns = job.plan.table.columns.iter().map(|column| ident(&column.name));
         let prints_here = is_text && job.export_schema.is_none();
         let columns = columns.map(|name| if prints_here { sql::printed(&name) } else { name });
+        let columns = columns.chain(last_column.map(str::to_owned));
         let names = if is_text { settings::PRINTS_QUALIFIED_NAMES } else { "true" };
         let select = format!("SELECT {} FROM {} AND {names}", sql::list(columns), self.rows());
         let Some(schema) = &job.export_schema else { return select };
@@ -85,9 +112,9 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// Keeps to `--max-rate`. Call it before these blocks are asked for. A table that comes in one piece is paced by `receive`.
+/// Keeps to `--max-rate`. Call it before these blocks are asked for. A table that comes in one scan is paced by `receive`.
 pub fn wait_for_turn(job: &CopyJob, blocks: BlockRange) -> Result<()> {
-    let bytes = if job.plan.can_be_split { job.plan.bytes_in(blocks) } else { 0 };
+    let bytes = if job.plan.reads_ranges() { job.plan.bytes_in(blocks) } else { 0 };
     job.setup.source.throttle().take(bytes, job.setup.interrupt())
 }
 
@@ -100,7 +127,7 @@ pub fn receive(
     /// About what a row takes in its table beyond its size as binary COPY.
     const ROW_HEADER_BYTES: usize = 16;
     let take = |rows: Rows| {
-        if !job.plan.can_be_split {
+        if !job.plan.reads_ranges() {
             let bytes = rows.copy_tuples().len() + ROW_HEADER_BYTES * rows.len();
             job.setup.source.throttle().take(bytes as u64, job.setup.interrupt())?;
         }

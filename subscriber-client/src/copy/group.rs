@@ -15,6 +15,7 @@ use pgmi_core::model::progress::SyncPhase;
 use pgmi_core::tables::CopyMethod;
 
 use super::attempt::{Attempt, Shared, SyncSetup};
+use super::chunk;
 use super::job::{CopyJob, JobState};
 use super::plan::Measured;
 use super::reader::ChunkReader;
@@ -22,7 +23,7 @@ use super::row_source::Producer;
 use super::schedule::Schedule;
 use super::start::Starter;
 use super::{finish, loader};
-use crate::pg::{Connection, free_connections, joined, lock, settle_workers};
+use crate::pg::{Connection, free_connections, give_way, joined, lock, settle_workers};
 use crate::schema::mapping_for_copy;
 use crate::source::{
     HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo, SourceTable, slot,
@@ -73,6 +74,9 @@ impl Group {
     pub fn run(&self, held: Option<HeldSnapshot>) -> Result<()> {
         let setup = self.setup.as_ref();
         let schedule = &Schedule::default();
+        // Other sources are read in short requests, which hold no lock for long.
+        let _guard = (!self.source.capabilities.has_tid_range_scans)
+            .then(|| give_way(&setup.source, chunk::scans()));
         let (to_finish, loaded) = crossbeam_channel::unbounded();
         let noted = |outcome: Result<()>| outcome.inspect_err(|_| setup.interrupt().raise());
         let outcomes: Vec<Result<()>> = thread::scope(|scope| {

@@ -97,7 +97,7 @@ fn read_all(
         let bytes_per_block = job.plan.bytes_in(BlockRange { first: 0, end: 1, ..rest }).max(1);
         while rest.count() > 0 {
             job.attempt.check()?;
-            let wanted = if job.plan.can_be_split {
+            let wanted = if job.plan.reads_ranges() {
                 let most = job.setup.source.throttle().piece_bytes().unwrap_or(u64::MAX);
                 request_bytes.min(most).div_ceil(bytes_per_block)
             } else {

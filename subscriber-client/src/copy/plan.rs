@@ -44,14 +44,19 @@ pub struct TablePlan {
     pub filter: String,
     /// In the order of their OIDs.
     pub relations: Vec<MeasuredRelation>,
-    /// False if a range of blocks cannot be read on its own.
+    /// False if its rows cannot be told apart by their blocks.
     pub can_be_split: bool,
+    has_range_scans: bool,
     pub estimated_rows: u64,
     /// Whether that estimate is from ANALYZE.
     pub has_statistics: bool,
 }
 
 impl TablePlan {
+    /// Whether a range of blocks can be read on its own. If not, asking for any blocks takes a scan of all.
+    pub fn reads_ranges(&self) -> bool {
+        self.can_be_split && self.has_range_scans
+    }
     pub fn blocks(&self) -> Vec<BlockRange> {
         let all = |r: &MeasuredRelation| BlockRange { relation: r.oid, first: 0, end: r.blocks };
         self.relations.iter().map(all).collect()
@@ -74,6 +79,8 @@ impl TablePlan {
     pub fn read_through_root(&mut self) {
         let blocks = self.relations.iter().map(|relation| relation.blocks).max().unwrap_or(1);
         let bytes_per_block = self.total().bytes.div_ceil(blocks.into()).max(1);
+        // One scan goes through the same blocks of each partition in turn.
+        self.can_be_split &= self.has_range_scans || !self.table.is_partitioned;
         let oid = self.table.oid();
         let name = self.table.name.clone();
         self.relations = vec![MeasuredRelation { oid, name, blocks, bytes_per_block }];
@@ -86,6 +93,7 @@ pub struct Measured {
     pub types: Types,
     sizes: FxHashMap<SourceOid, Size>,
     filters: RowFilters,
+    has_range_scans: bool,
 }
 
 impl Measured {
@@ -95,7 +103,7 @@ impl Measured {
         published: &PublishedTables,
         source: &mut Connection,
     ) -> Result<Self> {
-        let sizes = bind!(include_str!("sizes.sql"), oids);
+        let sizes = source.spell(bind!(include_str!("sizes.sql"), oids));
         let replies = source.run_all(
             (["SAVEPOINT measure".into()].into_iter())
                 .chain(published.request_some(source.capabilities(), oids))
@@ -112,7 +120,13 @@ impl Measured {
         let unlocked = tables.iter().filter(|table| !table.fingerprint.oids().any(is_locked));
         let filters = RowFilters::read(&unlocked.map(Arc::as_ref).collect::<Vec<_>>(), source)?;
         let tables = tables.into_iter().map(|table| (table.oid(), table)).collect();
-        Ok(Self { tables, types, sizes, filters })
+        Ok(Self {
+            tables,
+            types,
+            sizes,
+            filters,
+            has_range_scans: source.capabilities().has_tid_range_scans,
+        })
     }
 
     /// `listed` is the table as it was described before the snapshot was taken. Only if it was already
@@ -141,6 +155,7 @@ impl Measured {
             filter: self.filters.condition(table)?,
             relations: leaves.iter().map(relation).collect(),
             can_be_split: leaves.iter().all(|(size, _)| size.is_heap),
+            has_range_scans: self.has_range_scans,
             estimated_rows: leaves.iter().map(|(size, _)| size.rows).sum(),
             has_statistics: leaves.iter().all(|(size, _)| size.has_statistics),
         };

@@ -3,14 +3,19 @@
 //! Each request is sized to take a fraction of a second. So little is on its way at any time: the stream
 //! does not queue behind it on a slow link, and no table stays locked for long. The next request is
 //! sent on a second connection while one is read, so the link never waits for a round trip.
+//!
+//! A source before 14 would scan the whole table for each request. So it is asked for a table once, and this thread
+//! cuts the rows into chunks as they arrive.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::source::RowQuery;
 use crossbeam_channel::{Receiver, SendTimeoutError, Sender};
 use pgmi_core::model::blocks::BlockRange;
 use pgmi_core::model::error::{Error, ErrorKind, Result};
+use pgmi_core::model::scan::{Cut, Scan};
 use pgmi_wire::Rows;
 
 use super::attempt::SyncSetup;
@@ -78,6 +83,11 @@ pub(super) fn next_request_bytes(
     fitting.min(bytes * MAX_GROWTH).max(lowest).clamp(MIN_REQUEST_BYTES, MAX_REQUEST_BYTES)
 }
 
+fn query_for(chunk: &Chunk) -> RowQuery {
+    let selection = Selection::of_blocks(&chunk.job, chunk.blocks);
+    if chunk.blocks_per_commit().is_some() { selection.scan_query() } else { selection.row_query() }
+}
+
 impl<'a> ChunkReader<'a> {
     pub fn new(
         setup: &'a SyncSetup,
@@ -137,7 +147,12 @@ impl<'a> ChunkReader<'a> {
         while let Some(mut source) = self.idle.pop() {
             let throttle = self.setup.source.throttle();
             // A request that has been sent holds its table's lock until it is read, so that comes before any wait.
-            let may_send = self.sent.is_empty() || throttle.is_ready();
+            let is_scanning = self
+                .sent
+                .iter()
+                .flat_map(|request| &request.chunks)
+                .any(|chunk| chunk.blocks_per_commit().is_some());
+            let may_send = self.sent.is_empty() || throttle.is_ready() && !is_scanning;
             let room = self.request_bytes.min(throttle.piece_bytes().unwrap_or(u64::MAX));
             let chunks = if may_send { self.schedule.take(room) } else { Vec::new() };
             if chunks.is_empty() {
@@ -146,10 +161,7 @@ impl<'a> ChunkReader<'a> {
             }
             let paced =
                 chunks.iter().try_for_each(|chunk| chunk::wait_for_turn(&chunk.job, chunk.blocks));
-            let queries = chunks
-                .iter()
-                .map(|chunk| Selection::of_blocks(&chunk.job, chunk.blocks).row_query())
-                .collect();
+            let queries = chunks.iter().map(query_for).collect();
             chunks.iter().for_each(|chunk| chunk.job.attempt.meter.request_rows());
             match paced.and_then(|()| source.start(queries)) {
                 Ok(()) => self.sent.push_back(ChunkRequest { source, chunks: chunks.into() }),
@@ -168,17 +180,15 @@ impl<'a> ChunkReader<'a> {
     fn receive(&mut self, ChunkRequest { mut source, mut chunks }: ChunkRequest) {
         let began = Instant::now();
         let mut bytes = 0;
-        while let Some(Chunk { job, blocks, .. }) = chunks.front() {
-            let (sender, parts) = crossbeam_channel::bounded(1);
-            let send = |part| self.send(&sender, part);
-            let received = self
-                .send(&self.loader, Delivery { job: job.clone(), blocks: *blocks, parts })
-                .and_then(|()| chunk::receive(job, &mut source, |rows| send(Part::Rows(rows))))
-                .and_then(|()| send(Part::End));
+        while let Some(chunk) = chunks.front_mut() {
+            bytes += chunk.job.plan.bytes_in(chunk.blocks) + CHUNK_OVERHEAD;
+            let received = match chunk.blocks_per_commit() {
+                Some(count) => self.deliver_scan(chunk, count, &mut source),
+                None => self.deliver(chunk, &mut source),
+            };
             if let Err(error) = received {
                 return self.give_up(chunks, error);
             }
-            bytes += job.plan.bytes_in(*blocks) + CHUNK_OVERHEAD;
             chunks.pop_front();
         }
         if source.finish().is_ok() {
@@ -186,6 +196,46 @@ impl<'a> ChunkReader<'a> {
         }
         self.request_bytes =
             next_request_bytes(self.request_bytes, bytes, began.elapsed(), self.round_trip);
+    }
+
+    /// Returns where the loader takes the rows of these blocks from.
+    fn begin_delivery(&self, job: &Arc<CopyJob>, blocks: BlockRange) -> Result<Sender<Part>> {
+        let (sender, parts) = crossbeam_channel::bounded(1);
+        self.send(&self.loader, Delivery { job: job.clone(), blocks, parts }).map(|()| sender)
+    }
+
+    fn deliver(&self, Chunk { job, blocks, .. }: &Chunk, source: &mut RowSource) -> Result<()> {
+        let parts = self.begin_delivery(job, *blocks)?;
+        chunk::receive(job, source, |rows| self.send(&parts, Part::Rows(rows)))?;
+        self.send(&parts, Part::End)
+    }
+
+    /// After an error, the chunk has only the blocks that were not delivered.
+    fn deliver_scan(
+        &self,
+        chunk: &mut Chunk,
+        blocks_per_commit: u32,
+        source: &mut RowSource,
+    ) -> Result<()> {
+        let job = chunk.job.clone();
+        let mut scan = Scan::new(chunk.blocks, blocks_per_commit);
+        let mut parts = self.begin_delivery(&job, scan.current())?;
+        let mut pass_on = |cut: Cut| match cut {
+            Cut::Rows(rows) => self.send(&parts, Part::Rows(rows)),
+            Cut::Next(blocks) => {
+                self.send(&parts, Part::End)?;
+                chunk.advance_to(blocks.first);
+                job.attempt.meter.request_rows();
+                self.begin_delivery(&job, blocks).map(|next| parts = next)
+            }
+        };
+        chunk::receive(&job, source, |rows| {
+            scan.cut(&rows)?.into_iter().try_for_each(&mut pass_on)
+        })?;
+        if scan.rest().count() > 0 {
+            pass_on(Cut::Next(scan.rest()))?;
+        }
+        self.send(&parts, Part::End)
     }
 
     /// A loader that has failed may leave a delivery in its channel, whose own channel then stays open.

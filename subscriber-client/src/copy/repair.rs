@@ -193,12 +193,13 @@ impl ResumeRepair<'_> {
         let is_by_partition = copied.iter().any(|range| range.relation != root);
         let range = |range: &BlockRange| {
             let base = if is_by_partition { u64::from(range.relation.0) << 32 } else { 0 };
-            format!("[{},{})", base + u64::from(range.first), base + u64::from(range.end))
+            format!("{},{}", base + u64::from(range.first), base + u64::from(range.end))
         };
         let base =
             if is_by_partition { "tableoid::int8::numeric * 4294967296::numeric + " } else { "" };
+        // A number is in one of the ranges if an odd count of their bounds is not above it.
         format!(
-            "pg_catalog.multirange_contains_elem('{{{}}}'::nummultirange, {base}(ctid::text::point)[0]::numeric)",
+            "pg_catalog.mod(pg_catalog.width_bucket({base}(ctid::text::point)[0]::numeric, '{{{}}}'::numeric[]), 2) = 1",
             sql::join(copied.iter().map(range), ",")
         )
     }

@@ -129,7 +129,11 @@ fn decode(
         let Message::Change(Change::Batch(batch)) = message else { continue };
         let sent = batch.relation();
         let expected = &job.mapping.relation;
-        if sent.text != expected.text || sent.columns.len() != expected.columns.len() {
+        // A relay takes the columns from the query that it was given.
+        let is_exported = job.export_schema.is_some();
+        if is_exported
+            && (sent.text != expected.text || sent.columns.len() != expected.columns.len())
+        {
             return Err(Error::concurrent_ddl("its columns changed during its copy".into()));
         }
         take(batch.decode()?)?;

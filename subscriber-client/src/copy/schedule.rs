@@ -17,6 +17,8 @@ const MIN_CHUNKS: u64 = 16;
 const MIN_CHUNK_BYTES: u64 = 512 << 10;
 /// What a chunk costs beside its rows, counted in bytes of rows.
 pub const CHUNK_OVERHEAD: u64 = 16 << 10;
+/// A kill loses no more than this of one scan.
+const MAX_SCANNED_BYTES: u64 = 64 << 20;
 const MAX_CHUNKS_PER_REQUEST: usize = 100;
 /// A table whose reading fails this often in a row, and not for a lock, gets a new snapshot.
 const MAX_FAILURES: u32 = 4;
@@ -28,6 +30,24 @@ pub struct Chunk {
     pub blocks: BlockRange,
     /// How often reading it has failed.
     failures: u32,
+}
+
+impl Chunk {
+    /// If it is read in one scan that commits in several ranges, the number of blocks in each.
+    pub fn blocks_per_commit(&self) -> Option<u32> {
+        let plan = &self.job.plan;
+        let relation = plan
+            .relation(self.blocks.relation)
+            .filter(|_| plan.can_be_split && !plan.reads_ranges())?;
+        let count = chunk_blocks(MAX_SCANNED_BYTES, plan.total().bytes, relation.bytes_per_block);
+        (self.blocks.count() > count).then_some(count)
+    }
+
+    /// The blocks before this one have been delivered.
+    pub fn advance_to(&mut self, first: u32) {
+        self.blocks.first = first;
+        self.failures = 0;
+    }
 }
 
 struct Waiting {
@@ -138,7 +158,7 @@ impl Schedule {
             }
             if let Some(mut blocks) = waiting.ranges.pop_front().filter(|_| !job.is_over()) {
                 if let Some(relation) =
-                    job.plan.relation(blocks.relation).filter(|_| job.plan.can_be_split)
+                    job.plan.relation(blocks.relation).filter(|_| job.plan.reads_ranges())
                 {
                     let most = chunk_blocks(room, waiting.table_bytes, relation.bytes_per_block);
                     if blocks.count() > most {

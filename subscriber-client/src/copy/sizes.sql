@@ -13,7 +13,7 @@ SELECT c.oid::int8, is_locked, blocks,
     blocks * block_size + toast_bytes AS bytes,
     (blocks * CASE WHEN relpages > 0 AND reltuples > 0 THEN reltuples / relpages ELSE 80 END)::int8 AS rows,
     relpages > 0 AND reltuples > 0 OR blocks = 0 AS has_statistics,
-    relkind = 'r' AND relam = (SELECT oid FROM pg_am WHERE amname = 'heap') AS is_heap,
+    relkind = 'r' AND relam = coalesce((SELECT oid FROM pg_am WHERE amname = 'heap'), 0) AS is_heap,
     coalesce(has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
         AND NOT row_security_active(c.oid), false) AS is_readable
 FROM pg_class c,

@@ -8,6 +8,7 @@ use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::sql;
 
 use crate::pg::{Connection, Interrupt, TICK};
+use crate::source::subscriptions_writing_to;
 use crate::source::fence::{Claim, Fence, OtherSessions, Writers};
 use crate::telemetry::crash_point;
 
@@ -65,8 +66,7 @@ impl Fencing<'_> {
             log::warn!("{}", Error::stop(what, fix));
         }
         let subscriptions: Vec<String> = source.column(bind!(
-            "SELECT format('ALTER SUBSCRIPTION %I DISABLE;', subname) FROM pg_subscription s WHERE subenabled \
-             AND EXISTS (SELECT FROM pg_subscription_rel WHERE srsubid = s.oid AND srrelid IN (SELECT unnest($1::oid[])))",
+            format!("SELECT format('ALTER SUBSCRIPTION %I DISABLE;', subname) FROM {}", subscriptions_writing_to("$1")),
             self.reach
         ))?;
         if subscriptions.is_empty() {

@@ -146,9 +146,10 @@ fn create_slot(
     let name = name.to_owned();
     let creating = Task::spawn(endpoints.interrupt(), move |own| {
         replication.interrupt_by(&own);
-        let PluginTrial { plugin, outcome, .. } = slot::with_best_plugin(chosen, |plugin| {
-            slot::create(&mut replication, &name, plugin, &info)
-        });
+        let PluginTrial { plugin, outcome, .. } =
+            slot::with_best_plugin(chosen, replication.capabilities(), |plugin| {
+                slot::create(&mut replication, &name, plugin, &info)
+            });
         outcome?;
         Ok((plugin, Identity::read(&mut replication)?))
     });

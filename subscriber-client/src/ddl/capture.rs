@@ -3,6 +3,7 @@
 //! Each subscription that uses them has a publication of the log table, so the last one is known.
 
 use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::captured::{
     CAPTURE_SCHEMA, GUARDED_KINDS, IS_PUBLICATION, OLD_ROWS_VALUE, SETTINGS, TRIGGER_PREFIX,
 };
@@ -38,7 +39,7 @@ pub fn publication(slot: &str) -> String {
 fn state(source: &mut Connection, slot: &str) -> Result<CaptureState> {
     let query = format!(
         "SELECT {LOG}::int8 AS log, EXISTS (SELECT FROM pg_publication WHERE pubname = $1 AND {IS_PUBLICATION}) AS has_publication, \
-         (SELECT count(*) FROM pg_event_trigger WHERE starts_with(evtname, $2) AND evtenabled = 'A') AS enabled_triggers, \
+         (SELECT count(*) FROM pg_event_trigger WHERE strpos(evtname, $2) = 1 AND evtenabled = 'A') AS enabled_triggers, \
              EXISTS (SELECT FROM pg_proc p JOIN pg_event_trigger ON evtfoid = p.oid WHERE evtname = '!pgmi_ddl_2_end' \
                  AND obj_description(p.oid, 'pg_proc') IS NULL AND pg_has_role(proowner, 'USAGE')) AS can_be_upgraded"
     );
@@ -47,9 +48,10 @@ fn state(source: &mut Connection, slot: &str) -> Result<CaptureState> {
         .ok_or_else(|| Error::unexpected("no row"))
 }
 
-fn functions() -> String {
-    let settings = SETTINGS.map(|name| format!("'{name}', pg_catalog.current_setting('{name}')"));
-    include_str!("capture.sql")
+fn functions(source: Capabilities) -> String {
+    let settings =
+        SETTINGS.map(|name| format!("'{name}', pg_catalog.current_setting('{name}', true)"));
+    let text = include_str!("capture.sql")
         .replace("FINDING_STATEMENTS", include_str!("capture_statement.sql"))
         .replace("HOLDING_EVENTS", include_str!("capture_holding.sql"))
         .replace("DESCRIBING_OUTCOMES", include_str!("capture_outcome.sql"))
@@ -61,14 +63,16 @@ fn functions() -> String {
         .replace("GUARDED_KINDS", &sql::list(GUARDED_KINDS.map(literal)))
         .replace("VERSION", &literal(VERSION))
         .replace("SETTINGS", &sql::list(settings))
-        .replace("READING_FACTS", &facts::as_statements())
+        .replace("READING_FACTS", &facts::as_statements());
+    source.spell(&text)
 }
 
 /// All that `install` would run, for a superuser to run instead. It also upgrades a capture that is there.
-pub fn script(slot: &str) -> String {
+pub fn script(slot: &str, source: Capabilities) -> Result<String> {
+    check_version(source)?;
     let name = publication(slot);
-    let functions = functions();
-    format!(
+    let functions = functions(source);
+    Ok(format!(
         "SET LOCAL search_path = ''; SET LOCAL standard_conforming_strings = on;\n\
          DO $install$ DECLARE is_new bool := {LOG} IS NULL; BEGIN\n\
          IF is_new THEN EXECUTE $capture$\n{}$capture$; END IF;\n\
@@ -81,7 +85,17 @@ pub fn script(slot: &str) -> String {
         include_str!("capture_triggers.sql"),
         literal(&name),
         ident(&name)
-    )
+    ))
+}
+
+fn check_version(source: Capabilities) -> Result<()> {
+    if source.captures_ddl {
+        return Ok(());
+    }
+    Err(Error::stop(
+        format!("the source runs PostgreSQL {}, and --ddl needs 11 or later", source.major()),
+        "leave out --ddl, and let all DDL wait until after the cutover",
+    ))
 }
 
 /// Installs what is missing. Returns the log table, and whether this subscription's capture is new. `was_in_use`
@@ -91,6 +105,8 @@ pub fn install(
     slot: &str,
     was_in_use: bool,
 ) -> Result<(SourceOid, bool)> {
+    let capabilities = source.capabilities();
+    check_version(capabilities)?;
     lock(source)?;
     let found = state(source, slot)?;
     let is_new = found.log.is_none() || !found.has_publication;
@@ -100,7 +116,7 @@ pub fn install(
     if found.can_be_upgraded && !is_new {
         // On a standby, the functions stay as they are, and pgmi stops where it would need the newer ones.
         if source.holds("NOT pg_is_in_recovery()")? {
-            source.execute(&functions())?;
+            source.execute(&functions(capabilities))?;
         }
     }
     if found.log.is_none() {
@@ -108,11 +124,18 @@ pub fn install(
         other_subscribers::check(source, slot, log)?;
     }
     if is_new {
-        let statements =
-            format!("DROP PUBLICATION IF EXISTS {}; {}", ident(&publication(slot)), script(slot));
+        let statements = format!(
+            "DROP PUBLICATION IF EXISTS {}; {}",
+            ident(&publication(slot)),
+            script(slot, capabilities)?
+        );
         source.execute(&statements).map_err(|error| {
+            let version = match capabilities.can_be_target {
+                true => String::new(),
+                false => format!(" --source-version {}", capabilities.major()),
+            };
             let by_hand = format!(
-                "run pgmi capture-sql --slot {slot} | psql as a superuser on the {}",
+                "run pgmi capture-sql --slot {slot}{version} | psql as a superuser on the {}",
                 source.side()
             );
             let fix = match error.sqlstate() {

@@ -13,7 +13,7 @@ BEGIN
         LOCK pgmi_ddl.log IN ROW EXCLUSIVE MODE;
         INSERT INTO pgmi_ddl.held SELECT count(*), NULL, write.event, pgmi_ddl.count_changes() FROM pgmi_ddl.held;
     ELSE
-        INSERT INTO pgmi_ddl.log VALUES (pg_current_xact_id()::text::int8, at_depth,
+        INSERT INTO pgmi_ddl.log VALUES (txid_current(), at_depth,
             convert_to(event::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END))
         RETURNING ctid INTO written;
         IF at_depth = 0 THEN
@@ -25,14 +25,14 @@ END $$;
 
 -- A temporary table's trigger or policy has no schema of its own.
 CREATE OR REPLACE FUNCTION pgmi_ddl.is_left_out(kind text, schema text, identity text) RETURNS bool LANGUAGE sql STABLE
-RETURN coalesce(CASE
+AS $$ SELECT coalesce(CASE
     -- pg_repack builds a copy of a table there, and swaps their files with no DDL.
     WHEN schema = 'repack' OR kind = 'trigger' AND starts_with(identity, 'repack_trigger on ')
         THEN EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_repack')
     WHEN kind = 'schema' THEN identity IN ('pgmi', 'pgmi_ddl')
     WHEN kind = 'trigger' AND starts_with(identity, 'pgmi_fence_') THEN true
     WHEN schema IS NOT NULL THEN schema ~ '^(pg_temp(_\d+)?|pgmi|pgmi_ddl)$'
-    ELSE identity ~ '^([^" ]+|("[^"]*")+) on (pg_temp(_\d+)?|pgmi|pgmi_ddl)\.' END, false);
+    ELSE identity ~ '^([^" ]+|("[^"]*")+) on (pg_temp(_\d+)?|pgmi|pgmi_ddl)\.' END, false) $$;
 
 -- The server drops such an object when the session ends, and fires no trigger then.
 CREATE OR REPLACE FUNCTION pgmi_ddl.needs_temporary(catalog oid, id oid) RETURNS bool LANGUAGE plpgsql AS $$
@@ -63,7 +63,7 @@ BEGIN
             'columns', ARRAY(
                 SELECT json_build_object(
                     'name', attname, 'type', format_type(atttypid, atttypmod), 'is_generated', attgenerated <> '',
-                    'collation', (SELECT attcollation::regcollation::text FROM pg_type WHERE oid = atttypid AND typcollation <> attcollation),
+                    'collation', (SELECT regcollation(attcollation)::text FROM pg_type WHERE oid = atttypid AND typcollation <> attcollation),
                     'old_rows_value', CASE WHEN NOT is_created THEN (OLD_ROWS_VALUE) END)
                 FROM pg_attribute a
                 WHERE (is_created OR is_altered) AND attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND age(a.xmin) <= 0
@@ -181,7 +181,7 @@ CREATE OR REPLACE FUNCTION pgmi_ddl.store_session(role name, path name[]) RETURN
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM set_config('pgmi_ddl.session', json_build_object('role', role, 'login', session_user, 'path', path,
-        'is_superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = role), 'settings', json_build_object(SETTINGS))::text, true);
+        'is_superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = role), 'settings', json_strip_nulls(json_build_object(SETTINGS)))::text, true);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgmi_ddl.note_session() RETURNS event_trigger LANGUAGE plpgsql AS $$
@@ -195,7 +195,7 @@ END $$;
 -- value cannot put other words or another role into a row.
 CREATE OR REPLACE FUNCTION pgmi_ddl.capture() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on SET quote_all_identifiers = off
-SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres SET TimeZone = UTC SET extra_float_digits = 3 SET bytea_output = hex
+SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres SET TimeZone = GMT SET extra_float_digits = 3 SET bytea_output = hex
 SET array_nulls = on SET row_security = on SET jit = off SET enable_seqscan = off AS $$
 DECLARE
     extensions int := 0;
@@ -206,14 +206,14 @@ DECLARE
     facts jsonb;
 BEGIN
     IF current_setting('pgmi_ddl.in_extension', true) = 'on' THEN
-        SELECT count(*) INTO extensions FROM pgmi_ddl.log WHERE xid = pg_current_xact_id()::text::int8;
+        SELECT count(*) INTO extensions FROM pgmi_ddl.log WHERE xid = txid_current();
     END IF;
     IF tg_event = 'ddl_command_start' THEN
         PERFORM pgmi_ddl.write('{"event": "extension_start"}', extensions + 1), set_config('pgmi_ddl.in_extension', 'on', true);
         RETURN;
     END IF;
     IF tg_event = 'ddl_command_end' AND tg_tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') AND extensions > 0 THEN
-        DELETE FROM pgmi_ddl.log WHERE xid = pg_current_xact_id()::text::int8 AND depth = extensions;
+        DELETE FROM pgmi_ddl.log WHERE xid = txid_current() AND depth = extensions;
         extensions := extensions - 1;
     END IF;
     IF extensions > 0 THEN
@@ -254,7 +254,7 @@ BEGIN
         RETURN;
     END IF;
     -- An upgrade of this function is followed by the grants on pgmi's own objects.
-    IF tg_tag IN ('GRANT', 'REVOKE') AND (SELECT xmin FROM pg_proc WHERE oid = 'pgmi_ddl.capture'::regproc) = pg_current_xact_id()::xid THEN
+    IF tg_tag IN ('GRANT', 'REVOKE') AND (SELECT xmin::text::int8 FROM pg_proc WHERE oid = 'pgmi_ddl.capture'::regproc) = mod(txid_current(), 4294967296) THEN
         RETURN;
     END IF;
     -- A fault here must stop pgmi, and not the application.
@@ -277,7 +277,7 @@ BEGIN
         RETURN;
     END IF;
     PERFORM pgmi_ddl.write(json_build_object(
-        'event', 'statement', 'level', level, 'xid', pg_current_xact_id()::text::int8, 'tag', tg_tag, 'facts', facts,
+        'event', 'statement', 'level', level, 'xid', txid_current(), 'tag', tg_tag, 'facts', facts,
         'session', coalesce(session, '{"role": "", "path": [], "settings": {}}'), 'is_nested', false, 'place', 1, 'text_id', '',
         -- pgmi does not run the text of these, which may have a password or values in it.
         'text', CASE WHEN tg_tag !~ 'SUBSCRIPTION|PUBLICATION|TABLE AS|SELECT INTO' THEN coalesce(query, '') ELSE '' END));

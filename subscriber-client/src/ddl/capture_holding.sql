@@ -3,9 +3,9 @@
 CREATE UNLOGGED TABLE IF NOT EXISTS pgmi_ddl.held (place int, awaited text, event json, changes numeric,
     CONSTRAINT is_written_by_pgmi CHECK (has_table_privilege('pgmi_ddl.held', 'TRUNCATE')));
 
-CREATE OR REPLACE FUNCTION pgmi_ddl.count_changes() RETURNS numeric LANGUAGE sql
-RETURN (SELECT sum(pg_stat_get_xact_tuples_inserted(oid) + pg_stat_get_xact_tuples_updated(oid) + pg_stat_get_xact_tuples_deleted(oid))
-    FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p');
+CREATE OR REPLACE FUNCTION pgmi_ddl.count_changes() RETURNS numeric LANGUAGE sql AS $$
+SELECT (SELECT sum(pg_stat_get_xact_tuples_inserted(oid) + pg_stat_get_xact_tuples_updated(oid) + pg_stat_get_xact_tuples_deleted(oid))
+    FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p') $$;
 
 CREATE OR REPLACE FUNCTION pgmi_ddl.await_publication(publication text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -38,5 +38,5 @@ END $$;
 
 DROP TRIGGER IF EXISTS release ON pgmi_ddl.held;
 CREATE CONSTRAINT TRIGGER release AFTER INSERT ON pgmi_ddl.held DEFERRABLE INITIALLY DEFERRED
-    FOR EACH ROW EXECUTE FUNCTION pgmi_ddl.release_at_commit();
+    FOR EACH ROW EXECUTE PROCEDURE pgmi_ddl.release_at_commit();
 ALTER TABLE pgmi_ddl.held ENABLE ALWAYS TRIGGER release;

@@ -1,7 +1,7 @@
-CREATE OR REPLACE FUNCTION pgmi_ddl.words_of(query text) RETURNS name[] LANGUAGE sql IMMUTABLE
-RETURN ARRAY(
+CREATE OR REPLACE FUNCTION pgmi_ddl.words_of(query text) RETURNS name[] LANGUAGE sql IMMUTABLE AS $$
+SELECT ARRAY(
     SELECT DISTINCT coalesce(replace(hit[1], '""', '"'), translate(hit[2], 'ABCDEFGHIJKLMNOPQRSTUVWXYZ', 'abcdefghijklmnopqrstuvwxyz'))::name
-    FROM regexp_matches(query, '"((?:[^"]|"")+)"|([^\s,.()";=+*/<>|:-]+)', 'g') AS hit);
+    FROM regexp_matches(query, '"((?:[^"]|"")+)"|([^\s,.()";=+*/<>|:-]+)', 'g') AS hit) $$;
 
 -- It takes what the queries for facts take, and the one topic that is wanted, if not all are.
 CREATE OR REPLACE FUNCTION pgmi_ddl.read_facts(jsonb, text) RETURNS jsonb LANGUAGE plpgsql AS $read$

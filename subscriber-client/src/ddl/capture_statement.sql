@@ -95,22 +95,22 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgmi_ddl.has_tag(words text, tag text) RETURNS bool LANGUAGE sql IMMUTABLE
-RETURN coalesce(words ~ CASE WHEN tag = 'SELECT INTO' THEN '\minto\M'
-    ELSE concat('^', lower(split_part(tag, ' ', 1)), '\M', '(.*?\m' || lower(nullif(split_part(tag, ' ', 2), '')) || '\M)') END, false);
+CREATE OR REPLACE FUNCTION pgmi_ddl.has_tag(words text, tag text) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
+SELECT coalesce(words ~ CASE WHEN tag = 'SELECT INTO' THEN '\minto\M'
+    ELSE concat('^', lower(split_part(tag, ' ', 1)), '\M', '(.*?\m' || lower(nullif(split_part(tag, ' ', 2), '')) || '\M)') END, false) $$;
 
 -- Where the next statement begins in each text of several that a function is running. Such a text cannot roll back a part
 -- of itself, so after an error its row is gone together with all its work. The row is deleted with the last statement.
-CREATE UNLOGGED TABLE IF NOT EXISTS pgmi_ddl.running (xid xid8, text_id int8, next int, PRIMARY KEY (xid, text_id),
+CREATE UNLOGGED TABLE IF NOT EXISTS pgmi_ddl.running (xid int8, text_id int8, next int, PRIMARY KEY (xid, text_id),
     CONSTRAINT is_written_by_pgmi CHECK (has_table_privilege('pgmi_ddl.running', 'TRUNCATE')));
 
 -- The body of the function in the first frame, if that is written in SQL and no other of its name can be meant.
-CREATE OR REPLACE FUNCTION pgmi_ddl.running_body(tag text, frames text) RETURNS text LANGUAGE sql STABLE
-RETURN (
+CREATE OR REPLACE FUNCTION pgmi_ddl.running_body(tag text, frames text) RETURNS text LANGUAGE sql STABLE AS $$
+SELECT (
     SELECT min(prosrc) FROM pg_proc JOIN pg_language l ON l.oid = prolang
     WHERE proname = substring(split_part(frames, E'\n', 1), '^SQL function "(.*)" statement \d+$')::name AND lanname = 'sql'
         AND prosrc ~* concat('\m', split_part(tag, ' ', 1), '\M')
-    HAVING count(DISTINCT prosrc) = 1);
+    HAVING count(DISTINCT prosrc) = 1) $$;
 
 -- The statement that is ending, without the rest of its query string, which may hold a password or rows that are not
 -- published. NULL if it cannot be told for certain.
@@ -140,7 +140,7 @@ BEGIN
         SELECT * INTO hit FROM pgmi_ddl.next_statement(query, 1, is_nested, has_standard_strings);
         IF hit.next <= length(query) AND (pgmi_ddl.next_statement(query, hit.next, is_nested, has_standard_strings)).statement IS NOT NULL THEN
             -- A SELECT would make serializable transactions depend on each other.
-            INSERT INTO pgmi_ddl.running AS r VALUES (pg_current_xact_id(), id, 1) ON CONFLICT (xid, text_id) DO UPDATE SET next = r.next
+            INSERT INTO pgmi_ddl.running AS r VALUES (txid_current(), id, 1) ON CONFLICT (xid, text_id) DO UPDATE SET next = r.next
             RETURNING r.next, r.ctid INTO start, own_row;
             SELECT * INTO hit FROM pgmi_ddl.next_statement(query, start, is_nested, has_standard_strings);
             IF (pgmi_ddl.next_statement(query, hit.next, is_nested, has_standard_strings)).statement IS NULL THEN

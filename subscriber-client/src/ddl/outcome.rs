@@ -6,6 +6,7 @@ use pgmi_core::bind;
 use pgmi_core::model::captured::CapturedTable;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::TargetOid;
+use pgmi_core::model::older_definitions::as_newer_versions_print;
 use pgmi_core::model::sql::{self, TableName, ident, pretty};
 use pgmi_core::sql::TargetTable;
 use serde::Deserialize;
@@ -136,7 +137,9 @@ pub fn check(table: &CapturedTable, target: &mut Connection) -> Result<()> {
     let Some(FoundTable { bound, columns }) = found else {
         return Err(Error::fatal(format!("afterwards the target has no table {name}")));
     };
-    if bound != table.bound {
+    let [here, there] = [&bound, &table.bound]
+        .map(|bound| bound.as_ref().map(|own| as_newer_versions_print("table", own)));
+    if here != there {
         let [there, here] =
             [&table.bound, &bound].map(|bound| bound.as_deref().unwrap_or("no partition"));
         return Err(Error::fatal(format!(

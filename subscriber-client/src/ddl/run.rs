@@ -221,13 +221,19 @@ impl Runner<'_> {
         let custom = custom.map(|(name, value)| {
             format!("SELECT pg_catalog.set_config({}, {}, true)", literal(name), literal(value))
         });
-        let statements: Vec<String> = custom.chain([sql.to_owned()]).collect();
+        let mut values = session.settings.clone();
+        let mut sql = sql.to_owned();
+        if !session.has_standard_strings() && !target.capabilities().has_nonstandard_strings {
+            values.remove("standard_conforming_strings");
+            sql = String::from_utf8_lossy(&lexer::with_escape_strings(sql.as_bytes())).into_owned();
+        }
+        let statements: Vec<String> = custom.chain([sql]).collect();
         let settings = [
             // Without the source's tablespace, an object goes to the database's default.
             bind!(
                 "SELECT set_config(key, value, true) FROM json_each_text($1) WHERE key <> 'default_tablespace' \
                  OR value IN (SELECT spcname FROM pg_tablespace UNION SELECT '')",
-                Json(&session.settings)
+                Json(values)
             ),
             bind!(
                 // The source has checked a function's body, which may name what only its session had.

@@ -49,6 +49,7 @@ pub struct Connection {
     needs_ascii: bool,
     dialect: ServerDialect,
     capabilities: Capabilities,
+    began_on_standby: bool,
     in_pipeline: bool,
     /// Whether something has been queued since the pipeline's last sync point.
     needs_sync: bool,
@@ -76,6 +77,7 @@ impl Connection {
             needs_ascii: false,
             dialect: ServerDialect::Postgres,
             capabilities,
+            began_on_standby: false,
             in_pipeline: false,
             needs_sync: false,
             open_syncs: 0,
@@ -89,7 +91,8 @@ impl Connection {
     }
 
     /// Takes what the server has said of itself. A proxy may have told libpq another process id.
-    pub(super) fn identify(&mut self, pid: i32, dialect: ServerDialect) {
+    pub(super) fn identify(&mut self, pid: i32, dialect: ServerDialect, is_standby: bool) {
+        self.began_on_standby = is_standby;
         self.dialect = dialect;
         self.backend_pid = pid;
     }
@@ -132,9 +135,9 @@ impl Connection {
         &self.server.throttle
     }
 
-    /// Whether the server was in recovery when it last answered.
+    /// Whether the server was in recovery when it last answered. One before 14 says that only when the session begins.
     pub fn is_standby(&self) -> bool {
-        self.raw.parameter(c"in_hot_standby") == "on"
+        self.began_on_standby && self.raw.parameter(c"in_hot_standby") != "off"
     }
 
     /// How long it takes to send this many bytes and to hear that they have arrived.
@@ -161,6 +164,12 @@ impl Connection {
         self.capabilities
     }
 
+    /// As `Capabilities::spell`.
+    pub fn spell<'a>(&self, query: impl Into<Query<'a>>) -> Query<'static> {
+        let Query { text, parameters } = query.into();
+        Query { text: self.capabilities.spell(&text).into(), parameters }
+    }
+
     pub fn dialect(&self) -> ServerDialect {
         self.dialect
     }
@@ -185,7 +194,7 @@ impl Connection {
             || (NEAR..LONGEST_HOLD_UP).contains(&self.shortest_round_trip))
             && began.elapsed() < 2 * LONGEST_HOLD_UP
         {
-            self.execute("")?;
+            self.execute(if self.capabilities.has_walsender_for_any_sql { "" } else { "SELECT" })?;
         }
         Ok(self.distance())
     }
@@ -357,13 +366,32 @@ impl Connection {
         Query { text, parameters }: Query,
         wait: Duration,
     ) -> Result<()> {
-        let wait = wait.as_millis();
-        let text =
-            format!("SELECT pg_catalog.pg_terminate_backend(pid, {wait}) FROM ({text}) AS q (pid)");
-        match self.execute(Query { text: text.into(), parameters }) {
-            Err(error) if error.sqlstate() != Some(SqlState::INSUFFICIENT_PRIVILEGE) => Err(error),
-            _ => Ok(()),
+        #[derive(serde::Deserialize)]
+        struct Backend {
+            pid: i32,
         }
+        let awaits = self.capabilities.awaits_termination;
+        let limit = if awaits { format!(", {}", wait.as_millis()) } else { String::new() };
+        // In a WHERE clause, the call could run before the query's own conditions.
+        let text = format!(
+            "SELECT pid, pg_catalog.pg_terminate_backend(pid{limit}) FROM ({text}) AS q (pid)"
+        );
+        let ended: Vec<Backend> = match self.query(Query { text: text.into(), parameters }) {
+            Err(error) if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => {
+                return Ok(());
+            }
+            ended => ended?.records()?,
+        };
+        let ended: Vec<i32> = ended.iter().map(|backend| backend.pid).collect();
+        if awaits || ended.is_empty() {
+            return Ok(());
+        }
+        // A backend keeps its slot for a moment longer than its locks.
+        let have_gone = "NOT EXISTS (SELECT FROM pg_locks WHERE pid = ANY ($1) UNION ALL SELECT FROM pg_replication_slots WHERE active_pid = ANY ($1))";
+        self.interrupt()
+            .clone()
+            .wait_for(TICK / 10, wait, || self.holds(bind!(have_gone, ended)))
+            .map(drop)
     }
 
     fn send(&mut self, query: &Query) -> Result<()> {
@@ -541,6 +569,7 @@ impl Connection {
         } else {
             "false".to_owned()
         });
+        let query = self.capabilities.spell(&query);
         let is_dead = stall
             .is_cut_off(probe.select_one(bind!(query, self.backend_pid))?, self.side())
             && !stall.may_be_slow(self.sent_bytes, |bytes| {

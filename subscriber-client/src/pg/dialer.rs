@@ -38,6 +38,8 @@ pub struct Dialer {
     pub are_subscribers_ready: bool,
     /// It holds copies and comparisons to `--max-rate`.
     pub(super) throttle: Throttle,
+    /// The user has named this server as the other side.
+    pub(super) is_swapped: bool,
     /// Whether an ordinary connection has been made, and one for replication. A server can refuse just the second.
     was_admitted: Arc<[AtomicBool; 2]>,
     /// The host, the port and the database of the latest connection.
@@ -98,6 +100,7 @@ impl Dialer {
             conninfo,
             interrupt: interrupt.clone(),
             are_subscribers_ready: false,
+            is_swapped: false,
             throttle: Throttle::default(),
             was_admitted: Arc::default(),
             address: Arc::default(),

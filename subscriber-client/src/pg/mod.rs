@@ -17,6 +17,7 @@ mod dialect;
 mod dialer;
 mod endpoints;
 mod frontend;
+mod give_way;
 mod interrupt;
 pub mod label;
 #[allow(unsafe_code)]
@@ -42,6 +43,7 @@ pub use self::dialect::{
 };
 pub use self::endpoints::Endpoints;
 pub use self::frontend::Frontend;
+pub use self::give_way::give_way;
 pub use self::interrupt::{Every, Interrupt, TICK, Task, holds_within, joined, lock};
 pub use self::raw::ignore_display_variables;
 pub use self::reply::Reply;

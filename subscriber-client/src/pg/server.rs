@@ -73,6 +73,7 @@ impl Server {
     pub fn as_other_side(&self) -> Self {
         let mut other = self.clone();
         other.throttle = Throttle::default();
+        other.is_swapped = !self.is_swapped;
         other.side = if self.side == Side::Source { Side::Target } else { Side::Source };
         other
     }
@@ -110,31 +111,45 @@ impl Server {
             !raw.host().contains("-pooler")
         );
         let mut connection = Connection::new(raw, self.0.clone());
-        connection.capabilities().check_supported(side)?;
+        let capabilities = connection.capabilities();
+        // Commands look for a way back on any source, also on one that is too old to have one.
+        capabilities.check_supported(if self.is_swapped && side == Side::Target {
+            Side::Source
+        } else {
+            side
+        })?;
         let encoding = encoding.unwrap_or(connection.default_client_encoding());
-        let settings = settings::initial()
-            .chain(
-                connection
-                    .capabilities()
-                    .has_transaction_timeout
-                    .then_some(("transaction_timeout", "0")),
-            )
+        let settings = settings::initial(capabilities)
+            // It prints as UTC does, and a server that lacks the time zone files knows no other.
+            .map(|(name, value)| {
+                (name, if name == "TimeZone" && side == Side::Source { "GMT" } else { value })
+            })
             .chain([("client_encoding", encoding)])
             .map(|(name, value)| format!("({}, {})", sql::literal(name), sql::literal(value)));
+        let mut empty_path = "SET LOCAL search_path = '';";
+        if !overrides.is_empty() && !capabilities.has_walsender_for_any_sql {
+            connection.execute("SET search_path = ''")?;
+            empty_path = "";
+        }
         // The check interval ends a blocked backend whose client has died.
         let applied = connection.query(&format!(
-            "SET LOCAL search_path = ''; SELECT pg_backend_pid(), {}, \
+            "{empty_path} SELECT pg_backend_pid(), {}, pg_is_in_recovery()::text, \
              set_config(name, value, false), \
              pg_try_advisory_lock_shared({SESSION_LOCK}, 0) FROM (VALUES {} UNION ALL \
-             SELECT 'client_connection_check_interval', '500' WHERE version() LIKE '%linux%' \
+             SELECT 'client_connection_check_interval', '500' WHERE {} AND version() LIKE '%linux%' \
              ) AS s (name, value) WHERE {is_direct}",
             ServerDialect::DETECTION,
-            sql::list(settings)
+            sql::list(settings),
+            capabilities.has_setting("client_connection_check_interval")
         ))?;
         if applied.rows == 0 {
             return Err(pooler_in_path(side));
         }
-        connection.identify(applied.get(0)?, ServerDialect::detected(applied.get(1)?));
+        connection.identify(
+            applied.get(0)?,
+            ServerDialect::detected(applied.get(1)?),
+            applied.get(2)?,
+        );
         connection.set_encoding(encoding);
         if let Some(setup) = connection.dialect().session_setup() {
             connection.execute(setup)?;

@@ -46,7 +46,7 @@ impl<'a> Transaction<'a> {
         others: &[&str],
         work: impl FnOnce(&mut Transaction) -> Result<T>,
     ) -> Result<T> {
-        let names = settings::initial()
+        let names = settings::initial(connection.capabilities())
             .map(|(name, _)| name)
             .chain(PLANNER)
             .chain(["client_encoding"])
@@ -65,7 +65,7 @@ impl<'a> Transaction<'a> {
     /// Gives the rest of the transaction the settings that a session starts with.
     pub fn fix_settings(&mut self) -> Result<()> {
         let encoding = self.default_client_encoding();
-        let all = settings::initial()
+        let all = settings::initial(self.capabilities())
             .chain(PLANNER.map(|name| (name, "on")))
             .chain([("client_encoding", encoding)]);
         let calls = all.map(|(name, value)| {

@@ -68,7 +68,7 @@ impl WalRate {
         let average = "SELECT (wal_bytes / greatest(extract(epoch FROM now() - stats_reset), 1))::int8 \
                        FROM pg_stat_wal WHERE stats_reset IS NOT NULL AND NOT pg_is_in_recovery()";
         let now = (bytes as f64 / measured_seconds) as u64;
-        Ok(Self { now, measured_seconds, average: source.column(average)?.pop() })
+        Ok(Self { now, measured_seconds, average: source.column(source.spell(average))?.pop() })
     }
 }
 

@@ -129,7 +129,7 @@ fn read_source(
 ) -> Result<(Option<Lsn>, SourceInfo, Result<Arc<PublishedTables>>)> {
     let mut queries = if needs_mark { mark_queries().to_vec() } else { Vec::new() };
     let info_at = queries.len();
-    queries.push(SourceInfo::query(slot));
+    queries.push(SourceInfo::query(slot, source.capabilities()));
     queries.extend(PublishedTables::request(source.capabilities(), options));
     let replies = source.run_all(queries)?;
     let mark = needs_mark.then(|| marked(&replies)).transpose()?;

@@ -7,6 +7,7 @@ use pgmi_core::model::sql;
 use pgmi_core::tables::TableRecord;
 use rustc_hash::FxHashSet;
 
+use crate::source::subscriptions_writing_to;
 use crate::pg::Connection;
 use crate::source::Identity;
 use crate::store::cutover::Phase;
@@ -55,8 +56,7 @@ pub fn check_no_loop(
     }
     let publications: Vec<String> = target.column("SELECT pubname FROM pg_publication")?;
     let native: Vec<String> = source.column(bind!(
-        "SELECT subname FROM pg_subscription s WHERE subenabled AND subslotname = ANY ($1) AND subpublications && $2 \
-         AND EXISTS (SELECT FROM pg_subscription_rel WHERE srsubid = s.oid AND srrelid IN (SELECT unnest($3::oid[])))",
+        format!("SELECT subname FROM {} AND subslotname = ANY ($1) AND subpublications && $2", subscriptions_writing_to("$3")),
         slots,
         publications,
         on_source.into_iter().map(SourceOid).collect::<Vec<SourceOid>>()

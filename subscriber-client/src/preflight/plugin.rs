@@ -28,7 +28,9 @@ pub(super) fn check_loads(
     let fixed = info.slot.as_ref().and_then(|slot| slot.known_plugin()).or(chosen);
     let Some(replication) = replication else { return fixed.unwrap_or(Plugin::PgmiOutput) };
     let PluginTrial { plugin, outcome, refusal } =
-        slot::with_best_plugin(fixed, |plugin| slot::try_plugin(replication, plugin));
+        slot::with_best_plugin(fixed, replication.capabilities(), |plugin| {
+            slot::try_plugin(replication, plugin)
+        });
     if let Some(refusal) = &refusal {
         let fix = refusal.context_and_hint().1.unwrap_or("install the plugin on the source's host");
         let fix = format!("{fix}\n  or, where that is not allowed, give --plugin pgoutput");
@@ -60,6 +62,10 @@ pub(super) fn check_pgoutput(
     findings: &mut Findings,
 ) -> Result<()> {
     pgoutput_limits::find(published, source)?.iter().for_each(|error| findings.fail(error));
+    // Such a source sends whole transactions, and all values as text.
+    if !source.capabilities().has_pgoutput_options {
+        return Ok(());
+    }
     if let Err(error) = source.execute("SELECT pg_xact_status('2')") {
         let error =
             error.context("a large transaction with savepoints would have to be read twice");

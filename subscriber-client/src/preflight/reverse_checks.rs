@@ -38,8 +38,11 @@ pub fn check(
     forward: Forward,
     (source, target): BothConnections,
 ) -> Result<()> {
-    // No fix helps against shards, so they come before the faults that have one.
-    check_not_sharded(forward, target)
+    // No fix helps against an old version or against shards, so they come before the faults that have one.
+    source
+        .capabilities()
+        .check_takes_way_back()
+        .and_then(|()| check_not_sharded(forward, target))
         .and_then(|()| check_server(endpoints, source, target))
         .and_then(|()| check_target_tables(&endpoints.slot, forward, target))
         .and_then(|()| check_source_tables(endpoints, forward.0, source))

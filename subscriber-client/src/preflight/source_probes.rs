@@ -108,11 +108,11 @@ fn check_room(
 /// Warns of the settings under which the source would invalidate the slot, or fill its disk for it.
 fn check_slot_limits(source: &mut Connection, findings: &mut Findings) -> Result<()> {
     let reply = source.query(
-        "SELECT current_setting('max_slot_wal_keep_size'), \
-         (pg_size_bytes(current_setting('max_slot_wal_keep_size')) <= greatest( \
+        "SELECT coalesce(kept, ''), (pg_size_bytes(coalesce(kept, '0')) <= greatest( \
              pg_size_bytes(current_setting('max_wal_size')), pg_size_bytes('1GB')))::text, \
          coalesce(current_setting('idle_replication_slot_timeout', true), '0'), \
-         (pg_is_in_recovery() AND NOT current_setting('hot_standby_feedback')::bool)::text",
+         (pg_is_in_recovery() AND NOT current_setting('hot_standby_feedback')::bool)::text \
+         FROM current_setting('max_slot_wal_keep_size', true) AS kept",
     )?;
     let set = |setting: &str| {
         format!("on the source, run: ALTER SYSTEM SET {setting}; SELECT pg_reload_conf();")
@@ -120,7 +120,12 @@ fn check_slot_limits(source: &mut Connection, findings: &mut Findings) -> Result
     let keep_more =
         set("max_slot_wal_keep_size = '100GB'") + "\n  with a size that its disk can spare";
     let (kept, idle): (String, String) = (reply.get(0)?, reply.get(2)?);
-    if kept == "-1" {
+    if kept.is_empty() {
+        findings.warn(
+            "a source before PostgreSQL 13 cannot limit the WAL that a slot keeps, so a stopped client could fill its disk",
+            "watch the WAL that pgmi status shows, and run pgmi drop if the disk gets full",
+        );
+    } else if kept == "-1" {
         findings.warn(
             "max_slot_wal_keep_size is unlimited, so a stopped client could fill the source's disk",
             &keep_more,

@@ -215,6 +215,9 @@ fn check_enum_hashes(
     source: &mut CheckedSource,
     target: &mut Connection,
 ) -> Result<()> {
+    if !source.connection.capabilities().publishes_partitioned_tables {
+        return Ok(());
+    }
     // Each partition below such a table, with the OIDs of the labels that it hashes.
     let query = format!(
         "SELECT json_build_array(leaf.relid::oid::int8, array_agg(e.oid ORDER BY enumlabel)::text) \

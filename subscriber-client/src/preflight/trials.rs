@@ -32,9 +32,9 @@ impl LinkSpeed {
             let began = Instant::now();
             // A tunnel may compress what it carries. Its window is too short to see this repeat.
             source.run(&format!(
-                "COPY (SELECT noise FROM (SELECT string_agg(sha256(int4send(n)), '') FROM generate_series(1, {}) AS n) AS q (noise), \
+                "COPY (SELECT noise FROM (SELECT string_agg(decode(md5(int4send(n)), 'hex'), '') FROM generate_series(1, {}) AS n) AS q (noise), \
                  generate_series(1, {})) TO STDOUT (FORMAT binary)",
-                FIRST_TRANSFER_BYTES / 32,
+                FIRST_TRANSFER_BYTES / 16,
                 bytes / FIRST_TRANSFER_BYTES
             ))?;
             source.read_copy_rows(|_| Ok(()))?;
@@ -118,15 +118,20 @@ impl Sample {
             relation.columns.push(column);
         }
         let is_root = plan.table.is_partitioned && largest.oid == plan.table.oid();
+        let (sampling, condition) = match plan.reads_ranges() {
+            true => (String::new(), blocks.condition()),
+            false => {
+                (sql::sampling(blocks.count().into(), largest.blocks.into()), "true".to_owned())
+            }
+        };
         let began = Instant::now();
         // Planning can inline the function of an index, which expects the user's path.
         source.run(&format!(
-            "SELECT {}; COPY (SELECT {} FROM {} WHERE ({}) AND {}) TO STDOUT (FORMAT binary); SET LOCAL search_path = ''",
+            "SELECT {}; COPY (SELECT {} FROM {} {sampling} WHERE ({}) AND {condition}) TO STDOUT (FORMAT binary); SET LOCAL search_path = ''",
             settings::user_search_path(Scope::Transaction),
             sql::list(values),
             largest.name.own_rows(is_root),
-            plan.filter,
-            blocks.condition()
+            plan.filter
         ))?;
         let mut lengths = Vec::new();
         let mut rows = Rows::default();

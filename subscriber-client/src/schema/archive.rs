@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use pgmi_core::model::ddl::Address;
 use pgmi_core::model::error::{Error, Result};
 
-/// The minor versions of the format that pg_dump 14 to 18 write.
+/// The minor versions of the format that pg_dump 14 to 19 write.
 const VERSIONS: RangeInclusive<u8> = 14..=16;
 const POST_DATA: i64 = 4;
 
@@ -42,7 +42,7 @@ pub fn entries(archive: &[u8]) -> Result<Vec<ArchiveEntry>> {
     let unreadable = || {
         Error::stop(
             "pg_dump wrote an archive that this release cannot read",
-            "put a pg_dump of version 14 to 18 on the PATH",
+            "put a pg_dump of version 14 to 19 on the PATH",
         )
     };
     let [

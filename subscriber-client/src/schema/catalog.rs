@@ -59,16 +59,16 @@ pub fn objects(
     });
     let rows =
         sql::join(rows.chain(["SELECT 0::oid, 0::oid WHERE false".to_owned()]), " UNION ALL ");
-    let found: Vec<Object> = server.select(&format!(
+    let found: Vec<Object> = server.select(server.spell(&format!(
         include_str!("objects.sql"),
         rows = rows,
         given_full = GIVEN_FULL
-    ))?;
+    )))?;
     Ok(found.into_iter().map(|object| ((object.catalog, object.oid), object)).collect())
 }
 
 pub fn reading_checks(source: &mut Connection) -> Result<Vec<ReadingCheck>> {
-    source.select(include_str!("reading_checks.sql"))
+    source.select(source.spell(include_str!("reading_checks.sql")))
 }
 
 pub fn usable_tablespaces(target: &mut Connection) -> Result<Vec<String>> {

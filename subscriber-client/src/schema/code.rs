@@ -51,8 +51,9 @@ pub fn check_constants(
     source: &mut Connection,
     target: &mut Connection,
 ) -> Result<()> {
-    let types: Vec<(String, String, Option<String>)> = source
-        .column(format!(include_str!("checked_types.sql"), is_harmless = IS_HARMLESS).as_str())?;
+    let types: Vec<(String, String, Option<String>)> = source.column(
+        source.spell(&format!(include_str!("checked_types.sql"), is_harmless = IS_HARMLESS)),
+    )?;
     for (name, author, untyped_use) in types {
         let cast = format!("'::{name}");
         let has_constant = |entry: &&ArchiveEntry| {

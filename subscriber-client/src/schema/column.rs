@@ -61,12 +61,13 @@ impl Definition {
              FROM ({COLUMNS} WHERE attrelid = $1 AND attname = wanted) AS c) AS c) \
              FROM unnest($2::text[]) WITH ORDINALITY AS w (wanted, place) ORDER BY place"
         );
+        let mut source = source.connect()?;
         // Printing a default waits for the table's lock.
         let queries = [
             "SELECT set_config('lock_timeout', '2s', true)".into(),
-            bind!(query, table, names).column_as_json(),
+            source.spell(bind!(query, table, names)).column_as_json(),
         ];
-        source.connect()?.run_all(queries)?.pop().unwrap_or_default().json()
+        source.run_all(queries)?.pop().unwrap_or_default().json()
     }
 
     pub fn add_to(&self, table: &str) -> Addition {

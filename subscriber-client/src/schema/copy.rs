@@ -150,7 +150,7 @@ impl SchemaCopy<'_> {
             && target.capabilities().restricts_path_in_maintenance
         {
             let functions: Vec<String> =
-                catalog.column(include_str!("path_dependent_functions.sql"))?;
+                catalog.column(catalog.spell(include_str!("path_dependent_functions.sql")))?;
             warnings.extend((!functions.is_empty()).then(|| Warning {
                 what: format!(
                     "from PostgreSQL 17 on, indexes and materialized views are built with no user's schema on the \

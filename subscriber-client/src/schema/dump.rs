@@ -1,5 +1,6 @@
 //! Running pg_dump on the source.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::path::PathBuf;
@@ -16,53 +17,55 @@ use pgmi_wire::internal::STATE_SCHEMA;
 use super::archive::{self, ArchiveEntry};
 use super::dump_proxy::DumpProxy;
 use crate::pg::{Connection, Interrupt, Server};
-use crate::source::Snapshot;
+use crate::source::{Snapshot, grant_to_read};
 
 const POLL: Duration = Duration::from_millis(2);
 const MAX_ATTEMPTS: u32 = 3;
 const RETRY_DELAY: Duration = Duration::from_millis(500);
-const UNREADABLE_TABLES: &str = "SELECT oid::regclass FROM pg_class \
+const UNREADABLE_TABLES: &str = "pg_class c \
     WHERE relkind IN ('r', 'p') AND relpersistence <> 't' AND oid >= 16384 AND relnamespace::regnamespace::text NOT IN ('pgmi', 'pgmi_ddl') \
     AND NOT (has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT')) LIMIT 5";
 
-/// The pg_dump for the source, from the PATH or from where packages put it. That of its own version is
-/// taken first, since a newer one may write what the target cannot read.
+/// The best pg_dump for the source, from the PATH or from where packages put it.
 pub fn find_pg_dump(source: Capabilities) -> Result<PathBuf> {
-    let source_major = source.major();
+    let mut wanted = source.pg_dump_versions();
+    let best = wanted.clone().next().unwrap_or_default();
     let on_path =
         std::env::var_os("PATH").map(|path| std::env::split_paths(&path).collect::<Vec<_>>());
-    let packaged = [
-        format!("/usr/lib/postgresql/{source_major}/bin"),
-        format!("/usr/pgsql-{source_major}/bin"),
-    ];
-    let dirs = [on_path.unwrap_or_default(), packaged.map(PathBuf::from).to_vec()].concat();
-    let mut programs: Vec<PathBuf> = dirs.into_iter().map(|dir| dir.join("pg_dump")).collect();
+    let packaged = wanted.clone().flat_map(|version| {
+        [format!("/usr/lib/postgresql/{version}/bin"), format!("/usr/pgsql-{version}/bin")]
+    });
+    let dirs = on_path.into_iter().flatten().chain(packaged.map(PathBuf::from));
+    let mut programs: Vec<PathBuf> = dirs.map(|dir| dir.join("pg_dump")).collect();
     // Debian's wrapper chooses a version by rules of its own.
     programs.sort_by_key(|program| {
         program.canonicalize().is_ok_and(|path| path.ends_with("pg_wrapper"))
     });
-    let mut found: Vec<(i32, PathBuf)> = Vec::new();
+    let mut found: BTreeMap<i32, PathBuf> = BTreeMap::new();
     for program in programs {
         let Ok(output) = Command::new(&program).arg("--version").output() else { continue };
-        let version = String::from_utf8_lossy(&output.stdout);
-        match version.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok()) {
-            Some(major) if source.is_of_version(major) => return Ok(program),
-            major => found.extend(major.map(|major| (major, program))),
+        let printed = String::from_utf8_lossy(&output.stdout);
+        match printed.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok()) {
+            Some(version) if version == best => return Ok(program),
+            Some(version) => drop(found.entry(version).or_insert(program)),
+            None => {}
         }
     }
-    let newest = found.iter().map(|&(major, _)| major).max();
-    if let Some(program) = source.best_pg_dump(found) {
+    if let Some(program) = wanted.find_map(|version| found.remove(&version)) {
         return Ok(program);
     }
-    let cause = match newest {
-        Some(major) => {
-            format!("pg_dump {major} is older than the source, which runs {source_major}")
-        }
-        None => "--copy-schema needs pg_dump, and there is none on the PATH".to_owned(),
+    let there = match sql::list(found.keys()) {
+        versions if versions.is_empty() => "there is none on the PATH".to_owned(),
+        versions => format!("there is only pg_dump {versions}"),
     };
     Err(Error::stop(
-        cause,
-        format!("install postgresql-client-{source_major}, or put its pg_dump on the PATH"),
+        format!(
+            "copying the schema of a source that runs {} needs pg_dump {best} or later, and {there}",
+            source.major()
+        ),
+        format!(
+            "install postgresql-client-{best} or that of the target's version, or put its pg_dump on the PATH"
+        ),
     ))
 }
 
@@ -123,22 +126,25 @@ pub fn dump(
             outcome => return archive::entries(&outcome?),
         };
         attempts += 1;
-        let unreadable: Vec<String> = catalog.column(UNREADABLE_TABLES)?;
+        let grant = grant_to_read(catalog.capabilities());
+        let unreadable: Vec<(String, String)> = catalog.column(&format!(
+            "SELECT json_build_array(oid::regclass, {grant}) FROM {UNREADABLE_TABLES}"
+        ))?;
         let mut fresh = source.connect()?;
         snapshot.map(|snapshot| snapshot.import(&mut fresh)).transpose()?;
         if !unreadable.is_empty() {
             let fix = format!(
-                "pg_dump locks every table, and this role may not read {}\n  on the source, run: GRANT pg_read_all_data TO {};",
-                sql::list(unreadable),
-                catalog.user()
+                "on the source, run: {1}\n  pg_dump locks every table, and this role may not read {0}",
+                sql::list(unreadable.iter().map(|(name, _)| name)),
+                sql::join(BTreeSet::from_iter(unreadable.iter().map(|(_, grant)| grant)), " ")
             );
             return Err(failure.with_hint(fix));
         }
         if attempts == MAX_ATTEMPTS {
             return Err(failure.with_hint(format!(
                 "make {} --schema-only work with --source, or install postgresql-client-{}, then run again",
-                program.display(),
-                catalog.capabilities().major()
+program.display(),
+catalog.capabilities().pg_dump_versions().next().unwrap_or_default()
             )));
         }
         source.interrupt.sleep(RETRY_DELAY)?;

@@ -164,7 +164,9 @@ impl Answers {
         let candidates = match &mut pattern.candidates {
             Some(candidates) => candidates,
             None if pattern.asked.len() < 3 => return Ok(()),
-            none => none.insert(self.source.column(bind!(SIMILAR_OBJECTS, oid))?),
+            none => {
+                none.insert(self.source.column(self.source.spell(bind!(SIMILAR_OBJECTS, oid)))?)
+            }
         };
         let next = candidates.drain(candidates.len().saturating_sub(ASKED_AT_ONCE)..);
         let queries: Vec<String> = next

@@ -44,7 +44,7 @@ pub fn differences(source: &mut Connection, target: &mut Connection) -> Result<V
     }));
     let last = if from == "UTF8" && to == "UTF8" { LAST_SAMPLE } else { 126 };
     for Use { collation, range_partitioned, generated } in
-        source.select(include_str!("collations.sql"))?
+        source.select(source.spell(include_str!("collations.sql")))?
     {
         let behaviours =
             (behaviour(&collation, last, source)?, behaviour(&collation, last, target)?);
@@ -113,7 +113,7 @@ fn behaviour(collation: &str, last: u32, server: &mut Connection) -> Result<Opti
              md5(string_agg(upper(sample) || lower(sample), '|' ORDER BY sample COLLATE \"C\")) AS case \
          FROM (SELECT text COLLATE {collation} FROM ( \
              SELECT chr(code) FROM generate_series(32, $1::int) AS code UNION \
-             SELECT a || b FROM string_to_table({pairs}, NULL) AS a, string_to_table({pairs}, NULL) AS b) AS texts (text) \
+             SELECT a || b FROM unnest(string_to_array({pairs}, NULL)) AS a, unnest(string_to_array({pairs}, NULL)) AS b) AS texts (text) \
          ) AS samples (sample)"
     );
     match server.select_one(bind!(query, last)) {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use pgmi_core::model::captured;
 use pgmi_core::model::ddl::{Address, SchemaObject, Script, Stage};
+use pgmi_core::model::lexer;
 use pgmi_core::model::options::SchemaOptions;
 use pgmi_core::model::sql::{self, ident, literal};
 use rustc_hash::FxHashMap;
@@ -97,30 +98,17 @@ fn is_left_out(entry: &ArchiveEntry) -> bool {
         || subject == "SCHEMA public" && entry.kind != "COMMENT"
 }
 
-/// A statement that runs SQL which cannot stand in a query as it is. The server parses a whole query
-/// before a SET in it acts, and a SQL_ASCII database may hold bytes that are not UTF-8.
+/// The statements of a dump, as they can stand in a query. A SQL_ASCII database may hold bytes that are not UTF-8.
 fn as_sql(statements: &[u8], has_standard_strings: bool) -> String {
-    let needs_setting = !has_standard_strings && statements.contains(&b'\\');
-    let text = match str::from_utf8(statements) {
-        Ok(text) if !needs_setting => return text.trim_end().to_owned(),
-        Ok(text) => literal(text),
-        Err(_) => {
-            let hex = faster_hex::hex_string(statements);
-            format!("pg_catalog.convert_from('\\x{hex}', 'SQL_ASCII')")
-        }
-    };
-    let set = |value: bool| {
-        format!(
-            "SET LOCAL standard_conforming_strings = {value}; SET LOCAL escape_string_warning = off;"
-        )
-    };
+    let statements =
+        if has_standard_strings { statements } else { &lexer::with_escape_strings(statements) };
+    if let Ok(text) = str::from_utf8(statements) {
+        return text.trim_end().to_owned();
+    }
+    let hex = faster_hex::hex_string(statements);
     format!(
         "DO {};",
-        literal(format!(
-            "DECLARE script text := {text}; BEGIN {} EXECUTE script; {} END",
-            set(has_standard_strings),
-            set(true)
-        ))
+        literal(format!("BEGIN EXECUTE pg_catalog.convert_from('\\x{hex}', 'SQL_ASCII'); END"))
     )
 }
 

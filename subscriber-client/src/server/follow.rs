@@ -78,6 +78,9 @@ pub fn start(
             None => new_row(&endpoints.slot, to_create.clone(), &mut source, &mut target)?,
         };
         row.options.update(&request.options);
+        if !source.capabilities().captures_ddl {
+            row.options.ddl.get_or_insert(false);
+        }
         check_is_source(&row, &mut source)?;
         let mut moved = Move::of(endpoints, row);
         if !is_first && !request.is_dry_run {

@@ -125,6 +125,12 @@ impl Planner<'_> {
         if info.wal_level == "logical" {
             survey.require(ReplicationConnection::open(&homes.source))?;
         }
+        if !self.source.capabilities().captures_ddl {
+            survey.warn(Warning {
+                what: "pgmi cannot follow DDL on PostgreSQL 10, and the move stops if the source's schema changes".into(),
+                fix: "let all DDL wait until after the cutover".into(),
+            });
+        }
         check_is_primary(self.target)?;
         survey.require(Writer::act_as_replica(&mut self.any_target.connect()?))?;
         if row.options.all_databases {
@@ -142,6 +148,10 @@ impl Planner<'_> {
             ));
         }
         let for_way_back = |error: Error| error.context("cutover --reverse will not be possible");
+        if let Err(error) = self.source.capabilities().check_takes_way_back() {
+            survey.warnings.push(for_way_back(error));
+            return Ok(());
+        }
         let of_target = SourceInfo::read(self.target, &row.slot)?;
         if of_target.wal_level != "logical" {
             survey.warnings.push(for_way_back(Error::stop(
@@ -218,6 +228,9 @@ impl Planner<'_> {
         survey.notes.push(format!("it needs {} free slot(s) on the source, and up to {to_source} free connections there and {to_target} on the target", new + 1));
         survey.obstacles.extend(shortages(new + 1, to_source, self.source)?);
         survey.obstacles.extend(shortages(0, to_target, self.target)?);
+        if !self.source.capabilities().can_be_target {
+            return Ok(());
+        }
         let back = shortages(all + 1, 0, self.target)?.into_iter().chain(shortages(
             0,
             all * (streaming + TO_CUT_OVER) + SHARED_CONNECTIONS,

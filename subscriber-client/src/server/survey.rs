@@ -16,7 +16,7 @@ use crate::schema::{SchemaCopy, locale, try_plan};
 use crate::source::fence::Fence;
 use crate::source::leftovers::{self, OtherTable};
 use crate::source::own_publication::{Publication, UnpublishedTable};
-use crate::source::{SourceInfo, exclusions};
+use crate::source::{SourceInfo, exclusions, grant_to_read, old_tables};
 use crate::store::schema;
 use crate::unstreamed;
 
@@ -77,6 +77,8 @@ pub(super) fn of_source(
     let mut streamed = publication.unlisted(options, source)?;
     streamed.retain(|table| table.is_wanted);
     let others = leftovers::unstreamed_tables(source, options)?;
+    let oids = streamed.iter().map(|table| table.oid).chain(others.iter().map(|table| table.oid));
+    survey.obstacles.extend(old_tables::find(&Vec::from_iter(oids), source)?);
     note_tables(&streamed, survey);
     note_unstreamed(&others, source, survey)?;
     check_privileges(&streamed, options, source, survey)?;
@@ -156,10 +158,11 @@ fn check_privileges(
     let query = format!(
         "SELECT json_build_array(fix, array_agg(c.oid::regclass::text ORDER BY c.oid)) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL ( \
              SELECT format('GRANT %s TO %I;', relowner::regrole, current_user) WHERE c.oid = ANY ($1) \
-             UNION ALL SELECT format('GRANT pg_read_all_data TO %I;', current_user) \
+             UNION ALL SELECT {} \
              WHERE c.oid <> ALL ($1) AND NOT (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')) \
              UNION ALL SELECT format('ALTER ROLE %I BYPASSRLS;', current_user) WHERE c.oid <> ALL ($1) AND row_security_active(c.oid)) AS own (fix) \
          WHERE c.oid >= 16384 AND relkind IN ('r', 'p', 'S') AND relpersistence <> 't' AND nspname NOT IN ('pgmi', 'pgmi_ddl') AND NOT {} GROUP BY fix",
+        grant_to_read(source.capabilities()),
         options.exclusions.has_relation("c.oid")
     );
     let foreign: Vec<_> =

@@ -1,6 +1,6 @@
 -- Follows published_tables.sql. A table is one row, so that its parts are of one snapshot.
 SELECT oid, nspname AS schema, relname AS name, digest, relkind = 'p' AS is_partitioned, coverage, partitions,
-    relfilenode AS filenode, nullif(reltoastrelid, 0) AS toast_table, reltablespace AS tablespace, indexes.*, (
+    relfilenode AS filenode, nullif(reltoastrelid, 0) AS toast_table, reltablespace AS tablespace, {sends_truncate} AS sends_truncate, indexes.*, (
         SELECT json_agg(json_build_array(attnum, attname, atttypid::int8, format_type(atttypid, atttypmod), attgenerated))
         FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped
     ) AS columns,
@@ -18,6 +18,6 @@ FROM digested t, LATERAL (
 ) AS own (members), LATERAL (
     SELECT bool_or((SELECT relfilenode::int8 FROM pg_class WHERE oid = indexrelid) = t.relfilenode::int8 + 1) AS is_from_truncate,
         to_json(min(indkey[:indnkeyatts - 1]) FILTER (
-            WHERE IS_IDENTITY_INDEX)) AS key
+            WHERE {is_identity_index})) AS key
     FROM pg_index WHERE indrelid = t.oid
 ) AS indexes

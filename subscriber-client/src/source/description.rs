@@ -61,11 +61,12 @@ impl SourceTable {
 
     /// The indexes, among the published columns, of the replica identity's, or else the primary key's.
     pub fn unique_key(&self, source: &mut Connection) -> Result<Option<Vec<usize>>> {
-        let numbers: Vec<i16> = source.column(bind!(
-            format!("SELECT unnest(indkey[:indnkeyatts - 1]) FROM (SELECT * FROM pg_index JOIN pg_class ON oid = indrelid WHERE oid = $1 \
-             AND ({IS_IDENTITY_INDEX} OR indisprimary) ORDER BY {IS_IDENTITY_INDEX} DESC LIMIT 1) AS i"),
-            self.oid()
-        ))?;
+        let query = format!(
+            "SELECT unnest(key) FROM (SELECT indkey[:indnkeyatts - 1] AS key FROM pg_index JOIN pg_class c ON c.oid = indrelid WHERE c.oid = $1 \
+             AND ({IS_IDENTITY_INDEX} OR indisprimary) ORDER BY {IS_IDENTITY_INDEX} DESC LIMIT 1) AS i"
+        );
+        let query = source.spell(bind!(query, self.oid()));
+        let numbers: Vec<i16> = source.column(query)?;
         let index = |number: &i16| self.columns.iter().position(|column| column.number == *number);
         Ok(numbers.iter().map(index).collect::<Option<Vec<usize>>>().filter(|key| !key.is_empty()))
     }
@@ -121,6 +122,7 @@ pub(super) struct Described {
     toast_table: Option<u32>,
     tablespace: u32,
     is_from_truncate: bool,
+    sends_truncate: bool,
     /// The numbers of the replica identity's columns.
     key: Option<Vec<i16>>,
     coverage: Vec<Coverage>,
@@ -210,6 +212,8 @@ impl Described {
                 .get(&column.name)
                 .and_then(|members| TypeVersion::of(members)),
         };
+        // These two facts would excuse the new file of a TRUNCATE, which the target then has not had.
+        let misses_truncates = !self.sends_truncate && is_published(&'t');
         let fingerprint = Fingerprint {
             oid: self.oid,
             memberships: self.coverage.iter().map(|row| row.membership.clone()).collect(),
@@ -219,9 +223,9 @@ impl Described {
             partitions: self.partitions,
             storage: Storage {
                 filenode: self.filenode,
-                toast_table: self.toast_table,
+                toast_table: self.toast_table.filter(|_| !misses_truncates),
                 tablespace: self.tablespace,
-                is_from_truncate: self.is_from_truncate,
+                is_from_truncate: self.is_from_truncate && !misses_truncates,
             },
             columns: Some(columns.iter().map(version).collect()),
             unlisted: None,

@@ -30,15 +30,16 @@ fn meaning(patterns: &ExcludedPatterns, source: &mut Connection) -> Result<Exclu
 
 /// What is left out, in words. An object in a schema that is left out goes without saying.
 pub fn describe(exclusions: &Exclusions, source: &mut Connection) -> Result<Vec<String>> {
-    source.column(&format!(
+    let query = source.spell(&format!(
         "WITH left_out AS ({}), named AS (SELECT o.*, i.* FROM left_out o, pg_identify_object(catalog, oid, 0) AS i) \
          SELECT CASE WHEN catalog = 'pg_constraint'::regclass THEN 'foreign key' ELSE type END || ' ' || identity FROM named \
          WHERE (type IN ('schema', 'table', 'view', 'materialized view', 'foreign table', 'extension') OR EXISTS ( \
-                 SELECT FROM pg_constraint k WHERE (tableoid, k.oid) = (catalog, named.oid) AND (contype, conparentid) = ('f', 0) \
-                 AND conrelid NOT IN (SELECT oid FROM left_out WHERE catalog = 'pg_class'::regclass))) \
-             AND NOT EXISTS (SELECT FROM named s WHERE s.type = 'schema' AND s.identity = named.schema) ORDER BY 1",
+         SELECT FROM pg_constraint k WHERE (tableoid, k.oid) = (catalog, named.oid) AND (contype, conparentid) = ('f', 0) \
+         AND conrelid NOT IN (SELECT oid FROM left_out WHERE catalog = 'pg_class'::regclass))) \
+         AND NOT EXISTS (SELECT FROM named s WHERE s.type = 'schema' AND s.identity = named.schema) ORDER BY 1",
         exclusions.objects()
-    ))
+    ));
+    source.column(query)
 }
 
 /// The flags whose patterns match nothing in this database.

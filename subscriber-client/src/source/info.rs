@@ -18,7 +18,7 @@ use crate::pg::{Connection, Reply};
 pub(super) const WAL_END: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
 /// For the row `s` of `pg_replication_slots`. JSON reads the columns that only newer versions have.
-pub(super) const IS_INVALID: &str = "coalesce(wal_status = 'lost' OR (to_json(s)->>'conflicting')::bool \
+pub(super) const IS_INVALID: &str = "coalesce(to_json(s)->>'wal_status' = 'lost' OR (to_json(s)->>'conflicting')::bool \
     OR to_json(s)->>'invalidation_reason' IS NOT NULL, false)";
 
 #[derive(Debug, Clone, Deserialize)]
@@ -35,8 +35,8 @@ pub struct Slot {
     /// It is a standby's copy of a failover slot.
     pub is_synced: bool,
     pub is_two_phase: bool,
-    /// Whether the statistics show that it has been read from. A crash resets them.
-    pub was_read: bool,
+    /// Whether the statistics show that it has been read from. A crash resets them, and before 14 there are none.
+    pub was_read: Option<bool>,
     /// What `slot_owner` has recorded for a slot of this name, and whether that may have been for an earlier one.
     pub owner: Option<String>,
     pub is_newer_than_owner: bool,
@@ -85,6 +85,7 @@ pub struct SourceInfo {
     pub is_standby: bool,
     /// Whether the role may record the slot's owner.
     pub may_create: bool,
+    /// From 19 on, a primary with `replica` changes to `logical` when it gets such a slot, so that counts as `logical`.
     pub wal_level: String,
     pub wal_end: Lsn,
     pub sender_timeout_ms: u64,
@@ -106,7 +107,8 @@ pub(super) const THIS_DATABASE: &str =
 
 impl SourceInfo {
     pub fn read(source: &mut Connection, slot: &str) -> Result<Self> {
-        Self::parse(&source.query(Self::query(slot))?)
+        let query = Self::query(slot, source.capabilities());
+        Self::parse(&source.query(query)?)
     }
 
     pub fn parse(reply: &Reply) -> Result<Self> {
@@ -114,19 +116,27 @@ impl SourceInfo {
     }
 
     /// For a caller who sends it along with other statements.
-    pub fn query(slot: &str) -> Query<'static> {
+    pub fn query(slot: &str, source: Capabilities) -> Query<'static> {
+        const WAL_LEVEL: &str = "CASE WHEN current_setting('effective_wal_level', true) \
+            IN ('logical', CASE WHEN NOT pg_is_in_recovery() THEN 'replica' END) THEN 'logical' ELSE current_setting('wal_level') END";
+        let was_read = match source.has_slot_statistics {
+            true => {
+                "EXISTS (SELECT FROM pg_stat_replication_slots WHERE slot_name = $1 AND total_txns > 0)"
+            }
+            false => "NULL",
+        };
         let query = format!(
             "SELECT (SELECT json_build_object('plugin', plugin, 'database', database, \
                  'is_in_this_database', coalesce(database = current_database(), false), \
                  'active_pid', active_pid, 'confirmed', confirmed_flush_lsn, 'restart', restart_lsn, \
                  'is_invalid', {IS_INVALID}, 'failover', coalesce((to_json(s)->>'failover')::bool, false), \
-                 'is_synced', coalesce((to_json(s)->>'synced')::bool, false), 'is_two_phase', two_phase, \
-                 'was_read', EXISTS (SELECT FROM pg_stat_replication_slots WHERE slot_name = $1 AND total_txns > 0), \
+                 'is_synced', coalesce((to_json(s)->>'synced')::bool, false), 'is_two_phase', coalesce((to_json(s)->>'two_phase')::bool, false), \
+                 'was_read', {was_read}, \
                  'owner', obj_description(p.oid, 'pg_publication'), 'is_newer_than_owner', coalesce(age(catalog_xmin) < age(p.xmin), false)) \
               FROM pg_replication_slots s LEFT JOIN pg_publication p ON pubname = $2 WHERE slot_name = $1) AS slot, \
-             pg_snapshot_xmin(pg_current_snapshot())::text::int8 AS oldest_xid, \
+             txid_snapshot_xmin(txid_current_snapshot()) AS oldest_xid, \
              has_database_privilege(current_database(), 'CREATE') AND NOT pg_is_in_recovery() AS may_create, \
-             pg_is_in_recovery() AS is_standby, {TAKES_ANY_STANDBY} AS takes_any_standby, current_setting('wal_level') AS wal_level, \
+             pg_is_in_recovery() AS is_standby, {TAKES_ANY_STANDBY} AS takes_any_standby, {WAL_LEVEL} AS wal_level, \
              {WAL_END} AS wal_end, {THIS_DATABASE} AS database, \
              (extract(epoch FROM current_setting('wal_sender_timeout')::interval) * 1000)::int8 \
                  AS sender_timeout_ms, \

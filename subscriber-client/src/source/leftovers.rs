@@ -1,6 +1,7 @@
 //! What the source holds that replication does not move.
 
 use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::captured::IS_PUBLICATION;
 use pgmi_core::model::error::{Error, Result, Warning};
 use pgmi_core::model::fingerprint::RowFilter;
@@ -60,12 +61,13 @@ fn other_tables(
     condition: &str,
     mut moved: Vec<SourceOid>,
     options: &SubscriptionOptions,
+    source: Capabilities,
 ) -> Query<'static> {
     moved.extend(options.way_back.iter().flat_map(|way_back| &way_back.own_tables));
     let is_excluded = options.exclusions.has_relation("c.oid");
     let query =
         format!("{} AND {condition} AND NOT {is_excluded}", include_str!("other_tables.sql"));
-    bind!(query, moved, STATE_SCHEMA, STATE_TABLES.as_slice())
+    bind!(source.spell(&query), moved, STATE_SCHEMA, STATE_TABLES.as_slice())
 }
 
 /// The tables that meet `is_unstreamed`.
@@ -76,7 +78,7 @@ pub fn unstreamed_tables(
     if options.part_of.is_none() {
         return Ok(Vec::new());
     }
-    source.select(other_tables(&is_unstreamed(options), Vec::new(), options))
+    source.select(other_tables(&is_unstreamed(options), Vec::new(), options, source.capabilities()))
 }
 
 impl Leftovers {
@@ -86,7 +88,12 @@ impl Leftovers {
         options: &SubscriptionOptions,
     ) -> Result<Self> {
         let moved = published.tables.iter().flat_map(|table| table.fingerprint.oids()).collect();
-        let others = other_tables(&format!("NOT {}", is_unstreamed(options)), moved, options);
+        let others = other_tables(
+            &format!("NOT {}", is_unstreamed(options)),
+            moved,
+            options,
+            source.capabilities(),
+        );
         let replies = source.run_all([
             others.rows_as_json(),
             bind!(

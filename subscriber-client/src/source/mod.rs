@@ -24,6 +24,7 @@ mod identity;
 mod info;
 pub mod leftovers;
 mod object_names;
+pub mod old_tables;
 pub mod other_subscribers;
 pub mod own_publication;
 mod pacing;
@@ -34,6 +35,7 @@ mod publication_monitor;
 mod publication_names;
 mod published_tables;
 mod publishing;
+mod read_privilege;
 mod replica_identity;
 mod replication;
 mod retention;
@@ -43,6 +45,7 @@ pub mod slot;
 pub mod slot_owner;
 mod snapshot;
 mod stream_request;
+mod subscriptions;
 mod walsender;
 
 use pgmi_core::model::options::Plugin;
@@ -59,12 +62,14 @@ pub use self::pgoutput::Route;
 pub use self::publication_monitor::{CatalogSnapshot, PublicationMonitor, Unpublished};
 pub use self::published_tables::{HASHES_ENUM, PublishedTables};
 pub use self::publishing::Needs;
+pub use self::read_privilege::grant_to_read;
 pub use self::replication::ReplicationConnection;
 pub use self::retention::SlotUse;
 pub use self::row_filter::RowFilters;
 pub use self::row_query::RowQuery;
 pub use self::snapshot::{HeldSnapshot, Snapshot};
 pub use self::stream_request::StreamRequest;
+pub use self::subscriptions::subscriptions_writing_to;
 pub use self::walsender::Walsender;
 
 /// The name of pgmi's own plugin, and of its extension.

@@ -53,7 +53,9 @@ impl Pgoutput {
         let mut catalog = TypeCatalog { connection, types: FxHashMap::default() };
         // Strings are converted to the client's encoding even in binary form, and not all survive that.
         let encoding = catalog.connection.database_encoding();
-        let command = catalog.in_database_encoding(&request.pgoutput_command())?;
+        let capabilities = catalog.connection.capabilities();
+        let form = request.form(capabilities);
+        let command = catalog.in_database_encoding(&request.pgoutput_command(capabilities))?;
         replication
             .connection
             .execute(&format!("SET client_encoding = {}", sql::literal(&encoding)))?;
@@ -65,8 +67,11 @@ impl Pgoutput {
         let encoder = Encoder::new(FORMAT_VERSION, request.compression, &encoding);
         let ordered = request.options.ordered_relations.iter().cloned();
         let ordered = ordered.map(|TableName { schema, name }| (schema, name));
-        let transcoder = Transcoder::new(encoder, request.form(), ordered, request.limit());
-        Ok(Self { transcoder, catalog, form: request.form(), route })
+        let mut transcoder = Transcoder::new(encoder, form, ordered, request.limit());
+        if !capabilities.has_pgoutput_options {
+            transcoder.keep_empty_transactions();
+        }
+        Ok(Self { transcoder, catalog, form, route })
     }
 
     pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
@@ -174,8 +179,10 @@ impl TypeCatalog {
             parameters: wanted.parameters.clone(),
         };
         let names = select("json_build_array(oid::int8, modifier, format_type(oid, modifier))");
-        let replies =
-            self.connection.run_all([names.column_as_json(), types::query(select("oid"))])?;
+        let replies = self.connection.run_all([
+            names.column_as_json(),
+            types::query(select("oid"), self.connection.capabilities()),
+        ])?;
         let [names, found] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
         };

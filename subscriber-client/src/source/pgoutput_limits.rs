@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use super::description::SourceTable;
+use super::old_tables;
 use super::published_tables::PublishedTables;
 use super::replica_identity::IS_IDENTITY_INDEX;
 use crate::pg::Connection;
@@ -44,6 +45,7 @@ pub fn find(published: &PublishedTables, source: &mut Connection) -> Result<Vec<
         errors.extend(roots().filter_map(|root| other_identity(root, &identities)));
     }
     errors.extend(published.check_need_no_routing().err());
+    errors.extend(old_tables::find(&published.oids(), source)?);
     Ok(errors)
 }
 

@@ -174,8 +174,8 @@ impl PublicationMonitor {
     pub fn snapshot(&self) -> Result<CatalogSnapshot> {
         let ddl_counter = DdlCounter::read(&mut lock(&self.source))?;
         let snapshot = lock(&self.source).query(
-            "SELECT (SELECT coalesce(json_agg(xid::text::int8), '[]') FROM pg_snapshot_xip(s) AS xid), pg_snapshot_xmax(s) \
-             FROM pg_current_snapshot() AS s",
+            "SELECT (SELECT coalesce(json_agg(xid), '[]') FROM txid_snapshot_xip(s) AS xid), txid_snapshot_xmax(s) \
+             FROM txid_current_snapshot() AS s",
         )?;
         let tables = self.refresh()?;
         let lsn = mark(&mut lock(&self.source))?;
@@ -204,8 +204,9 @@ impl PublicationMonitor {
     fn poll(&self, slot: &str, metrics: &Metrics, interrupt: &Interrupt) -> Result<()> {
         interrupt.sleep(INTERVAL)?;
         // This digest is cheap, and changes with any table. Only then are the published ones compared.
-        let schemas = schema_memberships(lock(&self.source).capabilities());
-        lock(&self.source).execute(&format!(
+        let capabilities = lock(&self.source).capabilities();
+        let schemas = schema_memberships(capabilities);
+        lock(&self.source).execute(&capabilities.spell(&format!(
             "PREPARE poll AS SELECT {WAL_END}, \
              (extract(epoch FROM clock_timestamp() - '2000-01-01 00:00+00') * 1e6)::int8, \
              (SELECT sum(hashtextextended(fact, 0)) FROM ( \
@@ -218,8 +219,7 @@ impl PublicationMonitor {
                 WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p') AS facts (fact)), \
              EXISTS (SELECT FROM pg_replication_slots s WHERE slot_name = {} AND NOT {IS_INVALID})::text, ({TAKES_ANY_STANDBY})::text, ({})",
             literal(slot),
-            SlotUse::query(slot)
-        ))?;
+            SlotUse::query(slot))))?;
         let (mut last_digest, mut started_at): (Option<(String, String)>, _) = (None, None);
         let mut of_columns = String::new();
         let mut column_poll = Every::new(COLUMN_INTERVAL);

@@ -121,13 +121,14 @@ impl PublishedTables {
             .filter(|table| !again.contains(&table.oid()))
             .map(|table| (table.oid(), table.digest))
             .collect();
-        let mut combined = vec![0; BUCKETS];
-        known.iter().for_each(|(&oid, digest)| combined[bucket_of(oid)] ^= digest);
+        let mut combined = vec![0_i128; BUCKETS];
+        known.iter().for_each(|(&oid, &digest)| combined[bucket_of(oid)] += i128::from(digest));
 
         // One snapshot for both steps, or one half of a swap of names could be seen without the other.
         let mut source = source.begin_read_only()?;
         let text = self.common_tables(source.capabilities()) + include_str!("changed_buckets.sql");
-        let compare = bind!(text, self.publications, None::<u32>, combined).rows_as_json();
+        let compare =
+            source.spell(bind!(text, self.publications, None::<u32>, combined)).rows_as_json();
         let replies = source.run_all([INDEX_SCANS_ONLY.into(), PUBLICATIONS.into(), compare])?;
         let [_, existing, changed] = replies.as_slice() else {
             return Err(Error::unexpected("too few results"));
@@ -154,6 +155,10 @@ impl PublishedTables {
             updated.types.entry(*oid).or_insert_with(|| kind.clone());
         }
         Ok(Some(updated))
+    }
+
+    pub fn oids(&self) -> Vec<SourceOid> {
+        self.tables.iter().map(|table| table.oid()).collect()
     }
 
     pub fn by_oid(&self) -> FxHashMap<SourceOid, &SourceTable> {
@@ -230,7 +235,11 @@ impl PublishedTables {
 
     fn describe(&self, source: Capabilities, only: Option<&[SourceOid]>) -> Vec<Query<'static>> {
         let tables = self.common_tables(source)
-            + &include_str!("describe_tables.sql").replace("IS_IDENTITY_INDEX", IS_IDENTITY_INDEX);
+            + &format!(
+                include_str!("describe_tables.sql"),
+                is_identity_index = IS_IDENTITY_INDEX,
+                sends_truncate = source.sends_truncate
+            );
         // One scan, which also brings the types of indexes and views, costs less than one for each table.
         let column_types = match only {
             None => {
@@ -244,8 +253,8 @@ impl PublishedTables {
         vec![
             INDEX_SCANS_ONLY.into(),
             PUBLICATIONS.into(),
-            bind!(tables, self.publications, only),
-            types::query(column_types),
+            bind!(source.spell(&tables), self.publications, only),
+            types::query(column_types, source),
         ]
     }
 
@@ -263,12 +272,17 @@ impl PublishedTables {
             },
             state_schema = sql::literal(STATE_SCHEMA),
             state_tables = sql::text_array(STATE_TABLES),
-            hashes_enum = if self.enum_hash_via_root { HASHES_ENUM } else { "false" },
+            is_exception = if source.has_publication_exceptions { "prexcept" } else { "false" },
+            hashes_enum = if self.enum_hash_via_root && source.publishes_partitioned_tables {
+                HASHES_ENUM
+            } else {
+                "false"
+            },
         )
     }
 }
 
-/// `pg_publication_namespace`, or on 14 an empty table with its columns.
+/// `pg_publication_namespace`, or before 15 an empty table with its columns.
 pub(super) fn schema_memberships(source: Capabilities) -> &'static str {
     match source.has_publication_filters {
         true => "pg_publication_namespace",

@@ -31,11 +31,14 @@ WITH RECURSIVE publication AS MATERIALIZED (
                 'row', member.oid::int8, 'digest', md5(regexp_replace(filter, ':location -?\d+', '', 'g'))) END
         ) ORDER BY p.oid, kind || member.oid, attachments) AS coverage
     FROM lineage, publication p, LATERAL (
-        SELECT 'all ', p.oid, NULL::text, NULL::int2[] WHERE puballtables
+        SELECT 'all ', p.oid, NULL::text, NULL::int2[] WHERE puballtables AND NOT EXISTS (
+            -- An exception names a partitioned table for all its partitions.
+            SELECT FROM pg_publication_rel WHERE {is_exception} AND prpubid = p.oid
+            AND prrelid IN (SELECT ancestor UNION ALL SELECT relid FROM pg_partition_ancestors(ancestor)))
         UNION ALL
         SELECT 'schema ', s.oid, NULL, NULL FROM {schemas} s WHERE pnnspid = namespace AND pnpubid = p.oid
         UNION ALL
-        SELECT 'table ', r.oid, {filter_and_list} FROM pg_publication_rel r WHERE prrelid = ancestor AND prpubid = p.oid
+        SELECT 'table ', r.oid, {filter_and_list} FROM pg_publication_rel r WHERE prrelid = ancestor AND prpubid = p.oid AND NOT {is_exception}
         OFFSET 0
     ) AS member (kind, oid, filter, column_list)
     GROUP BY relid

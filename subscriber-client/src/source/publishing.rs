@@ -43,7 +43,7 @@ impl Needs {
              WHERE relkind = 'r' AND oid >= 16384 AND CASE WHEN $1 IS NULL THEN relpersistence = 'p' ELSE oid IN (TABLE family) END ORDER BY 1"
         );
         let mut found: Vec<TableToPublish> = source.select(bind!(
-            query,
+            source.capabilities().spell(&query),
             tables,
             wants_full,
             source.capabilities().publishes_generated_columns

@@ -4,6 +4,7 @@
 //! looks up a name leaves today's definition there, and a plugin could then
 //! misread rows. So catalogs are read on ordinary connections.
 
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Error, Result};
 
 use super::info::{SourceInfo, THIS_DATABASE};
@@ -29,8 +30,8 @@ impl ReplicationConnection {
         Task::spawn(&source.interrupt, move |own: Interrupt| {
             let mut connection = server.interrupted_by(&own).connect_for_replication()?;
             let reply = connection.query(&format!(
-                "SELECT {THIS_DATABASE}, set_config('logical_decoding_work_mem', least( \
-                 pg_size_bytes(current_setting('logical_decoding_work_mem')) / 1024, {DECODING_MEMORY_KB})::text, false)"
+                "SELECT {THIS_DATABASE}, (SELECT set_config(name, least(setting::int, {DECODING_MEMORY_KB})::text, false) \
+                 FROM pg_settings WHERE name = 'logical_decoding_work_mem')"
             ))?;
             Ok(Self { connection, database: reply.get(0)? })
         })
@@ -50,6 +51,10 @@ impl ReplicationConnection {
 
     pub fn interrupt_by(&mut self, interrupt: &Interrupt) {
         self.connection.interrupt_by(interrupt);
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.connection.capabilities()
     }
 
     pub fn backend_pid(&self) -> i32 {

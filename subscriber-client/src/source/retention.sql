@@ -1,7 +1,7 @@
 -- A slot keeps the WAL from the start of the oldest open transaction that has written. On a busy server there always is
 -- such a one, so it is named only if it is old, by the clock or beside the slot's own horizon.
 SELECT CASE WHEN restart_lsn IS NOT NULL THEN greatest({wal_end} - restart_lsn, 0)::int8 END AS retained_wal_bytes,
-    CASE WHEN safe_wal_size < 0 THEN 0 ELSE safe_wal_size END AS safe_wal_bytes,
+    CASE WHEN safe < 0 THEN 0 ELSE safe END AS safe_wal_bytes,
     (SELECT wait_event FROM pg_stat_get_activity(active_pid) WHERE active_pid IS NOT NULL) AS sender_event,
     CASE WHEN confirmed_flush_lsn - restart_lsn > 1e6 THEN (
         SELECT json_build_object('pid', pid, 'gid', gid, 'role', role, 'database', database,
@@ -14,4 +14,4 @@ SELECT CASE WHEN restart_lsn IS NOT NULL THEN greatest({wal_end} - restart_lsn, 
         WHERE began < now() - interval '20 s' OR 2 * age(xid)::int8 >= age(catalog_xmin)
         ORDER BY age(xid) DESC LIMIT 1
     ) END AS slot_held_by
-FROM pg_replication_slots WHERE slot_name = {slot}
+FROM pg_replication_slots s, CAST(to_json(s)->>'safe_wal_size' AS int8) AS safe WHERE slot_name = {slot}

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Error, ErrorKind, Result, SqlState};
 use pgmi_core::model::options::Plugin;
 use pgmi_core::model::sql::{self, ident, literal};
@@ -45,6 +46,14 @@ pub fn temporary_snapshot(
 
 /// A second slot at the same position, which goes away with the connection. Returns its name.
 pub fn temporary_copy(replication: &mut ReplicationConnection, name: &str) -> Result<String> {
+    if !replication.capabilities().copies_slots {
+        return Err(Error::stop(
+            format!(
+                "a client is reading slot {name}, and a source before PostgreSQL 12 cannot copy a slot"
+            ),
+            "stop that client, and run this command again",
+        ));
+    }
     let statement = format!(
         "SELECT slot_name FROM pg_copy_logical_replication_slot({}, 'pgmi_peek_' || pg_backend_pid(), true)",
         literal(name)
@@ -157,8 +166,10 @@ pub struct PluginTrial<T> {
 /// Tries the `chosen` plugin. With none, it tries pgmi's own, and then pgoutput if the source cannot load that.
 pub fn with_best_plugin<T>(
     chosen: Option<Plugin>,
+    source: Capabilities,
     mut attempt: impl FnMut(Plugin) -> Result<T>,
 ) -> PluginTrial<T> {
+    let chosen = chosen.or((!source.has_plugin).then_some(Plugin::Pgoutput));
     let plugin = chosen.unwrap_or(Plugin::PgmiOutput);
     match attempt(plugin) {
         Err(error) if chosen.is_none() && may_be_of_plugin(&error) => PluginTrial {
@@ -274,6 +285,11 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
     }
     if text.contains(PLUGIN) && error.sqlstate() == Some(SqlState::UNDEFINED_FILE) {
         let major = source.capabilities().major();
+        if !source.capabilities().has_plugin {
+            return error.with_hint(format!(
+                "leave out --plugin, since {PLUGIN} does not exist for PostgreSQL {major}"
+            ));
+        }
         let fix = format!(
             "install the plugin on the source's host: the package postgresql-{major}-pgmi, \
              or make install PG_CONFIG=/path/to/pg_config"

@@ -25,7 +25,8 @@ impl Slot {
 
     /// The subscription that has recorded this very slot as its own, and the database that it is in.
     fn recorded_owner(&self) -> Option<(&str, &str)> {
-        let is_made_again = self.is_newer_than_owner && !self.was_read && !self.may_be_advanced();
+        let is_made_again =
+            self.is_newer_than_owner && self.was_read != Some(true) && !self.may_be_advanced();
         self.owner.as_ref().filter(|_| !is_made_again)?.strip_prefix(COMMENT)?.split_once(" in ")
     }
 
@@ -39,8 +40,12 @@ impl Slot {
             _ if self.is_invalid => return Ok(()),
             (Some((owner, _)), Some(own)) if owner == own => return Ok(()),
             (Some((_, database)), _) => format!("belongs to another subscription, in {database}"),
-            (None, None) if self.was_read && self.may_be_advanced() => {
+            (None, None) if self.was_read == Some(true) && self.may_be_advanced() => {
                 "has already been read from, and this target has no subscription for it".to_owned()
+            }
+            (None, None) if self.was_read.is_none() && self.may_be_advanced() => {
+                "may already have been read from, and this target has no subscription for it"
+                    .to_owned()
             }
             (None, _) => return Ok(()),
         };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::options::{Plugin, StreamOptions};
 use pgmi_core::model::sql::{self, TableName, ident, literal};
 use pgmi_wire::internal::{Compression, Form, PROTOCOL_VERSION};
@@ -24,8 +25,11 @@ pub struct StreamRequest {
 
 impl StreamRequest {
     /// pgoutput has one form for all tables.
-    pub(super) fn form(&self) -> Form {
-        if self.options.is_all_text || !self.options.text_relations.is_empty() {
+    pub(super) fn form(&self, source: Capabilities) -> Form {
+        if !source.has_pgoutput_options
+            || self.options.is_all_text
+            || !self.options.text_relations.is_empty()
+        {
             Form::Text
         } else {
             Form::Binary
@@ -37,11 +41,15 @@ impl StreamRequest {
         self.whole_until().into_iter().chain(self.next_publication).min()
     }
 
-    pub(super) fn pgoutput_command(&self) -> String {
+    pub(super) fn pgoutput_command(&self, source: Capabilities) -> String {
+        // It refuses an option that it does not know, even one that is off.
+        if !source.has_pgoutput_options {
+            return self.start_with("proto_version '1'");
+        }
         self.start_with(&format!(
             "proto_version '{PROTOCOL_VERSION}', streaming '{}', messages 'true', binary '{}'",
             self.is_streaming(),
-            self.form() == Form::Binary
+            self.form(source) == Form::Binary
         ))
     }
 

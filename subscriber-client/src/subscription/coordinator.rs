@@ -40,6 +40,7 @@ use crate::preflight::{
 use crate::schema::{check_empty, execute};
 use crate::source::{
     DdlCounter, HeldSnapshot, PublicationMonitor, PublishedTables, SourceInfo, StreamRequest,
+    old_tables,
 };
 use crate::store::{
     SubscriptionRow, TargetSession, access, cutover, deferred, queue, table_sync, tables,
@@ -201,7 +202,7 @@ impl<'a> Coordinator<'a> {
             inspection: started.inspection,
             deferred: DeferredSchema::new(schema_lsn),
             comparisons: Comparisons::new(setup.until),
-            upkeep: Upkeep::new(&options),
+            upkeep: Upkeep::new(&options, source_capabilities),
             syncs,
             held: started.held,
             may_have_queued: false,
@@ -325,8 +326,12 @@ impl<'a> Coordinator<'a> {
                 let may_pass_now = match error.remedy() {
                     Some(Remedy::CopyAgain(table)) => self.copy_again(table)?,
                     _ => {
+                        let doubted = self.count_doubted();
                         let has_new_targets = self.update_tables()? == TargetChange::NewTargets;
-                        self.take_copy_requests()? || has_new_targets
+                        // The change may have met a row that the source has lost without telling.
+                        self.take_copy_requests()?
+                            || has_new_targets
+                            || self.count_doubted() > doubted
                     }
                 };
                 if !may_pass_now {
@@ -335,6 +340,15 @@ impl<'a> Coordinator<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// How many tables may have missed changes.
+    fn count_doubted(&self) -> usize {
+        self.tables()
+            .records()
+            .iter()
+            .filter(|record| record.state().possible_gap().is_some())
+            .count()
     }
 
     /// Under `--until now`, the stream goes on during a copy, so that the source can free its WAL.
@@ -522,6 +536,9 @@ impl<'a> Coordinator<'a> {
         let endpoints = &self.setup.endpoints;
         if self.info.plugin() == Plugin::Pgoutput {
             published.check_need_no_routing()?;
+            let errors =
+                self.monitor.with_source(|source| old_tables::find(&published.oids(), source))?;
+            errors.into_iter().next().map_or(Ok(()), Err)?;
         }
         let needs_schema = transition.tables().needs_schema();
         if needs_schema {

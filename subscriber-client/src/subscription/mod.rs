@@ -30,6 +30,7 @@ mod refreshes;
 pub mod resync;
 mod schema_copy;
 pub mod schema_differences;
+mod schema_freeze;
 mod setup;
 mod slot_choice;
 mod start;

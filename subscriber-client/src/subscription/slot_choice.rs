@@ -58,12 +58,13 @@ pub(super) fn create(
     replication: &mut ReplicationConnection,
 ) -> Result<Snapshot> {
     let name = &endpoints.slot;
-    let PluginTrial { plugin, outcome, refusal } = slot::with_best_plugin(chosen, |plugin| {
-        if plugin == Plugin::Pgoutput {
-            check_suits_pgoutput(published, source)?;
-        }
-        slot::create(replication, name, plugin, info)
-    });
+    let PluginTrial { plugin, outcome, refusal } =
+        slot::with_best_plugin(chosen, source.capabilities(), |plugin| {
+            if plugin == Plugin::Pgoutput {
+                check_suits_pgoutput(published, source)?;
+            }
+            slot::create(replication, name, plugin, info)
+        });
     let snapshot = outcome?;
     info.set_plugin(plugin);
     if let Some(refusal) = refusal {

@@ -7,6 +7,7 @@ use pgmi_core::model::options::{RunOptions, SubscriptionOptions, Until};
 
 use super::drift::{self, DriftWatch, Found};
 use super::refreshes::Refreshes;
+use super::schema_freeze::{self, SchemaFreeze};
 use super::setup::{Role, Setup};
 use super::tracking::SchemaTracking;
 use crate::apply::Applier;
@@ -14,6 +15,7 @@ use crate::ddl::capture;
 use crate::pg::{Connection, Every};
 use crate::source::PublicationMonitor;
 use crate::store::TargetSession;
+use pgmi_core::model::capabilities::Capabilities;
 
 const BETWEEN_CHECKS_OF_CAPTURE: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS_AT_REFRESHES: Duration = Duration::from_millis(10);
@@ -42,6 +44,8 @@ pub(super) struct Upkeep {
     check_of_capture: Every,
     refreshes: Refreshes,
     drift: DriftWatch,
+    /// Only a move whose source cannot capture DDL has this.
+    freeze: Option<SchemaFreeze>,
     /// A run that is about to end asks for a new listing only once.
     has_asked_at_end: bool,
 }
@@ -66,11 +70,13 @@ impl Turn<'_> {
 }
 
 impl Upkeep {
-    pub fn new(options: &RunOptions) -> Self {
+    pub fn new(options: &RunOptions, source: Capabilities) -> Self {
         Self {
             check_of_capture: Every::new(BETWEEN_CHECKS_OF_CAPTURE * options.budget.rest_factor),
             refreshes: Refreshes::new(options.subscription.keeps_schema()),
             drift: DriftWatch::new(),
+            freeze: (options.subscription.part_of.is_some() && !source.captures_ddl)
+                .then(SchemaFreeze::new),
             has_asked_at_end: false,
         }
     }
@@ -93,6 +99,7 @@ impl Upkeep {
             return Ok(Need::Nothing);
         }
         self.refreshes.poll(&endpoints.source, turn.session, turn.control)?;
+        self.freeze.iter_mut().try_for_each(|freeze| freeze.poll(endpoints, turn.options))?;
         if !turn.tracking.is_captured() || !turn.setup.keeps_running() {
             return Ok(Need::Nothing);
         }
@@ -109,6 +116,9 @@ impl Upkeep {
         endpoints.interrupt().wait_until(BETWEEN_LOOKS_AT_REFRESHES, || {
             Ok(!self.refreshes.poll(&endpoints.source, turn.session, turn.control)?)
         })?;
+        if self.freeze.is_some() {
+            schema_freeze::check(endpoints, turn.options)?;
+        }
         // A listing may lie past `--until LSN`.
         if !turn.tracking.is_captured() || !matches!(turn.setup.until, Some(Until::Now)) {
             return Ok(Need::Nothing);

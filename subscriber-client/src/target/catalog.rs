@@ -129,7 +129,7 @@ impl Catalog {
             INDEX_SCANS_ONLY.into(),
             members,
             columns,
-            types::query(column_types),
+            types::query(column_types, target.capabilities()),
             code::query(&oids, false),
         ])?;
         let [_, members, columns, types, code] = replies.as_slice() else {

@@ -41,7 +41,7 @@ pub fn read_code(
     only_superusers: bool,
     server: &mut Connection,
 ) -> Result<FxHashMap<TargetOid, Code>> {
-    parse(&server.query(query(tables, only_superusers))?)
+    parse(&server.query(server.spell(query(tables, only_superusers)))?)
 }
 
 /// Runs statements that write to one table and give all its columns a value. It is for a connection that is no writer's.

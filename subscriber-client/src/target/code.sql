@@ -11,14 +11,14 @@ WITH RECURSIVE untrusted AS MATERIALIZED (
     UNION ALL
     SELECT root, owner, c.oid, relowner, false FROM member,
         LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = member.oid OFFSET 0) AS child,
-        LATERAL (SELECT * FROM pg_class WHERE oid = inhrelid AND relispartition OFFSET 0) AS c
+        LATERAL (SELECT oid, relowner FROM pg_class WHERE oid = inhrelid AND relispartition OFFSET 0) AS c
 ), part (root, number, oid, is_nested) AS (
     SELECT root, attnum, atttypid, false FROM member, LATERAL (
         SELECT * FROM pg_attribute WHERE attrelid = root AND attnum > 0 AND atttypid >= 16384 OFFSET 0) AS a
     WHERE member.oid = root
     UNION
     SELECT root, number, child.oid, is_nested OR typtype <> 'd' FROM part,
-        LATERAL (SELECT * FROM pg_type WHERE oid = part.oid OFFSET 0) AS t, LATERAL (
+        LATERAL (SELECT oid, typtype, typbasetype, typelem, typrelid FROM pg_type WHERE oid = part.oid OFFSET 0) AS t, LATERAL (
             SELECT typbasetype UNION ALL SELECT typelem
             UNION ALL SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid
             UNION ALL SELECT rngtypid FROM pg_range WHERE typtype = 'm' AND rngmultitypid = t.oid
@@ -29,7 +29,7 @@ WITH RECURSIVE untrusted AS MATERIALIZED (
     SELECT root, holder, own.*, NULL::int2 AS nested_in FROM member, LATERAL ({of_table}) AS own (kind, tree, function, default_of)
     UNION ALL
     SELECT root, typowner, own.*, CASE WHEN is_nested THEN number END FROM part,
-        LATERAL (SELECT * FROM pg_type WHERE oid = part.oid OFFSET 0) AS t, LATERAL (
+        LATERAL (SELECT oid, typowner, typdefaultbin FROM pg_type WHERE oid = part.oid OFFSET 0) AS t, LATERAL (
             SELECT 'domain', conbin::text, 0::oid, NULL::int2 FROM pg_constraint WHERE contypid = t.oid AND conbin IS NOT NULL
             UNION ALL SELECT 'default', typdefaultbin::text, 0, number WHERE typdefaultbin IS NOT NULL AND NOT is_nested
             UNION ALL SELECT 'range', '', rngsubdiff, NULL FROM pg_range WHERE rngtypid = t.oid
@@ -44,7 +44,7 @@ WITH RECURSIVE untrusted AS MATERIALIZED (
             json_agg(json_build_array(proowner::int8, 'function ' || p.oid::regprocedure))
                 FILTER (WHERE proowner IN (TABLE untrusted) AND NOT prosecdef) AS callees
         FROM (SELECT found[1]::oid FROM regexp_matches(tree, ':(?:funcid|opfuncid) (\d+)', 'g') AS found UNION SELECT function) AS called (id),
-            LATERAL (SELECT * FROM pg_proc WHERE oid = id OFFSET 0) AS p
+            LATERAL (SELECT oid, proname, proowner, provolatile, prosecdef FROM pg_proc WHERE oid = id OFFSET 0) AS p
     ) AS calls
 )
 SELECT root::int8 AS table, owner::int8, owner::regrole AS owner_name, pg_has_role(owner, 'USAGE') AS may_act_as_owner,

@@ -45,7 +45,10 @@ fn content() -> String {
     )
 }
 
-/// A query for rows whose `version`s, combined by XOR, give that of the object `id`. Each object has one row with `objects` 1.
+/// Combines the `version`s of some rows. Their order and their grouping do not change it.
+const COMBINED: &str = "mod(sum(version & 4611686018427387903), 4611686018427387904)::int8";
+
+/// A query for rows whose `version`s, `COMBINED`, give that of the object `id`. Each object has one row with `objects` 1.
 fn parts_of_versions(source: &mut Connection) -> Result<String> {
     let data = match source.holds("has_table_privilege('pg_largeobject', 'SELECT')")? {
         true => "SELECT loid, 0, hashtextextended(xmin::text, loid::int8 << 32 | pageno) FROM pg_largeobject".to_owned(),
@@ -54,10 +57,10 @@ fn parts_of_versions(source: &mut Connection) -> Result<String> {
             content()
         ),
     };
-    Ok(format!(
+    Ok(source.capabilities().spell(&format!(
         "SELECT oid AS id, 1 AS objects, hashtextextended(xmin::text, -oid::int8) AS version FROM pg_largeobject_metadata UNION ALL {data} \
          UNION ALL SELECT objoid, 0, hashtextextended(description, objoid::int8) FROM pg_description WHERE classoid = 'pg_largeobject'::regclass"
-    ))
+    )))
 }
 
 fn recorded_parts(slot: &str) -> String {
@@ -94,7 +97,7 @@ fn buckets_to_read(
 ) -> Result<Vec<Vec<u32>>> {
     let query = |parts: &str| {
         format!(
-            "SELECT json_build_array(id::int8 % {BUCKETS}, json_build_array(sum(objects), bit_xor(version))) \
+            "SELECT json_build_array(id::int8 % {BUCKETS}, json_build_array(sum(objects), {COMBINED})) \
              FROM ({parts}) AS parts GROUP BY id::int8 % {BUCKETS}"
         )
     };
@@ -127,7 +130,7 @@ fn versions_in(
     let buckets = pgmi_core::model::sql::list(buckets);
     let query = |parts: &str| {
         format!(
-            "SELECT json_build_array(id::int8, bit_xor(version)) FROM ({parts}) AS parts \
+            "SELECT json_build_array(id::int8, {COMBINED}) FROM ({parts}) AS parts \
              WHERE id::int8 % {BUCKETS} = ANY ('{{{buckets}}}'::int8[]) GROUP BY id"
         )
     };

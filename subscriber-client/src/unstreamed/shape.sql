@@ -1,6 +1,6 @@
 -- What it takes to compare and to write the rows of the table $1.
 SELECT oid::int8, pg_get_userbyid(relowner) AS owner, coalesce(pg_relation_size(oid), 0) AS bytes, relpersistence = 'u' AS is_unlogged,
-    ARRAY(SELECT json_build_array(attname, attgenerated <> '') FROM pg_attribute
+    ARRAY(SELECT json_build_object('name', attname, 'is_generated', attgenerated <> '', 'type_oid', atttypid::int8) FROM pg_attribute
           WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns,
     ARRAY(
         SELECT json_build_array(format('ALTER TABLE ONLY %s DISABLE %s;', c.oid::regclass, code),

@@ -6,12 +6,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::TargetOid;
 use pgmi_core::model::options::{LeftBehind, SubscriptionOptions};
 use pgmi_core::model::settings::{Scope, user_search_path};
 use pgmi_core::model::sql::{self, ident};
 use pgmi_core::model::tally::Growth;
+use pgmi_core::model::types::{self, Types};
+use pgmi_core::sql::with_floats_as_bits;
 use serde::Deserialize;
 
 use crate::pg::{Begin, Connection, CopyRead, Transaction};
@@ -21,7 +24,7 @@ use crate::store::row_counts;
 const BYTES_PER_BUCKET: u64 = 2 << 10;
 const MAX_BUCKETS: u64 = 1 << 16;
 const PIECE_BYTES: usize = 128 << 10;
-const SAMPLED_BLOCKS: u64 = 512;
+const SAMPLED_BYTES: u64 = 4 << 20;
 
 /// The rows in each bucket, and the sum of their hashes.
 type Sums = BTreeMap<u64, (u64, String)>;
@@ -32,58 +35,86 @@ struct Shape {
     owner: String,
     bytes: u64,
     is_unlogged: bool,
-    /// Each one's name, and whether it is generated.
-    columns: Vec<(String, bool)>,
+    columns: Vec<ShapeColumn>,
     /// The pairs of statements that keep triggers, rules and row security from acting on pgmi's rows, and undo that.
     suspensions: Vec<(String, String)>,
 }
 
+#[derive(Deserialize)]
+struct ShapeColumn {
+    name: String,
+    is_generated: bool,
+    type_oid: u32,
+}
+
 impl Shape {
     fn read(table: &OtherTable, server: &mut Connection) -> Result<Self> {
-        let found = server.select_one(bind!(include_str!("shape.sql"), table.name.quoted()))?;
+        let found = server
+            .select_one(server.spell(bind!(include_str!("shape.sql"), table.name.quoted())))?;
         found.ok_or_else(|| Error::concurrent_ddl(format!("the {} lacks it", server.side())))
     }
 
     fn stored_columns(&self) -> Vec<String> {
         self.columns
             .iter()
-            .filter(|(_, is_generated)| !is_generated)
-            .map(|(name, _)| ident(name))
+            .filter(|column| !column.is_generated)
+            .map(|column| ident(&column.name))
             .collect()
     }
 
-    /// A query for each row's `ctid`, and its `line` as the text of this row type.
-    fn lines(&self, table: &OtherTable) -> String {
-        let values =
-            self.columns.iter().map(
-                |(name, is_generated)| if *is_generated { "NULL".to_owned() } else { ident(name) },
-            );
-        format!(
-            "SELECT ctid, format('%s', ROW({})) COLLATE \"C\" AS line FROM ONLY {} {}",
-            sql::list(values),
-            table.name.quoted(),
-            table.condition
-        )
+    /// An expression for a row as the text of this row type, with `value` for each column that is not generated.
+    fn line(&self, value: impl Fn(&ShapeColumn) -> String) -> String {
+        let values = self
+            .columns
+            .iter()
+            .map(|column| if column.is_generated { "NULL".to_owned() } else { value(column) });
+        format!("format('%s', ROW({})) COLLATE \"C\"", sql::list(values))
+    }
+
+    /// An expression for a row's hash that both servers take, and compute alike. `server` has this shape.
+    fn hash(&self, source: Capabilities, server: &mut Connection) -> Result<String> {
+        let mut types = Types::default();
+        if !source.prints_shortest_floats {
+            let oids: Vec<u32> = self.columns.iter().map(|column| column.type_oid).collect();
+            let query =
+                types::query(bind!("SELECT unnest($1::oid[])", oids), server.capabilities());
+            types = types::by_oid(server.query(query)?.json()?);
+        }
+        let line = self.line(|column| {
+            let name = format!("t.{}", ident(&column.name));
+            types
+                .get(&column.type_oid)
+                .and_then(|kind| with_floats_as_bits(&name, &kind.parts))
+                .unwrap_or(name)
+        });
+        Ok(source.spell(&format!("hashtextextended({line}, 0)")))
     }
 }
 
-fn summing(lines: &str, mask: u64) -> String {
+/// What follows FROM for the table's rows, under the alias `t`. An extension's condition may use the table's own name.
+fn rows_of(table: &OtherTable, sampling: &str) -> String {
     format!(
-        "SELECT json_build_array(hash & {mask}, json_build_array(count(*), sum(hash)::text)) \
-         FROM (SELECT hashtextextended(line, 0) AS hash FROM ({lines}) AS lines OFFSET 0) AS hashes GROUP BY hash & {mask}"
+        "(SELECT ctid, * FROM ONLY {} {sampling} {}) AS t",
+        table.name.quoted(),
+        table.condition
     )
 }
 
-/// Returns the table's bytes, and how long finding its changes takes. That is scaled up from its first blocks.
+fn summing(hash: &str, rows: &str, mask: u64) -> String {
+    format!(
+        "SELECT json_build_array(hash & {mask}, json_build_array(count(*), sum(hash)::text)) \
+         FROM (SELECT {hash} AS hash FROM {rows} OFFSET 0) AS hashes GROUP BY hash & {mask}"
+    )
+}
+
+/// Returns the table's bytes, and how long finding its changes takes. That is scaled up from a sample.
 pub fn time_to_compare(table: &OtherTable, source: &mut Connection) -> Result<(u64, Duration)> {
     let shape = Shape::read(table, source)?;
-    let sample = format!(
-        "SELECT * FROM ({}) AS lines WHERE ctid < '({SAMPLED_BLOCKS},0)'",
-        shape.lines(table)
-    );
+    let hash = shape.hash(source.capabilities(), source)?;
+    let sample = rows_of(table, &sql::sampling(SAMPLED_BYTES, shape.bytes));
     let began = Instant::now();
-    source.execute(&summing(&sample, 0))?;
-    let scale = (shape.bytes as f64 / (SAMPLED_BLOCKS * 8192) as f64).max(1.0);
+    source.execute(&summing(&hash, &sample, 0))?;
+    let scale = (shape.bytes as f64 / SAMPLED_BYTES as f64).max(1.0);
     Ok((shape.bytes, began.elapsed().mul_f64(scale)))
 }
 
@@ -109,9 +140,10 @@ impl RowCopier<'_> {
             source.throttle().take(original.bytes, source.interrupt())?;
         }
 
-        let lines = shape.lines(self.table);
+        let hash = shape.hash(source.capabilities(), &mut target)?;
+        let rows = rows_of(self.table, "");
         let mask = (original.bytes / BYTES_PER_BUCKET).next_power_of_two().min(MAX_BUCKETS) - 1;
-        let summing = bind!(summing(&lines, mask)).column_as_json().text;
+        let summing = bind!(summing(&hash, &rows, mask)).column_as_json().text;
         source.start(&summing)?;
         let present = target.query(&*summing);
         let wanted = source.replies()?.pop().unwrap_or_default();
@@ -126,7 +158,7 @@ impl RowCopier<'_> {
             self.check_may_replace(shape.oid, &mut target)?;
         }
         let in_buckets = format!(
-            "FROM ({lines}) AS lines WHERE hashtextextended(line, 0) & {mask} = ANY ('{{{}}}'::int8[])",
+            "FROM {rows} WHERE {hash} & {mask} = ANY ('{{{}}}'::int8[])",
             sql::list(differing)
         );
         let written = self.replace(&shape, &in_buckets, &mut source, &mut target)?;
@@ -137,8 +169,12 @@ impl RowCopier<'_> {
 
     /// The stream may not have brought the source's latest DDL yet.
     fn check_alike(&self, original: &Shape, shape: &Shape, target: &mut Connection) -> Result<()> {
-        let [there, here] = [original, shape]
-            .map(|own| own.columns.iter().cloned().collect::<BTreeMap<String, bool>>());
+        let [there, here] = [original, shape].map(|own| {
+            own.columns
+                .iter()
+                .map(|column| (&column.name, column.is_generated))
+                .collect::<BTreeMap<&String, bool>>()
+        });
         let is_streamed =
             "EXISTS (SELECT FROM pgmi.table_state WHERE target::oid = $1 AND is_published)";
         if there == here
@@ -182,7 +218,8 @@ impl RowCopier<'_> {
              CREATE TEMPORARY TABLE pgmi_lines (line text) ON COMMIT DROP; GRANT SELECT ON pg_temp.pgmi_lines TO {}",
             ident(&shape.owner)
         ))?;
-        source.run(&format!("COPY (SELECT line {in_buckets}) TO STDOUT"))?;
+        let line = shape.line(|column| format!("t.{}", ident(&column.name)));
+        source.run(&format!("COPY (SELECT {line} {in_buckets}) TO STDOUT"))?;
         target.run("COPY pg_temp.pgmi_lines FROM STDIN")?;
         pass_on(source, target)?;
 

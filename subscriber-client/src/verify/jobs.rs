@@ -15,13 +15,12 @@ use super::digest::{self, Digest, Servers};
 use super::narrow::{self, WrongRows};
 use super::pair::{ComparedPair, ROLL_BACK, Rows};
 use super::point::ConsistentPoint;
-use crate::pg::{Connection, Endpoints, Interrupt, Server, Task, lock};
+use crate::pg::{Connection, Endpoints, give_way, lock};
+use pgmi_core::model::sql;
 
 const TABLES_PER_ROUND_TRIP: usize = 100;
 const BYTES_PER_ROUND_TRIP: u64 = 16 << 20;
 const POLL: Duration = Duration::from_millis(250);
-/// How long another session may wait for the lock of a table that is being read.
-const MAX_BLOCKING: &str = "500 ms";
 
 #[derive(Clone, Copy)]
 pub enum Depth {
@@ -90,7 +89,8 @@ pub fn compare_all(
     let stop = endpoints.interrupt().child();
     connections.iter_mut().flatten().for_each(|connection| connection.interrupt_by(&stop));
     let _guards = [(0, &endpoints.source), (1, &endpoints.target)].map(|(side, server)| {
-        give_way(server, connections.iter().map(|pair| pair[side].backend_pid()).collect())
+        let readers = sql::list(connections.iter().map(|pair| pair[side].backend_pid()));
+        give_way(server, format!("SELECT unnest(ARRAY[{readers}])"))
     });
     let (queue, (sender, findings)) =
         (Mutex::new(batches.into_iter()), crossbeam_channel::bounded(0));
@@ -203,26 +203,6 @@ fn compare_digests(
         }
     };
     Ok(TableResult::Unequal(Unequal { source_rows: source.rows, target_rows: target.rows, wrong }))
-}
-
-/// Cancels a reader for which another session waits. That may be apply with a TRUNCATE, or a migration
-/// behind which the whole application queues.
-fn give_way(server: &Server, readers: Vec<i32>) -> Task<()> {
-    let server = server.clone();
-    Task::spawn(&server.interrupt.clone(), move |own: Interrupt| {
-        own.sleep(POLL)?;
-        let mut connection = server.interrupted_by(&own).connect()?;
-        loop {
-            connection.execute(bind!(
-                "SELECT pg_cancel_backend(reader) FROM unnest($1::int[]) AS reader WHERE reader IN ( \
-                     SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks WHERE locktype = 'relation' \
-                     AND NOT granted AND waitstart < clock_timestamp() - $2::interval)",
-                readers,
-                MAX_BLOCKING
-            ))?;
-            own.sleep(POLL)?;
-        }
-    })
 }
 
 #[cfg(test)]

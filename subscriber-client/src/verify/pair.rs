@@ -10,7 +10,7 @@ use pgmi_core::model::error::{Error, Result, SqlState};
 use pgmi_core::model::settings::{self, Scope};
 use pgmi_core::model::sql::{self, TableName, ident, literal};
 use pgmi_core::model::types::{FIRST_UNFIXED_OID, Type, Types};
-use pgmi_core::sql::{Conversion, RowVersionId, TargetTable};
+use pgmi_core::sql::{Conversion, RowVersionId, TargetTable, with_floats_as_bits};
 use pgmi_wire::Relation;
 use serde::de::DeserializeOwned;
 
@@ -64,6 +64,7 @@ impl ComparedPair {
         let encodings = point.encodings();
         let is_unlabelled = encodings.iter().any(|name| name == "SQL_ASCII");
         let converts = encodings[0] != encodings[1] && !is_unlabelled;
+        let prints_floats_otherwise = !point.source.capabilities().prints_shortest_floats;
         // That condition rules out a parallel scan, so only a table that can hold a name gets it.
         let is_portable = |oid: u32| types.get(&oid).is_some_and(|kind| kind.is_portable);
         let may_print_names = !table.columns.iter().all(|column| is_portable(column.type_oid))
@@ -111,6 +112,11 @@ impl ComparedPair {
             let is_alike = is_cast || kind.is_some_and(|kind| kind.parts == twin.type_info.parts);
             for (side, value) in [(&mut source, value), (&mut target, name)] {
                 side.values.push(match is_alike {
+                    true if prints_floats_otherwise
+                        && let Some(bits) = with_floats_as_bits(&value, &twin.type_info.parts) =>
+                    {
+                        bits
+                    }
                     true => comparable(value, &twin.type_info, converts),
                     false => value,
                 });
@@ -237,9 +243,13 @@ impl Rows {
         let Some(piece_bytes) = throttle.piece_bytes() else {
             return self.read(server, &query("true"))?.records();
         };
-        let sizes = self
-            .read(server, &format!(include_str!("relation_sizes.sql"), oid = self.oid))?
-            .json()?;
+        let capabilities = server.capabilities();
+        let sizes = format!(
+            include_str!("relation_sizes.sql"),
+            oid = self.oid,
+            has_range_scans = capabilities.has_tid_range_scans
+        );
+        let sizes = self.read(server, &capabilities.spell(&sizes))?.json()?;
         let mut pieces = blocks::pieces(&sizes, piece_bytes).into_iter();
         let mut records = Vec::new();
         let mut piece = pieces.next().or(Some((0, 0)));

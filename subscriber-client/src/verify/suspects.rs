@@ -102,7 +102,7 @@ fn was_only_vacuumed(
     // Ages can be compared only within half the range of a transaction ID.
     let probe = bind!(
         format!(
-            "SELECT FROM {} WHERE tableoid = $1 AND pg_catalog.age(xmin) > pg_catalog.age($2::int8::text::xid8::xid) \
+            "SELECT FROM {} WHERE tableoid = $1 AND pg_catalog.age(xmin) > pg_catalog.age(pg_catalog.mod($2::int8, 4294967296::int8)::text::xid) \
              AND pg_catalog.txid_snapshot_xmax(pg_catalog.txid_current_snapshot()) - $2::int8 < 1000000000::int8 LIMIT 1",
             record.name.own_rows(false)
         ),

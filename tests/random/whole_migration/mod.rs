@@ -29,6 +29,8 @@ const LEFTOVERS: &str = "SELECT 'slot ' || slot_name FROM pg_replication_slots U
     UNION ALL SELECT setconfig::text FROM pg_db_role_setting
     UNION ALL SELECT query FROM pg_stat_activity WHERE application_name = 'pgmi'";
 
+const MISHAPS: &str = "SELECT conflicts, missing_rows FROM pgmi.subscription";
+
 struct Migration {
     /// The client, and the commands that a DBA has left running. They end before the servers.
     client: Option<Process>,
@@ -65,6 +67,9 @@ impl Migration {
             *[Via::Plugin, Via::Plugin, Via::Pgoutput, Via::Relay].choose(&mut random).unwrap();
         let [has_ddl, lists_tables, via_root]: [bool; 3] = random.random();
         let [old, new] = draw_installs(&mut random);
+        let via = if via == Via::Plugin && !old.has_plugin() { Via::Pgoutput } else { via };
+        let has_ddl = has_ddl && old.major >= 11;
+        let lists_tables = lists_tables && old.major >= 13;
         eprintln!(
             "seed {seed}: {} into {}, {via:?}, ddl {has_ddl}, listed tables {lists_tables}, via root {via_root}",
             old.major, new.major
@@ -74,7 +79,7 @@ impl Migration {
             .map(|(install, role)| start_cluster_of(install, role, SMALL_BLOCKS));
         let [source, target] = servers;
         let mut pair = Pair { via, ..Pair::of(source, target, "") };
-        pair.source.sql(application::SCHEMA);
+        pair.source.sql(&pair.for_version(application::SCHEMA));
         let filter = if old.major >= 15 { "WHERE (id % 3 > 0)" } else { "" };
         let tables = match lists_tables {
             true => format!(
@@ -82,7 +87,7 @@ impl Migration {
             ),
             false => "ALL TABLES".to_owned(),
         };
-        pair.publish_as(&format!("FOR {tables} WITH (publish_via_partition_root = {via_root})"));
+        pair.publish_as(&format!("FOR {tables} {}", pair.with_via_root(via_root)));
         let links = [
             Pair::link(&pair.source_server, &mut pair.source),
             Pair::link(&pair.target_server, &mut pair.target),
@@ -175,8 +180,10 @@ impl Migration {
     fn cut_over(&mut self) {
         self.settle();
         self.stop_commands();
-        let arguments =
-            if self.is_reversed { "cutover --fence" } else { "cutover --fence --reverse" };
+        let arguments = &format!(
+            "cutover --fence {}",
+            if self.is_reversed { "" } else { self.pair.reverse_flag() }
+        );
         for _ in 0..CUTOVER_FAULTS {
             self.disturb_cutover(arguments);
         }
@@ -189,8 +196,8 @@ impl Migration {
     fn assert_nothing_left(&self) {
         let pair = &self.pair;
         pair.pgmi("drop").succeeded();
-        pair.swapped("s_reverse", "cutover --abort")
-            .wait()
+        let abort = "cutover --abort";
+        if self.is_reversed { pair.pgmi(abort) } else { pair.swapped("s_reverse", abort).wait() }
             .succeeded()
             .says(&["the fence is lifted"]);
         for database in [&pair.source, &pair.target] {
@@ -216,18 +223,20 @@ fn check_seed(seed: u64) {
     migration.cut_over();
     on_old.assert_all_in(&migration.pair.target);
 
-    let on_new = Application::start(&migration.pair.target);
-    migration.start_client();
-    for _ in 0..REVERSE_FAULTS {
-        migration.work_as_dba();
-        migration.cause_fault();
+    if migration.pair.major() >= 14 {
+        let on_new = Application::start(&migration.pair.target);
+        migration.start_client();
+        for _ in 0..REVERSE_FAULTS {
+            migration.work_as_dba();
+            migration.cause_fault();
+        }
+        migration.cut_over();
+        on_new.assert_all_in(&migration.pair.source);
+        assert_eq!(migration.pair.source.value(MISHAPS), "0|0");
     }
-    migration.cut_over();
-    on_new.assert_all_in(&migration.pair.source);
 
     let pair = &migration.pair;
-    assert_eq!(pair.target.value("SELECT conflicts, missing_rows FROM pgmi.subscription"), "0|0");
-    assert_eq!(pair.source.value("SELECT conflicts, missing_rows FROM pgmi.subscription"), "0|0");
+    assert_eq!(pair.target.value(MISHAPS), "0|0");
     migration.assert_nothing_left();
     assert_same_dumps(pair);
     pair.assert_no_crash();

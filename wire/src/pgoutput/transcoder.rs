@@ -70,6 +70,7 @@ pub struct Transcoder {
     place: Place,
     /// Whether the open block, or else the open transaction, has anything to send.
     has_output: bool,
+    keeps_empty_transactions: bool,
     /// The open transactions of which a block was sent, each with its subtransactions that have changes
     /// and are not known to have rolled back.
     streamed: FxHashMap<u32, FxHashSet<u32>>,
@@ -93,11 +94,17 @@ impl Transcoder {
             limit,
             place: Place::Between,
             has_output: false,
+            keeps_empty_transactions: false,
             streamed: FxHashMap::default(),
             just_described: [None; 2],
             queued_commits: 0,
             commit_time: 0,
         }
+    }
+
+    /// For a source that sends no logical messages. Any empty transaction may then be one of pgmi's markers.
+    pub fn keep_empty_transactions(&mut self) {
+        self.keeps_empty_transactions = true;
     }
 
     /// Takes one message. After an error, call only `drain`.
@@ -136,7 +143,7 @@ impl Transcoder {
                 (self.place, self.commit_time) = (InTransaction, time);
             }
             (Message::Commit(commit), InTransaction) => {
-                if self.end_output() {
+                if self.end_output() || self.keeps_empty_transactions {
                     self.commit(&commit);
                 }
             }

@@ -22,6 +22,10 @@ impl BlockRange {
     pub fn condition(self) -> String {
         format!("ctid >= '({},0)' AND ctid < '({},0)'", self.first, self.end)
     }
+    /// Its first blocks, up to `count`.
+    pub fn head(self, count: u32) -> Self {
+        Self { end: self.end.min(self.first.saturating_add(count)), ..self }
+    }
 }
 
 /// The same blocks in order, with ranges that touch joined.

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::older_definitions::as_newer_versions_print;
 use super::options::SchemaOptions;
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -97,6 +98,10 @@ impl Fact {
 }
 
 pub fn has_same_words(kind: &str, one: &str, other: &str) -> bool {
+    let [one, other] = [one, other].map(|text| as_newer_versions_print(kind, text));
+    if one == other {
+        return true;
+    }
     // A restore moves the cast of `varchar IN (...)` from the array to its elements.
     let [one, other] = [one, other].map(|text| text.replace("::text[]", "").replace("::text", ""));
     let has_sql_body = one.contains("\nBEGIN ATOMIC\n") || one.contains("\nRETURN ");

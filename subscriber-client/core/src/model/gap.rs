@@ -48,7 +48,7 @@ impl Gap {
 impl fmt::Display for Gap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Rewritten => "was rewritten, as by ALTER TABLE, SET LOGGED or VACUUM FULL",
+            Self::Rewritten => "was rewritten, as by ALTER TABLE, SET LOGGED, VACUUM FULL or a TRUNCATE on PostgreSQL 10",
             Self::PartitionsChanged => {
                 "had a partition attached, detached, dropped, truncated or rewritten"
             }

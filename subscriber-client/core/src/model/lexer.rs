@@ -150,6 +150,33 @@ fn next(rest: &[u8], has_standard_strings: bool) -> Option<(usize, bool)> {
     })
 }
 
+/// The length of the token, the comment or the space that starts `rest`. `None` if it has no end.
+pub(super) fn length_of_next(rest: &[u8]) -> Option<usize> {
+    next(rest, true).map(|(length, _)| length)
+}
+
+/// For statements that were written with `standard_conforming_strings` off, which a server of 19 cannot read. Each string
+/// with a backslash becomes an escape string, which means the same under either setting.
+pub fn with_escape_strings(mut rest: &[u8]) -> Vec<u8> {
+    let mut text = Vec::with_capacity(rest.len());
+    while !rest.is_empty() {
+        let (token, after) =
+            rest.split_at(next(rest, false).map_or(rest.len(), |(length, _)| length));
+        if token.starts_with(b"'") && token.contains(&b'\\') {
+            // The string may follow the name of its type with no space. N is short for one.
+            match text.as_slice() {
+                [.., before, b'n' | b'N'] if !is_in_word(*before) => text.extend(b"char "),
+                [.., last] if is_in_word(*last) => text.push(b' '),
+                _ => {}
+            }
+            text.push(b'E');
+        }
+        text.extend(token);
+        rest = after;
+    }
+    text
+}
+
 /// `None` if a string, a name or a comment has no end.
 pub fn split(text: &str, has_standard_strings: bool) -> Option<Vec<Lexed>> {
     let mut statements = Vec::new();
@@ -238,6 +265,19 @@ mod tests {
                 found.iter().map(|statement| statement.text.as_str()).collect::<Vec<_>>()
             });
             assert_eq!(texts, expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn strings_with_backslashes_become_escape_strings() {
+        for (written, expected) in [
+            (
+                r"SELECT 'a', 'b\'c', E'\d', $$'\'$$ -- '\'",
+                r"SELECT 'a', E'b\'c', E'\d', $$'\'$$ -- '\'",
+            ),
+            (r"SELECT text'\\', N'\n', json'\\'", r"SELECT text E'\\', Nchar E'\n', json E'\\'"),
+        ] {
+            assert_eq!(super::with_escape_strings(written.as_bytes()), expected.as_bytes());
         }
     }
 }

@@ -68,7 +68,7 @@ macro_rules! displayed {
         }
     )*};
 }
-displayed!(str, String, bool, i32, i64, u32, u64, usize, Lsn, SourceOid, TargetOid);
+displayed!(str, String, bool, i32, i64, i128, u32, u64, usize, Lsn, SourceOid, TargetOid);
 
 impl<T: ToSql + ?Sized> ToSql for &T {
     fn to_sql(&self) -> Option<String> {

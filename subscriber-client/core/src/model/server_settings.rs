@@ -124,6 +124,10 @@ pub fn compare(
             continue;
         };
         let name = &setting.name;
+        // Its default has changed with 12, which prints a float with all the digits that it needs.
+        if name == "extra_float_digits" && !setting.is_chosen && !twin.is_chosen {
+            continue;
+        }
         let part = ServerPart::Setting(name.clone());
         let changes_results = CHANGE_RESULTS.contains(&name.as_str());
         let set = |value: &str| {

@@ -4,16 +4,18 @@
 //! means one thing. Checks, defaults, triggers and index functions were written for the server's own
 //! settings, so a statement that can run them gets those back.
 
+use super::capabilities::Capabilities;
 use super::sql::{self, literal};
 
 /// No timeout ends long work, and row security fails instead of hiding rows.
-const SESSION: [(&str, &str); 13] = [
+const SESSION: [(&str, &str); 14] = [
     ("search_path", ""),
     ("standard_conforming_strings", "on"),
     ("statement_timeout", "0"),
     ("lock_timeout", "0"),
     ("idle_in_transaction_session_timeout", "0"),
     ("idle_session_timeout", "0"),
+    ("transaction_timeout", "0"),
     ("row_security", "off"),
     ("default_transaction_isolation", "read committed"),
     ("default_transaction_read_only", "off"),
@@ -93,8 +95,11 @@ pub fn for_workers<'a>() -> impl Iterator<Item = (&'a str, &'a str)> {
 }
 
 /// The names and values that a session starts with.
-pub fn initial<'a>() -> impl Iterator<Item = (&'a str, &'a str)> {
-    SESSION.into_iter().chain(ValueSetting::ALL.map(ValueSetting::fixed))
+pub fn initial<'a>(server: Capabilities) -> impl Iterator<Item = (&'a str, &'a str)> {
+    SESSION
+        .into_iter()
+        .filter(move |(name, _)| server.has_setting(name))
+        .chain(ValueSetting::ALL.map(ValueSetting::fixed))
 }
 
 /// A null value stands for the server's own.

@@ -37,6 +37,14 @@ pub fn text_array(items: impl IntoIterator<Item = impl fmt::Display>) -> String 
     format!("ARRAY[{}]::text[]", list(items.into_iter().map(literal)))
 }
 
+/// The clause after a table's name that reads only about this part of its blocks.
+pub fn sampling(part: u64, whole: u64) -> String {
+    format!(
+        "TABLESAMPLE pg_catalog.system ({})",
+        (100.0 * part as f64 / whole.max(1) as f64).min(100.0)
+    )
+}
+
 /// A column as its type's output function prints it, which a cast to text does not always do.
 pub fn printed(column: &str) -> String {
     format!(

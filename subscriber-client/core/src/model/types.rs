@@ -4,6 +4,7 @@ use pgmi_wire::internal::TEXT_ONLY_TYPES;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
+use super::capabilities::Capabilities;
 use super::fingerprint::TypeMember;
 use super::query::Query;
 use super::sql;
@@ -67,10 +68,10 @@ pub fn by_oid(types: Vec<Type>) -> Types {
 }
 
 /// Selects a `Type` for each OID that the subquery `oids` gives.
-pub fn query(Query { text: oids, parameters }: Query) -> Query<'static> {
+pub fn query(Query { text: oids, parameters }: Query, server: Capabilities) -> Query<'static> {
     let text_only = sql::text_array(TEXT_ONLY_TYPES);
     let text = format!(include_str!("types.sql"), oids = oids, text_only = text_only);
-    Query { text: text.into(), parameters }.rows_as_json()
+    Query { text: server.spell(&text).into(), parameters }.rows_as_json()
 }
 
 /// Binary COPY checks no types, so this decides whether it may be used.

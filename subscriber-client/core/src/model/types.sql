@@ -8,7 +8,7 @@ WITH RECURSIVE part (root, oid, modifier, path) AS (
         SELECT t.typbasetype, t.typtypmod, 0 WHERE t.typtype = 'd'
         UNION ALL
         SELECT t.typelem, part.modifier, 0
-        WHERE t.typtype = 'b' AND t.typsubscript = 'array_subscript_handler'::regproc
+        WHERE t.typtype = 'b' AND typsubscript = 'array_subscript_handler'::regproc
         UNION ALL
         SELECT rngsubtype, -1, 0 FROM pg_range WHERE t.typtype = 'r' AND rngtypid = t.oid
         UNION ALL
@@ -41,7 +41,7 @@ SELECT root::int8 AS oid,
     ) ORDER BY path) FILTER (WHERE typtype <> 'd'))[1] AS base,
     coalesce(array_agg(t.oid::int8) FILTER (WHERE typtype = 'd'), '{{}}') AS domains,
     coalesce(array_agg(t.oid::int8) FILTER (
-        WHERE typtype IN ('b', 'p') AND typsubscript <> 'array_subscript_handler'::regproc
+        WHERE typtype IN ('b', 'p') AND NOT typsubscript = 'array_subscript_handler'::regproc
     ), '{{}}') AS scalars,
     array_agg(CASE WHEN modifier <> -1 THEN format_type(t.oid, modifier) END ORDER BY path)
         FILTER (WHERE typtype <> 'd') AS modifiers,

@@ -135,7 +135,10 @@ impl Conversion {
             match self.common {
                 Common::Text => format!("{value}::text"),
                 Common::PaddedText => format!("{value}::bpchar::text"),
-                Common::Numeric => format!("pg_catalog.trim_scale({value}::numeric)::text"),
+                // A source before 13 has no `trim_scale`.
+                Common::Numeric => format!(
+                    r"pg_catalog.regexp_replace({value}::numeric::text, '\.0*$|(\.\d*[1-9])0+$'::text, '\1'::text)"
+                ),
                 Common::Timestamp => format!("{value}::timestamptz::text"),
                 Common::TimestampRange => format!("{value}::tstzrange::text"),
                 Common::Time if self.adds_zone() => format!("{value}::time::text"),

@@ -22,6 +22,7 @@ pub mod count_check;
 pub mod equality;
 #[cfg(test)]
 pub mod fixtures;
+mod floats;
 pub mod key_range;
 mod mapping;
 mod merge;
@@ -48,6 +49,7 @@ pub use self::conversion::{Conversion, is_narrower};
 pub use self::copy_format::{
     ArrayBuilder, BINARY_HEADER, BINARY_TRAILER, all_columns, copy_data, put_binary, put_text_row,
 };
+pub use self::floats::with_floats_as_bits;
 pub use self::mapping::{OnMissing, RelationMapping, SchemaMismatch, spread};
 pub use self::merge::Merge;
 pub use self::probes::ProbedTable;

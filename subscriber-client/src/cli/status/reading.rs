@@ -260,8 +260,8 @@ impl Status {
         (self.source_lsn, self.lag_bytes) =
             (Some(info.wal_end), Some(info.wal_end.0.saturating_sub(applied.0)));
         let ages = source.query(bind!(
-            "SELECT round(extract(epoch FROM now() - $1::timestamptz), 3), \
-             round(extract(epoch FROM now() - '2000-01-01 00:00+00') - $2::int8 / 1e6, 3)",
+            "SELECT round(extract(epoch FROM now() - $1::timestamptz)::numeric, 3), \
+             round(extract(epoch FROM now() - '2000-01-01 00:00+00')::numeric - $2::int8 / 1e6, 3)",
             complete_at,
             queued.map(|queued| queued.time)
         ))?;

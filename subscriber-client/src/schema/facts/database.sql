@@ -1,6 +1,6 @@
 -- The properties of the database and of schema public, as facts. $1 is the name of the target's database.
 WITH db AS (
-    SELECT *, format('DATABASE %I', $1::text) AS subject FROM pg_database WHERE datname = current_database()
+    SELECT oid, datdba, datacl, datconnlimit, format('DATABASE %I', $1::text) AS subject FROM pg_database WHERE datname = current_database()
 ), securable (label, subject, parent, columns, owner, acl) AS (
     SELECT 'the database', subject, NULL, NULL, datdba, coalesce(datacl, acldefault('d', datdba)) FROM db
     UNION ALL

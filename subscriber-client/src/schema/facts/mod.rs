@@ -29,11 +29,12 @@ pub const SETTING_VALUE: &str = include_str!("setting_value.sql");
 /// A condition on the `xmin` of a row that can be seen, that this transaction has written it. A transaction that began later
 /// and has committed is just as young. A frozen row keeps its number, which can look like any age.
 pub fn is_recent(xmin: &str) -> String {
-    const OWN: &str = "pg_current_xact_id_if_assigned()";
-    let writer = format!("({OWN}::text::int8 + age({OWN}::xid) - age({xmin}))::text::xid8");
+    const OWN: &str = "txid_current_if_assigned()";
+    let own_age = format!("age(mod({OWN}, 4294967296)::text::xid)::int8");
+    let writer = format!("({OWN} + {own_age} - age({xmin}))");
     format!(
-        "CASE WHEN age({OWN}::xid)::int8 - age({xmin}) NOT BETWEEN 0 AND 10000000 THEN false \
-         WHEN {writer} >= pg_snapshot_xmax(pg_current_snapshot()) THEN true ELSE coalesce(pg_xact_status({writer}) = 'in progress', false) END"
+        "CASE WHEN {own_age} - age({xmin}) NOT BETWEEN 0 AND 10000000 THEN false \
+         WHEN {writer} >= txid_snapshot_xmax(txid_current_snapshot()) THEN true ELSE coalesce(txid_status({writer}) = 'in progress', false) END"
     )
 }
 
@@ -122,7 +123,8 @@ impl Chosen {
             )
         };
         let find = execution("named", query, &objects, server)?;
-        let replies = server.run_all([GENERIC_PLANS.into(), find, USUAL_PLANS.into()])?;
+        let replies =
+            server.run_all([server.spell(GENERIC_PLANS), find, server.spell(USUAL_PLANS)])?;
         Self::from_reply(replies.get(1).ok_or_else(|| Error::unexpected("too few results"))?)
     }
 
@@ -142,7 +144,10 @@ impl Chosen {
             return Ok(Vec::new());
         }
         let replies = server.run_all(
-            [GENERIC_PLANS.into()].into_iter().chain(queries).chain([USUAL_PLANS.into()]),
+            [server.spell(GENERIC_PLANS)]
+                .into_iter()
+                .chain(queries)
+                .chain([server.spell(USUAL_PLANS)]),
         )?;
         let each: Vec<Vec<Fact>> =
             replies.iter().skip(1).take(count).map(|reply| reply.json()).collect::<Result<_>>()?;
@@ -179,7 +184,8 @@ fn execution(
     server: &mut Connection,
 ) -> Result<Query<'static>> {
     let name = format!("facts_of_{name}");
-    server.prepare_unless_done(&name, || format!("(jsonb) AS {}", query()))?;
+    let capabilities = server.capabilities();
+    server.prepare_unless_done(&name, || format!("(jsonb) AS {}", capabilities.spell(&query())))?;
     let argument = serde_json::to_string(argument).map_err(Error::unexpected)?;
     Ok(bind!(format!("EXECUTE {name}({})", literal(argument))))
 }
@@ -207,7 +213,7 @@ pub fn of_database(name: &str, server: &mut Connection) -> Result<Vec<Fact>> {
         value_in_sql = SETTING_VALUE,
         is_of_database_owner = server.capabilities().gives_public_schema_to_database_owner
     );
-    server.select(bind!(own + include_str!("grants.sql"), name))
+    server.select(server.spell(bind!(own + include_str!("grants.sql"), name)))
 }
 
 /// `names` has each table's `own` name, and the `label` that its facts get. Names print without their schema if that is on the `path`.
@@ -222,7 +228,7 @@ pub fn of_mapped_tables(
         path
     );
     server
-        .run_all([INDEX_SCANS_ONLY.into(), settings, query.rows_as_json()])?
+        .run_all([INDEX_SCANS_ONLY.into(), settings, server.spell(query).rows_as_json()])?
         .pop()
         .unwrap_or_default()
         .json()

@@ -1,7 +1,7 @@
 -- The rarer kinds of object. Each is a `head`, the functions that `words` name, and a `tail`.
 WITH chosen AS MATERIALIZED (CHOSEN), described (catalog, oid, head, words, functions, tail) AS (
     -- The columns of a collation differ between versions.
-    SELECT tableoid, oid, format('CREATE COLLATION %s (provider = %s, deterministic = %s%s%s)', oid::regcollation,
+    SELECT tableoid, oid, format('CREATE COLLATION %s (provider = %s, deterministic = %s%s%s)', regcollation(c.oid),
             CASE collprovider WHEN 'i' THEN 'icu' WHEN 'b' THEN 'builtin' ELSE 'libc' END, collisdeterministic::text,
             CASE collprovider WHEN 'c' THEN format(', lc_collate = %L, lc_ctype = %L', collcollate, collctype)
                 ELSE format(', locale = %L', coalesce(fields->>'colllocale', fields->>'colliculocale', collcollate::text)) END,

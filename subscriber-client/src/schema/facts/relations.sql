@@ -1,7 +1,8 @@
 -- Relations and their parts, in an order in which they can be created. The parts that a partition inherits are left to its
 -- parent. Expressions are printed without needless parentheses, since those change when a definition is dumped and restored.
 WITH rel AS MATERIALIZED (
-    SELECT c.*, word, c.oid::regclass::text AS name, lower(word) || ' ' || c.oid::regclass AS key, format('ALTER %s %s', word, c.oid::regclass) AS alter
+    SELECT c.oid, relkind, relispartition, relpartbound, relpersistence, relam, reloftype, reloptions, reltoastrelid, relreplident,
+        relrowsecurity, relforcerowsecurity, word, c.oid::regclass::text AS name, lower(word) || ' ' || c.oid::regclass AS key, format('ALTER %s %s', word, c.oid::regclass) AS alter
     FROM pg_class c, LATERAL (SELECT CASE relkind
         WHEN 'v' THEN 'VIEW' WHEN 'm' THEN 'MATERIALIZED VIEW' WHEN 'S' THEN 'SEQUENCE' WHEN 'f' THEN 'FOREIGN TABLE' ELSE 'TABLE' END) AS w (word)
     WHERE oid = ANY (($1->>'pg_class')::oid[]) ORDER BY relispartition, c.oid
@@ -90,7 +91,7 @@ UNION ALL (
         format('ALTER TABLE %s ADD CONSTRAINT %I %s;', name, conname, definition), format('ALTER TABLE %s DROP CONSTRAINT %I;', name, conname),
         NULL, NULL, false, written_by
     FROM rel, LATERAL (
-        SELECT *, xmin AS written_by, pg_get_constraintdef(oid, true) AS definition FROM pg_constraint
+        SELECT oid, conname, contype, xmin AS written_by, pg_get_constraintdef(oid, true) AS definition FROM pg_constraint
         WHERE conrelid = rel.oid AND contype NOT IN ('n', 't') AND conparentid = 0 AND conislocal OFFSET 0) AS c
     ORDER BY contype = 'f', c.oid
 )

@@ -1,7 +1,12 @@
 -- Types, and the parts of domains.
 WITH own AS MATERIALIZED (
-    SELECT *, oid::regtype::text AS name, (
-        SELECT ' COLLATE ' || t.typcollation::regcollation FROM pg_type WHERE oid = t.typbasetype AND typcollation <> t.typcollation) AS collates
+    SELECT oid, typtype, typbasetype, typtypmod, typrelid, typnotnull, typdefaultbin, oid::regtype::text AS name,
+        concat_ws(' ', typlen, typbyval, typalign, typstorage, typcategory, typispreferred, typdelim, typelem::regtype, typdefault,
+            ARRAY[typinput, typoutput, typreceive, typsend, typmodin, typmodout, typanalyze]::oid[]::regprocedure[]) AS as_base_type,
+        -- A range from a server before 14 gets a multirange of this name.
+        format('%s.%I', typnamespace::regnamespace, CASE WHEN typname ~ 'range' THEN regexp_replace(typname, 'range', 'multirange')
+            ELSE typname || '_multirange' END::name) AS usual_multirange, (
+        SELECT ' COLLATE ' || regcollation(t.typcollation) FROM pg_type WHERE oid = t.typbasetype AND typcollation <> t.typcollation) AS collates
     FROM pg_type t WHERE oid = ANY (($1->>'pg_type')::oid[]) ORDER BY oid
 )
 SELECT 'type' AS kind, name, NULL AS parent, definition, NULL AS shape,
@@ -20,14 +25,13 @@ FROM own, LATERAL (
             SELECT format(' AS (%s)', string_agg(concat(c.name, ' ', type), ', ' ORDER BY attnum))
             FROM (COLUMNS WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped) AS c)
         WHEN 'r' THEN (
-            SELECT concat(' AS RANGE (subtype = ', rngsubtype::regtype, ', multirange_type_name = ', rngmultitypid::regtype,
+            SELECT concat(' AS RANGE (subtype = ', rngsubtype::regtype, ', multirange_type_name = ' || nullif(rngmultitypid::regtype::text, usual_multirange),
                 (SELECT format(', subtype_opclass = %s.%I', opcnamespace::regnamespace, opcname) FROM pg_opclass WHERE oid = rngsubopc AND NOT opcdefault),
-                ', collation = ' || nullif(rngcollation, 0)::regcollation,
+                ', collation = ' || regcollation(nullif(rngcollation, 0)),
                 ', canonical = ' || substring(nullif(rngcanonical::oid, 0)::regprocedure::text, BEFORE_ARGUMENTS),
                 ', subtype_diff = ' || substring(nullif(rngsubdiff::oid, 0)::regprocedure::text, BEFORE_ARGUMENTS), ')')
             FROM pg_range WHERE rngtypid = own.oid)
-        WHEN 'b' THEN concat_ws(' ', typlen, typbyval, typalign, typstorage, typcategory, typispreferred, typdelim, typelem::regtype, typdefault,
-            ARRAY[typinput, typoutput, typreceive, typsend, typmodin, typmodout, typanalyze, typsubscript]::oid[]::regprocedure[])
+        WHEN 'b' THEN as_base_type
         ELSE '' END AS definition OFFSET 0
 ) AS described
 UNION ALL

@@ -12,8 +12,8 @@ use crate::schema::facts::SETTING_VALUE;
 /// An expression for the `Password` of the role `r`.
 const PASSWORD: &str = "( \
     SELECT CASE WHEN rolpassword IS NULL THEN '\"absent\"' ELSE json_build_object( \
-        CASE WHEN starts_with(rolpassword, 'md5') THEN 'md5' ELSE 'scram' END, \
-        encode(sha256(convert_to(rolpassword, 'UTF8')), 'hex')) END \
+        CASE WHEN rolpassword ~ '^md5' THEN 'md5' ELSE 'scram' END, \
+        md5(rolpassword)) END \
     FROM pg_authid WHERE oid = r.oid)";
 
 /// A query for the `parameters` of the role `r`.

@@ -35,10 +35,6 @@ pub fn read_both(
     source: &mut Connection,
     target: &mut Connection,
 ) -> Result<[Vec<ServerSetting>; 2]> {
-    let changed: Vec<String> = settings::initial()
-        .filter(|(name, _)| !name.starts_with("tcp_"))
-        .map(|(name, _)| name.to_owned())
-        .collect();
     let (of_source, of_target) = (read_files(source)?, read_files(target)?);
     let names = of_source.iter().flat_map(BTreeMap::keys);
     let custom: Vec<String> = names.filter(|name| name.contains('.')).cloned().collect();
@@ -48,7 +44,14 @@ pub fn read_both(
         is_of_host = IS_OF_HOST
     );
     let read = |server: &mut Connection, files: Files| {
-        server.select(bind!(query.clone(), changed.clone(), custom.clone(), Json(files)))
+        let changed = settings::initial(server.capabilities()).map(|(name, _)| name);
+        let changed: Vec<&str> = changed.filter(|name| !name.starts_with("tcp_")).collect();
+        server.select(bind!(
+            server.capabilities().spell(&query),
+            changed,
+            custom.clone(),
+            Json(files)
+        ))
     };
     Ok([read(source, of_source)?, read(target, of_target)?])
 }

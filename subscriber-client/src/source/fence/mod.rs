@@ -74,7 +74,7 @@ impl Fence {
     /// Takes it from any other attempt, and leaves it up or down. It is installed if it is missing.
     pub fn claim(&self, server: &mut Connection) -> Result<Claim> {
         let reply =
-            server.query("SELECT gen_random_uuid(), (to_regnamespace('pgmi') IS NULL)::text")?;
+            server.query("SELECT md5(concat(random(), clock_timestamp(), pg_backend_pid())), (to_regnamespace('pgmi') IS NULL)::text")?;
         let (attempt, lacks_schema): (String, bool) = (reply.get(0)?, reply.get(1)?);
         Fences::change(server, |fences| {
             let state = fences.find(&self.function);
@@ -143,23 +143,40 @@ impl Fence {
         if oids.is_empty() {
             return Ok(true);
         }
-        let create = "CREATE OR REPLACE TRIGGER %2$I BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %1$s EXECUTE FUNCTION %3$s";
-        self.on_each(server, &format!("SELECT unnest(ARRAY[{}]::oid[])", sql::list(oids)), create)?;
+        // A table may have the trigger already, if someone has disabled it.
+        let create = match server.capabilities().replaces_triggers {
+            true => "CREATE OR REPLACE",
+            false => "DROP TRIGGER IF EXISTS %2$I ON %1$s; CREATE",
+        };
+        let create = format!(
+            "{create} TRIGGER %2$I BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %1$s EXECUTE PROCEDURE %3$s"
+        );
+        self.on_each(server, &oids, &create)?;
         Ok(lacking(server)?.is_empty())
     }
 
     /// Runs a statement for each table, in a transaction of its own. Its `format` gets the table, the trigger and
     /// the function.
-    fn on_each(&self, server: &mut Connection, tables: &str, statement: &str) -> Result<()> {
-        let block = format!(
-            include_str!("on_each_table.sql"),
-            function = literal(self.signature()),
-            prefix = literal(TRIGGER_PREFIX),
-            tables = tables,
-            statement = literal(statement)
-        );
+    fn on_each(
+        &self,
+        server: &mut Connection,
+        tables: &[SourceOid],
+        statement: &str,
+    ) -> Result<()> {
+        let commits = server.capabilities().commits_in_blocks;
         server.execute("SET pgmi.is_fencing = on")?;
-        server.execute(&format!("DO {}", literal(block))).map(drop)
+        for tables in tables.chunks(if commits { usize::MAX } else { 1 }) {
+            let block = format!(
+                include_str!("on_each_table.sql"),
+                function = literal(self.signature()),
+                prefix = literal(TRIGGER_PREFIX),
+                tables = sql::list(tables),
+                statement = literal(statement),
+                commit = if commits { "COMMIT;" } else { "" }
+            );
+            server.execute(&format!("DO {}", literal(block)))?;
+        }
+        Ok(())
     }
 
     fn lifting(&self, fences: &Fences) -> String {
@@ -223,11 +240,11 @@ impl Fence {
             if !is_idle(&Fences::read(server)?) {
                 return Ok(());
             }
-            self.on_each(
-                server,
-                "SELECT tgrelid FROM pg_trigger WHERE tgfoid = fence",
-                "DROP TRIGGER %2$I ON %1$s",
-            )?;
+            let guarded: Vec<SourceOid> = server.column(bind!(
+                "SELECT tgrelid::int8 FROM pg_trigger WHERE tgfoid = to_regprocedure($1)",
+                self.signature()
+            ))?;
+            self.on_each(server, &guarded, "DROP TRIGGER %2$I ON %1$s")?;
             match Fences::change(server, |fences| is_idle(fences).then(|| statements.clone())) {
                 Err(error) if error.server().is_some_and(|error| !error.ends_session) => {}
                 outcome => return outcome.map(drop),

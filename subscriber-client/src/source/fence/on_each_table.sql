@@ -2,7 +2,7 @@ DECLARE
     fence oid := {function}::regprocedure;
     id oid;
 BEGIN
-    FOR id IN {tables} LOOP
+    FOREACH id IN ARRAY ARRAY[{tables}]::oid[] LOOP
         BEGIN
             SET LOCAL synchronous_commit = off;
             -- Writers do not queue behind this lock, and autovacuum gives way to it.
@@ -18,6 +18,6 @@ BEGIN
         -- A table that has been dropped prints as a number.
         EXCEPTION WHEN lock_not_available OR deadlock_detected OR insufficient_privilege OR undefined_table OR syntax_error THEN
         END;
-        COMMIT;
+        {commit}
     END LOOP;
 END

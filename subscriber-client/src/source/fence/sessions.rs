@@ -96,7 +96,7 @@ struct OpenWriter {
 impl Writers {
     pub fn read(server: &mut Connection, tables: &[SourceOid]) -> Result<Self> {
         let query = format!(
-            "WITH locks AS MATERIALIZED (TABLE pg_locks) \
+            "WITH locks AS (TABLE pg_locks) \
              SELECT id, pid, (SELECT quote_literal(gid) FROM pg_prepared_xacts JOIN locks ON transactionid = transaction \
                  WHERE virtualtransaction = id AND granted LIMIT 1) AS gid \
              FROM (SELECT DISTINCT virtualtransaction AS id, pid FROM locks WHERE database = {DATABASE_OID} \

@@ -15,7 +15,7 @@ pub const SETTING: &str = "default_transaction_read_only";
 const THIS_DATABASE: &str = "(SELECT pg_catalog.concat(system_identifier, '/', oid) \
     FROM pg_catalog.pg_control_system(), pg_catalog.pg_database WHERE datname = pg_catalog.current_database())";
 pub const FUNCTIONS: &str =
-    "pg_proc WHERE pronamespace = to_regnamespace('pgmi') AND starts_with(proname, 'fence_')";
+    "pg_proc WHERE pronamespace = to_regnamespace('pgmi') AND proname ~ '^fence_'";
 const ATTEMPTS: usize = 3;
 
 /// All fences of a database.
@@ -50,7 +50,7 @@ impl Fences {
                  FROM {FUNCTIONS} ORDER BY proname) AS all, \
              quote_ident(current_database()) AS database, {THIS_DATABASE} AS identity, {} AS digest, \
              (SELECT setting FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) AS setting \
-              WHERE datname = current_database() AND setrole = 0 AND starts_with(setting, $1)) AS setting",
+              WHERE datname = current_database() AND setrole = 0 AND strpos(setting, $1) = 1) AS setting",
             digest()
         );
         server

@@ -6,7 +6,7 @@ DECLARE
 BEGIN
     FOR own IN
         SELECT c.oid, relreplident, prrelid, prpubid, {has_virtual_column} AS has_virtual_column
-        FROM (SELECT * FROM pg_class c WHERE oid >= 16384 AND relkind IN ('r', 'p') AND {only} AND NOT {has_key} OFFSET 0) AS c,
+        FROM (SELECT oid, relkind, relpersistence, relreplident FROM pg_class c WHERE oid >= 16384 AND relkind IN ('r', 'p') AND {only} AND NOT {has_key} OFFSET 0) AS c,
             LATERAL (SELECT c.oid UNION SELECT relid FROM pg_partition_ancestors(c.oid)) AS member (id)
             JOIN pg_publication_rel ON prrelid = id JOIN pg_publication p ON p.oid = prpubid
         WHERE pubname = {name} AND relpersistence = 'p' AND CASE WHEN relkind = 'r' THEN true WHEN relreplident = 'f' THEN false ELSE NOT EXISTS (

@@ -8,6 +8,7 @@
 //! follows a table's name, goes with the table, and makes no transaction wait for another.
 
 use pgmi_core::bind;
+use pgmi_core::model::capabilities::Capabilities;
 use pgmi_core::model::error::{Result, SqlState};
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::SubscriptionOptions;
@@ -111,13 +112,17 @@ impl Publication {
     pub fn create(&self, comment: &str, is_via_root: bool, server: &mut Connection) -> Result<()> {
         let name = ident(&self.name);
         // From 18 on, a generated column in a replica identity has to be published.
-        let generated = if server.capabilities().publishes_generated_columns {
-            ", publish_generated_columns = stored"
-        } else {
-            ""
-        };
+        let generated = server
+            .capabilities()
+            .publishes_generated_columns
+            .then_some("publish_generated_columns = stored");
+        let is_via_root = is_via_root && server.capabilities().publishes_partitioned_tables;
+        let options = sql::list(
+            generated.into_iter().chain(is_via_root.then_some("publish_via_partition_root")),
+        );
+        let with = if options.is_empty() { options } else { format!("WITH ({options})") };
         let statements = format!(
-            "CREATE PUBLICATION {name} WITH (publish_via_partition_root = {is_via_root}{generated}); \
+            "CREATE PUBLICATION {name} {with}; \
              COMMENT ON PUBLICATION {name} IS {}; {}",
             literal(comment),
             self.creation_of_records()
@@ -139,6 +144,7 @@ impl Publication {
 
     /// Installs the event triggers if the role may, or brings them up to date with these options.
     pub fn watch(&self, options: &SubscriptionOptions, server: &mut Connection) -> Result<()> {
+        let capabilities = server.capabilities();
         // Without `--ddl`, a table waits until the target has it.
         let to_add =
             if options.part_of.is_some() && options.ddl { "oid = ANY (locked)" } else { "false" };
@@ -146,7 +152,7 @@ impl Publication {
             include_str!("watch.sql"),
             name = literal(&self.name),
             given_full = GIVEN_FULL,
-            unlisted = self.unlisted_query(options, to_add),
+            unlisted = self.unlisted_query(options, to_add, capabilities),
             mend = self.mending("oid = ANY (locked)").trim_end()
         );
         let function = self.function();
@@ -154,7 +160,7 @@ impl Publication {
             let name = object_name(&format!("{TRIGGER_PREFIX}_{end}"), &self.name);
             format!(
                 "IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = {}) THEN \
-                     CREATE EVENT TRIGGER {1} ON ddl_command_{end} WHEN TAG IN ({2}) EXECUTE FUNCTION pgmi.{function}(); \
+                     CREATE EVENT TRIGGER {1} ON ddl_command_{end} WHEN TAG IN ({2}) EXECUTE PROCEDURE pgmi.{function}(); \
                      ALTER EVENT TRIGGER {1} ENABLE ALWAYS; END IF;",
                 literal(&name),
                 ident(&name),
@@ -166,11 +172,11 @@ impl Publication {
              CREATE OR REPLACE FUNCTION pgmi.{function}() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER \
                  SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on SET jit = off AS {}; {} {} \
              EXCEPTION WHEN insufficient_privilege THEN END",
-            literal(body),
+            literal(capabilities.spell(&body)),
             trigger("start", &["ALTER TABLE"]),
             trigger("end", &WATCHED_TAGS)
         );
-        server.execute(&format!("DO {}", literal(install))).map(drop)
+        server.execute(&format!("DO {}", literal(capabilities.spell(&install)))).map(drop)
     }
 
     /// Adds tables by their quoted names.
@@ -191,7 +197,7 @@ impl Publication {
                 literal(timeouts.to_publish),
                 ident(&self.name),
                 sql::list(chunk.iter().map(|name| format!("ONLY {name}"))),
-                self.mending_within(&family, timeouts)
+                self.mending_within(&family, timeouts, server.capabilities())
             ))?;
         }
         Ok(())
@@ -199,19 +205,24 @@ impl Publication {
 
     /// For a role that may not have the event triggers: gives an identity to each table that has lost its own.
     pub fn mend(&self, timeouts: LockTimeouts, server: &mut Connection) -> Result<()> {
-        server.execute(&self.mending_within("true", timeouts)).map(drop)
+        server.execute(&self.mending_within("true", timeouts, server.capabilities())).map(drop)
     }
 
-    fn mending_within(&self, only: &str, timeouts: LockTimeouts) -> String {
+    fn mending_within(&self, only: &str, timeouts: LockTimeouts, server: Capabilities) -> String {
         format!(
             "SET LOCAL lock_timeout = {}; {}; DO {}",
             literal(timeouts.to_alter),
             self.creation_of_records(),
-            literal(self.mending(only))
+            literal(server.spell(&self.mending(only)))
         )
     }
 
-    fn unlisted_query(&self, options: &SubscriptionOptions, only: &str) -> String {
+    fn unlisted_query(
+        &self,
+        options: &SubscriptionOptions,
+        only: &str,
+        server: Capabilities,
+    ) -> String {
         let is_move = options.part_of.is_some();
         format!(
             include_str!("unlisted.sql"),
@@ -221,7 +232,8 @@ impl Publication {
             has_key = HAS_KEY,
             has_virtual_column = HAS_VIRTUAL_COLUMN,
             // The rows of such a table belong in other partitions on the target.
-            is_wanted_root = if is_move { HASHES_ENUM } else { "false" },
+            is_wanted_root =
+                if is_move && server.publishes_partitioned_tables { HASHES_ENUM } else { "false" },
             left_out = sql::list(options.way_back.iter().flat_map(|back| &back.left_out)),
             is_excluded = options.exclusions.has_relation("c.oid"),
             takes_extensions = is_move,
@@ -236,7 +248,7 @@ impl Publication {
         options: &SubscriptionOptions,
         server: &mut Connection,
     ) -> Result<Vec<UnpublishedTable>> {
-        server.select(&self.unlisted_query(options, "true"))
+        server.select(server.spell(&self.unlisted_query(options, "true", server.capabilities())))
     }
 
     /// Removes it if it is pgmi's, and gives tables their own replica identity back. Returns whether it was there.
@@ -256,13 +268,11 @@ impl Publication {
             return Ok(was_there);
         }
         // A table that another publication has taken in since may need FULL for that one.
-        let restore: Vec<String> = server.column(bind!(
-            format!(
-                "SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', c.oid::regclass, former) FROM ({GIVEN_FULL}) AS given \
-                 JOIN pg_class c ON c.oid = id WHERE pubname = ANY ($1) AND relreplident = 'f' AND NOT {IS_PUBLISHED}"
-            ),
-            records
-        ))?;
+        let restore = format!(
+            "SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', c.oid::regclass, former) FROM ({GIVEN_FULL}) AS given \
+             JOIN pg_class c ON c.oid = id WHERE pubname = ANY ($1) AND relreplident = 'f' AND NOT {IS_PUBLISHED}"
+        );
+        let restore: Vec<String> = server.column(server.spell(bind!(restore, records)))?;
         for statement in restore {
             match server.execute(&format!("SET LOCAL lock_timeout = '1s'; {statement}")) {
                 Err(error) if error.sqlstate() == Some(SqlState::LOCK_NOT_AVAILABLE) => log::warn!(

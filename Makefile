@@ -11,7 +11,7 @@ RELEASE := --locked --release
 BENCH := cargo run $(RELEASE) --quiet -p pgmi-bench --
 
 .NOTPARALLEL:
-.PHONY: build setup install demo bench lint test test-slow test-versions test-release fuzz package test-package
+.PHONY: build setup install demo bench bench-old-source lint test test-slow test-versions test-release fuzz package test-package
 
 build:
 	$(FOR_BUILD) scripts/build-plugin.sh
@@ -30,6 +30,12 @@ demo: build
 # It compares with pglogical and runs behind PgBouncer, as the tests do.
 bench: build
 	$(FOR_TEST) $(BENCH) --output $(TARGET_DIR)/bench $(ARGS)
+
+# From PostgreSQL 13 into 18, beside a native subscription.
+bench-old-source:
+	$(FOR_BUILD) cargo build $(RELEASE) -p pgmi
+	PG_CONFIG=$$(scripts/server.sh 13) TARGET_PG_CONFIG=$$(scripts/server.sh 18) $(MAKE) -o build bench \
+		ARGS='--scenarios catch-up,pgbench,first-copy --workloads bench_copy --larger 10 --peers native,pgoutput --no-bytes $(ARGS)'
 
 lint:
 	scripts/setup.sh lint scripts/lint.sh

@@ -30,6 +30,9 @@ pub struct Options {
     /// Rows of each generated table
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     pub rows: u64,
+    /// Also measure each generated table with this many times the rows
+    #[arg(long, value_name = "TIMES", value_parser = clap::value_parser!(u64).range(2..=1000))]
+    larger: Option<u64>,
     /// The shapes of the traffic and large-tables scenarios [default: all]
     #[arg(long, value_delimiter = ',', value_parser = traffic::names())]
     shapes: Vec<String>,
@@ -102,7 +105,17 @@ impl Options {
         let is_chosen =
             |name: &str| self.workloads.is_empty() || self.workloads.iter().any(|w| w == name);
         let chosen = GENERATED.into_iter().filter(|(name, _)| is_chosen(name));
-        Ok(chosen.map(|(name, sql)| Workload::generated(name, sql, self.rows)).collect())
+        let sizes = |(name, sql): (&str, &str)| {
+            let larger = self.larger.map(|times| {
+                Workload::generated(
+                    &format!("{name}_x{times}"),
+                    sql,
+                    self.rows.saturating_mul(times),
+                )
+            });
+            [Workload::generated(name, sql, self.rows)].into_iter().chain(larger)
+        };
+        Ok(chosen.flat_map(sizes).collect())
     }
 
     pub fn shapes(&self) -> Vec<Traffic> {

@@ -29,6 +29,12 @@ impl<'a> Case<'a> {
         for &scenario in &options.scenarios {
             let takes_part = |peer: &Peer| match peer {
                 _ if scenario == Recovery && servers.target.cluster.is_none() => false,
+                _ if !servers.has_plugin
+                    && peer.pgmi_arguments().is_some()
+                    && !peer.reads_pgoutput() =>
+                {
+                    false
+                }
                 // Native replication cannot write to a distributed table.
                 _ if options.citus
                     && (!matches!(scenario, CatchUp | FirstCopy | Update | Delete)

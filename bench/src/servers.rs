@@ -38,6 +38,8 @@ pub struct Servers {
     pub pgmi: PathBuf,
     release: Option<PathBuf>,
     pub has_pglogical: bool,
+    /// Without it, every peer that is pgmi would read pgoutput.
+    pub has_plugin: bool,
 }
 
 impl Servers {
@@ -54,7 +56,14 @@ impl Servers {
             };
             let (source, target) =
                 (own(source).context("--source")?, own(target).context("--target")?);
-            return Ok(Self { source, target, pgmi, release: None, has_pglogical: false });
+            return Ok(Self {
+                source,
+                target,
+                pgmi,
+                release: None,
+                has_pglogical: false,
+                has_plugin: true,
+            });
         }
         let installs = [Install::for_source()?, Install::for_target()?];
         let has_pglogical = options.peers().contains(&Peer::Pglogical)
@@ -88,7 +97,14 @@ impl Servers {
                 (cluster, Vec::new())
             }
         })?;
-        Ok(Self { source, target, pgmi, release: options.release.clone(), has_pglogical })
+        Ok(Self {
+            source,
+            target,
+            pgmi,
+            release: options.release.clone(),
+            has_pglogical,
+            has_plugin: installs[0].has_plugin(),
+        })
     }
 
     /// Gives the source the plugin of a peer that is pgmi, and returns its client.
@@ -261,18 +277,24 @@ impl Database {
         self.drop_subscription()?;
         let (mut admin, name) = (connect(&self.admin)?, &self.name);
         let removal = if self.can_be_dropped {
-            format!("DROP DATABASE {name} WITH (FORCE)")
+            format!("DROP DATABASE {name}")
         } else {
             self.execute("BEGIN READ WRITE; DROP EXTENSION IF EXISTS pglogical CASCADE; DROP SCHEMA public CASCADE; COMMIT")?;
             format!(
                 "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = '{name}'"
             )
         };
+        const SESSIONS: &str =
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = $1";
+        const WALSENDERS: &str =
+            "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE database = $1";
         wait_until("a database to be free", Duration::from_secs(60), || {
-            admin.execute("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE database = $1", &[name])?;
+            admin.execute(if self.can_be_dropped { SESSIONS } else { WALSENDERS }, &[name])?;
             Ok(admin.batch_execute(&removal).is_ok())
         })?;
-        self.workers.iter().try_for_each(|worker| Ok(connect(worker)?.batch_execute(&removal)?))
+        self.workers.iter().try_for_each(|worker| {
+            Ok(connect(worker)?.batch_execute(&format!("{removal} WITH (FORCE)"))?)
+        })
     }
 }
 

@@ -145,10 +145,8 @@ fn copy_schema_names_a_missing_extension_and_an_old_pg_dump() {
     )
     .wait();
     // A pg_dump in its packaged place is found even when the PATH has an older one.
-    let is_packaged = (pair.major().max(14)..=19).any(|major| std::path::Path::new(&format!("/usr/lib/postgresql/{major}/bin/pg_dump")).exists());
-    output.says(&[if is_packaged {
-        "ok       pg_dump"
-    } else {
-        "there is only pg_dump 13"
-    }]);
+    let is_packaged = (pair.major().max(14)..=19).any(|major| {
+        std::path::Path::new(&format!("/usr/lib/postgresql/{major}/bin/pg_dump")).exists()
+    });
+    output.says(&[if is_packaged { "ok       pg_dump" } else { "there is only pg_dump 13" }]);
 }

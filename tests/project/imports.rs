@@ -238,7 +238,13 @@ fn only_the_dialect_asks_for_citus_and_only_capabilities_know_a_version() {
     assert!(asking.len() > 3 && asking.iter().all(|file| file.contains("dialect")), "{asking:?}");
     let comparing = [core(), client()]
         .map(|files| {
-            files.files_with(&["major >", "major <", "server_version_num", "Capabilities::of("])
+            files.files_with(&[
+                "major >",
+                "major <",
+                "server_version_num",
+                "Capabilities::of(",
+                "Capabilities::of_release(",
+            ])
         })
         .concat();
     assert_eq!(comparing, ["model/capabilities", "pg/connection"]);

@@ -252,10 +252,14 @@ fn partitioned(statements: &str, count: u32) -> String {
 fn start_over(pair: &Pair, stop: Output) -> Output {
     let stop = stop.failed(&["rolled back to a savepoint", "resync --all"]);
     pair.source.wait_for("(SELECT NOT bool_or(active) FROM pg_replication_slots)");
-    let mut witness = pair
-        .source
-        .open("SELECT pg_copy_logical_replication_slot('s', 'witness', true, 'pgoutput')");
-    let peek = "SELECT FROM pg_logical_slot_peek_binary_changes('witness', NULL, NULL, 'proto_version', '1', 'publication_names', 'pub')";
+    let mut witness = pair.source.session();
+    let slot = match pair.via {
+        Via::Plugin => witness.value("SELECT slot_name FROM pg_copy_logical_replication_slot('s', 'witness', true, 'pgoutput')"),
+        _ => "s".to_owned(),
+    };
+    let peek = &format!(
+        "SELECT FROM pg_logical_slot_peek_binary_changes('{slot}', NULL, NULL, 'proto_version', '1', 'publication_names', 'pub')"
+    );
     assert_eq!(witness.try_rows(peek).unwrap_err().code(), Some(&SqlState::INTERNAL_ERROR));
     pair.source.sql(&stop.fixes("source"));
     pair.pgmi("resync --all").succeeded()

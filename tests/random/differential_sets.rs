@@ -216,8 +216,12 @@ fn check_seed(pair: &mut Pair, seed: u64) {
         Some("stop") => paths.push("found no row"),
         Some(_) => paths.push("hit a conflict"),
     }
-    // On a damaged target, a plan may be left with no update.
-    if policy.is_none() && !pair.is_citus() && pair.target_server.install.major >= 18 {
+    // On a damaged target, a plan may be left with no update. Values that come as text take another way.
+    if policy.is_none()
+        && !pair.is_citus()
+        && pair.target_server.install.major >= 18
+        && pair.major() >= 14
+    {
         paths.push("by ON CONFLICT");
     }
     if pair.is_citus() && seed.is_multiple_of(5) {

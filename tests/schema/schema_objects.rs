@@ -11,7 +11,12 @@ const EQUAL: &str = "the schemas are equal";
 
 fn script(database: &Db, tools: &Cluster) -> String {
     let mut command = Command::new(tools.install.bin_dir.join("pg_dump"));
-    command.args(["--schema-only", "--no-publications", "--exclude-schema=pgmi", &database.conninfo]);
+    command.args([
+        "--schema-only",
+        "--no-publications",
+        "--exclude-schema=pgmi",
+        &database.conninfo,
+    ]);
     Process::spawn(&mut command).wait().succeeded().stdout
 }
 
@@ -23,7 +28,16 @@ fn dump_of_source(pair: &Pair) -> Vec<String> {
     }
     let script = script(&pair.source, server);
     let restored = Db::create(server, "restored", "");
-    restored.sql(&script.lines().filter(|line| !line.starts_with("\\restrict ") && !line.starts_with("\\unrestrict ") || line.ends_with("';")).collect::<Vec<_>>().join("\n"));
+    restored.sql(
+        &script
+            .lines()
+            .filter(|line| {
+                !line.starts_with("\\restrict ") && !line.starts_with("\\unrestrict ")
+                    || line.ends_with("';")
+            })
+            .collect::<Vec<_>>()
+            .join("\n"),
+    );
     let lines = dump(&restored, server);
     Db::remove(server, "restored");
     lines
@@ -44,7 +58,7 @@ fn dump(database: &Db, tools: &Cluster) -> Vec<String> {
 #[track_caller]
 pub fn assert_same_dumps(pair: &Pair) {
     let mut source = dump_of_source(pair);
-let mut target = dump(&pair.target, &pair.target_server);
+    let mut target = dump(&pair.target, &pair.target_server);
     // NOT NULL has a name only from 18 on, and a partition that is created there takes its parent's.
     for line in source.iter_mut().chain(&mut target).filter(|_| pair.major() < 18) {
         if let (Some(start), Some(end)) = (line.find(" CONSTRAINT "), line.find(" NOT NULL"))
@@ -55,6 +69,11 @@ let mut target = dump(&pair.target, &pair.target_server);
     }
     if pair.major() != pair.target_server.install.major {
         for lines in [&mut source, &mut target] {
+            // From 15 on, a table's sequences become unlogged with it.
+            lines.iter_mut().for_each(|line| {
+                *line = line.replace("CREATE UNLOGGED SEQUENCE", "CREATE SEQUENCE")
+            });
+            lines.retain(|line| line.trim() != "LOGGED" && line.trim() != "UNLOGGED");
             // That is how 14 makes a database, and it is not copied.
             lines.retain(|line| line != "ALTER SCHEMA public OWNER TO postgres;");
             // From 16 on, a view of one table prints its columns without the table's name.

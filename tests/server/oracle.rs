@@ -39,6 +39,8 @@ fn dump(server: &Cluster, by: &Cluster, float_digits: &str) -> BTreeMap<(String,
             let line = line.replace(" WITH INHERIT TRUE", "").replace(", INHERIT TRUE", "");
             // Only from 16 on does every membership have a grantor.
             let line = line.replace(" GRANTED BY postgres", "");
+            // That is the word before 12.
+            let line = line.replace(" EXECUTE PROCEDURE ", " EXECUTE FUNCTION ");
             *lines.entry((database.clone(), line)).or_default() += 1;
         }
     }
@@ -51,8 +53,9 @@ impl Servers {
     pub fn assert_same_dumps(&self) {
         let newest = self.both().into_iter().max_by_key(|server| server.install.major).unwrap();
         // Only with fewer digits does a server before 12 print floats as later ones do.
-let float_digits = format!("--extra-float-digits={}", if self.pair.major() < 12 { 0 } else { 3 });
-let [old, new] = self.both().map(|server| dump(server, newest, &float_digits));
+        let float_digits =
+            format!("--extra-float-digits={}", if self.pair.major() < 12 { 0 } else { 3 });
+        let [old, new] = self.both().map(|server| dump(server, newest, &float_digits));
         let only =
             |one: &BTreeMap<(String, String), usize>, other: &BTreeMap<_, _>| -> Vec<String> {
                 let lacking = one.iter().filter(|(line, count)| other.get(*line) != Some(*count));

@@ -8,7 +8,7 @@ use crate::support::*;
 fn the_exceptions_of_a_publication_are_not_copied_until_they_end() {
     let pair = Pair::new(
         "CREATE TABLE kept (id int PRIMARY KEY); CREATE TABLE secret (id int PRIMARY KEY);
-         CREATE TABLE parts (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE part PARTITION OF parts DEFAULT",
+         CREATE TABLE parts (id int) PARTITION BY LIST (id); CREATE TABLE part PARTITION OF parts FOR VALUES IN (1, 2, 3)",
     );
     if !pair.needs(19) {
         return;
@@ -29,7 +29,8 @@ fn the_exceptions_of_a_publication_are_not_copied_until_they_end() {
     assert_eq!(counts(), [2, 0, 0]);
     let fix = pair.pgmi("cutover --fence").failed(&["public.secret", "public.part"]);
 
-    pair.source.sql(&fix.fixes("source"));
+    pair.source
+        .sql(fix.stderr.split_once("on the source, run: ").unwrap().1.lines().next().unwrap());
     pair.run("").succeeded();
     assert_eq!(counts(), [2, 2, 2]);
 

@@ -106,6 +106,8 @@ pub struct Limits {
     pub awaits_sync: bool,
     /// The same, and a pause may ask for commits past `lsn`.
     pub awaits_comparison: bool,
+    /// A copy cannot begin until this stream has ended.
+    pub needs_new_stream: bool,
 }
 
 impl Limits {
@@ -404,6 +406,10 @@ impl Applier {
             .feedback()
             .set_eager(self.limits.lsn.is_some() || self.limits.wake_at.is_some() || is_paused);
         self.early_apply.abort_if_failed();
+        if self.limits.needs_new_stream {
+            self.flush(Urgency::Now)?;
+            return Err(Exit::Outcome(ApplyOutcome::NeedsOption(StreamOption::RenewedForCopy)));
+        }
         let may_pause = !is_paused && self.limits.lsn.is_none() && self.next.is_none();
         if may_pause && self.buffer.is_due_for_new_stream(self.relations.tables()) {
             self.flush(Urgency::Now)?;

@@ -35,6 +35,8 @@ pub struct SyncSetup {
 pub(super) struct Shared {
     /// The latest snapshot's LSN. The stream has to get that far.
     pub latest_snapshot: AtomicU64,
+    /// A group sets it, and waits until the next stream has cleared it.
+    pub needs_new_stream: AtomicBool,
     /// Tables can share a constraint, through a domain or a parent.
     pub dropping_constraints: Mutex<()>,
 }

@@ -23,7 +23,7 @@ use super::row_source::Producer;
 use super::schedule::Schedule;
 use super::start::Starter;
 use super::{finish, loader};
-use crate::pg::{Connection, free_connections, give_way, joined, lock, settle_workers};
+use crate::pg::{Connection, TICK, free_connections, give_way, joined, lock, settle_workers};
 use crate::schema::mapping_for_copy;
 use crate::source::{
     HeldSnapshot, PublishedTables, ReplicationConnection, SourceInfo, SourceTable, slot,
@@ -150,7 +150,7 @@ impl Group {
             return Ok(());
         }
         to_copy.iter().for_each(|attempt| attempt.meter.set_phase(SyncPhase::Waiting));
-        let (held, measured) = match self.measure(held, &to_copy) {
+        let (held, measured) = match self.measure(held, &to_copy, &mut control) {
             Ok(found) => found,
             Err(error) => {
                 Attempt::end_all(&to_copy, &error);
@@ -198,7 +198,11 @@ impl Group {
         &self,
         held: Option<HeldSnapshot>,
         attempts: &[Arc<Attempt>],
+        control: &mut Connection,
     ) -> Result<(Arc<HeldSnapshot>, Measured)> {
+        if held.is_none() && self.source.info.may_overlook_tables(self.source.capabilities) {
+            self.renew_stream(attempts, control)?;
+        }
         let held = held.map_or_else(|| self.take_snapshot(), Ok)?;
         self.needs_slot.store(false, SeqCst);
         self.shared.latest_snapshot.fetch_max(held.snapshot.lsn.0, SeqCst);
@@ -208,6 +212,20 @@ impl Group {
         let measured = Measured::read(&oids, &self.source.published, &mut holder)?;
         drop(holder);
         Ok((Arc::new(held), measured))
+    }
+
+    /// Once the transactions that were open when a table was published have been applied, a new stream has all its changes.
+    fn renew_stream(&self, attempts: &[Arc<Attempt>], control: &mut Connection) -> Result<()> {
+        let point = self.take_snapshot()?.snapshot.lsn;
+        self.shared.latest_snapshot.fetch_max(point.0, SeqCst);
+        let are_cancelled = || attempts.iter().all(|attempt| attempt.check().is_err());
+        if !self.setup.wait_for_stream(point, control, are_cancelled)? {
+            return Ok(());
+        }
+        self.shared.needs_new_stream.store(true, SeqCst);
+        self.setup
+            .interrupt()
+            .wait_until(TICK, || Ok(!self.shared.needs_new_stream.load(SeqCst) || are_cancelled()))
     }
 
     /// It waits for the transactions that are open on the source.

@@ -105,6 +105,15 @@ impl TableSyncs {
         Lsn(self.shared.latest_snapshot.load(SeqCst))
     }
 
+    pub fn needs_new_stream(&self) -> bool {
+        self.shared.needs_new_stream.load(SeqCst)
+    }
+
+    /// Call it before anything of a stream is applied.
+    pub fn note_new_stream(&self) {
+        self.shared.needs_new_stream.store(false, SeqCst);
+    }
+
     /// Call it for each table that has just been marked as copying.
     pub fn start_over(&mut self, oid: SourceOid, is_new: bool) {
         let table = self.tables.entry(oid).or_default();

@@ -8,8 +8,8 @@ use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::sql;
 
 use crate::pg::{Connection, Interrupt, TICK};
-use crate::source::subscriptions_writing_to;
 use crate::source::fence::{Claim, Fence, OtherSessions, Writers};
+use crate::source::subscriptions_writing_to;
 use crate::telemetry::crash_point;
 
 /// How long a transaction that has written gets to commit, before its session is ended.
@@ -66,7 +66,10 @@ impl Fencing<'_> {
             log::warn!("{}", Error::stop(what, fix));
         }
         let subscriptions: Vec<String> = source.column(bind!(
-            format!("SELECT format('ALTER SUBSCRIPTION %I DISABLE;', subname) FROM {}", subscriptions_writing_to("$1")),
+            format!(
+                "SELECT format('ALTER SUBSCRIPTION %I DISABLE;', subname) FROM {}",
+                subscriptions_writing_to("$1")
+            ),
             self.reach
         ))?;
         if subscriptions.is_empty() {

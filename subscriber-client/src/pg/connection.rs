@@ -69,7 +69,8 @@ pub struct Connection {
 impl Connection {
     pub(super) fn new(raw: Raw, server: Dialer) -> Self {
         let backend_pid = raw.backend_pid();
-        let capabilities = Capabilities::of(raw.major_version());
+        let (major, minor) = raw.version();
+        let capabilities = Capabilities::of_release(major, minor);
         Self {
             raw,
             server,
@@ -236,6 +237,20 @@ impl Connection {
         let _ = self.raw.socket().map(|socket| set_socket_recv_buffer_size(socket, bytes));
     }
 
+    /// The server converts the text, in a round trip unless it is ASCII.
+    pub fn in_database_encoding(&mut self, text: &str) -> Result<Vec<u8>> {
+        if text.is_ascii() {
+            return Ok(text.into());
+        }
+        let convert =
+            "SELECT encode(convert(decode($1, 'hex'), 'UTF8', getdatabaseencoding()), 'hex')";
+        let hex: String =
+            self.query(bind!(convert, faster_hex::hex_string(text.as_bytes())))?.get(0)?;
+        let mut bytes = vec![0; hex.len() / 2];
+        faster_hex::hex_decode(hex.as_bytes(), &mut bytes).map_err(Error::unexpected)?;
+        Ok(bytes)
+    }
+
     /// Runs a command that is already in the connection's encoding.
     pub fn execute_encoded(&mut self, command: Vec<u8>) -> Result<()> {
         let command =
@@ -265,7 +280,13 @@ impl Connection {
 
     /// Sends statements, and leaves their replies to be read later.
     pub fn start(&mut self, statements: &str) -> Result<()> {
-        let statements = self.encode(statements)?;
+        let statements = match self.needs_ascii
+            && !self.capabilities.has_escapes_in_any_encoding
+            && !statements.is_ascii()
+        {
+            true => CString::new(self.in_database_encoding(statements)?).map_err(Error::fatal)?,
+            false => self.encode(statements)?,
+        };
         self.sent_bytes += statements.count_bytes();
         self.attempt(|raw| raw.send_query(&statements))?;
         self.flush()

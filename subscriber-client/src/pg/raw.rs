@@ -158,9 +158,11 @@ impl Raw {
         unsafe { owned(PQparameterStatus(self.0.as_ptr(), name.as_ptr())) }.unwrap_or_default()
     }
 
-    pub fn major_version(&self) -> i32 {
+    /// The major version and the minor one.
+    pub fn version(&self) -> (i32, i32) {
         // SAFETY: the connection is live.
-        unsafe { PQserverVersion(self.0.as_ptr()) / 10_000 }
+        let number = unsafe { PQserverVersion(self.0.as_ptr()) };
+        (number / 10_000, number % 10_000)
     }
 
     pub fn backend_pid(&self) -> i32 {

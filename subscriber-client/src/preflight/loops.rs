@@ -7,9 +7,9 @@ use pgmi_core::model::sql;
 use pgmi_core::tables::TableRecord;
 use rustc_hash::FxHashSet;
 
-use crate::source::subscriptions_writing_to;
 use crate::pg::Connection;
 use crate::source::Identity;
+use crate::source::subscriptions_writing_to;
 use crate::store::cutover::Phase;
 use crate::store::{Origin, SubscriptionLock, SubscriptionRow, tables};
 
@@ -56,7 +56,10 @@ pub fn check_no_loop(
     }
     let publications: Vec<String> = target.column("SELECT pubname FROM pg_publication")?;
     let native: Vec<String> = source.column(bind!(
-        format!("SELECT subname FROM {} AND subslotname = ANY ($1) AND subpublications && $2", subscriptions_writing_to("$3")),
+        format!(
+            "SELECT subname FROM {} AND subslotname = ANY ($1) AND subpublications && $2",
+            subscriptions_writing_to("$3")
+        ),
         slots,
         publications,
         on_source.into_iter().map(SourceOid).collect::<Vec<SourceOid>>()

@@ -158,6 +158,11 @@ impl SourceInfo {
         self.new_plugin.or(of_slot).unwrap_or(Plugin::Pgoutput)
     }
 
+    /// As `Capabilities::may_overlook_published_tables`. pgmi's own plugin does not have that fault.
+    pub fn may_overlook_tables(&self, source: Capabilities) -> bool {
+        source.may_overlook_published_tables && self.plugin() == Plugin::Pgoutput
+    }
+
     /// The process that is reading the slot.
     pub fn slot_reader(&self) -> Option<i32> {
         self.slot.as_ref()?.active_pid

@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::description::SourceTable;
 use super::published_tables::PublishedTables;
-use super::publishing::{HAS_VIRTUAL_COLUMN, Needs};
+use super::publishing::{HAS_VIRTUAL_COLUMN, Needs, statement_to_add};
 use super::replica_identity::HAS_KEY;
 use crate::pg::Connection;
 
@@ -144,8 +144,7 @@ impl Leftovers {
             add(LeftBehind::Unlogged, "the rows of unlogged table(s)", unlogged, fix);
         }
         if let Some(publication) = publications.first().filter(|_| !unpublished.is_empty()) {
-            let publish =
-                format!("ALTER PUBLICATION {publication} ADD TABLE {};", sql::list(&unpublished));
+            let publish = statement_to_add(publication, &unpublished, source)?;
             let fix = Needs::of(unpublished.iter().copied(), source)?.fix(
                 &publications[..1],
                 &publish,

@@ -55,7 +55,8 @@ impl Pgoutput {
         let encoding = catalog.connection.database_encoding();
         let capabilities = catalog.connection.capabilities();
         let form = request.form(capabilities);
-        let command = catalog.in_database_encoding(&request.pgoutput_command(capabilities))?;
+        let command =
+            catalog.connection.in_database_encoding(&request.pgoutput_command(capabilities))?;
         replication
             .connection
             .execute(&format!("SET client_encoding = {}", sql::literal(&encoding)))?;
@@ -160,17 +161,6 @@ fn catalog_types() -> Query<'static> {
 }
 
 impl TypeCatalog {
-    fn in_database_encoding(&mut self, text: &str) -> Result<Vec<u8>> {
-        if text.is_ascii() {
-            return Ok(text.into());
-        }
-        self.connection.column(bind!(
-            "SELECT get_byte(bytes, at) FROM convert_to($1, getdatabaseencoding()) AS bytes, \
-             generate_series(0, length(bytes) - 1) AS at ORDER BY at",
-            text
-        ))
-    }
-
     /// `wanted` selects OIDs and modifiers.
     fn read_types(&mut self, wanted: &Query) -> Result<()> {
         let select = |columns: &str| Query {

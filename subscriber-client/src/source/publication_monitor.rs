@@ -18,7 +18,7 @@ use super::ddl_counter::DdlCounter;
 use super::description::SourceTable;
 use super::info::{IS_INVALID, TAKES_ANY_STANDBY, WAL_END, mark, standby_refusal};
 use super::published_tables::{PublishedTables, schema_memberships};
-use super::publishing::Needs;
+use super::publishing::{Needs, statement_to_add};
 use super::retention::SlotUse;
 use crate::pg::{Connection, Every, Interrupt, Task, lock};
 use crate::telemetry::{Metrics, Moment, SourceReading};
@@ -160,7 +160,7 @@ impl PublicationMonitor {
         let publications = published.arguments();
         let source = &mut lock(&self.source);
         let statement = match publications.first().filter(|_| !found.is_unlogged) {
-            Some(publication) => format!("ALTER PUBLICATION {publication} ADD TABLE {name};"),
+            Some(publication) => statement_to_add(publication, &[name], source)?,
             None => {
                 let tables = found.unlogged_referenced.iter().cloned().chain([name.to_string()]);
                 sql::join(tables.map(|table| format!("ALTER TABLE {table} SET LOGGED;")), " ")

@@ -131,3 +131,22 @@ impl Needs {
         self.fix(&[], &format!("CREATE PUBLICATION {publication} FOR ALL TABLES{option};"), source)
     }
 }
+
+/// The statement that makes a publication send these tables. `publication` is its quoted name.
+pub fn statement_to_add(
+    publication: &str,
+    tables: &[&TableName],
+    source: &mut Connection,
+) -> Result<String> {
+    let add = format!("ALTER PUBLICATION {publication} ADD TABLE {};", sql::list(tables));
+    if !source.capabilities().has_publication_exceptions {
+        return Ok(add);
+    }
+    // A publication of all tables takes no more tables. It can only get a shorter list of exceptions.
+    let without_exceptions = "SELECT concat('ALTER PUBLICATION ', $1::text, ' SET ALL TABLES', ( \
+        SELECT ' EXCEPT (TABLE ' || string_agg('ONLY ' || prrelid::regclass, ', ') || ')' FROM pg_publication_rel WHERE prpubid = p.oid \
+        AND prrelid NOT IN (SELECT coalesce(pg_partition_root(id), id) FROM unnest($2::text[]::regclass[]) AS id)), \
+        CASE WHEN puballsequences THEN ', ALL SEQUENCES' END, ';') FROM pg_publication p WHERE puballtables AND quote_ident(pubname) = $1";
+    let names: Vec<String> = tables.iter().map(|name| name.quoted()).collect();
+    Ok(source.column(bind!(without_exceptions, publication, names))?.pop().unwrap_or(add))
+}

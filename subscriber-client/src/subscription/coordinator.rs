@@ -269,6 +269,7 @@ impl<'a> Coordinator<'a> {
     }
 
     fn take_turns(&mut self, request: &StreamRequest) -> Result<AttemptEnd> {
+        self.syncs.note_new_stream();
         let mut start_line =
             Some(format!("streaming from {} with slot {}", request.start, request.slot));
         loop {
@@ -376,6 +377,7 @@ impl<'a> Coordinator<'a> {
             wake_at: self.tracking.pending_lsn(),
             awaits_sync: awaits_sync || snapshot.is_some(),
             awaits_comparison: self.comparisons.are_pending(tables),
+            needs_new_stream: self.syncs.needs_new_stream(),
         }
     }
 

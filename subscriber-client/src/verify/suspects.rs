@@ -16,7 +16,7 @@ use super::pause::Waiter;
 use super::point::ConsistentPoint;
 use crate::pg::{Connection, Endpoints, Interrupt, TICK, Task};
 use crate::schema::{find_mapping, mapping_for_copy};
-use crate::source::{PublishedTables, RowFilters};
+use crate::source::{PublishedTables, RowFilters, SourceInfo};
 use crate::store::SubscriptionRow;
 use crate::target::Catalog;
 use crate::verify;
@@ -62,11 +62,21 @@ pub fn compare_in_background(
         let mut results = Vec::new();
         let mut left = Vec::new();
         let mut source = endpoints.source.connect()?;
+        let may_overlook = SourceInfo::read(&mut source, &endpoints.slot)?
+            .may_overlook_tables(source.capabilities());
         for record in suspects {
+            let was_out = record.state().possible_gap() == Some(Gap::PublicationChanged)
+                && record.state().copy_lsn().is_some();
             if was_only_vacuumed(&record, checked_xid, &mut source)? {
                 results.extend(result_for(&record, Comparison::Vacuumed));
             } else if !record.source.publishes_all_actions() {
                 results.extend(not_comparable(&record, "it may differ on purpose".into()));
+            } else if was_out && may_overlook {
+                // A copy begins a new stream first.
+                results.extend(not_comparable(
+                    &record,
+                    "this release of PostgreSQL may go on leaving its changes out".into(),
+                ));
             } else {
                 left.push(record);
             }

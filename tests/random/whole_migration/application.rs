@@ -8,7 +8,8 @@ pub const SCHEMA: &str = "CREATE TYPE kind AS ENUM ('debit', 'credit');
     CREATE TABLE counters (id int PRIMARY KEY, n int8); CREATE TABLE log (n int, note text); ALTER TABLE log REPLICA IDENTITY FULL;
     CREATE TABLE ledger (id int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY, account int REFERENCES accounts, kind kind); CREATE INDEX ON ledger (account);
     CREATE TABLE events (id bigserial, day int, PRIMARY KEY (day, id)) PARTITION BY LIST (day); -- from 11
-    CREATE TABLE events (id bigserial, day int) PARTITION BY LIST (day); -- before 11 CREATE TABLE events_0 PARTITION OF events FOR VALUES IN (0);
+    CREATE TABLE events (id bigserial, day int) PARTITION BY LIST (day); -- before 11
+    CREATE TABLE events_0 PARTITION OF events FOR VALUES IN (0);
     CREATE TABLE bulk (id bigserial PRIMARY KEY, hash text); CREATE TABLE documents (id int PRIMARY KEY, title text, body text);
     ALTER TABLE documents ALTER body SET STORAGE EXTERNAL;
     CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM accounts;

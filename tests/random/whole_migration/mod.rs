@@ -165,6 +165,9 @@ impl Migration {
 
     fn repair(&mut self) {
         self.settle();
+        // Beside a row of another writer's, a table that has to be copied again would stop the client.
+        wait("the comparisons", || !self.spawn("status", None).wait().mentions("not yet compared"));
+        self.settle();
         self.stop_commands();
         dba::insist(
             &self.pair.target,

@@ -22,6 +22,9 @@ const NEWER_SETTINGS: [(&str, i32); 4] = [
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Capabilities {
     major: MajorVersion,
+    /// If a table is published while a transaction that has written to it is open, pgoutput can leave out all its later
+    /// changes until the stream ends. The minor releases of May 2025 have mended that.
+    pub may_overlook_published_tables: bool,
     /// The stream has TRUNCATE.
     pub sends_truncate: bool,
     /// pgmi's event triggers can run there.
@@ -37,6 +40,8 @@ pub struct Capabilities {
 
     /// A partitioned table can be in a publication, and can send its partitions' rows as its own.
     pub publishes_partitioned_tables: bool,
+    /// A Unicode escape works in a database of any encoding.
+    pub has_escapes_in_any_encoding: bool,
 
     pub can_be_target: bool,
     /// `pgmi_output` can be built for it. No pgrx for this version of Rust knows 19.
@@ -91,8 +96,17 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    /// Those of the latest minor release.
     pub fn of(major: i32) -> Self {
+        Self::of_release(major, i32::MAX)
+    }
+
+    pub fn of_release(major: i32, minor: i32) -> Self {
         Self {
+            may_overlook_published_tables: matches!(
+                (major, minor),
+                (..14, _) | (14, ..18) | (15, ..13) | (16, ..9) | (17, ..5)
+            ),
             major: MajorVersion(major),
             sends_truncate: major >= 11,
             captures_ddl: major >= 11,
@@ -103,6 +117,7 @@ impl Capabilities {
             copies_slots: major >= 12,
 
             publishes_partitioned_tables: major >= 13,
+            has_escapes_in_any_encoding: major >= 13,
 
             can_be_target: major >= OLDEST_TARGET,
             has_plugin: (14..=18).contains(&major),

@@ -19,7 +19,7 @@ const SPELLINGS: &[Spelling] = &[
         "(SELECT 0 AS pid, 0 AS bytes_processed WHERE false) AS progress",
     ),
     (14, "pg_stat_wal", "(SELECT 0 AS wal_bytes, NULL::timestamptz AS stats_reset) AS wal"),
-(14, "prosqlbody", "NULL"),
+    (14, "prosqlbody", "NULL"),
     (14, "rngmultitypid", "NULL::oid"),
     (14, "typsubscript = 'array_subscript_handler'::regproc", "(typelem <> 0 AND typlen = -1)"),
     // The statement's start is the earliest time at which its wait may have begun.
@@ -37,7 +37,7 @@ const SPELLINGS: &[Spelling] = &[
     ),
     (13, "stxstattarget", "(-1)"),
     // Before 13, the trigger that a partition inherits counts as internal.
-    (13, "tgparentid", "0::oid"),
+    (13, "tgparentid", "tgisinternal::int"),
     (12, "AS MATERIALIZED", "AS"),
     (12, "attgenerated", "''::\"char\""),
     (12, "collisdeterministic", "true"),

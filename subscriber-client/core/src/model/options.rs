@@ -286,6 +286,8 @@ pub enum StreamOption {
     PastLimit,
     /// A new stream with the same options frees what this one remembers of tables that are gone.
     Renewed,
+    /// The same, so that the source forgets which tables it has taken for unpublished.
+    RenewedForCopy,
 }
 
 impl StreamOptions {
@@ -297,7 +299,7 @@ impl StreamOptions {
             StreamOption::WholeUntil(lsn) | StreamOption::WholeAfterFailure(lsn, _) => {
                 self.whole_until = Some(lsn)
             }
-            StreamOption::PastLimit | StreamOption::Renewed => {}
+            StreamOption::PastLimit | StreamOption::Renewed | StreamOption::RenewedForCopy => {}
         }
     }
 }
@@ -323,7 +325,8 @@ impl fmt::Display for StreamOption {
                 )
             }
             Self::PastLimit => f.write_str("the stream's options change here"),
-            Self::Renewed => {
+            Self::RenewedForCopy => f.write_str("this release of PostgreSQL may overlook a table that was published during a stream"),
+Self::Renewed => {
                 f.write_str("many of the tables that the stream has described are gone or altered")
             }
         }

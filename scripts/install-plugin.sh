@@ -3,6 +3,11 @@
 set -euo pipefail
 source scripts/common.sh
 
+if [[ ! -f $(plugin_of "$PG_CONFIG") ]]; then
+  echo "There is no pgmi_output for PostgreSQL $(major_of "$PG_CONFIG") to install; such a source needs only the client" >&2
+  exit 1
+fi
+
 root=${1:-}
 if [[ -z $root && ! -x $(installed_dir --bindir)/postgres ]]; then
   root=${PGMI_UNPACKED:-}

@@ -87,8 +87,8 @@ impl Run<'_> {
             let mut expected = None;
             for mut subscriber in subscribers {
                 announce(subscriber.peer);
-                if is_copy {
-                    source.execute(match subscriber.peer.reads_pgoutput() {
+                if is_copy && subscriber.peer.pgmi_arguments().is_some() {
+source.execute(match subscriber.peer.reads_pgoutput() {
                         true => "DROP EXTENSION IF EXISTS pgmi_output",
                         false => "CREATE EXTENSION IF NOT EXISTS pgmi_output",
                     })?;

@@ -35,7 +35,7 @@ fn the_exceptions_of_a_publication_are_not_copied_until_they_end() {
     assert_eq!(counts(), [2, 2, 2]);
 
     // No client sees this exception while it lasts.
-    pair.source.sql("ALTER PUBLICATION pub SET ALL TABLES EXCEPT (TABLE kept)");
+    pair.source.each("ALTER PUBLICATION pub SET ALL TABLES EXCEPT (TABLE kept)\nSELECT pg_stat_force_next_flush()");
     insert(3);
     pair.source.sql("ALTER PUBLICATION pub SET ALL TABLES");
     pair.run("").succeeded();

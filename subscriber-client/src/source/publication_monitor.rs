@@ -17,7 +17,7 @@ use pgmi_wire::Lsn;
 use super::ddl_counter::DdlCounter;
 use super::description::SourceTable;
 use super::info::{IS_INVALID, TAKES_ANY_STANDBY, WAL_END, mark, standby_refusal};
-use super::published_tables::{PublishedTables, schema_memberships};
+use super::published_tables::{PublishedTables, exception_count, schema_memberships};
 use super::publishing::{Needs, statement_to_add};
 use super::retention::SlotUse;
 use crate::pg::{Connection, Every, Interrupt, Task, lock};
@@ -206,12 +206,13 @@ impl PublicationMonitor {
         // This digest is cheap, and changes with any table. Only then are the published ones compared.
         let capabilities = lock(&self.source).capabilities();
         let schemas = schema_memberships(capabilities);
+        let exceptions = exception_count(capabilities);
         lock(&self.source).execute(&capabilities.spell(&format!(
             "PREPARE poll AS SELECT {WAL_END}, \
              (extract(epoch FROM clock_timestamp() - '2000-01-01 00:00+00') * 1e6)::int8, \
              (SELECT sum(hashtextextended(fact, 0)) FROM ( \
                 SELECT concat(oid, ' ', xmin) FROM pg_publication UNION ALL \
-                SELECT oid::text FROM pg_publication_rel UNION ALL \
+                SELECT oid::text FROM pg_publication_rel UNION ALL SELECT {exceptions}::text UNION ALL \
                 SELECT oid::text FROM {schemas} s UNION ALL \
                 SELECT concat(oid, nspname) FROM pg_namespace UNION ALL \
                 SELECT concat(inhrelid, ' ', xmin) FROM pg_inherits UNION ALL \

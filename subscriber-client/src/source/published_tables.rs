@@ -272,6 +272,7 @@ impl PublishedTables {
             },
             state_schema = sql::literal(STATE_SCHEMA),
             state_tables = sql::text_array(STATE_TABLES),
+            exception_count = exception_count(source),
             is_exception = if source.has_publication_exceptions { "prexcept" } else { "false" },
             hashes_enum = if self.enum_hash_via_root && source.publishes_partitioned_tables {
                 HASHES_ENUM
@@ -287,5 +288,13 @@ pub(super) fn schema_memberships(source: Capabilities) -> &'static str {
     match source.has_publication_filters {
         true => "pg_publication_namespace",
         _ => "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)",
+    }
+}
+
+/// An expression for `Membership::exception_count`.
+pub(super) fn exception_count(source: Capabilities) -> &'static str {
+    match source.has_publication_exceptions {
+        true => "pg_stat_get_tuples_inserted('pg_publication_rel'::regclass)",
+        false => "NULL::int8",
     }
 }

@@ -24,7 +24,8 @@ WITH RECURSIVE publication AS MATERIALIZED (
             'version', concat(p.version, CASE WHEN kind = 'schema ' THEN (
                 SELECT ' ' || min(xmin::text) FROM pg_depend
                 WHERE classid = 'pg_class'::regclass AND objid = ancestor AND refclassid = 'pg_namespace'::regclass) END),
-            'is_filtered', filter IS NOT NULL,
+            'exception_count', CASE WHEN kind = 'all ' THEN {exception_count} END,
+        'is_filtered', filter IS NOT NULL,
             'is_own', ancestor = relid, 'is_whole', kind <> 'table ', 'via_root', pubviaroot, 'is_routing', is_routing,
             'actions', actions, 'stored_generated', stored_generated, 'column_list', column_list,
             'filter', CASE WHEN filter IS NOT NULL THEN json_build_object(

@@ -90,6 +90,10 @@ pub struct Membership {
     pub version: String,
     pub actions: String,
     pub is_filtered: bool,
+    /// For a publication of all tables that can have exceptions, the count of the rows ever added to `pg_publication_rel`.
+    /// An exception that has ended leaves no other trace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exception_count: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -176,6 +180,12 @@ impl Fingerprint {
         let is_covered =
             |action: char| kept.iter().any(|own| !own.is_filtered && own.actions.contains(action));
         kept.len() == self.memberships.len() || self.actions.chars().all(is_covered)
+    }
+
+    /// Whether a publication may have had an exception for it since `earlier`.
+    pub fn may_have_been_excepted_since(&self, earlier: &Self) -> bool {
+        let count = |table: &Self| table.memberships.iter().find_map(|own| own.exception_count);
+        count(self).zip(count(earlier)).is_some_and(|(now, then)| now != then)
     }
 
     /// Whether the same rows and columns are published as at `earlier`.

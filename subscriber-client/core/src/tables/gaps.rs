@@ -93,7 +93,9 @@ fn possible_gap(
     // From here on such a table differs on purpose.
     let has_only_fewer_actions =
         source.actions.len() < before.actions.len() && rows_of(source) == rows_of(before);
-    if !source.stayed_published_since(before) && !has_only_fewer_actions {
+    if !source.stayed_published_since(before) && !has_only_fewer_actions
+        || source.may_have_been_excepted_since(before)
+    {
         return Some(Gap::PublicationChanged);
     }
     // Under --ddl the target has lost the same partitions. One that gets no deletes is meant to keep their rows.

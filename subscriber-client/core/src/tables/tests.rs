@@ -37,6 +37,7 @@ fn membership(row: &str) -> Membership {
         version: "5".into(),
         actions: "iudt".into(),
         is_filtered: false,
+        exception_count: None,
     }
 }
 

@@ -11,7 +11,7 @@ RELEASE := --locked --release
 BENCH := cargo run $(RELEASE) --quiet -p pgmi-bench --
 
 .NOTPARALLEL:
-.PHONY: build setup install demo bench bench-old-source lint test test-slow test-versions test-release fuzz package test-package
+.PHONY: build setup install demo bench bench-old-source reference lint test test-slow test-versions test-release fuzz package test-package
 
 build:
 	$(FOR_BUILD) scripts/build-plugin.sh
@@ -32,10 +32,16 @@ bench: build
 	$(FOR_TEST) $(BENCH) --output $(TARGET_DIR)/bench $(ARGS)
 
 # From PostgreSQL 13 into 18, beside a native subscription.
+OLD_SOURCE := --workloads bench_copy --peers native,pgoutput --no-bytes $(ARGS)
 bench-old-source:
 	$(FOR_BUILD) cargo build $(RELEASE) -p pgmi
-	PG_CONFIG=$$(scripts/server.sh 13) TARGET_PG_CONFIG=$$(scripts/server.sh 18) $(MAKE) -o build bench \
-		ARGS='--scenarios catch-up,pgbench,first-copy --workloads bench_copy --larger 10 --peers native,pgoutput --no-bytes $(ARGS)'
+	export PG_CONFIG=$$(scripts/server.sh 13) TARGET_PG_CONFIG=$$(scripts/server.sh 18); \
+		$(FOR_TEST) $(BENCH) --scenarios catch-up,pgbench $(OLD_SOURCE) && \
+		$(FOR_TEST) $(BENCH) --scenarios first-copy --larger 10 $(OLD_SOURCE)
+
+reference:
+	$(FOR_BUILD) cargo build $(RELEASE) -p pgmi
+	scripts/reference.sh $(TARGET_DIR)/release/pgmi >docs/commands.md
 
 lint:
 	scripts/setup.sh lint scripts/lint.sh
@@ -55,10 +61,10 @@ RELEASES ?= 5877b69 59ca936
 test-release:
 	$(FOR_TEST) scripts/test-release.sh $(RELEASES)
 
-FUZZ_SECONDS ?= 1200
-FUZZ_TARGETS ?= decode pgoutput
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= decode pgoutput statements archive relay
 fuzz:
-	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+	$(FOR_BUILD) scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 package: build
 	$(FOR_BUILD) scripts/package.sh

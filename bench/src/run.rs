@@ -88,7 +88,7 @@ impl Run<'_> {
             for mut subscriber in subscribers {
                 announce(subscriber.peer);
                 if is_copy && subscriber.peer.pgmi_arguments().is_some() {
-source.execute(match subscriber.peer.reads_pgoutput() {
+                    source.execute(match subscriber.peer.reads_pgoutput() {
                         true => "DROP EXTENSION IF EXISTS pgmi_output",
                         false => "CREATE EXTENSION IF NOT EXISTS pgmi_output",
                     })?;

@@ -9,6 +9,8 @@ mod cli;
 mod copy;
 mod cutover;
 mod ddl;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod pg;
 mod preflight;
 mod relay;

@@ -131,7 +131,7 @@ fn rows_that_break_a_unique_index_leave_the_table_empty_with_its_indexes() {
         with_target("ALTER TABLE t ADD PRIMARY KEY (n); CREATE UNIQUE INDEX strict ON t (a)");
     pair.source.sql("INSERT INTO t VALUES (0, 1, 0)");
     let before = schema(&pair);
-    pair.run("").failed(&["cannot copy public.t", "\"strict\"", "23505", "drop that index"]);
+    pair.run("").failed(&["cannot copy public.t", "\"strict\"", "23505", "change that index"]);
     assert_eq!((schema(&pair), pair.target.count("t")), (before, 0));
     pair.target.sql("DROP INDEX strict");
     pair.run("").succeeded();

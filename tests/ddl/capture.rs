@@ -157,7 +157,7 @@ fn a_statement_whose_text_is_in_doubt_is_a_stop() {
     );
     pair.source.sql("SELECT f(); INSERT INTO made VALUES (1)");
     let stop =
-        pair.run(FLAGS).failed(&["CREATE TABLE on public.made", "cannot be told for certain"]);
+        pair.run(FLAGS).failed(&["CREATE TABLE on public.made", "cannot tell which statement"]);
     pair.target.sql("CREATE TABLE made (n int)");
     pair.pgmi(skip_of(&stop)).succeeded();
     pair.run(FLAGS).succeeded();

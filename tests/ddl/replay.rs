@@ -297,3 +297,19 @@ fn names_in_another_encoding_arrive() {
     pair.run(FLAGS).succeeded();
     assert_eq!(pair.target.rows("TABLE café"), ["ç|è"]);
 }
+
+#[test]
+fn the_owner_of_the_database_creates_a_table_during_the_first_copy() {
+    let pair = Pair::new("CREATE ROLE app");
+    if !pair.needs(15) {
+        return;
+    }
+    pair.source.sql("ALTER DATABASE postgres OWNER TO app; CREATE TABLE big AS SELECT generate_series(1, 100) AS n");
+    pair.publish_as("FOR ALL TABLES");
+    let arguments = format!("run --publication pub {FLAGS}");
+    assert_eq!(pair.failing("before-commit-chunk=return", &arguments).wait().code, None);
+    // Only as the database's owner may it create anything in the schema public.
+    pair.source.sql("SET ROLE app; CREATE TABLE made AS SELECT 1 AS n");
+    pair.run(FLAGS).succeeded();
+    pair.assert_equal();
+}

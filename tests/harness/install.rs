@@ -119,6 +119,7 @@ fn add_extension(dir: &Path) -> Result<()> {
     for (name, text) in [
         ("pgmi_output--0.1.0.sql", include_str!("../../sql/pgmi_output--0.1.0.sql")),
         ("pgmi_output--0.1.0--0.2.0.sql", include_str!("../../sql/pgmi_output--0.1.0--0.2.0.sql")),
+        ("pgmi_output--0.2.0--0.3.0.sql", include_str!("../../sql/pgmi_output--0.2.0--0.3.0.sql")),
         ("pgmi_output.control", include_str!("../../pgmi_output.control")),
     ] {
         let path = dir.join(name);

@@ -52,7 +52,8 @@ fn a_missing_publication_table_or_column_comes_with_the_statement_that_makes_it(
     pair.target.sql("ALTER TABLE t DROP v");
     pair.target.sql(&both_fail(&pair, &["public.t has no column v"]).fixes("target"));
     pair.target.sql("INSERT INTO t VALUES (1)");
-    pair.target.sql(&both_fail(&pair, &["did not put there"]).fixes("target"));
+    assert!(!both_fail(&pair, &["did not put there", "--no-copy"]).mentions("TRUNCATE"));
+    pair.target.sql("DELETE FROM t");
     assert_eq!(pair.source.count("pg_replication_slots"), 0);
     pair.target.sql("ALTER TABLE t ALTER id TYPE int2, ADD needed int NOT NULL");
     pair.target.sql(

@@ -75,7 +75,9 @@ impl Crate {
             let mut module: Vec<String> =
                 relative.iter().map(|part| part.to_str().unwrap().to_owned()).collect();
             module.pop_if(|last| last == "mod");
-            if !["lib", "main", "tests", "fixtures"].contains(&module.last().unwrap().as_str()) {
+            if !["lib", "main", "fuzzing", "tests", "fixtures"]
+                .contains(&module.last().unwrap().as_str())
+            {
                 let text = fs::read_to_string(&file).unwrap();
                 let code = text
                     .split("#[cfg(test)]\nmod tests {")

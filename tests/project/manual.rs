@@ -1,13 +1,15 @@
-//! The reference names all that the program has, and the manual's links lead somewhere.
+//! The reference names all that the program has, its messages are real, and the manual's links lead somewhere.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
+use pgmi_harness::target_dir;
 use serde_json::Value;
 
 use crate::support::*;
 
-fn root() -> &'static Path {
+pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
@@ -23,19 +25,41 @@ fn assert_named<'a>(page: &str, names: impl Iterator<Item = &'a str>) {
     assert!(!named.is_empty() && missing.is_empty(), "{page} lacks {missing:?}");
 }
 
+pub fn page(path: &str) -> String {
+    fs::read_to_string(root().join(path)).unwrap()
+}
+
 #[test]
-fn every_command_flag_and_variable_is_in_the_reference() {
-    let pair = Pair::new("");
-    let mut help = pair.pgmi("--help").succeeded().stdout;
-    let list = help.split_once("Commands:\n").unwrap().1.split_once("\n\n").unwrap().0.to_owned();
-    let commands = list.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
-    for command in commands.filter(|command| !["", "help"].contains(command)) {
-        assert_named("commands.md", [command].into_iter());
-        help += &pair.pgmi(&format!("{command} --help")).succeeded().stdout;
+fn the_reference_of_the_commands_is_their_help() {
+    let mut script = Command::new(root().join("scripts/reference.sh"));
+    let made =
+        Process::spawn(script.arg(target_dir().join("release/pgmi"))).wait().succeeded().stdout;
+    assert!(made.contains("## pgmi cutover") && made.contains("--max-pause"));
+    assert!(
+        made == page("docs/commands.md"),
+        "docs/commands.md is out of date; run make reference"
+    );
+}
+
+/// All of the client's code, with each string on one line.
+fn code_in(dir: &Path) -> String {
+    let of_entry = |path: PathBuf| match path.is_dir() {
+        true => code_in(&path),
+        false => fs::read_to_string(path).unwrap().split("\\\n").map(str::trim_start).collect(),
+    };
+    fs::read_dir(dir).unwrap().map(|entry| of_entry(entry.unwrap().path())).collect()
+}
+
+#[test]
+fn troubleshooting_has_real_messages_in_alphabetical_order() {
+    let (code, text) =
+        (code_in(&root().join("subscriber-client")), page("docs/troubleshooting.md"));
+    let messages: Vec<&str> = text.lines().filter_map(|line| line.strip_prefix("## ")).collect();
+    assert!(messages.len() > 10 && messages.is_sorted_by_key(|message| message.to_lowercase()));
+    for part in messages.iter().flat_map(|message| message.split('…')) {
+        let words = part.trim_matches([' ', ':', ',']);
+        assert!(code.contains(words), "no message has {words:?}");
     }
-    let flags = help.lines().filter_map(|line| words(line.strip_prefix("      ")?).next());
-    assert_named("commands.md", flags.filter(|word| word.starts_with("--")));
-    assert_named("commands.md", words(&help).filter(|word| word.starts_with("PGMI_")));
 }
 
 #[test]
@@ -48,12 +72,12 @@ fn every_status_field_and_metric_is_in_the_reference() {
     let status: Value =
         serde_json::from_str(&pair.pgmi("status --json").succeeded().stdout).unwrap();
     for object in [&status, &status["tables"][0], &status["tables"][0]["sync"]] {
-        assert_named("operations.md", object.as_object().unwrap().keys().map(String::as_str));
+        assert_named("status.md", object.as_object().unwrap().keys().map(String::as_str));
     }
     let metrics = client.http("/metrics");
     assert!(metrics.contains("pgmi_sync_phase{"), "{metrics}");
     let names = metrics.lines().filter_map(|line| words(line.strip_prefix("pgmi_")?).next());
-    assert_named("operations.md", names);
+    assert_named("status.md", names);
 }
 
 /// As GitHub makes it.

@@ -6,4 +6,4 @@ mod differential_ddl;
 mod differential_sets;
 mod differential_target;
 mod faults;
-mod whole_migration;
+pub mod whole_migration;

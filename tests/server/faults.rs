@@ -1,15 +1,23 @@
-//! The move of a whole server and its rollback, with kills and crashes at random moments.
+//! Every feature together: the move of a whole server under writes and DDL, its cutover and its rollback, with kills,
+//! crashes and cuts at random moments.
+//!
+//! `PGMI_FAULTS` sets how many faults there are, and `PGMI_FIRST_SEED` which. `PGMI_PG_CONFIGS` lists the servers
+//! that versions are drawn from.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pgmi_harness::Link;
 use rand::prelude::*;
 
+use super::draw::{Features, draw};
 use super::rig::Servers;
-use super::whole::{Application, DATABASES, three_databases};
+use super::whole::{Application, DATABASES};
 use crate::support::*;
 
-const MIGRATE: &str = "migrate --all-databases";
+const FAULTS_PER_SEED: u64 = 20;
+const FAULTS_PER_CUTOVER: u64 = 3;
 const CUTOVER_POINTS: [&str; 9] = [
     "preparing",
     "reverse-slot",
@@ -23,12 +31,29 @@ const CUTOVER_POINTS: [&str; 9] = [
 ];
 
 struct Trial {
-    servers: Servers,
-    random: StdRng,
+    /// It ends before the servers.
     client: Option<Process>,
+    links: [Link; 2],
+    servers: Servers,
+    features: Features,
+    random: StdRng,
+    fast_paths: BTreeSet<&'static str>,
 }
 
 impl Trial {
+    fn take_client(&mut self) -> Process {
+        let client = self.client.take().unwrap();
+        let log = client.log();
+        assert!(!log.contains("panicked"), "{log}");
+        // A database that has stopped is tried again, which could hide a stop that no fault explains.
+        assert_eq!(
+            log.split_once("The other databases go on").map(|(before, _)| &before
+                [before.floor_char_boundary(before.len().saturating_sub(1500))..]),
+            None
+        );
+        self.fast_paths.extend(FAST_PATHS.iter().filter(|words| log.contains(**words)));
+        client
+    }
     fn pause(&mut self, most_milliseconds: u64) {
         std::thread::sleep(Duration::from_millis(self.random.random_range(10..most_milliseconds)));
     }
@@ -42,18 +67,22 @@ impl Trial {
     }
 
     fn cause_fault(&mut self) {
-        self.pause(1200);
-        if let Some(client) = self.client.take_if(|client| !client.is_running()) {
-            client.wait().succeeded();
-        }
-        match self.random.random_range(0..4) {
+        self.pause(1800);
+        let mut client = self.take_client();
+        assert!(client.is_running(), "{}", client.output());
+        match self.random.random_range(0..7) {
             side @ 0..2 => self.crash(side),
+            link @ 2..4 => {
+                eprintln!("  the link to server {} is cut", link - 2);
+                self.links[link - 2].cut();
+            }
             _ => {
                 eprintln!("  migrate is killed");
-                self.client = None;
+                drop(client);
+                client = self.features.migrate(&self.servers);
             }
         }
-        self.client.get_or_insert_with(|| self.servers.spawn(MIGRATE));
+        self.client = Some(client);
     }
 
     /// Demands that no database has finished unless the move is decided, and that none takes writes on the former
@@ -135,36 +164,65 @@ impl Trial {
     }
 }
 
-#[test]
-fn a_move_and_its_rollback_end_equal_whatever_is_killed() {
-    let faults = setting("PGMI_FAULTS", 12);
-    for seed in seeds(1) {
-        // Their own settings keep the servers from other tests.
-        let servers = three_databases("work_mem = 5MB", "work_mem = 5MB");
-        let client = Some(servers.spawn(MIGRATE));
-        let mut trial = Trial { servers, random: StdRng::seed_from_u64(seed), client };
-        let counter = Arc::default();
-        let commands: &[&str] = match trial.servers.pair.major() {
-            14.. => &["cutover --fence --reverse", "rollback"],
-            _ => &["cutover --fence"],
-        };
-        for (from, command) in commands.iter().enumerate() {
-            let application = Application::start(
-                trial.servers.both()[from],
-                &counter,
-                Duration::from_millis(400),
-            );
-            (0..faults / 4).for_each(|_| trial.cause_fault());
-            application.stop_migrations();
-            wait("every database to stream", || {
-                trial.servers.pgmi("status --check --max-lag 10s").code == Some(0)
-            });
-            trial.hand_over(command, from, faults / 4);
-            application.assert_all_on(trial.servers.both()[1 - from]);
+fn check_seed(seed: u64) {
+    let mut random = StdRng::seed_from_u64(seed);
+    let (features, servers, links) = draw(&mut random);
+    let client = Some(features.migrate(&servers));
+    let mut trial = Trial { client, links, servers, features, random, fast_paths: BTreeSet::new() };
+    let counter = Arc::default();
+    let commands: &[&str] = match trial.servers.pair.major() {
+        14.. => &["cutover --fence --reverse", "rollback"],
+        _ => &["cutover --fence"],
+    };
+    for (from, command) in commands.iter().enumerate() {
+        let application =
+            Application::start(trial.servers.both()[from], &counter, Duration::from_millis(400));
+        let load = trial.features.start_load(&trial.servers, from);
+        for number in 0..FAULTS_PER_SEED / commands.len() as u64 - FAULTS_PER_CUTOVER {
+            if from == 0 {
+                trial.features.alter_excludable(&trial.servers, number as u32);
+            }
+            trial.cause_fault();
         }
-        trial.client.take().unwrap().wait().succeeded();
-        trial.servers.pgmi("drop").succeeded();
-        trial.servers.assert_clean(Some(commands.len() - 1));
-        trial.servers.assert_same_dumps();
+        application.stop_migrations();
+        wait("every database to stream", || {
+            trial.servers.pgmi("status --check --max-lag 10s").code == Some(0)
+        });
+        trial.hand_over(command, from, FAULTS_PER_CUTOVER);
+        let primary = trial.servers.both()[1 - from];
+        application.assert_all_on(primary);
+        load.assert_all_in(&Db::on(primary, "shop"), "ledger");
     }
+    trial.take_client().wait().succeeded();
+    eprintln!("  the log shows {:?}", trial.fast_paths);
+    let Trial { servers, features, fast_paths, .. } = &trial;
+    assert!(!features.prefetches || fast_paths.contains(FAST_PATHS[0]));
+    assert!(
+        features.round_trip_to_target.is_zero()
+            || features.apply_jobs > 1
+            || fast_paths.contains(FAST_PATHS[2])
+    );
+    servers.pgmi("drop").succeeded();
+    servers.assert_clean(Some(commands.len() - 1));
+    if commands.len() == 1 {
+        servers.pgmi("cutover --abort").succeeded();
+    }
+    features.assert_and_remove_excluded(servers);
+    servers.assert_same_dumps();
+    servers.pair.assert_no_crash();
+}
+
+#[test]
+fn all_features_together_end_equal_whatever_is_killed() {
+    let (faults, first) = (setting("PGMI_FAULTS", FAULTS_PER_SEED), setting("PGMI_FIRST_SEED", 0));
+    let seeds = first..first + faults.div_ceil(FAULTS_PER_SEED);
+    let has_failed = |&seed: &u64| {
+        eprintln!("seed {seed}");
+        std::panic::catch_unwind(|| check_seed(seed)).is_err()
+    };
+    assert_eq!(
+        seeds.filter(has_failed).collect::<Vec<_>>(),
+        [0; 0],
+        "PGMI_FIRST_SEED draws such a seed again"
+    );
 }

@@ -2,10 +2,11 @@
 
 mod data;
 mod decision;
+mod draw;
 mod exclusions;
 mod faults;
 mod oracle;
 mod plan;
-mod rig;
+pub mod rig;
 mod roles;
-mod whole;
+pub mod whole;

@@ -17,7 +17,7 @@ fn a_dry_run_prints_the_plan_and_changes_nothing() {
         "3 role(s) are created",
         "left out: database rdsadmin, which belongs to the managed service",
         "the managed service's own roles rds_superuser",
-        "only tune: work_mem (9MB, and 4MB on the target)",
+        "do not change results: work_mem (9MB, and 4MB on the target)",
         "--exclude-table nothing matches nothing yet",
         "ready for pgmi migrate",
     ]);

@@ -13,9 +13,11 @@ use crate::support::*;
 pub const DATABASES: [&str; 3] = ["shop", "files", "postgres"];
 
 pub fn three_databases(old_settings: &str, new_settings: &str) -> Servers {
-    let servers = Servers::with(
-        old_settings,
-        new_settings,
+    with_three_databases(Servers::with(old_settings, new_settings, ""))
+}
+
+pub fn with_three_databases(servers: Servers) -> Servers {
+    servers.pair.source.each(
         "CREATE ROLE readers; CREATE ROLE shop LOGIN PASSWORD 'invented'; COMMENT ON ROLE shop IS 'the application'
          CREATE ROLE analyst LOGIN IN ROLE readers CONNECTION LIMIT 5 VALID UNTIL '2040-01-01 00:00+00'; ALTER ROLE analyst SET work_mem = '33MB'
          CREATE DATABASE shop OWNER shop CONNECTION LIMIT 70
@@ -63,11 +65,16 @@ pub struct Application {
 }
 
 impl Application {
-    /// `counter` numbers the migrations, which are `rest` apart.
+    /// `counter` numbers the migrations, which are `rest` apart. The writers rest for a twentieth of that.
     pub fn start(server: &Cluster, counter: &Arc<AtomicU64>, rest: Duration) -> Self {
         let writers = WRITES
             .iter()
-            .map(|(name, statements, _)| Writer::start(&Db::on(server, name), statements))
+            .map(|(name, statements, _)| {
+                Writer::start(
+                    &Db::on(server, name),
+                    &format!("SELECT pg_sleep({}); {statements}", rest.as_secs_f64() / 20.0),
+                )
+            })
             .collect();
         let is_done = Arc::new(AtomicBool::new(false));
         let (conninfo, counter, own) = (server.conninfo("shop"), counter.clone(), is_done.clone());

@@ -253,3 +253,21 @@ fn a_role_that_is_no_superuser_gets_fixes_that_work_there() {
     run().succeeded();
     assert_eq!(pair.target.rows("TABLE t"), ["1|2"]);
 }
+
+#[test]
+fn a_slot_whose_maker_died_before_it_saved_anything_is_taken_up_again() {
+    let Some(pair) = before(14, "CREATE TABLE t (id serial PRIMARY KEY)") else { return };
+    pair.publish();
+    // The slot has to wait for this transaction, so its WAL spans as much as that of a slot that was read.
+    let mut writer = pair.source.open("BEGIN; INSERT INTO t DEFAULT VALUES");
+    let doomed = pair.failing("after-create-slot=return", "run --publication pub");
+    pair.source.wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
+    writer.sql("COMMIT");
+    assert_eq!(doomed.wait().code, None);
+    assert_eq!(
+        pair.source.count("pg_replication_slots WHERE confirmed_flush_lsn - restart_lsn > 96"),
+        1
+    );
+    pair.run("").succeeded();
+    pair.assert_equal();
+}

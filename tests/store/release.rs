@@ -275,3 +275,90 @@ fn the_fence_and_the_way_back_of_the_release_take_a_rollback() {
     pair.source.each(TRAFFIC);
     assert_eq!(pair.source.count("pg_namespace WHERE nspname = 'pgmi'"), 0);
 }
+
+const WRITE: &str = "UPDATE big SET v = md5(v) WHERE id = (SELECT 2 + floor(random() * 8000)); INSERT INTO log VALUES (1);
+    INSERT INTO root SELECT coalesce(max(id), 0) + 1 FROM root RETURNING id";
+/// A new copy would write this row again.
+const UNTOUCHED: &str = "SELECT xmin, ctid FROM big WHERE id = 1";
+
+/// Stops the release's client, and starts this tree's in its place, as the manual says.
+fn replace_client(release: &Release, mut old: Process, new: impl FnOnce() -> Process) -> Process {
+    old.wait_for_log("streaming from");
+    old.stop();
+    let pair = &release.pair;
+    let plugin = target_dir().join(format!("plugin/{}/pgmi_output.so", pair.major()));
+    pair.source_server.replace_plugin(&plugin).unwrap();
+    let mut client = new();
+    client.wait_for_log("streaming from");
+    client
+}
+
+#[test]
+fn a_subscription_is_upgraded_under_writes_and_ddl_with_no_new_copy() {
+    let Some(release) = Release::new("--copy-schema") else { return };
+    let pair = &release.pair;
+    let flags = if release.is_first() { "--copy-schema" } else { "--copy-schema --ddl" };
+    let alter = |column: &str| {
+        if !release.is_first() {
+            pair.source.sql(&format!("ALTER TABLE big ADD {column} int DEFAULT 1"));
+        }
+    };
+    release.install_plugin();
+    release.run(flags).succeeded();
+    let (before, writer) = (pair.target.value(UNTOUCHED), Writer::start(&pair.source, WRITE));
+    let old = Process::spawn(&mut release.command(&format!("run --publication pub {flags}")));
+    alter("under_old");
+    pair.settle_stream();
+    let client = replace_client(&release, old, || {
+        alter("in_between");
+        pair.spawn(flags)
+    });
+    alter("under_new");
+    writer.wait_for_more();
+    pair.pgmi("verify").succeeded();
+    let writer = writer.stop();
+    pair.settle();
+    assert_eq!(writer.assert_all_in(&pair.target, "root"), [""; 0]);
+    pair.assert_equal();
+    assert_eq!(pair.target.value(UNTOUCHED), before);
+    client.stop().says(&["copied 0 rows"]);
+}
+
+#[test]
+fn a_copy_that_is_upgraded_under_writes_goes_on() {
+    let Some(release) = Release::new("--copy-schema") else { return };
+    let pair = &release.pair;
+    let writer = Writer::start(&pair.source, WRITE);
+    release.crash_at(release.after_some_rows(), "--copy-schema");
+    writer.wait_for_more();
+    let output = pair.run("--copy-schema").succeeded();
+    // Release 0.1 did not record which rows of an unfinished table it had copied.
+    assert!(release.is_first() || output.mentions("the copy of public.big resumes"), "{output:?}");
+    let writer = writer.stop();
+    release.upgrade("").says(&["copied 0 rows"]);
+    assert_eq!(writer.assert_all_in(&pair.target, "root"), [""; 0]);
+}
+
+#[test]
+fn a_running_way_back_is_upgraded_under_writes_and_takes_a_rollback() {
+    let Some(release) = Release::new("") else { return };
+    if release.is_first() {
+        return skip("release 0.1 has no way back");
+    }
+    let pair = &release.pair;
+    pair.source.sql("ALTER PUBLICATION pub SET TABLE big, log, child, root, leaving");
+    release.run("").succeeded();
+    release.pgmi("cutover --fence --reverse").succeeded();
+    let (before, writer) = (pair.source.value(UNTOUCHED), Writer::start(&pair.target, WRITE));
+    let arguments = "run --slot s_reverse --publication s_reverse --no-copy";
+    let mut old = release.command(arguments);
+    old.env("PGMI_SOURCE", &pair.target.for_pgmi).env("PGMI_TARGET", &pair.source.for_pgmi);
+    let client =
+        replace_client(&release, Process::spawn(&mut old), || pair.swapped("s_reverse", arguments));
+    writer.wait_for_more();
+    pair.pgmi("rollback").succeeded();
+    client.wait().succeeded().says(&["copied 0 rows"]);
+    writer.assert_all_in(&pair.source, "root");
+    pair.assert_equal();
+    assert_eq!(pair.source.value(UNTOUCHED), before);
+}

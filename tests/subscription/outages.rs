@@ -80,7 +80,7 @@ fn maintenance_may_shut_the_client_out_in_any_way() {
     client.stop();
     // The same refusal is a mistake in a connection string that has never worked.
     admins[1].sql("ALTER ROLE mover NOLOGIN");
-    pair.pgmi("run --publication pub").failed(&["is not permitted to log in", "correct --target"]);
+    pair.pgmi("run --publication pub").failed(&["is not permitted to log in", "LOGIN;"]);
 }
 
 #[test]

@@ -66,12 +66,15 @@ impl Output {
 
     /// The SQL that the fix of each failure tells the user to run on this side.
     pub fn fixes(&self, side: &str) -> String {
-        let marker = format!("fix: on the {side}, run: ");
+        let markers = ["fix:", "if the source has dropped it,"]
+            .map(|start| format!("{start} on the {side}, run: "));
         let lines: Vec<&str> = self.stdout.lines().chain(self.stderr.lines()).collect();
         let lines =
             lines.windows(2).filter(|pair| !pair[0].starts_with("warning")).map(|pair| pair[1]);
-        let fixes: String =
-            lines.filter_map(|line| Some(format!("{}\n", line.split_once(&marker)?.1))).collect();
+        let fixes: String = lines
+            .filter_map(|line| markers.iter().find_map(|marker| line.split_once(marker)))
+            .map(|(_, fix)| format!("{fix}\n"))
+            .collect();
         assert!(!fixes.is_empty(), "no fix for the {side} in:\n{}{}", self.stdout, self.stderr);
         fixes
     }

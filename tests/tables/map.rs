@@ -90,8 +90,9 @@ fn a_table_can_have_a_name_of_its_own_and_the_map_is_remembered() {
     pair.source.sql("CREATE TABLE \"c=1\" (id int PRIMARY KEY); INSERT INTO a VALUES (1); INSERT INTO b VALUES (2); INSERT INTO \"c=1\" VALUES (3)");
     pair.publish_as("FOR ALL TABLES");
     let map = r#"--map public.a=public.b --map public.b=public.a --map public."c=1"="X'"."y;""#;
-    let refused =
-        pair.run(map).failed(&[r#"the target has no table "X'"."y;""#, "or correct --map"]);
+    let refused = pair
+        .run(map)
+        .failed(&[r#"the target has no table "X'"."y;""#, "an existing table with --map"]);
     pair.target.sql(&refused.fixes("target"));
     pair.run(map).succeeded();
     pair.source.sql(

@@ -54,7 +54,7 @@ Example:
   pg_recvlogical -d shop --slot spare --start -o publication_names=shop -f shop.pgmi
   pgmi inspect shop.pgmi";
 
-/// Fast PostgreSQL-to-PostgreSQL replication, in compressed columns
+/// Move or replicate a live PostgreSQL server
 #[derive(Parser)]
 #[command(name = "pgmi", version, after_help = EXAMPLES)]
 pub struct Cli {
@@ -93,69 +93,97 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum CliCommand {
-    /// Move a database or a whole server: check, copy everything, and keep following
+    /// Move a database or a whole server, and keep following it
+    ///
+    /// It checks both servers and prints a plan. Then it copies the roles, schemas and rows, and follows every change.
+    /// You can stop it at any time, and the same command goes on where it stopped. The other commands then act on all
+    /// databases of the move.
+    ///
+    /// A move remembers what it leaves out, what it ignores, and whether it follows DDL.
     #[command(after_help = MIGRATE_EXAMPLES)]
     Migrate(Migrate),
-    /// Test that everything is in place for run, whose flags it takes, and forecast the copy
+    /// Test both servers for pgmi run, and forecast the copy
+    ///
+    /// It changes nothing. Give it the flags that pgmi run will get. It exits with 1 if a test fails, and with 0 if there
+    /// are only warnings.
     #[command(after_help = "Example:\n  pgmi check --publication shop --copy-schema")]
     Check(Run),
-    /// Set up if new, copy what is not yet copied, then stream
+    /// Replicate the tables of your own publications
+    ///
+    /// It creates the slot, copies the tables, and then streams their changes. You can stop it at any time, and the same
+    /// command goes on where it stopped.
     #[command(after_help = RUN_EXAMPLES)]
     Run(Run),
-    /// Show the lag and its cause, the slot's WAL, each table's state and the last error
+    /// Show the lag and its cause, the slot's WAL, the tables and the last error
+    ///
+    /// It exits with 1 if the source or the slot cannot be reached.
     #[command(
         after_help = "Examples:\n  pgmi status --watch\n  pgmi status --check --max-lag 5min\n  pgmi status --json | jq .lag_bytes"
     )]
     Status(StatusArguments),
-    /// Compare source and target at one consistent point, also under writes
+    /// Compare the rows and the schemas, also under writes
+    ///
+    /// It exits with 0 only if it has compared every table and found it equal.
     #[command(
         after_help = "Examples:\n  pgmi verify && echo equal\n  pgmi verify --repair public.orders"
     )]
     Verify(Verify),
-    /// Move to the target: verify, refresh materialized views, drain, copy sequences
+    /// Make the target the primary
+    ///
+    /// It compares the servers first. Then it applies the last changes and sets the sequences. Give it one of --dry-run,
+    /// --fence, --no-fence and --abort.
     #[command(after_help = CUTOVER_EXAMPLES)]
     Cutover(CutoverArguments),
-    /// Go back to the source after cutover --reverse, with the same --source and --target
+    /// Make the old server the primary again, after cutover --reverse
+    ///
+    /// Give it the same --source, --target and --slot as the cutover had.
     #[command(after_help = "Examples:\n  pgmi rollback --dry-run\n  pgmi rollback")]
     Rollback(Rollback),
-    /// Empty these tables on the target and copy them again
+    /// Empty tables on the target, and copy them again
     #[command(after_help = "Example:\n  pgmi resync public.orders '\"Sales\".items'")]
     Resync {
-        #[command(flatten)]
-        servers: ServerArguments,
         /// A table, as in SQL
         #[arg(value_name = "TABLE", required_unless_present = "all")]
         tables: Vec<String>,
-        /// Every table; this also starts over after a lost slot or a replaced source
+        /// Copy every table again
+        ///
+        /// With no client running, this also starts over after a lost slot or a replaced source.
         #[arg(long, conflicts_with = "tables")]
         all: bool,
+        #[command(flatten)]
+        servers: ServerArguments,
     },
-    /// Pass over one failing transaction, or keep a table's rows after a gap
+    /// Pass over a failing transaction, or keep a table's rows as they are
     #[command(
         after_help = "Examples:\n  pgmi skip --lsn 16/B374D848 --dry-run\n  pgmi skip --lsn 16/B374D848\n  pgmi skip --table public.orders"
     )]
     Skip {
-        #[command(flatten)]
-        servers: ServerArguments,
         /// The commit LSN that the error named
         #[arg(long, required_unless_present = "table")]
         lsn: Option<Lsn>,
-        /// A table whose rows pgmi would not replace unasked; repeat it for more
+        /// Keep the target's rows in a table that pgmi has stopped at. Repeat it for more tables
         #[arg(long, conflicts_with_all = ["lsn", "statement"])]
         table: Vec<String>,
-        /// Pass over only the DDL statement with this number, which the error named too
+        /// Pass over only this DDL statement, and apply the rest of the transaction. The error gives its number
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         statement: Option<u32>,
         /// Show what the transaction holds, by table and action, and change nothing
         #[arg(long, conflicts_with = "table")]
         dry_run: bool,
+        #[command(flatten)]
+        servers: ServerArguments,
     },
-    /// Remove the slot and the target's state; the replicated tables stay
+    /// Remove pgmi's slots and state. Your tables stay
+    ///
+    /// On the source, it drops the slot, and the publications and event triggers that pgmi made. On the target, it
+    /// deletes pgmi's state. It also rebuilds any index that an unfinished copy had dropped. Stop the client first.
     #[command(
         after_help = "Examples:\n  pgmi drop --slot shop\n  pgmi drop --source-only   # the target is gone for good"
     )]
     Drop(DropArguments),
-    /// Print the SQL that run --ddl installs on the source, for a superuser to run instead
+    /// Print the SQL that following DDL needs on the source
+    ///
+    /// If pgmi's role may not create event triggers, have a superuser run this SQL.
     #[command(
         after_help = "Example:\n  pgmi capture-sql --slot shop | psql 'host=old dbname=shop user=postgres'"
     )]
@@ -167,7 +195,7 @@ pub enum CliCommand {
         #[arg(long, value_name = "MAJOR")]
         source_version: Option<i32>,
     },
-    /// Read the source for a client's --relay, and write compressed frames to standard output
+    /// Compress the stream near the source, for a client's --relay
     #[command(
         after_help = "Example:\n  pgmi run --publication shop --relay 'ssh bastion pgmi relay'"
     )]
@@ -176,7 +204,7 @@ pub enum CliCommand {
         #[arg(long, value_name = "CONNINFO", env = "PGMI_SOURCE", hide_env_values = true)]
         source: Option<String>,
     },
-    /// Print a captured stream: messages, rows, and each column's codec and bytes
+    /// Print the messages, rows and codecs of a captured stream
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect {
         /// The stream; standard input if it is missing or -
@@ -192,7 +220,9 @@ pub struct StatusArguments {
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
-    /// For a monitor: exit 1 if no client runs, a table needs attention, the lag is too long, or the slot is near its limit
+    /// Exit with 1 if anything needs a person
+    ///
+    /// That is so if no client runs, a table needs attention, the lag is too long, or the slot is near its limit.
     #[arg(long)]
     pub check: bool,
     /// The longest lag that --check accepts
@@ -210,7 +240,7 @@ pub struct Verify {
     /// A table, as in SQL [default: all]
     #[arg(value_name = "TABLE")]
     pub tables: Vec<String>,
-    /// Replace the rows that differ with the source's, while the stream runs
+    /// Replace the rows that differ with the source's. The stream goes on meanwhile
     #[arg(long)]
     pub repair: bool,
     /// Read at most this much of the source's tables a second, as in 20M [default: as in the last run]
@@ -228,13 +258,15 @@ pub struct Verify {
 
 #[derive(Args)]
 pub struct CutoverArguments {
-    /// Do the slow work while the application writes, then block writes on the source for good
+    /// Cut over while the application writes. The source is read-only afterwards
     #[arg(long, conflicts_with_all = ["no_fence", "abort"])]
     pub fence: bool,
-    /// You have stopped the writes on the source yourself; this makes the same checks, and ends replication
+    /// Cut over after you have stopped the writes yourself. There is no way back
     #[arg(long, conflicts_with_all = ["reverse", "abort"])]
     pub no_fence: bool,
-    /// Set up the way back, as slot and publication SLOT_reverse on the target
+    /// Keep a way back, for pgmi rollback
+    ///
+    /// This makes a slot and a publication on the target. Their name is the slot's, with _reverse at its end.
     #[arg(long, conflicts_with = "abort")]
     pub reverse: bool,
     #[command(flatten)]
@@ -257,16 +289,20 @@ pub struct Handover {
     /// Make every check and forecast the pause, but change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Undo an attempt that has not finished, and end it if it is still there
+    /// Undo an attempt that has not finished
+    ///
+    /// This also ends an attempt that hangs. After pgmi drop, it lifts the fence.
     #[arg(long, conflicts_with_all = ["dry_run", "no_verify", "ignore_schema", "ignore_role", "ignore_setting", "jobs", "leave_behind", "no_refresh"])]
     pub abort: bool,
-    /// Accept that this does not move: large-objects, unlogged or unpublished
+    /// Accept that these kinds of data do not move: large-objects, unlogged or unpublished
     #[arg(long, value_name = "KIND[,KIND]", value_delimiter = ',', value_parser = left_behind)]
     pub leave_behind: Vec<LeftBehind>,
-    /// Lift the fence and exit 1 if writes have been paused for this long
+    /// Give up if writes have been paused for this long. The source then takes writes again
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub max_pause: Duration,
     /// Do not compare the rows
+    ///
+    /// A table whose changes the stream may have missed is still compared.
     #[arg(long)]
     pub no_verify: bool,
     /// Do not refresh the materialized views
@@ -278,7 +314,7 @@ pub struct Handover {
     /// Accept that this role is missing on the target, or differs there
     #[arg(long, value_name = "ROLE[,ROLE]")]
     pub ignore_role: Vec<String>,
-    /// Accept that this setting differs on the target, or that it does not preload this library
+    /// Accept that this setting differs on the target. It also takes the name of a preloaded library
     #[arg(long, value_name = "NAME[,NAME]")]
     pub ignore_setting: Vec<String>,
     /// Compare N tables side by side
@@ -299,7 +335,7 @@ pub struct DropArguments {
     /// Also remove the way back that cutover --reverse has made
     #[arg(long, conflicts_with = "keep_reverse")]
     pub with_reverse: bool,
-    /// Keep that way back; its slot goes on keeping WAL on the target
+    /// Keep that way back. Its slot goes on keeping WAL on the target
     #[arg(long)]
     pub keep_reverse: bool,
     /// The source, as psql takes it: 'host=... dbname=...' or a URI

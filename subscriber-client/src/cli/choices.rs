@@ -46,16 +46,16 @@ impl From<PluginChoice> for Plugin {
 /// The choices about the schema that a subscription remembers, and the flags that end them.
 #[derive(Clone, Copy, Args)]
 pub struct SchemaChoices {
-    /// Leave the objects that --copy-schema and --ddl create to pgmi's role, as pg_restore's flag does; it holds until --owner
+    /// Let pgmi's role own the objects that it creates. The subscription remembers it until --owner
     #[arg(long)]
     no_owner: bool,
-    /// Do not copy grants or default privileges, as pg_restore's flag does; it holds until --acl
+    /// Do not copy grants or default privileges. The subscription remembers it until --acl
     #[arg(long, visible_alias = "no-privileges")]
     no_acl: bool,
     /// Switch off the --copy-schema of an earlier run
     #[arg(long, conflicts_with = "copy_schema")]
     no_copy_schema: bool,
-    /// Switch off the --ddl of an earlier run; DDL that passes from then on is not replicated
+    /// Switch off the --ddl of an earlier run
     #[arg(long, conflicts_with = "ddl")]
     no_ddl: bool,
     /// Switch off the --no-owner of an earlier run
@@ -84,13 +84,13 @@ impl SchemaChoices {
 #[derive(Clone, Args)]
 #[command(next_help_heading = "Hooks for a pooler")]
 pub struct HookArguments {
-    /// A shell command that holds the clients; it runs after the slow checks, and counts towards --max-pause
+    /// A shell command that holds the pooler's clients. It runs after the slow checks
     #[arg(long, value_name = "CMD")]
     on_pause: Option<String>,
-    /// A shell command that points the clients at the new primary; it runs only once that is decided
+    /// A shell command that points them at the new primary. It runs only if the cutover completes
     #[arg(long, value_name = "CMD")]
     on_switch: Option<String>,
-    /// A shell command that lets the clients go on; it runs after every pause, also one that failed
+    /// A shell command that lets them go on. It runs after every pause, also one that has failed
     #[arg(long, value_name = "CMD")]
     on_resume: Option<String>,
 }

@@ -29,21 +29,27 @@ pub struct ScopeArguments {
     #[arg(long, value_name = "P[,Q]", required = true)]
     pub publication: Vec<String>,
 
-    /// Create what the target lacks, through pg_dump; it holds until --no-copy-schema
+    /// Create the tables and other objects that the target lacks
+    ///
+    /// This needs pg_dump. The subscription remembers it until --no-copy-schema.
     #[arg(long)]
     pub copy_schema: bool,
-    /// Replicate schema changes; this installs event triggers on the source, and holds until --no-ddl
+    /// Replicate schema changes
+    ///
+    /// This installs event triggers on the source. The subscription remembers it until --no-ddl.
     #[arg(long)]
     pub ddl: bool,
     #[command(flatten)]
     pub schema: SchemaChoices,
-    /// Take over the slot although another target or client has been reading it; that one cannot go on
+    /// Take over a slot that another target has been reading. That target cannot go on
     #[arg(long)]
     pub adopt_slot: bool,
-    /// Give a schema, or a schema.table, another name on the target; repeat it for more [default: as in the last run]
+    /// Give a schema or a table another name on the target
+    ///
+    /// Write public=eu or public.log=audit.log, and repeat the flag for more. The subscription remembers it.
     #[arg(long, value_name = "FROM=TO")]
     pub map: Vec<MapEntry>,
-    /// Stream only; do not copy the rows that already exist
+    /// Only stream changes, and do not copy the rows that already exist
     #[arg(long)]
     pub no_copy: bool,
     #[command(flatten)]
@@ -52,10 +58,12 @@ pub struct ScopeArguments {
 
 #[derive(Args)]
 pub struct ExclusionArguments {
-    /// Leave out the schemas that match, as in pg_dump; repeat it for more [default: as in the last run]
+    /// Leave out the schemas that match
+    ///
+    /// The patterns are those of pg_dump. Repeat the flag for more. pgmi remembers them until you give others.
     #[arg(long, value_name = "PATTERN", value_parser = pattern(2))]
     exclude_schema: Vec<NamePattern>,
-    /// Leave out the tables, views and sequences that match, as in pg_dump; repeat it for more [default: as in the last run]
+    /// Leave out the tables, views and sequences that match, as --exclude-schema does
     #[arg(long, value_name = "PATTERN", value_parser = pattern(3))]
     exclude_table: Vec<NamePattern>,
 }
@@ -111,7 +119,7 @@ pub struct Migrate {
     /// Print the plan and every obstacle, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Leave out the databases that match, as in pg_dumpall; repeat it for more [default: as in the last run]
+    /// Leave out the databases that match, as --exclude-schema does
     #[arg(long, value_name = "PATTERN", requires = "all_databases", value_parser = pattern(1))]
     exclude_database: Vec<NamePattern>,
     #[command(flatten)]
@@ -122,19 +130,19 @@ pub struct Migrate {
     /// Accept that this role is missing on the target, or differs there
     #[arg(long, value_name = "ROLE[,ROLE]")]
     ignore_role: Vec<String>,
-    /// Accept that this setting differs on the target, or that it does not preload this library
+    /// Accept that this setting differs on the target. It also takes the name of a preloaded library
     #[arg(long, value_name = "NAME[,NAME]")]
     ignore_setting: Vec<String>,
-    /// Do not replicate schema changes, for a source that allows no event triggers; it holds until --ddl
+    /// Do not replicate schema changes. Use it if the source allows no event triggers
     #[arg(long)]
     no_ddl: bool,
     /// Switch off the --no-ddl of an earlier run
     #[arg(long, conflicts_with = "no_ddl")]
     ddl: bool,
-    /// Leave the objects to pgmi's role, as pg_restore's flag does
+    /// Let pgmi's role own all objects on the target
     #[arg(long)]
     no_owner: bool,
-    /// Do not copy grants or default privileges, as pg_restore's flag does
+    /// Do not copy grants or default privileges
     #[arg(long, visible_alias = "no-privileges")]
     no_acl: bool,
     #[command(flatten)]
@@ -172,35 +180,44 @@ impl Migrate {
 #[derive(Args)]
 #[command(next_help_heading = None)]
 pub struct StreamArguments {
-    /// The slot's output plugin [default: the slot's; else pgmi_output if the source loads it; else pgoutput]
+    /// The output plugin of a new slot
+    ///
+    /// By default it is pgmi_output if the source can load that, and otherwise pgoutput. A slot keeps its plugin.
     #[arg(long, env = "PGMI_PLUGIN", value_parser = choice::<PluginChoice>())]
     pub plugin: Option<PluginChoice>,
-    /// Write over N connections, by table and by key; readers may see a transaction arrive in parts
+    /// Write the stream over N connections
+    ///
+    /// Readers may then see a transaction arrive in parts. Each connection but the first takes one of the target's
+    /// max_prepared_transactions.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
     pub apply_jobs: u16,
-    /// Exit once this is durable on the target; now is all that has committed on the source
+    /// Exit once the target has everything up to this point
+    ///
+    /// With now, that is all that has committed on the source when the command starts.
     #[arg(long, value_name = "now|LSN", value_parser = until)]
     pub until: Option<Until>,
     /// Give up after failing to reach a server for this long [default: 30s with --until, else never]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub retry_for: Option<Duration>,
-    /// The block compressor behind the column codecs
+    /// How the stream is compressed
     #[arg(long, default_value = "zstd",
           value_parser = Word::of(["zstd", "lz4", "none"]).try_map(|name| name.parse::<Compression>()))]
     pub compression: Compression,
-    /// Copy N tables, or chunks of a large one, side by side [default: by the servers and the link]
+    /// Copy N tables, or parts of a large one, side by side [default: up to 8]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
     pub copy_jobs: Option<u16>,
-    /// Let copies and comparisons together read at most this much of the source's tables a second, as in 20M
+    /// Read at most this much of the source's tables a second, as in 20M
+    ///
+    /// This limits copies and comparisons. The stream is never held back.
     #[arg(long, value_name = "BYTES", value_parser = rate)]
     pub max_rate: Option<u64>,
-    /// Read pages ahead of the writes over at most N connections when the target waits for its disk; 0 turns it off [default: up to 32]
+    /// Prefetch over at most N connections, while the target waits for its disk. 0 turns it off [default: 32]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(0..=256))]
     pub prefetch_jobs: Option<u16>,
     /// What to do when a row breaks a unique constraint on the target
     #[arg(long, value_name = "POLICY", default_value = "stop", value_parser = choice::<ConflictChoice>())]
     pub on_conflict: ConflictChoice,
-    /// Have the source's walsender decode WAL one record at a time, with the server's own decoders
+    /// Turn off the plugin's option read_ahead
     #[arg(long)]
     pub no_read_ahead: bool,
     /// Serve Prometheus metrics at /metrics and health at /health

@@ -17,10 +17,12 @@ pub struct ServerArguments {
     /// The source's replication slot, which also names the subscription
     #[arg(long, value_name = "NAME", env = "PGMI_SLOT", default_value = "pgmi", value_parser = slot_name)]
     pub slot: String,
-    /// Read the stream and the copies through pgmi relay, which this shell command starts near the source
+    /// A shell command that starts pgmi relay near the source, to compress the stream there
     #[arg(long, value_name = "COMMAND", env = "PGMI_RELAY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
     pub relay: Option<String>,
-    /// The subscribers of any publication of all tables have the tables that pgmi makes, as its refusal has printed them
+    /// Confirm that other subscribers have the tables that pgmi makes
+    ///
+    /// You need it only if pgmi asks for it.
     #[arg(long)]
     pub other_subscribers_ready: bool,
 }

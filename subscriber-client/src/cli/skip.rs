@@ -20,7 +20,7 @@ pub fn skip(endpoints: &Endpoints, lsn: Lsn) -> Result<bool> {
     SubscriptionRow::request_skip(&mut target, &endpoints.slot, lsn)?;
     let changes = if lsn < position { "the changes that wait in the queue" } else { "its changes" };
     say(format!(
-        "pgmi run will pass over the transaction at commit LSN {lsn}; none of {changes} will reach the target"
+        "the client will pass over the transaction at commit LSN {lsn}; none of {changes} will reach the target"
     ));
     Ok(true)
 }
@@ -70,7 +70,12 @@ pub fn skip_gaps(endpoints: &Endpoints, arguments: &[String]) -> Result<bool> {
     let mut target = endpoints.target.connect()?;
     SubscriptionRow::require_current(&mut target, slot)?;
     let _lock = SubscriptionLock::try_acquire(&endpoints.target, slot, Holder::Other)?.ok_or_else(
-        || Error::stop(format!("a client is still running for slot {slot}"), "stop pgmi run first"),
+        || {
+            Error::stop(
+                format!("a client is still running for slot {slot}"),
+                "stop that client first",
+            )
+        },
     )?;
     let mut records = tables::load(&mut target, slot)?;
     records.retain(|record| record.is_published);
@@ -92,7 +97,7 @@ pub fn skip_gaps(endpoints: &Endpoints, arguments: &[String]) -> Result<bool> {
             tables::handle_locked(&mut target, slot, oids, TableEvent::GapAccepted(record.oid()))?;
         if transition.tables().awaits_copy() {
             lines.push(format!(
-                "pgmi run will copy {name} again, and keep the rows that the source lacks"
+                "the client will copy {name} again, and keep the rows that the source lacks"
             ));
         } else {
             target.execute(notes::set(
@@ -100,7 +105,7 @@ pub fn skip_gaps(endpoints: &Endpoints, arguments: &[String]) -> Result<bool> {
                 oids,
                 &format!("{gap}, and may lack changes from then"),
             ))?;
-            lines.push(format!("pgmi run will go on with the rows of {name} as they are"));
+            lines.push(format!("the client will go on with the rows of {name} as they are"));
         }
     }
     target.commit()?;
@@ -120,7 +125,7 @@ pub fn skip_statement(endpoints: &Endpoints, lsn: Lsn, number: u32) -> Result<bo
     check_is_commit(endpoints, &saved, lsn, &mut target)?;
     SubscriptionRow::request_skip_of_statement(&mut target, &endpoints.slot, lsn, number)?;
     say(format!(
-        "pgmi run will pass over DDL statement {number} at commit LSN {lsn}, and apply the rest of that transaction"
+        "the client will pass over DDL statement {number} at commit LSN {lsn}, and apply the rest of that transaction"
     ));
     Ok(true)
 }

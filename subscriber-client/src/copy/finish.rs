@@ -204,7 +204,7 @@ impl Finisher<'_> {
                     execute::run(control, slot, Stage::DroppedIndex(oid))?;
                 }
                 return Err(error.with_hint(
-                    "correct the source's rows, or drop that index on the target, and run again",
+                    "correct the source's rows, or change that index on the target so that it allows them, and run again",
                 ));
             }
             outcome => outcome?,

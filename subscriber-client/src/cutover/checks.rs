@@ -99,7 +99,8 @@ impl<'a> Checks<'a> {
         let mut target = self.client.endpoints().target.connect()?;
         target.silence_event_triggers()?;
         if !execute::run(&mut target, &self.client.endpoints().slot, Stage::CaughtUp)? {
-            let fix = "correct the rows, or delete its row in pgmi.deferred_ddl";
+            let fix =
+                "correct the rows that break it, or do without the key as the message above says";
             self.require::<()>(Err(Error::stop("a foreign key could not be created", fix)))?;
         }
         if target.holds(refusals::HOLDS_CRON_JOBS)? {
@@ -175,7 +176,7 @@ impl<'a> Checks<'a> {
             0 => Ok(()),
             count => Err(Error::stop(
                 format!("the servers' roles and settings differ in {count} place(s)"),
-                "mend or accept each of those above",
+                "apply the fix of each difference above",
             )),
         })
     }

@@ -105,7 +105,7 @@ impl Removal {
             .ok_or_else(|| {
                 Error::stop(
                     format!("a client is still running for slot {name}, into {server}"),
-                    "stop pgmi run first",
+                    "stop that client first",
                 )
             })?;
         let (session, mut target) = lock.open_session(server, server.connect()?)?;

@@ -533,7 +533,7 @@ fn check_is_followed(saved: &SubscriptionRow, source: &mut Connection) -> Result
         Origin::Follows(followed) if has_slot && followed.system_id == system_id => Ok(()),
         _ => Err(Error::stop(
             format!("the target does not follow this source by slot {}", saved.slot),
-            "check --source; pgmi status and pgmi run say more",
+            "run pgmi status, which says whether the slot is gone or the source is another server",
         )),
     }
 }

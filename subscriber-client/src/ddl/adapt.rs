@@ -133,10 +133,9 @@ impl Command {
         let schema =
             if self.kind.sets_schema { former_schema } else { self.facts.schema.as_deref() };
         let qualified = schema.and_then(|schema| self.qualified(schema));
-        let statement = qualified
-            .as_ref()
-            .or(self.statement.as_ref())
-            .ok_or_else(|| Error::fatal("its text cannot be told for certain"))?;
+        let statement = qualified.as_ref().or(self.statement.as_ref()).ok_or_else(|| {
+            Error::fatal("pgmi cannot tell which statement of the source this was")
+        })?;
         Ok(match self.tag.as_str() {
             "CREATE INDEX" => Some(create_index(statement, self.facts.index.as_deref())),
             "CREATE MATERIALIZED VIEW" => Some(with_no_data(statement)),

@@ -141,8 +141,8 @@ pub fn install(
             let fix = match error.sqlstate() {
                 Some(SqlState::READ_ONLY) => format!("{by_hand}'s primary"),
                 Some(state) if state.means_duplicate() => {
-                    "pgmi did not make that schema, or its event triggers were dropped; \
-                    on the source, run: DROP SCHEMA pgmi_ddl CASCADE;"
+                    "pgmi needs that name. Either the schema is not pgmi's, or its event triggers were dropped. \
+                    To set it aside, on the source, run: ALTER SCHEMA pgmi_ddl RENAME TO pgmi_ddl_former;"
                         .to_owned()
                 }
                 _ => by_hand,
@@ -170,7 +170,7 @@ impl CaptureState {
                 format!(
                     "an event trigger named {TRIGGER_PREFIX}... is disabled or dropped on the source, so DDL may have been missed"
                 ),
-                "give each ENABLE ALWAYS again, and then see with pgmi verify what was missed",
+                "on the source, run ALTER EVENT TRIGGER ... ENABLE ALWAYS for each. Then pgmi verify shows what was missed",
             )),
         }
     }

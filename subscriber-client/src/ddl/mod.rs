@@ -33,5 +33,7 @@ mod stand_ins;
 mod transaction;
 pub mod triggers;
 
+#[cfg(feature = "fuzzing")]
+pub use self::command::Gatherer;
 pub use self::replay::{DdlReplay, DdlSetup, Prerequisite, Replayed};
 pub use self::transaction::DdlTransaction;

@@ -37,7 +37,7 @@ pub fn check(
     {
         return Err(Error::stop(
             format!("it would replace the view {view}, which only the target had"),
-            "on the target, rename or drop that view, and run again",
+            "give that view another name on the target, and run again",
         ));
     }
     if !command.may_drop() {
@@ -83,6 +83,6 @@ pub fn check(
 pub fn refusal(what: &str) -> Error {
     Error::stop(
         format!("on the target it would also drop {what}"),
-        "on the target, move what you want to keep out of its reach and remove the rest, then run again",
+        "on the target, move that out of the statement's way, or make it independent of what is dropped. Then run again",
     )
 }

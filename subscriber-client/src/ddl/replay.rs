@@ -600,7 +600,7 @@ impl<'a> DdlReplay<'a> {
         if !self.setup.may_empty {
             return Err(Error::stop(
                 format!("{} needs a new copy, and verify does not empty a table", record.name),
-                "start pgmi run, which copies it, then verify again",
+                "start pgmi run or pgmi migrate, which copies it, and then verify again",
             ));
         }
         empty_each(&[table.oid], target)?;

@@ -381,7 +381,7 @@ impl Connection {
     }
 
     /// Ends the backends whose process ids a query selects, and waits this long for each to go.
-    /// One of another role cannot be ended, and is left.
+    /// One of another role cannot be ended, and is left. A NULL, as for a slot that nobody reads, is passed over.
     pub fn end_backends(
         &mut self,
         Query { text, parameters }: Query,
@@ -395,7 +395,7 @@ impl Connection {
         let limit = if awaits { format!(", {}", wait.as_millis()) } else { String::new() };
         // In a WHERE clause, the call could run before the query's own conditions.
         let text = format!(
-            "SELECT pid, pg_catalog.pg_terminate_backend(pid{limit}) FROM ({text}) AS q (pid)"
+            "SELECT pid, pg_catalog.pg_terminate_backend(pid{limit}) FROM ({text}) AS q (pid) WHERE pid IS NOT NULL"
         );
         let ended: Vec<Backend> = match self.query(Query { text: text.into(), parameters }) {
             Err(error) if error.sqlstate() == Some(SqlState::INSUFFICIENT_PRIVILEGE) => {

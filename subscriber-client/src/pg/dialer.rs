@@ -205,12 +205,18 @@ impl Dialer {
                 )
             }
             Some(SqlState::INVALID_CATALOG_NAME) if side == Side::Target => {
-                "create the empty database with createdb, or correct --target".to_owned()
+                "create the empty database with createdb, or name another one in --target"
+                    .to_owned()
             }
             Some(SqlState::INVALID_AUTHORIZATION) if says("pg_hba.conf") => {
                 format!("allow this role and host in the {side}'s pg_hba.conf, and reload")
             }
-            _ => format!("correct --{side}; pgmi connects wherever psql does with it"),
+            Some(SqlState::INVALID_AUTHORIZATION) if says("not permitted to log in") => {
+                format!("on the {side}, run: ALTER ROLE {} LOGIN;", sql::pretty(&refusal.user))
+            }
+            _ => format!(
+                "try the {side}'s connection string in psql, and correct what the server refuses"
+            ),
         };
         Error::stop(cause, fix)
     }

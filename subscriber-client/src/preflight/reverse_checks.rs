@@ -84,7 +84,8 @@ fn check_server(
         || reverse::saved(&endpoints.slot, source)?.is_some_and(|saved| !reverse::is_unused(&saved))
     {
         let fix = format!(
-            "remove it; for one of pgmi's, run pgmi drop --slot {name} with the servers swapped"
+            "if it is left from an earlier way back, run pgmi drop --slot {name} with the servers swapped\n  \
+            or, if it is not pgmi's, cut over without --reverse"
         );
         return refuse(
             format!("a slot, a publication or a subscription already has the name {name}"),
@@ -93,7 +94,7 @@ fn check_server(
     }
     let has_room = "(SELECT count(*) FROM pg_replication_slots) < current_setting('max_replication_slots')::int";
     if info.slot.is_none() && !target.holds(has_room)? {
-        let fix = "on the target, raise max_replication_slots and restart it, or free a slot that is not used";
+        let fix = "on the target, raise max_replication_slots and restart it";
         return refuse("the target has no free replication slot".into(), fix);
     }
     ReplicationConnection::open(&endpoints.target).map(drop)

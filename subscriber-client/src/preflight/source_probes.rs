@@ -91,8 +91,7 @@ fn check_room(
             found.is_none_or(|slot| slot.active_pid.is_none()),
         ),
     ] {
-        let fix =
-            format!("on the source, raise {setting} and restart it, or free one that is not used");
+        let fix = format!("on the source, raise {setting} and restart it");
         match free - i64::from(needed) {
             ..0 => findings.fail(&Error::stop(format!("the source has no free {what}"), fix)),
             0 => findings.warn(

@@ -13,4 +13,6 @@ mod serve;
 
 pub use self::client::{RelayedRows, RelayedStream};
 pub use self::process::RelayCommand;
+#[cfg(feature = "fuzzing")]
+pub use self::protocol::{Packet, Request, Response};
 pub use self::serve::serve;

@@ -67,7 +67,9 @@ impl SchemaCopy<'_> {
             .iter()
             .filter(|step| step.script.object.as_ref().is_some_and(|o| o.address.is_some()))
             .count();
-        log::info!("creating the {count} schema objects that the target lacks");
+        if count > 0 {
+            log::info!("creating the {count} schema objects that the target lacks");
+        }
         let scripts: Vec<(Stage, &Script)> =
             plan.steps.iter().map(|step| (step.stage, &step.script)).collect();
         let mut transaction = target.begin()?;

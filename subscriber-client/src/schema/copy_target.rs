@@ -64,9 +64,7 @@ pub fn check_empty(
     let names = sql::list(filled);
     Err(Error::stop(
         format!("the target already holds rows that pgmi did not put there, in {names}"),
-        format!(
-            "on the target, run: TRUNCATE {names};\n  or keep those rows and stream only, with --no-copy"
-        ),
+        "a copy needs empty tables, so move those rows elsewhere\n  or keep them, and have pgmi run only stream, with --no-copy",
     ))
 }
 

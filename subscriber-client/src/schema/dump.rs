@@ -142,7 +142,7 @@ pub fn dump(
         }
         if attempts == MAX_ATTEMPTS {
             return Err(failure.with_hint(format!(
-                "make {} --schema-only work with --source, or install postgresql-client-{}, then run again",
+                "run {} --schema-only on the source by hand to find the cause, or install postgresql-client-{}",
 program.display(),
 catalog.capabilities().pg_dump_versions().next().unwrap_or_default()
             )));

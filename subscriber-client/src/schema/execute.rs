@@ -12,6 +12,7 @@ use pgmi_core::model::sql::{ident, literal, pretty};
 
 use super::explain::{NAME_NOT_FOUND, explain};
 use crate::pg::{Begin, Connection, Transaction};
+use crate::store::access;
 use crate::store::deferred::{self, Deferred};
 use crate::telemetry::crash_point;
 
@@ -70,7 +71,9 @@ pub fn run_ahead(target: &mut Connection, slot: &str) -> Result<()> {
         }
         outcome => Ok(outcome),
     };
-    run_each(target, slot, &ids, run).map(drop)
+    run_each(target, slot, &ids, run)?;
+    // The database may have another owner now.
+    access::adjust(target)
 }
 
 fn run_each(

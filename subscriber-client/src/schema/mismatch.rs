@@ -16,7 +16,11 @@ pub fn missing_table(
     source: &Server,
     target: &mut Connection,
 ) -> Error {
-    let other = if map.is_empty() { "add --copy-schema" } else { "correct --map" };
+    let other = if map.is_empty() {
+        "add --copy-schema"
+    } else {
+        "give it the name of an existing table with --map"
+    };
     let fix = how_to_create(relation, (map, other), source, target)
         .unwrap_or_else(|_| format!("create it, or {other}"));
     Error::stop(format!("the target has no table {}", map.apply(&TableName::of(relation))), fix)
@@ -38,7 +42,7 @@ fn how_to_create(
     ))?;
     let (lacks_schema, is_name_taken): (bool, bool) = (reply.get(0)?, reply.get(1)?);
     if is_name_taken {
-        return Ok("a view, a foreign table or another object has its name there; replace that with a table".into());
+        return Ok("a view, a foreign table or another object has its name there; give that another name, and run again".into());
     }
     let schema = if lacks_schema {
         format!("CREATE SCHEMA IF NOT EXISTS {}; ", pretty(&name.schema))
@@ -113,7 +117,7 @@ pub fn allow_null(table: &TargetTable, column: &TargetColumn) -> String {
         return format!("on the target, give {shown} a default, or take it out of the table's key");
     }
     format!(
-        "on the target, run: ALTER TABLE {} ALTER COLUMN {shown} DROP NOT NULL;\n  or give the column a default, or drop it",
+        "on the target, run: ALTER TABLE {} ALTER COLUMN {shown} DROP NOT NULL;\n  or give the column a default",
         table.name_for_alter()
     )
 }

@@ -37,6 +37,8 @@ pub mod statistics;
 mod steps;
 mod trial;
 
+#[cfg(feature = "fuzzing")]
+pub use self::archive::entries as archive_entries;
 pub use self::copy::SchemaCopy;
 pub use self::copy_target::{check_empty, find_mapping, mapping_for_copy};
 pub use self::dump::find_pg_dump;

@@ -230,7 +230,7 @@ fn check_roles(report: &RoleReport, options: &CutoverOptions) -> Result<()> {
         0 => Ok(()),
         count => Err(Error::stop(
             format!("the servers' roles differ in {count} place(s)"),
-            "mend or accept each of those above",
+            "apply the fix of each difference above",
         )),
     }
 }

@@ -30,6 +30,7 @@ const TO_CUT_OVER: usize = 2;
 /// For the move's own work, and for the copies.
 const SHARED_CONNECTIONS: usize = 12;
 const MAX_NAME: usize = 63;
+const MORE_READINGS_OF_ROLES: usize = 5;
 
 #[derive(Default)]
 pub struct MovePlan {
@@ -83,14 +84,26 @@ impl Planner<'_> {
             self.note_omissions(&mut plan.servers)?;
         }
         self.check_room(newcomers.len(), &mut plan.servers)?;
-        let role_creations = self.try_roles(is_first, &mut plan.servers)?;
+        let mut role_creations = self.try_roles(is_first, &mut plan.servers)?;
         let on_target = databases::list(self.target)?;
         let mut unmatched: Option<Vec<String>> = None;
         let mut comparisons = Vec::new();
         for &entry in newcomers {
             let database = row.place_for(entry, &on_target);
             let mut survey = Survey::default();
-            let outcome = self.survey(entry, &database, &role_creations, &mut survey);
+            let mut outcome = self.survey(entry, &database, &role_creations, &mut survey);
+            // The schema may name a role that was created since the roles were read, which would look like an obstacle.
+            for _ in 0..MORE_READINGS_OF_ROLES {
+                if survey.obstacles.is_empty() {
+                    break;
+                }
+                let current = self.try_roles(false, &mut Survey::default())?;
+                if current == role_creations {
+                    break;
+                }
+                (role_creations, survey) = (current, Survey::default());
+                outcome = self.survey(entry, &database, &role_creations, &mut survey);
+            }
             if let Some((comparison, flags)) = survey.require(outcome)? {
                 comparisons.push(comparison);
                 unmatched.get_or_insert_with(|| flags.clone()).retain(|flag| flags.contains(flag));
@@ -201,7 +214,7 @@ impl Planner<'_> {
         {
             survey.warn(Warning {
                 what: format!("--exclude-database {pattern} matches nothing yet"),
-                fix: "unless that is meant, put capital letters into double quotes".into(),
+                fix: "if it should match, put names with capital letters into double quotes".into(),
             });
         }
         let mut of_service: Vec<String> =
@@ -380,7 +393,7 @@ fn shortages(slots: usize, connections: usize, server: &mut Connection) -> Resul
     let side = server.side();
     let shortage = |(setting, more): (&str, usize)| {
         Error::stop(
-            format!("the {side}'s {setting} leaves room for {more} too few"),
+            format!("the {side}'s {setting} is too low by {more}"),
             format!("on the {side}, raise {setting} by {more} and restart it"),
         )
     };

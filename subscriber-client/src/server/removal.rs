@@ -100,6 +100,10 @@ fn check_may_remove(moved: &Move) -> Result<()> {
 /// Returns a connection to the move's row that keeps `migrate` and cutovers away.
 fn end(moved: &Move, wait: Duration) -> Result<Connection> {
     let Move { homes, row } = moved;
+    // After a cutover, `migrate` ends or turns round only while nobody holds the lock that is taken next.
+    if row.outcome.is_some() {
+        claim(&homes.target, row, wait)?;
+    }
     let mut home = lock_of_move(homes, Rival::Stays)?;
     // The `migrate` of a way back has nothing else to wait for, so it ends when it sees this.
     if !moved.is_way_back() {

@@ -8,8 +8,7 @@ use pgmi_core::model::settings::{Scope, user_search_path};
 
 use crate::pg::Connection;
 
-pub const HOW_TO_MATCH: &str =
-    "unless that is meant, put capital letters into double quotes, and name a table's schema";
+pub const HOW_TO_MATCH: &str = "if it should match, put names with capital letters into double quotes, and give a table's schema too";
 
 /// Gives the options the exclusions that their patterns stand for, if they have any.
 pub fn resolve(options: &mut SubscriptionOptions, source: &mut Connection) -> Result<()> {

@@ -299,9 +299,6 @@ pub fn explain(error: Error, source: &mut Connection) -> Error {
 
     error.hint_for(
         SqlState::LIMIT_EXCEEDED,
-        format!(
-            "on the {}, drop a slot that is not used, or raise max_replication_slots and restart",
-            source.side()
-        ),
+        format!("on the {}, raise max_replication_slots and restart it", source.side()),
     )
 }

@@ -15,6 +15,9 @@ use crate::pg::{Begin, Connection};
 const SPAN_OF_NEW_SLOT: u64 = 96;
 const COMMENT: &str = "pgmi drop removes this. The slot belongs to subscription ";
 
+const COMMENT_BEFORE_CLAIM: &str =
+    "pgmi drop removes this. pgmi has made the slot, and has not read it yet.";
+
 impl Slot {
     /// The statistics do not count `pg_replication_slot_advance`. A slot that was made on a busy server looks the same.
     pub fn may_be_advanced(&self) -> bool {
@@ -43,6 +46,7 @@ impl Slot {
             (None, None) if self.was_read == Some(true) && self.may_be_advanced() => {
                 "has already been read from, and this target has no subscription for it".to_owned()
             }
+            (None, None) if self.owner.as_deref() == Some(COMMENT_BEFORE_CLAIM) => return Ok(()),
             (None, None) if self.was_read.is_none() && self.may_be_advanced() => {
                 "may already have been read from, and this target has no subscription for it"
                     .to_owned()
@@ -75,6 +79,22 @@ pub fn record(source: &mut Connection, slot: &str, identity: &str, database: &st
         source,
         &format!(
             "DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name}; COMMENT ON PUBLICATION {name} IS {comment}"
+        ),
+    )
+}
+
+/// Call it before making a slot. Without statistics, a slot whose maker has died before `record` would look like one that
+/// another subscriber reads. An existing record stays, since another target may just have written it.
+pub fn announce(source: &mut Connection, slot: &str) -> Result<()> {
+    if source.capabilities().has_slot_statistics {
+        return Ok(());
+    }
+    let name = ident(&owner_publication(slot));
+    as_far_as_allowed(
+        source,
+        &format!(
+            "CREATE PUBLICATION {name}; COMMENT ON PUBLICATION {name} IS {}",
+            literal(COMMENT_BEFORE_CLAIM)
         ),
     )
 }

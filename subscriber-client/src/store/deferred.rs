@@ -174,13 +174,14 @@ pub fn lacking_indexes(target: &mut Connection, slot: &str) -> Result<Vec<Source
     target.column(bind!(format!("SELECT DISTINCT source_oid::int8 FROM pgmi.deferred_ddl WHERE slot = $1 AND stage = 'index'"), slot))
 }
 
-/// The ids of the scripts that wait for the rows and name a table, which DDL could change under them.
+/// The ids of the scripts that wait for the rows, and that DDL must not overtake. It could change a table that they name,
+/// and its role may need the rights of the database's owner.
 pub fn pending_named(target: &mut Connection, slot: &str) -> Result<Vec<i64>> {
     target.column(bind!(
         "SELECT id FROM pgmi.deferred_ddl WHERE slot = $1 AND stage <> 'cutover' \
-         AND coalesce(object->>'kind', '') <> ALL ($2) ORDER BY stage <> 'index', id",
+         AND coalesce(object->>'kind', '') <> $2 ORDER BY stage <> 'index', id",
         slot,
-        [SchemaObject::DATABASE, SchemaObject::VALIDATION].as_slice()
+        SchemaObject::VALIDATION
     ))
 }
 

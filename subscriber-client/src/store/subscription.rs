@@ -110,7 +110,7 @@ impl SubscriptionRow {
         Self::load(target, slot)?.ok_or_else(|| {
             Error::stop(
                 format!("the target has no subscription for slot {slot}"),
-                "start one with pgmi run, or check --target and --slot",
+                "start one with pgmi migrate or pgmi run, or name the target and the slot that those have",
             )
         })
     }

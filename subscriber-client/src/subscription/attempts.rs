@@ -126,7 +126,7 @@ impl Subscription {
             Decision::GiveUp { limit } => {
                 self.record(&error);
                 Err(given_up(error, limit).with_hint(
-                    "check that the server is up, and the host and port in --source and --target",
+                    "remove that cause, and run the same command again; nothing is lost",
                 ))
             }
             Decision::ReadAgain { after } => {

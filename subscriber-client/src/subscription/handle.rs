@@ -107,7 +107,7 @@ impl SubscriptionHandle {
                         "the target's position has not moved for {}{failure}",
                         format_duration(limit)
                     ),
-                    "keep pgmi run going, and run the command again once pgmi status shows no lag",
+                    "keep the client running, and run the command again once pgmi status shows no lag",
                 ));
             }
             if note.is_due() {

@@ -77,7 +77,7 @@ impl SlotBacklog<'_> {
         let names = to_name_later(doubtful, copies, is_capture_new.then_some(&capture));
         if !names.is_empty() {
             log::info!(
-                "publication(s) {} may be newer than the slot's backlog, so they count only once the source's open transactions have ended",
+                "publication(s) {} may be newer than the slot's backlog, so pgmi follows them only once the source's open transactions have ended",
                 sql::list(names.iter().map(|name| sql::pretty(name)))
             );
             // A publication that takes over from another begins where that one ends.

@@ -94,8 +94,15 @@ pub fn for_way_back(
 }
 
 fn warn(differences: &[Difference]) {
-    for Difference { what, statements, .. } in differences {
-        log::warn!("{what}\n  fix: on the target, run: {statements}");
+    for Difference { what, statements, is_only_on_target, .. } in differences {
+        // pgmi cannot tell an object that the source has dropped from one that the user has made on the target.
+        let choice = match is_only_on_target {
+            true => {
+                "if it is your own, keep it, and give a cutover --ignore-schema\n  or, if the source has dropped it, "
+            }
+            false => "",
+        };
+        log::warn!("{what}\n  fix: {choice}on the target, run: {statements}");
     }
 }
 

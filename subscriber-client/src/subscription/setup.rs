@@ -32,7 +32,7 @@ impl Role {
         match tables.iter().find(|table| table.awaits_emptying()) {
             Some(table) if self == Self::StandInForVerify => Err(Error::stop(
                 format!("{} needs a new copy, and verify does not empty a table", table.name),
-                "start pgmi run, which copies it, then verify again",
+                "start pgmi run or pgmi migrate, which copies it, and then verify again",
             )),
             _ => Ok(()),
         }

@@ -9,7 +9,7 @@ use crate::pg::{Connection, Endpoints};
 use crate::preflight::Continuity;
 use crate::source::slot::{self, PluginTrial};
 use crate::source::{
-    PublishedTables, ReplicationConnection, Snapshot, SourceInfo, pgoutput_limits,
+    PublishedTables, ReplicationConnection, Snapshot, SourceInfo, pgoutput_limits, slot_owner,
 };
 use crate::telemetry::crash_point;
 
@@ -62,6 +62,9 @@ pub(super) fn create(
         slot::with_best_plugin(chosen, source.capabilities(), |plugin| {
             if plugin == Plugin::Pgoutput {
                 check_suits_pgoutput(published, source)?;
+            }
+            if info.may_create {
+                slot_owner::announce(source, name)?;
             }
             slot::create(replication, name, plugin, info)
         });

@@ -85,10 +85,7 @@ impl NotValid {
                 cause,
                 format!("on the target, run: GRANT {} TO {user};", pretty(owner)),
             ),
-            None => Error::stop(
-                cause,
-                "give the constraint the same name on every partition, or drop it",
-            ),
+            None => Error::stop(cause, "give the constraint the same name on every partition"),
         }
     }
 

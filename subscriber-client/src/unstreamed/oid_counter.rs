@@ -32,7 +32,7 @@ pub(super) fn advance(source: &mut Connection, target: &mut Connection) -> Resul
     let mut next = next_oid(target)?;
     if goal.saturating_sub(next) > 100 * PER_STATEMENT {
         log::info!(
-            "the target draws {} OIDs, so that no new large object takes one that the source has used",
+            "the target's counter of OIDs is advanced by {}, so that no new large object takes one that the source has used",
             goal - next
         );
     }

@@ -49,7 +49,7 @@ struct Migration {
     partitions: Vec<u32>,
 }
 
-fn draw_installs(random: &mut StdRng) -> [Install; 2] {
+pub fn draw_installs(random: &mut StdRng) -> [Install; 2] {
     let listed = std::env::var("PGMI_PG_CONFIGS").unwrap_or_default();
     let listed: Vec<&str> = listed.split_whitespace().collect();
     let [Some(one), Some(other)] = [(); 2].map(|()| listed.choose(random)) else {
@@ -57,6 +57,9 @@ fn draw_installs(random: &mut StdRng) -> [Install; 2] {
     };
     let mut installs = [one, other].map(|path| Install::from_pg_config(path).unwrap());
     installs.sort_by_key(|install| install.major);
+    if installs[1].major < 14 {
+        installs[1] = Install::for_target().unwrap();
+    }
     installs
 }
 

@@ -60,7 +60,10 @@ impl ServerComparison {
             fix: "before the cutover, compare them with SHOW, as another role".into(),
         }));
         let tuning = (!settings.tuning.is_empty()).then(|| {
-            format!("these settings differ, and only tune: {}", sql::list(&settings.tuning))
+            format!(
+                "these settings differ, but do not change results: {}",
+                sql::list(&settings.tuning)
+            )
         });
         Self { differences: [roles.differences, settings.differences].concat(), warnings, tuning }
     }

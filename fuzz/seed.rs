@@ -1,9 +1,11 @@
 //! Writes the fuzzers' first inputs under the directory that it is given: small runs of messages
-//! that use each codec, and one of pgoutput's.
+//! that use each codec, one of pgoutput's, and those of the client's parsers.
 
-#[path = "../tests/support/pgoutput.rs"]
+mod client_seeds;
+
+#[path = "../wire/tests/support/pgoutput.rs"]
 mod pgoutput;
-#[path = "../tests/support/mod.rs"]
+#[path = "../wire/tests/support/mod.rs"]
 mod support;
 
 use std::io;
@@ -45,6 +47,15 @@ fn mixed(rows: u32, method: Compression) -> Vec<u8> {
 
 fn main() -> io::Result<()> {
     let root = PathBuf::from(std::env::args().nth(1).unwrap_or_default());
+    for (target, seeds) in [
+        ("statements", client_seeds::statements()),
+        ("archive", client_seeds::archives()),
+        ("relay", client_seeds::packets()),
+    ] {
+        for (index, seed) in seeds.iter().enumerate() {
+            std::fs::write(root.join(target).join(index.to_string()), seed)?;
+        }
+    }
     let counted = pgoutput::sample()
         .into_iter()
         .flat_map(|message| [vec![message.len() as u8], message].concat());
@@ -59,7 +70,7 @@ fn main() -> io::Result<()> {
         }
         std::fs::write(dir.join(format!("{rows}-mixed")), mixed(rows as u32, method))?;
     }
-    let golden = include_bytes!("../tests/golden/v1.pgmi");
+    let golden = include_bytes!("../wire/tests/golden/v1.pgmi");
     std::fs::write(dir.join("golden"), golden)?;
     let second_frame =
         3 + (usize::from(golden[1] & 0x7f) | usize::from(golden[2]) << 7) + CHECKSUM_BYTES;

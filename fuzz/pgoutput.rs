@@ -2,7 +2,7 @@
 //! them must be readable.
 #![no_main]
 
-#[path = "../tests/support/pgoutput.rs"]
+#[path = "../wire/tests/support/pgoutput.rs"]
 mod support;
 
 use pgmi_wire::internal::Form;

@@ -1,0 +1,1 @@
+-- The function is the same in 0.3.0.

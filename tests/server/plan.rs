@@ -51,7 +51,7 @@ fn every_obstacle_of_every_database_is_listed_and_each_fix_works() {
         "database model is a template",
         "role app has other attributes on the target",
         "TimeZone is Asia/Tokyo on the source",
-        "the target's max_connections leaves room",
+        "the target's max_connections is too low",
         "not ready: 8 obstacle(s); nothing was changed",
     ]);
     servers.pair.source.sql("ALTER DATABASE closed ALLOW_CONNECTIONS true");

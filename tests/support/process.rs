@@ -55,8 +55,12 @@ impl Output {
     pub fn fix_of(&self, words: &str) -> String {
         let mut lines =
             self.stdout.lines().chain(self.stderr.lines()).skip_while(|line| !line.contains(words));
-        let fix =
-            lines.find(|line| line.contains("fix: ")).and_then(|line| line.split_once(", run: "));
+        let fix = lines
+            .find(|line| {
+                line.contains("if the source has dropped it")
+                    || line.contains("fix: ") && !line.contains("if it is your own")
+            })
+            .and_then(|line| line.split_once(", run: "));
         fix.unwrap_or_else(|| {
             panic!("no statement for {words:?} in:\n{}{}", self.stdout, self.stderr)
         })

@@ -37,7 +37,7 @@ pub fn check(
     {
         return Err(Error::stop(
             format!("it would replace the view {view}, which only the target had"),
-            "give that view another name on the target, and run again",
+            "on the target, give that view another name, and run again",
         ));
     }
     if !command.may_drop() {

@@ -133,12 +133,12 @@ pub fn dump(
         let mut fresh = source.connect()?;
         snapshot.map(|snapshot| snapshot.import(&mut fresh)).transpose()?;
         if !unreadable.is_empty() {
-            let fix = format!(
-                "on the source, run: {1}\n  pg_dump locks every table, and this role may not read {0}",
-                sql::list(unreadable.iter().map(|(name, _)| name)),
-                sql::join(BTreeSet::from_iter(unreadable.iter().map(|(_, grant)| grant)), " ")
-            );
-            return Err(failure.with_hint(fix));
+            let names = sql::list(unreadable.iter().map(|(name, _)| name));
+            let grants =
+                sql::join(BTreeSet::from_iter(unreadable.iter().map(|(_, grant)| grant)), " ");
+            return Err(failure
+                .context(format!("pg_dump locks every table, and this role may not read {names}"))
+                .with_hint(format!("on the source, run: {grants}")));
         }
         if attempts == MAX_ATTEMPTS {
             return Err(failure.with_hint(format!(

@@ -271,3 +271,17 @@ fn a_slot_whose_maker_died_before_it_saved_anything_is_taken_up_again() {
     pair.run("").succeeded();
     pair.assert_equal();
 }
+
+#[test]
+fn a_fence_goes_up_and_down_beside_a_publication_of_all_tables() {
+    let Some(pair) = before(12, "CREATE TABLE t (id int PRIMARY KEY)") else { return };
+    pair.source.sql("SELECT lo_create(0)");
+    pair.publish_as("FOR ALL TABLES");
+    pair.run("").succeeded();
+    let cutover = "cutover --fence --leave-behind large-objects";
+    assert_eq!(pair.failing("cutover-fenced=return", cutover).wait().code, None);
+    pair.pgmi("cutover --abort").succeeded().says(&["the fence is lifted"]);
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    pair.pgmi(cutover).succeeded();
+    pair.assert_equal();
+}

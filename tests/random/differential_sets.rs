@@ -220,7 +220,7 @@ fn check_seed(pair: &mut Pair, seed: u64) {
     if policy.is_none()
         && !pair.is_citus()
         && pair.target_server.install.major >= 18
-        && pair.major() >= 14
+        && pair.via == Via::Plugin
     {
         paths.push("by ON CONFLICT");
     }

@@ -28,6 +28,8 @@ fn dump(server: &Cluster, by: &Cluster, float_digits: &str) -> BTreeMap<(String,
         let is_noise = |line: &&str| {
             line.is_empty()
                 || line.contains("default_transaction_read_only")
+// Before 15, the sequence of an unlogged table is logged.
+|| server.install.major < 15 && line.trim() == "LOGGED"
 // That is how a server before 15 makes a database, and template1 is not moved.
 || *line == "ALTER SCHEMA public OWNER TO postgres;" || database == "template1" && line.contains(" ON SCHEMA public ")
                 || ["--", "\\", "SET ", "SELECT pg_catalog.set_config"]

@@ -98,6 +98,10 @@ const POLICY: &[(Pattern, Verdict)] = &[
     (StatementIn("XX000", "remote_transaction.c"), Retry),
     (StatementIn("XX000", "placement_connection.c"), Retry),
     (StatementIn("58030", "multi_copy.c"), Retry),
+    // The functions that print names and definitions fail so if the object is dropped while a query reads the catalog.
+    (StatementIn("XX000", "ruleutils.c"), Retry),
+    (StatementIn("XX000", "namespace.c"), Retry),
+    (StatementIn("XX000", "objectaddress.c"), Retry),
     // The same statement would meet the same rows, schema and limits again.
     (Statement(""), Stop),
 ];
@@ -161,6 +165,7 @@ mod tests {
             ("08006", false, "adaptive_executor.c", false, Retry),
             ("08P01", false, "pqformat.c", false, Stop),
             ("XX000", false, "remote_commands.c", false, Retry),
+            ("XX000", true, "ruleutils.c", false, Retry),
             ("XX000", true, "reorderbuffer.c", false, Stop),
         ] {
             let failure = Failure::Statement { sqlstate, is_of_source, file, ends_session };

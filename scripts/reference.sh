@@ -7,6 +7,7 @@ client=$1
 # The help would show the values of pgmi's variables, and wrap at the terminal's width.
 help() { env -i "$client" "$@" --help </dev/null 2>&1 | sed 's/ *$//'; }
 # Usage: block HEADING
+# shellcheck disable=SC2016 # The backticks are Markdown.
 block() { printf '\n## %s\n\n```text\n%s\n```\n' "$1" "$(cat -s)"; }
 # Usage: section 1|0, to keep only the flags that name the servers, or all the rest.
 section() { awk -v wanted="$1" '/^[A-Z]/ { inside = $0 == "Servers:" } inside == wanted'; }

@@ -72,6 +72,8 @@ upgrade() {
   for package in "postgresql-$major-pgmi" pgmi; do
     dpkg-deb --extract "$release/package/${package}_"*.deb old
   done
+  # The last release packs the plugin under the folder of a server that is only unpacked.
+  [[ -z ${PGMI_UNPACKED:-} ]] || cp -r "old$PGMI_UNPACKED/usr" old
   start_server "$work/old"
   "$bin/pgbench" --initialize --quiet postgres 2>/dev/null
   sql postgres 'CREATE EXTENSION pgmi_output; CREATE TABLE untouched AS SELECT 1 AS n; CREATE PUBLICATION everything FOR ALL TABLES'

@@ -81,6 +81,24 @@ impl Release {
         self.pair.source_server.replace_plugin(&plugin).unwrap();
     }
 
+    fn upgrade_plugin(&self) {
+        let plugin = target_dir().join(format!("plugin/{}/pgmi_output.so", self.pair.major()));
+        self.pair.source_server.replace_plugin(&plugin).unwrap();
+    }
+
+    /// The release has cut over with a fence, and has kept a way back.
+    fn after_cutover() -> Option<Self> {
+        let release = Self::new("")?;
+        if release.is_first() {
+            skip("release 0.1 has no fence and no way back");
+            return None;
+        }
+        release.pair.source.sql("ALTER PUBLICATION pub SET TABLE big, log, child, root, leaving");
+        release.run("").succeeded();
+        release.pgmi("cutover --fence --reverse").succeeded();
+        Some(release)
+    }
+
     /// This tree's client goes on from what the release left, and ends with all rows and indexes.
     #[track_caller]
     fn upgrade(&self, flags: &str) -> Output {
@@ -117,9 +135,7 @@ fn a_plugin_or_a_relay_that_is_too_old_is_a_stop_that_an_upgrade_ends() {
             .wait()
             .failed(&["speaks version 1", "on the relay's host"]);
     }
-    pair.source_server
-        .replace_plugin(&target_dir().join(format!("plugin/{}/pgmi_output.so", pair.major())))
-        .unwrap();
+    release.upgrade_plugin();
     release.upgrade("").says(&["copied 0 rows"]);
     pair.assert_no_crash();
 }
@@ -260,14 +276,8 @@ fn ddl_between_the_last_released_run_and_the_upgrade_is_seen() {
 
 #[test]
 fn the_fence_and_the_way_back_of_the_release_take_a_rollback() {
-    let Some(release) = Release::new("") else { return };
-    if release.is_first() {
-        return skip("release 0.1 has no fence");
-    }
+    let Some(release) = Release::after_cutover() else { return };
     let pair = &release.pair;
-    pair.source.sql("ALTER PUBLICATION pub SET TABLE big, log, child, root, leaving");
-    release.run("").succeeded();
-    release.pgmi("cutover --fence --reverse").succeeded();
     pair.target.each(TRAFFIC);
     pair.pgmi("rollback").succeeded();
     pair.assert_equal();
@@ -285,9 +295,7 @@ const UNTOUCHED: &str = "SELECT xmin, ctid FROM big WHERE id = 1";
 fn replace_client(release: &Release, mut old: Process, new: impl FnOnce() -> Process) -> Process {
     old.wait_for_log("streaming from");
     old.stop();
-    let pair = &release.pair;
-    let plugin = target_dir().join(format!("plugin/{}/pgmi_output.so", pair.major()));
-    pair.source_server.replace_plugin(&plugin).unwrap();
+    release.upgrade_plugin();
     let mut client = new();
     client.wait_for_log("streaming from");
     client
@@ -341,14 +349,8 @@ fn a_copy_that_is_upgraded_under_writes_goes_on() {
 
 #[test]
 fn a_running_way_back_is_upgraded_under_writes_and_takes_a_rollback() {
-    let Some(release) = Release::new("") else { return };
-    if release.is_first() {
-        return skip("release 0.1 has no way back");
-    }
+    let Some(release) = Release::after_cutover() else { return };
     let pair = &release.pair;
-    pair.source.sql("ALTER PUBLICATION pub SET TABLE big, log, child, root, leaving");
-    release.run("").succeeded();
-    release.pgmi("cutover --fence --reverse").succeeded();
     let (before, writer) = (pair.source.value(UNTOUCHED), Writer::start(&pair.target, WRITE));
     let arguments = "run --slot s_reverse --publication s_reverse --no-copy";
     let mut old = release.command(arguments);

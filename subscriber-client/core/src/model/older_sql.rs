@@ -87,7 +87,7 @@ fn spell_with(mut rest: &str, spellings: &[&Spelling]) -> String {
     while !rest.is_empty() {
         let (token, after) = split_token(rest);
         // What stands for a column or a function needs no table or schema before it.
-        let unqualified = after.strip_prefix('.').filter(|_| token.starts_with(is_in_word));
+        let unqualified = after.strip_prefix('.').filter(|_| starts_in_word(token));
         let found = replacement(unqualified.unwrap_or(rest), spellings);
         spelled.push_str(found.as_ref().map_or(token, |(older, _)| older));
         rest = found.map_or(after, |(_, after)| after);
@@ -95,8 +95,8 @@ fn spell_with(mut rest: &str, spellings: &[&Spelling]) -> String {
     spelled
 }
 
-fn is_in_word(c: char) -> bool {
-    c.is_alphanumeric() || c == '_'
+fn starts_in_word(text: &str) -> bool {
+    text.bytes().next().is_some_and(lexer::is_in_word)
 }
 
 /// What stands for the words at the start of `text`, and the text after them.
@@ -104,7 +104,7 @@ fn replacement<'a>(text: &'a str, spellings: &[&Spelling]) -> Option<(String, &'
     spellings.iter().find_map(|&&(_, newer, older)| {
         let after = text.strip_prefix(newer)?;
         if !newer.ends_with('(') {
-            return (!after.starts_with(is_in_word)).then(|| (older.to_owned(), after));
+            return (!starts_in_word(after)).then(|| (older.to_owned(), after));
         }
         let (arguments, after) = split_arguments(after)?;
         let mut parts = older.split(['{', '}']);

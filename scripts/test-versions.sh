@@ -5,7 +5,7 @@ set -euo pipefail
 
 # The other tests use SQL that an older source lacks, or the plugin, or a way back.
 for_old_source=(random:: server::faults server::whole server::data source::old with_an_object_of_every_kind
-  differ_in_encoding published_while_a_transaction_is_open)
+  differ_in_encoding published_while_a_transaction_is_open trigger_of_a_new_partition)
 
 failed=()
 for pair in ${PAIRS:-10:18 11:18 12:18 13:18 14.1:18 14:14 14:18 16:16 17:17 18:18 15:15}; do

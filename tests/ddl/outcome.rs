@@ -211,3 +211,26 @@ fn the_tables_that_pg_repack_works_with_are_left_out() {
         (1, 0)
     );
 }
+
+/// Early minor releases of 11 to 13 enable it, whatever the parent's state.
+#[test]
+fn the_trigger_of_a_new_partition_fires_as_on_the_source() {
+    let pair = following("");
+    if !pair.needs(11) {
+        return;
+    }
+    pair.source.each(
+        "CREATE TABLE ev (n int) PARTITION BY LIST (n)
+         CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'
+         CREATE TRIGGER resting AFTER INSERT ON ev FOR EACH ROW EXECUTE PROCEDURE pass()
+         ALTER TABLE ev DISABLE TRIGGER resting
+         CREATE TABLE ev_1 PARTITION OF ev FOR VALUES IN (1)
+         CREATE TABLE ev_2 (n int)
+         ALTER TABLE ev ATTACH PARTITION ev_2 FOR VALUES IN (2)",
+    );
+    pair.run(FLAGS).succeeded();
+    let states = "SELECT tgrelid::regclass::text, tgenabled FROM pg_trigger WHERE tgname = 'resting' ORDER BY 1";
+    assert_eq!(pair.target.rows(states).len(), 3);
+    assert_eq!(pair.target.rows(states), pair.source.rows(states));
+    pair.pgmi("verify").succeeded().says(&["the schemas are equal"]);
+}

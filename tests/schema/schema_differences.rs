@@ -9,6 +9,7 @@ const SCHEMA: &str = "CREATE ROLE reader; CREATE TYPE tone AS ENUM ('lo', 'hi');
     CREATE VIEW w AS SELECT id, v FROM t WHERE n > 1; CREATE FUNCTION f(n int) RETURNS int LANGUAGE sql RETURN n;
     CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
     CREATE TRIGGER old BEFORE INSERT ON t FOR EACH ROW EXECUTE PROCEDURE pass(); GRANT SELECT ON t TO reader;
+    CREATE TRIGGER inherited AFTER INSERT ON ev FOR EACH ROW EXECUTE PROCEDURE pass();
     REVOKE CREATE ON SCHEMA public FROM PUBLIC; ALTER SCHEMA public OWNER TO postgres";
 
 #[test]
@@ -52,6 +53,7 @@ fn each_difference_is_a_warning_with_the_statement_that_mends_it() {
             "CREATE TRIGGER new AFTER DELETE ON t EXECUTE PROCEDURE pass()",
             "lacks trigger new on public.t",
         ),
+        ("ALTER TABLE ev_2 DISABLE TRIGGER inherited", "state of trigger inherited on public.ev_2"),
         ("GRANT UPDATE ON t TO reader", "the grants on table public.t to reader"),
         ("GRANT SELECT (day) ON ev TO reader", "the grants on column public.ev.day to reader"),
         ("ALTER TYPE tone ADD VALUE 'mid' BEFORE 'hi'", "type public.tone"),

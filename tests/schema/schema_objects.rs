@@ -74,7 +74,7 @@ pub fn assert_same_dumps(pair: &Pair) {
                 *line = line.replace("CREATE UNLOGGED SEQUENCE", "CREATE SEQUENCE")
             });
             lines.retain(|line| line.trim() != "LOGGED" && line.trim() != "UNLOGGED");
-            // Early releases of 11 to 13 do not pass a trigger's state on to a new partition, and the target does.
+            // Early releases of 11 to 13 do not pass ENABLE ALWAYS on to a partition's trigger, and the target does.
             lines.retain(|line| pair.major() >= 14 || !line.contains(" ENABLE TRIGGER "));
             // That is how 14 makes a database, and it is not copied.
             lines.retain(|line| line != "ALTER SCHEMA public OWNER TO postgres;");

@@ -122,6 +122,16 @@ FROM rel, LATERAL (
 ) AS code (word, name, state), format('%s %I on %s', lower(code.word), code.name, rel.name) AS code_key
 WHERE state <> 'O'
 UNION ALL
+-- The trigger that a partition inherits has a state of its own, and versions differ in how they pass the parent's on. What counts is
+-- whether it fires for the application, which is the same while ALWAYS and REPLICA wait for the cutover.
+SELECT 'inherited state', format('of trigger %I on %s', tgname, name), key, (tgenabled IN ('O', 'A'))::text, NULL, NULL, NULL, '',
+    format('ALTER TABLE ONLY %s %s TRIGGER %I;', name,
+        CASE tgenabled WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA' WHEN 'O' THEN 'ENABLE' ELSE 'DISABLE' END, tgname), false, NULL
+FROM rel, LATERAL (
+    SELECT tgname, tgenabled FROM pg_trigger WHERE tgrelid = rel.oid AND tgparentid <> 0 AND NOT starts_with(tgname, 'pgmi_fence_')
+        AND NOT EXISTS (SELECT FROM pg_constraint WHERE oid = tgconstraint AND contype <> 't') OFFSET 0) AS t
+WHERE relispartition
+UNION ALL
 SELECT 'row security', 'on ' || name, key, concat(relrowsecurity, relforcerowsecurity), NULL,
     format('ALTER TABLE %s %s ROW LEVEL SECURITY, %sFORCE ROW LEVEL SECURITY;', name, CASE WHEN relrowsecurity THEN 'ENABLE' ELSE 'DISABLE' END,
         CASE WHEN NOT relforcerowsecurity THEN 'NO ' END),

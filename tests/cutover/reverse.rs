@@ -312,3 +312,15 @@ fn a_loop_through_a_native_subscription_is_refused() {
     );
     pair.catch_up();
 }
+
+#[test]
+fn abort_removes_the_idle_slot_of_a_way_back_that_was_half_made() {
+    let pair = Pair::new(TABLE);
+    pair.publish_as("FOR ALL TABLES");
+    pair.run("").succeeded();
+    let mut doomed = pair.command_from("failpoints", "cutover --fence --reverse");
+    Process::spawn(doomed.env("FAILPOINTS", "cutover-reverse-slot=return")).wait();
+    pair.target.wait_for("EXISTS (SELECT FROM pg_replication_slots WHERE active_pid IS NULL)");
+    pair.pgmi("cutover --abort").succeeded();
+    assert_eq!(pair.target.count("pg_replication_slots"), 0);
+}

@@ -87,3 +87,15 @@ fn another_source_and_another_kind_of_subscription_are_refused() {
     servers.pgmi("migrate --exclude-database other").exited(2);
     servers.pgmi("migrate --exclude-table a,b").exited(2).says(&["once for each pattern"]);
 }
+
+#[test]
+fn a_role_that_is_created_during_the_plan_is_no_obstacle() {
+    let servers = Servers::with("", "", "CREATE DATABASE a\nCREATE DATABASE b");
+    ["a", "b"].iter().for_each(|name| servers.old(name).sql("CREATE TABLE t (n int PRIMARY KEY)"));
+    let mut holder = servers.old("a").open("BEGIN; LOCK t");
+    let plan = servers.spawn("migrate --all-databases --dry-run");
+    servers.old("a").wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
+    servers.old("b").sql("CREATE ROLE late; GRANT SELECT ON t TO late");
+    holder.sql("COMMIT");
+    plan.wait().succeeded().says(&["ready for pgmi migrate"]);
+}

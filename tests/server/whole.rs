@@ -222,9 +222,16 @@ fn a_whole_server_goes_there_and_back() {
     assert_eq!(servers.takes_writes(&["shop", "late", "later"]), [[true; 3], [false; 3]]);
     application.assert_all_on(old);
     client.wait().succeeded();
-    servers.pgmi("drop").succeeded();
+    let advice = "pgmi cutover --abort --slot s_reverse, with that server as --source";
+    let dropped = servers.pgmi("drop").succeeded().stdout;
+    assert_eq!(dropped.matches(advice).count(), 5, "{dropped}");
     servers.assert_clean(Some(1));
     servers.assert_same_dumps();
+    let mut abort = servers.pair.command_from("release", "cutover --abort --slot s_reverse");
+    abort.env("PGMI_SOURCE", &servers.pair.target.for_pgmi);
+    abort.env("PGMI_TARGET", &servers.pair.source.for_pgmi);
+    Process::spawn(&mut abort).wait().succeeded().says(&["the fence is lifted"]);
+    assert_eq!(servers.takes_writes(&["shop", "late", "later"]), [[true; 3]; 2]);
 }
 
 #[test]

@@ -19,6 +19,7 @@ pub fn drop_subscription(arguments: &DropArguments) -> Result<bool> {
         source: server(Side::Source, &arguments.source, arguments.target_only)?,
         target: server(Side::Target, &arguments.target, arguments.source_only)?,
         slot: arguments.slot.clone(),
+        named: arguments.slot.clone(),
         with_reverse: (arguments.with_reverse || arguments.keep_reverse)
             .then_some(arguments.with_reverse),
     };

@@ -24,6 +24,8 @@ pub struct Removal {
     pub source: Option<Server>,
     pub target: Option<Server>,
     pub slot: String,
+    /// The slot that names it in commands. For one database of a move, that is the move's.
+    pub named: String,
     /// Whether the user wants the way back removed too, if they have said.
     pub with_reverse: Option<bool>,
 }
@@ -34,6 +36,7 @@ impl Removal {
             source: self.target.as_ref().map(Server::as_other_side),
             target: self.source.as_ref().map(Server::as_other_side),
             slot: reverse::name(&self.slot),
+            named: reverse::name(&self.named),
             with_reverse: self.with_reverse,
         }
     }
@@ -88,7 +91,7 @@ impl Removal {
         let mut has_found = false;
         let Some(server) = &self.target else {
             if let Some(source) = &self.source {
-                has_found = drop_slot(source, name, None)?;
+                has_found = drop_slot(source, self, None)?;
                 if self.with_reverse == Some(true)
                     && reverse::saved(name, &mut source.connect()?)?.is_some()
                 {
@@ -132,7 +135,7 @@ impl Removal {
             _ => None,
         };
         match &self.source {
-            Some(source) => has_found |= drop_slot(source, name, followed)?,
+            Some(source) => has_found |= drop_slot(source, self, followed)?,
             None => say(format!(
                 "the other server was left alone; if it still exists, its slot {name} keeps WAL until pgmi drop --source-only"
             )),
@@ -183,12 +186,13 @@ fn check_is_own(source: &Server, name: &str, saved: Option<&SubscriptionRow>) ->
 }
 
 /// `followed` is the system identifier that the target has recorded. Returns whether the source has anything of this name.
-fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<bool> {
+fn drop_slot(source: &Server, removal: &Removal, followed: Option<&str>) -> Result<bool> {
+    let name = &removal.slot;
     let mut connection = source.connect().map_err(|error| if_gone(error, Side::Source))?;
     let info = SourceInfo::read(&mut connection, name)?;
     if info.slot.is_none() {
         say(format!("{source} has no slot {name}"));
-        return remove_objects(source, &mut connection, name);
+        return remove_objects(source, &mut connection, removal);
     }
     let mut replication = ReplicationConnection::open(source)?;
     let system_id = Identity::read(&mut replication)?.system_id;
@@ -204,11 +208,12 @@ fn drop_slot(source: &Server, name: &str, followed: Option<&str>) -> Result<bool
         error.hint_for(SqlState::OBJECT_IN_USE, "stop the client that reads the slot")
     })?;
     say(format!("dropped slot {name} on {source}"));
-    remove_objects(source, &mut connection, name).map(|_| true)
+    remove_objects(source, &mut connection, removal).map(|_| true)
 }
 
 /// Returns whether there were any.
-fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Result<bool> {
+fn remove_objects(server: &Server, source: &mut Connection, removal: &Removal) -> Result<bool> {
+    let Removal { slot: name, named, .. } = removal;
     let had_owner = slot_owner::remove(source, name)?;
     let had_publication = Publication { name: name.to_owned() }.remove(source)?;
     extension::remove(source)?;
@@ -216,8 +221,8 @@ fn remove_objects(server: &Server, source: &mut Connection, name: &str) -> Resul
         say(format!("dropped publication {name} on {server}"));
     }
     if Fence::of(name).is_up(source)? == Some(true) {
-        let how = if had_publication && reverse::is_name(name) {
-            format!(" --slot {name}, with it as --source,")
+        let how = if reverse::is_name(named) {
+            format!(" --slot {named}, with that server as --source and the other as --target,")
         } else {
             String::new()
         };

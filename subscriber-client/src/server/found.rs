@@ -124,8 +124,11 @@ pub fn fenced_databases(endpoints: &Endpoints) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
     for (oid, name) in read_only {
         let source = endpoints.source.in_database(&name);
-        let slot = slot_of(&endpoints.slot, oid);
-        if Fence::of(&slot).is_up(&mut source.connect()?)?.is_some() {
+        let fences = Fence::all(&mut source.connect()?)?;
+        let is_of_move = |slot: &&str| {
+            *slot == slot_of(&endpoints.slot, oid) || reverse::is_part_of(slot, &endpoints.slot)
+        };
+        if let Some(slot) = fences.iter().map(Fence::slot).find(is_of_move).map(str::to_owned) {
             parts.push(Part {
                 database: Some(name),
                 endpoints: Endpoints { source, slot, ..endpoints.clone() },

@@ -61,6 +61,7 @@ pub fn remove_move(removal: &Removal) -> Result<bool> {
             source: Some(back.homes.source.clone()),
             target: Some(back.homes.target.clone()),
             slot: back.row.slot.clone(),
+            named: back.row.slot.clone(),
             with_reverse: None,
         };
         remove_all(&back.row, &swapped)?;
@@ -157,6 +158,7 @@ fn remove_all(row: &MoveRow, servers: &Removal) -> Result<()> {
             source: in_database(&servers.source, source),
             target: in_database(&servers.target, target),
             slot: database.slot.clone(),
+            named: row.slot.clone(),
             with_reverse: servers.with_reverse,
         };
         remove_in(row.options.all_databases.then_some(database.name.as_str()), &removal)?;
@@ -192,6 +194,8 @@ pub(super) fn remove_database(
         source: source_name.map(|name| source.in_database(name)),
         target: is_there.then(|| target.in_database(&database.target_name)),
         slot: database.slot.clone(),
+        // The move's name would stand for the databases that stay in it.
+        named: database.slot.clone(),
         with_reverse: Some(true),
     };
     remove_in(Some(&database.name), &removal).map(drop)

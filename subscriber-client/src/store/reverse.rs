@@ -1,6 +1,7 @@
 //! Finding a subscription's way back: its name, its publication and its stored state.
 
 use pgmi_core::model::error::{Result, SqlState};
+use pgmi_core::model::server_move::slot_of;
 
 use super::cutover::Phase;
 use super::subscription::SubscriptionRow;
@@ -13,6 +14,18 @@ const SUFFIX: &str = "_reverse";
 /// The name of the way back's slot, which its publication has too.
 pub fn name(slot: &str) -> String {
     format!("{slot}{SUFFIX}")
+}
+
+/// Whether `slot` is the way back of one database of the move whose way back is `of_move`. It has the OID that the
+/// database had on the old server.
+pub fn is_part_of(slot: &str, of_move: &str) -> bool {
+    let Some((slot, of_move)) = slot.strip_suffix(SUFFIX).zip(of_move.strip_suffix(SUFFIX)) else {
+        return false;
+    };
+    slot.rsplit('_')
+        .next()
+        .and_then(|oid| oid.parse().ok())
+        .is_some_and(|oid| slot == slot_of(of_move, oid))
 }
 
 pub fn is_name(slot: &str) -> bool {

@@ -20,6 +20,7 @@ pub use self::sessions::{OtherSessions, Writers};
 
 /// The OID of the fence's function follows it.
 pub const TRIGGER_PREFIX: &str = "pgmi_fence_";
+const FUNCTION_PREFIX: &str = "fence_";
 const REMOVALS: usize = 5;
 
 /// One subscription's fence.
@@ -45,7 +46,11 @@ pub struct Unguarded {
 
 impl Fence {
     pub fn of(slot: &str) -> Self {
-        Self { function: format!("fence_{slot}") }
+        Self { function: format!("{FUNCTION_PREFIX}{slot}") }
+    }
+
+    pub fn slot(&self) -> &str {
+        self.function.strip_prefix(FUNCTION_PREFIX).unwrap_or_default()
     }
 
     /// Those of any subscription.

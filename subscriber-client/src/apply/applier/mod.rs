@@ -356,7 +356,13 @@ impl Applier {
     fn receive(&mut self) -> Flow {
         let timeout = match &self.group {
             Some(group) if self.has_backlog => group.backlog_wait(),
-            Some(_) => self.sent.time_to_gather(),
+                        Some(_) => {
+                // Waking for each transaction would cost more than applying it, and none is committed any sooner for it.
+                if !self.stream.has_event() {
+                    std::thread::sleep(self.sent.time_to_gather());
+                }
+                Duration::ZERO
+            }
             None if self.limits.awaits_sync || !self.sent.is_empty() => SYNC_WAIT,
             None => TICK,
         };

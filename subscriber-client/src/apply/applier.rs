@@ -3,8 +3,6 @@
 //! `run` returns with an outcome whenever the coordinator has something to decide. The worker keeps
 //! the stream and all that it has buffered, and the next call goes on from there.
 
-mod commits;
-
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -16,6 +14,7 @@ use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::{RunOptions, StreamOption};
 use pgmi_core::model::sql::{self, TableName};
 use pgmi_core::model::tally::Tally;
+use pgmi_core::plan::Method;
 use pgmi_core::tables::TableSet;
 use pgmi_wire::{Change, Lsn};
 
@@ -24,12 +23,13 @@ use super::catch_up::{CatchUp, PassOutcome};
 use super::commit_group::CommitGroup;
 use super::control_requests::ControlRequests;
 use super::early_apply::EarlyApply;
-use super::executor::WriteRules;
+use super::executor::{Executor, WriteRules};
 use super::jobs::Jobs;
 use super::position::{Position, Urgency};
 use super::relation_map::{RelationMap, Unready};
 use super::reports::Reports;
 use super::sent_groups::SentGroups;
+use super::serial::failure_at;
 use super::spool::SpoolDir;
 use super::transaction::SourceTransaction;
 use crate::pg::{Interrupt, TICK};
@@ -356,7 +356,7 @@ impl Applier {
     fn receive(&mut self) -> Flow {
         let timeout = match &self.group {
             Some(group) if self.has_backlog => group.backlog_wait(),
-                        Some(_) => {
+            Some(_) => {
                 // Waking for each transaction would cost more than applying it, and none is committed any sooner for it.
                 if !self.stream.has_event() {
                     std::thread::sleep(self.sent.time_to_gather());
@@ -564,6 +564,130 @@ impl Applier {
             format!("; it changed {}", sql::list(tables.values()))
         };
         log::warn!("skipped the transaction at commit LSN {lsn}, as asked{changed}");
+        Ok(())
+    }
+
+    fn add_to_group(&mut self, transaction: SourceTransaction) -> Flow {
+        let mut group = match self.group.take() {
+            Some(group) => group,
+            None => CommitGroup::begin(&mut self.writer, &self.rules, &self.early_apply)?,
+        };
+        self.position.advance_received(transaction.commit.end_lsn);
+        let added = group.add(transaction, &mut self.relations, &mut self.writer);
+        let group = self.group.insert(group);
+        match added {
+            Err(error) => self.abort_group(error),
+            Ok(()) if group.is_full() => self.send_group(),
+            Ok(()) => Ok(()),
+        }
+    }
+
+    /// Sends the open group's commit, and goes on without its answer.
+    fn send_group(&mut self) -> Flow {
+        if self.group.as_ref().is_some_and(CommitGroup::is_worth_sharing) {
+            self.confirm_sent()?;
+            if let Some(group) = &mut self.group
+                && group.commit_shared(
+                    &self.relations,
+                    &mut self.writer,
+                    &mut self.jobs,
+                    &mut self.position,
+                )?
+            {
+                self.metrics.shared_commits.inc();
+                self.group = None;
+            }
+        }
+        if let Some(group) = &mut self.group
+            && let Err(error) =
+                group.send_commit(&mut self.relations, &mut self.writer, &mut self.position)
+        {
+            return self.abort_group(error);
+        }
+        self.group.take().into_iter().for_each(|group| self.sent.push(group));
+        let confirmed = self.sent.confirm_arrived(&mut self.writer, &mut self.position);
+        confirmed.or_else(|error| self.abort_group(error))
+    }
+
+    /// Returns once all that was taken is applied.
+    fn commit_group(&mut self) -> Flow {
+        self.send_group()?;
+        self.confirm_sent()
+    }
+
+    fn confirm_sent(&mut self) -> Flow {
+        let confirmed = self.sent.confirm_all(&mut self.writer, &mut self.position);
+        confirmed.or_else(|error| self.abort_group(error))
+    }
+
+    /// Rolls back every group that has not committed, and applies their transactions again by the next method that may help.
+    fn abort_group(&mut self, mut error: Error) -> Flow {
+        // The error may be of the open group alone, and those before it may succeed, or fail for a reason of their own.
+        if let Err(earlier) = self.sent.confirm_all(&mut self.writer, &mut self.position) {
+            error = earlier;
+        }
+        let mut transactions = self.sent.take_failed(&mut self.position);
+        transactions.extend(self.group.take().into_iter().flat_map(CommitGroup::into_transactions));
+        let mut method = Method::Sets;
+        loop {
+            let Some(next) = method.after(&error) else { return Err(error.into()) };
+            method = next;
+            self.writer.roll_back()?;
+            self.early_apply.abort();
+            if method == Method::Serial {
+                break;
+            }
+            log::debug!("retrying with a lookup of the rows: {error}");
+            match self.write_and_commit(&transactions, method) {
+                Ok(()) => return Ok(()),
+                Err(again) => error = again,
+            }
+        }
+        log::debug!("retrying one transaction at a time: {error}");
+        self.metrics.replays.inc();
+        self.relations.forget();
+        self.to_retry.extend(transactions);
+        self.retry_serially()
+    }
+
+    fn write_and_commit(
+        &mut self,
+        transactions: &[SourceTransaction],
+        method: Method,
+    ) -> Result<()> {
+        let mut executor = Executor::new(method, &self.rules);
+        self.writer.queue("BEGIN")?;
+        for transaction in transactions {
+            executor.add(transaction, &mut self.relations, &mut self.writer)?;
+        }
+        let tally = executor.finish(&mut self.writer)?;
+        let committed =
+            self.position.commit(&mut self.writer, transactions, &self.relations, &tally, &[]);
+        committed.map_err(|error| match transactions {
+            [only] => error.context(failure_at(only.commit.lsn)),
+            _ => error,
+        })?;
+        executor.log_reports();
+        Ok(())
+    }
+
+    /// `received_lsn` is past these transactions, so nothing may be flushed until all are applied.
+    fn retry_serially(&mut self) -> Flow {
+        while let Some(transaction) = self.to_retry.front() {
+            if let Some(unready) = transaction.unready(&mut self.relations)? {
+                return Err(unready.into());
+            }
+            let Some(transaction) = self.to_retry.pop_front() else { break };
+            if let Err(error) =
+                self.write_and_commit(std::slice::from_ref(&transaction), Method::Serial)
+            {
+                self.to_retry.push_front(transaction);
+                if error.is_of_this_transaction() && self.writer.roll_back().is_ok() {
+                    return Err(Exit::Outcome(ApplyOutcome::Failed(error)));
+                }
+                return Err(error.into());
+            }
+        }
         Ok(())
     }
 }

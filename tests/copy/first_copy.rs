@@ -129,6 +129,24 @@ fn jobs_copy_the_parts_of_a_large_table_side_by_side_and_it_is_analyzed() {
 }
 
 #[test]
+fn the_small_tables_are_copied_first_and_then_the_largest() {
+    let sizes = [("a", 20_000), ("b", 10), ("c", 60_000), ("d", 40_000)];
+    let pair = Pair::new(&sizes.map(|(name, _)| format!("CREATE TABLE {name} (n int);")).concat());
+    for (name, rows) in sizes {
+        pair.source.sql(&format!("INSERT INTO {name} SELECT generate_series(1, {rows})"));
+    }
+    pair.publish();
+    pair.run("--copy-jobs 1").succeeded();
+    pair.assert_equal();
+    let written = sizes.map(|(name, _)| format!("SELECT '{name}', max(age(xmin)) FROM {name}"));
+    let order = format!(
+        "SELECT string_agg(name, ' ' ORDER BY age DESC) FROM ({}) AS written (name, age)",
+        written.join(" UNION ALL ")
+    );
+    assert_eq!(pair.target.value(&order), "b c d a");
+}
+
+#[test]
 fn the_extension_compresses_the_copy_and_its_absence_is_said() {
     if !needs_plugin() {
         return;

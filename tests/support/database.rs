@@ -12,7 +12,7 @@ pub struct Session(pub Client);
 impl Session {
     /// The rows of all the statements, with `|` between cells.
     pub fn try_rows(&mut self, statements: &str) -> Result<Vec<String>, postgres::Error> {
-                // A backend sends its error before it releases its locks and its slot. The test must not
+        // A backend sends its error before it releases its locks and its slot. The test must not
         // go on in another session until it has. If the connection is gone, the error says so.
         let messages = self.0.simple_query(statements);
         let messages = messages.inspect_err(|_| drop(self.0.check_connection()))?;

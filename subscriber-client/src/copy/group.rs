@@ -8,6 +8,7 @@ use std::thread;
 use crossbeam_channel::Sender;
 use pgmi_core::model::budget::{self, ServerRoom};
 use pgmi_core::model::capabilities::Capabilities;
+use pgmi_core::model::copy_order;
 use pgmi_core::model::error::{Error, Result};
 use pgmi_core::model::oid::SourceOid;
 use pgmi_core::model::options::Plugin;
@@ -167,8 +168,7 @@ impl Group {
         if to_copy.is_empty() {
             return Ok(());
         }
-        let mut jobs = self.make_jobs(&to_copy, (&held, &measured), &to_finish, &mut control)?;
-        jobs.sort_by_cached_key(|job| job.plan.total().bytes);
+        let jobs = self.make_jobs(&to_copy, (&held, &measured), &to_finish, &mut control)?;
         let bytes: u64 = jobs.iter().map(|job| job.plan.total().bytes).sum();
         let useful = ((bytes / BYTES_PER_JOB) as usize).max(jobs.len() / TABLES_PER_JOB);
         let count = match self.setup.options.subscription.copy_jobs {
@@ -244,7 +244,7 @@ impl Group {
         )
     }
 
-    /// The attempts of tables that cannot be copied as they are end here.
+    /// Returns them in the order of their turns. The attempts of tables that cannot be copied as they are end here.
     fn make_jobs(
         &self,
         attempts: &[Arc<Attempt>],
@@ -276,6 +276,7 @@ impl Group {
                     )?,
                     has_not_valid: !NotValid::of_unlocked(target, control)?.is_empty(),
                     plan,
+                    turn: 0,
                     attempt: attempt.clone(),
                     setup: self.setup.clone(),
                     shared: self.shared.clone(),
@@ -285,11 +286,13 @@ impl Group {
                 })
             };
             match make(listed.get(&attempt.oid())) {
-                Ok(job) => jobs.push(Arc::new(job)),
+                Ok(job) => jobs.push(job),
                 Err(error) if error.is_of_this_transaction() => attempt.end(Err(error)),
                 Err(error) => return Err(error),
             }
         }
-        Ok(jobs)
+        copy_order::sort(&mut jobs, |job| job.plan.total().bytes);
+        jobs.iter_mut().enumerate().for_each(|(turn, job)| job.turn = turn);
+        Ok(jobs.into_iter().map(Arc::new).collect())
     }
 }

@@ -30,6 +30,8 @@ pub struct CopyJob {
     pub plan: TablePlan,
     pub mapping: RelationMapping,
     pub has_not_valid: bool,
+    /// Its place in the group's `copy_order`.
+    pub turn: usize,
     pub state: JobState,
 }
 

@@ -1,6 +1,4 @@
-//! Which blocks a group's readers take next.
-//!
-//! The smallest table goes first, so that it streams soon and its changes need not wait in the queue.
+//! Which blocks a group's readers take next: those of the first table in `copy_order` that can be read now.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex};
@@ -60,7 +58,7 @@ struct Waiting {
 
 #[derive(Default)]
 struct ScheduleState {
-    /// By the size of their tables.
+    /// By the turns of their jobs.
     waiting: VecDeque<Waiting>,
     is_closed: bool,
     /// Why no chunk can be read any more.
@@ -127,7 +125,7 @@ impl Schedule {
                 (own.failures.max(failures), own.not_before.max(not_before));
         } else {
             let table_bytes = job.plan.total().bytes;
-            let index = state.waiting.partition_point(|other| other.table_bytes <= table_bytes);
+            let index = state.waiting.partition_point(|other| other.job.turn <= job.turn);
             state.waiting.insert(
                 index,
                 Waiting { job, table_bytes, ranges: [blocks].into(), failures, not_before },

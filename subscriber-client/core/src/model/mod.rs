@@ -12,6 +12,7 @@ pub mod blocks;
 pub mod budget;
 pub mod capabilities;
 pub mod captured;
+pub mod copy_order;
 pub mod corrections;
 pub mod ddl;
 pub mod dialect;

@@ -4,7 +4,7 @@ use pgmi_harness::Role;
 
 use crate::support::*;
 
-/// `early` is smaller, so it goes first. `t` does not compress, so it outlasts every buffer.
+/// `early` is small, so it goes first. `t` does not compress, so it outlasts every buffer.
 fn gated_copy() -> (Pair, Session) {
     let pair = Pair::new(
         "CREATE EXTENSION pgcrypto; CREATE TABLE early (n int, h text); CREATE TABLE t (n int, h bytea)",
@@ -25,11 +25,11 @@ fn wait_at_gate(pair: &Pair) {
     pair.pgmi("status").succeeded().says(&["copying     public.t"]);
 }
 
-/// A run that waits at the gate, and has yet to copy the table `late`.
+/// A run that waits at the gate, and has yet to copy the table `late`, which is not quite as large as `t`.
 fn stopped_before_late() -> (Pair, Session, Process) {
     let (pair, gate) = gated_copy();
     pair.both("CREATE TABLE late (n int, h text)");
-    pair.source.sql("INSERT INTO late SELECT 1, repeat('x', 1900) FROM generate_series(1, 20000); ALTER PUBLICATION pub ADD TABLE late");
+    pair.source.sql("INSERT INTO late SELECT 1, repeat('x', 1900) FROM generate_series(1, 14000); ALTER PUBLICATION pub ADD TABLE late");
     let client = pair.spawn("--until now");
     wait_at_gate(&pair);
     (pair, gate, client)

@@ -134,6 +134,8 @@ fn a_table_that_is_truncated_during_its_copy_gets_its_rows_from_the_stream_and_r
         )
     };
     pair.source.sql(&refill(0));
+    // As the largest table it is copied before `big`, and it stops long before the readers have asked for all of it.
+    pair.target.sql("ALTER TABLE staging ADD CHECK (n <> 1000 OR public.gate())");
     pair.publish();
     let mut client = pair.spawn("");
     pair.target.wait_at_gate();
@@ -159,9 +161,10 @@ fn a_table_that_is_truncated_during_its_copy_gets_its_rows_from_the_stream_and_r
 fn a_table_that_is_locked_on_the_source_waits_while_the_others_are_copied() {
     let (pair, gate) = gated("");
     pair.both(
-        "CREATE TABLE bigger (v text); CREATE TABLE biggest (v text); CREATE TABLE locked (v text)",
+        "CREATE TABLE first (v text); CREATE TABLE locked (v text); CREATE TABLE last (v text)",
     );
-    for (table, rows) in [("bigger", 30_000), ("locked", 31_000), ("biggest", 32_000)] {
+    pair.target.sql("ALTER TABLE first ADD CHECK (public.gate())");
+    for (table, rows) in [("first", 32_000), ("locked", 31_000), ("last", 30_000)] {
         pair.source.sql(&format!(
             "INSERT INTO {table} SELECT repeat('x', 1500) FROM generate_series(1, {rows})"
         ));
@@ -171,7 +174,7 @@ fn a_table_that_is_locked_on_the_source_waits_while_the_others_are_copied() {
     pair.target.wait_at_gate();
     let lock = pair.source.open("BEGIN; LOCK locked");
     drop(gate);
-    client.wait_for_log("copied public.biggest");
+    client.wait_for_log("copied public.last");
     drop(lock);
     client
         .wait()
